@@ -1,0 +1,1 @@
+"""Sample shapes, and renderers that turn conversations into ids and masks."""

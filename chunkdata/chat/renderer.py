@@ -1,0 +1,81 @@
+"""What a renderer does: from a conversation to ids, and to the spans that the model generates."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkdata.errors import BadSample
+from chunkdata.tally import Tally
+from chunkdata.tokenizing.tokenizer import Tokenizer
+
+TOKEN_TYPES = {"system": 0, "developer": 0, "user": 1, "assistant": 2, "tool": 3}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages in OpenAI's shape, with no null keys.
+
+    Each has a `role` from TOKEN_TYPES and a `content` string, which may be empty (a list of typed
+    parts only if it holds media). It may have `reasoning_content`, `name`, `tool_call_id`, and
+    `tool_calls`: `[{"type": "function", "function": {"name": ..., "arguments": {...}}}]`, each with
+    its `id` if the data had one.
+    """
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    generation_config: dict[str, Any] | None = None
+
+
+class Span(NamedTuple):
+    """`ids[start:stop]` is what the model generates for the assistant message at `message`."""
+
+    message: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Rendered:
+    ids: NDArray[np.int32]
+    spans: Sequence[Span]
+    token_types: NDArray[np.uint8]
+    # False if an earlier turn stands here otherwise than the model saw or generated it at the time.
+    exact: bool = True
+
+
+class ConversationRenderer(ABC):
+    """Must be thread-safe, must pickle, and must give the same result every time."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = Tokenizer.of(tokenizer)
+
+    @abstractmethod
+    def render(self, conversation: Conversation, *, generation_prompt: bool = False) -> Rendered:
+        """Raises BadSample for a conversation that it cannot render whole and mask rightly.
+
+        With `generation_prompt`, the ids end with the opening of the next assistant turn.
+        """
+
+    def render_all(
+        self,
+        conversations: Sequence[Conversation],
+        tally: Tally,
+        *,
+        generation_prompt: bool = False,
+    ) -> list[Rendered | BadSample]:
+        """What tasks call. Override it to tokenize many conversations at once."""
+        results: list[Rendered | BadSample] = []
+        for conversation in conversations:
+            try:
+                results.append(self.render(conversation, generation_prompt=generation_prompt))
+            except BadSample as error:
+                results.append(error)
+        return results
+
+    def settings(self) -> dict[str, Any]:
+        """Whatever decides the result, as JSON values. It is checked on a resume."""
+        return {"renderer": type(self).__name__}

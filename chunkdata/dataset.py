@@ -1,0 +1,266 @@
+"""The dataset: a sampler's chunks, read, shuffled and made into samples."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence, Sized
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from chunkdata.errors import ChunkDataError, check_bytes, check_choice, check_int, warn
+from chunkdata.readers.base import as_piece_reader
+from chunkdata.sampler import (
+    DistributedChunkSampler,
+    SharedInt,
+    chunk_order,
+    launched_ranks,
+    process_group_started,
+)
+from chunkdata.seeding import derive
+from chunkdata.settings import differences
+from chunkdata.shuffling.blocks import BlockBuilder, Mark
+from chunkdata.shuffling.chunks import Reader
+from chunkdata.shuffling.deals import replay_deals
+from chunkdata.shuffling.places import ALGORITHM, Geometry, Place
+from chunkdata.shuffling.recipe import Recipe, Route
+from chunkdata.tally import INTENDED, Tally
+from chunkdata.tasks.protocol import Task, items_of
+
+
+class EpochDataset(IterableDataset[Any]):
+    """What all our datasets share: epochs, `reset`, and `next(dataset)`."""
+
+    # Tells a loader that the user has rewound.
+    resets = 0
+    _iterator: Iterator[Any] | None = None
+
+    @property
+    @abstractmethod
+    def epoch(self) -> int: ...
+
+    @abstractmethod
+    def _set_epoch(self, epoch: int) -> None: ...
+
+    @abstractmethod
+    def _iterate(self) -> Iterator[Any]: ...
+
+    def reset(self, epoch: int | None = None) -> None:
+        """Rewind to the start of `epoch`, or of the current one."""
+        if epoch is not None:
+            self._set_epoch(check_int("epoch", epoch, 0))
+        self.resets += 1
+        self._iterator = None
+
+    def __iter__(self) -> Iterator[Any]:
+        self._iterator = self._iterate()
+        return self._iterator
+
+    def __next__(self) -> Any:
+        return next(self._iterator or iter(self))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_iterator": None}
+
+
+class ChunkDataset(EpochDataset):
+    """The samples of this rank's chunks, shuffled in a cache.
+
+    Args:
+        shuffle_cache: Whether to shuffle samples across the chunks that are open together.
+        task: Makes rows of tokens from the samples, such as `Pretrain`.
+        transform: Maps a sample before the task, or drops it by returning None. If it has a
+            parameter named `rngs`, it gets seeded generators.
+        cache_bytes: The cache's size for built-in readers. The next fill is read beside it.
+        cache_samples: Its size for custom readers.
+        on_error: "raise" or "skip", for bad samples. By default the reader's.
+    """
+
+    def __init__(
+        self,
+        chunk_sampler: DistributedChunkSampler,
+        chunk_reader: Reader,
+        shuffle_cache: bool = True,
+        *,
+        task: Task | None = None,
+        transform: Callable[..., Any] | None = None,
+        cache_bytes: int | str = "68MiB",
+        cache_samples: int = 10_000,
+        on_error: str | None = None,
+    ) -> None:
+        if not isinstance(chunk_sampler, DistributedChunkSampler):
+            raise ValueError(
+                "chunk_sampler must be a DistributedChunkSampler or a subclass, "
+                f"not a {type(chunk_sampler).__name__}: other samplers pad or skip."
+            )
+        if not callable(chunk_reader):
+            raise ValueError("chunk_reader must be a ChunkDataReader. For paths, use open_reader.")
+        if task is not None and not isinstance(task, Task):
+            raise ValueError(f"task must be a task such as Pretrain(...), not {task!r}.")
+        if transform is not None and not callable(transform):
+            raise ValueError(f"transform must be a function, not {transform!r}.")
+        chunks = chunk_sampler.num_chunks
+        if isinstance(chunk_reader, Sized) and len(chunk_reader) != chunks:
+            raise ValueError(
+                f"The sampler has num_chunks={chunks} but the reader has {len(chunk_reader)} "
+                "chunks, so data would be lost. Pass num_chunks=len(reader)."
+            )
+        if not chunks and not isinstance(chunk_reader, Sized):
+            raise ValueError("The sampler has num_chunks=0. Pass the reader's number of chunks.")
+        self.chunk_sampler = chunk_sampler
+        self.chunk_reader = chunk_reader
+        self.shuffle_cache = bool(shuffle_cache)
+        self.task = task
+        self.transform = transform
+        self.cache_bytes = check_bytes("cache_bytes", cache_bytes)
+        self.cache_samples = check_int("cache_samples", cache_samples)
+        self.on_error: str = on_error or str(getattr(chunk_reader, "on_error", "raise"))
+        check_choice("on_error", self.on_error, ("raise", "skip"))
+        self._warned = SharedInt()
+
+    @property
+    def epoch(self) -> int:
+        return self.chunk_sampler.epoch
+
+    def _set_epoch(self, epoch: int) -> None:
+        self.chunk_sampler.epoch = epoch
+        self.chunk_sampler.set_epoch(epoch)
+
+    def _iterate(self) -> "LaneIterator":
+        return self.lane_iterator(0)
+
+    def lane_iterator(self, lap: int, share: float = 1) -> "LaneIterator":
+        """This rank's share, or this worker's part of it, with no lockstep."""
+        sampler, worker = self.chunk_sampler, get_worker_info()
+        if sampler.follows_group and process_group_started():
+            sampler.rank, sampler.num_replicas = launched_ranks()
+        if sampler.num_replicas > 1 and not (worker and worker.id) and not self._warned.get():
+            self._warned.set(1)
+            warn(
+                "Outside a ChunkLoader, ranks get different numbers of batches, and DDP hangs when "
+                "the first runs out. Use ChunkLoader, or torch's Join."
+            )
+        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        lane = sampler.rank + sampler.num_replicas * number
+        return LaneIterator(self, lap, lane, sampler.num_replicas * workers, share)
+
+    def recipe(self, track_origins: bool = False) -> Recipe:
+        reader = self.chunk_reader
+        custom = as_piece_reader(reader) is None
+        exclusive: tuple[object, ...] = (reader, self.transform) if custom else (self.transform,)
+        if custom and getattr(reader, "thread_safe", False):
+            exclusive = ()
+        builder = BlockBuilder(
+            self.task, self.transform, self.shuffle_cache, self.on_error, track_origins, exclusive
+        )
+        return Recipe(reader, builder, self.cache_samples if custom else self.cache_bytes)
+
+    def route(
+        self,
+        recipe: Recipe,
+        geometry: Geometry,
+        epoch: int,
+        lap: int,
+        *,
+        history: Sequence[Sequence[int]] = (),
+        ranks: int,
+        lanes: int,
+        lane: int,
+        place: Place,
+    ) -> Route:
+        """`lap` counts the passes of a cycling source within an epoch."""
+        if lap:
+            epoch = derive(epoch, lap) % 2**31
+        order = chunk_order(self.chunk_sampler, epoch, len(history[0]) if history else ranks)
+        key = derive(self.chunk_sampler.seed, epoch, "cache")
+        return Route(recipe, replay_deals(order, history, lanes), lane, place, geometry, key)
+
+    def data_settings(self) -> dict[str, Any]:
+        """What decides which samples a position stands for."""
+        fingerprint = getattr(self.chunk_reader, "fingerprint", None)
+        return {
+            "data": str(fingerprint()) if fingerprint else None,
+            "chunks": self.chunk_sampler.num_chunks,
+            "seed": self.chunk_sampler.seed,
+            "shuffle": self.chunk_sampler.shuffle,
+            "shuffle_cache": self.shuffle_cache,
+        }
+
+    def row_settings(self) -> dict[str, Any]:
+        """What decides the rows that those samples become."""
+        return {"cache": self.recipe().cache} | (self.task.settings() if self.task else {})
+
+
+class LaneIterator(Iterator[Any]):
+    """Iterates a dataset outside a ChunkLoader. Its state serves `StatefulDataLoader`."""
+
+    def __init__(
+        self, dataset: ChunkDataset, lap: int, lane: int, lanes: int, share: float
+    ) -> None:
+        self._dataset = dataset
+        self._recipe = dataset.recipe()
+        self._geometry = self._recipe.geometry(share)
+        self._epoch, self._lap, self._lane, self._lanes = dataset.epoch, lap, lane, lanes
+        self._place = Place()
+        self._mark: Mark | None = None
+        self._taken = 0
+        self._settings: dict[str, Any] = {}
+        self._items = self._generate()
+
+    def __next__(self) -> Any:
+        return next(self._items)
+
+    def _generate(self) -> Iterator[Any]:
+        task, total = self._dataset.task, Tally()
+        route = self._dataset.route(
+            self._recipe,
+            self._geometry,
+            self._epoch,
+            self._lap,
+            ranks=self._dataset.chunk_sampler.num_replicas,
+            lanes=self._lanes,
+            lane=self._lane,
+            place=self._place,
+        )
+        for mark, rows in route.blocks():
+            self._place, self._mark, self._taken = self._current_place(), mark, 0
+            total.add(mark.tally or Tally())
+            for start in range(0, len(rows), 64):
+                for item in items_of(task, rows[start : start + 64]):
+                    self._taken += 1
+                    yield item
+        # There is no `stats` here to hold the counts.
+        if total.changed or set(total.left_out) - INTENDED:
+            warn(total.describe())
+
+    def _current_place(self) -> Place:
+        if self._mark is None:
+            return self._place
+        return self._mark.advance(self._place, self._taken, deal=0)
+
+    def _current_settings(self) -> dict[str, Any]:
+        if not self._settings:
+            self._settings = self._dataset.data_settings() | self._dataset.row_settings()
+            self._settings["ranks times workers"] = self._lanes
+            self._settings["rank and worker"] = self._lane
+            self._settings["algorithm"] = ALGORITHM
+        return self._settings
+
+    def state_dict(self) -> dict[str, Any]:
+        position = [self._epoch, self._lap, self._geometry, self._current_place()]
+        return {"version": 1, "state": json.dumps([self._current_settings(), *position])}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("version") != 1:
+            raise ChunkDataError(
+                f"The state has version {state.get('version')!r}, and this chunkdata reads 1. "
+                "Upgrade chunkdata."
+            )
+        saved, epoch, lap, geometry, place = json.loads(state["state"])
+        if found := differences(saved, self._current_settings(), ("in the state", "here")):
+            raise ChunkDataError(
+                f"The state does not fit this dataset: {found}. Restore the settings. To resume "
+                "on other ranks or workers, use ChunkLoader."
+            )
+        self._epoch, self._lap, self._geometry = epoch, lap, Geometry(*geometry)
+        self._place, self._mark = Place.from_json(place), None
+        self._items = self._generate()

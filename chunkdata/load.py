@@ -1,0 +1,69 @@
+"""From paths to a dataset or a loader in one call."""
+
+import inspect
+from collections.abc import Callable, Sized
+from typing import Any
+
+from chunkdata.dataset import ChunkDataset
+from chunkdata.loading.loader import ChunkLoader
+from chunkdata.readers.base import ChunkDataReader
+from chunkdata.readers.opening import open_reader
+from chunkdata.sampler import DistributedChunkSampler
+from chunkdata.storage.files import Paths
+from chunkdata.tasks.protocol import Task
+
+
+def open_dataset(
+    paths_or_reader: Paths | ChunkDataReader,
+    task: Task | None = None,
+    *,
+    shuffle: bool = True,
+    seed: int = 0,
+    num_chunks: int | None = None,
+    **options: Any,
+) -> ChunkDataset:
+    """A dataset whose ranks follow torch.distributed. Takes reader and dataset options too.
+
+    `num_chunks` is only for a reader with no `__len__`.
+    """
+    dataset_options = _take_options(options, ChunkDataset)
+    reader: Any = paths_or_reader
+    if not callable(reader):
+        on_error = dataset_options.get("on_error") or "raise"
+        reader = open_reader(reader, on_error=on_error, **options)
+    elif options:
+        raise TypeError(
+            f"Unknown options {sorted(options)}. Those of a reader go to its own constructor."
+        )
+    if num_chunks is None:
+        if not isinstance(reader, Sized):
+            raise ValueError(
+                f"{type(reader).__name__} has no __len__. Add one, or pass num_chunks."
+            )
+        num_chunks = len(reader)
+    sampler = DistributedChunkSampler(None, num_chunks=num_chunks, shuffle=shuffle, seed=seed)
+    return ChunkDataset(sampler, reader, shuffle, task=task, **dataset_options)
+
+
+def load(
+    paths_or_reader: Paths | ChunkDataReader,
+    task: Task | None = None,
+    *,
+    batch_size: int,
+    shuffle: bool = True,
+    seed: int = 0,
+    **options: Any,
+) -> ChunkLoader:
+    """A loader whose ranks follow torch.distributed.
+
+    Takes the keyword options of `open_reader`, `ChunkDataset` and `ChunkLoader` too.
+    """
+    loader_options = _take_options(options, ChunkLoader)
+    dataset = open_dataset(paths_or_reader, task, shuffle=shuffle, seed=seed, **options)
+    return ChunkLoader(dataset, batch_size, **loader_options)
+
+
+def _take_options(options: dict[str, Any], receiver: Callable[..., Any]) -> dict[str, Any]:
+    parameters = inspect.signature(receiver).parameters.values()
+    names = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+    return {name: options.pop(name) for name in names & options.keys()}

@@ -1,0 +1,112 @@
+"""Worker processes, for readers and transforms in pure Python.
+
+They talk over pipes, never shared memory, so a small /dev/shm is enough and a kill leaves nothing.
+"""
+
+import io
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import traceback
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from chunkdata.errors import ChunkDataError
+from chunkdata.loading.threads import ThreadPool
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # As an array, a tensor pickles many times faster, and without the rest of its storage.
+        if type(value) is torch.Tensor:
+            try:
+                array = value.numpy()
+            except (TypeError, RuntimeError):
+                return NotImplemented
+            return torch.from_numpy, (array,)
+        return NotImplemented
+
+
+def dumps(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getvalue()
+
+
+def describe_failure(error: BaseException) -> str:
+    return str(error) if isinstance(error, ChunkDataError) else f"{type(error).__name__}: {error}"
+
+
+class WorkerProcess:
+    """Calls methods of the objects in `payload`, a pickled dict, one at a time and in order."""
+
+    def __init__(self, number: int, payload: bytes, start_method: str) -> None:
+        self._number = number
+        self._payload: bytes | None = payload
+        context: Any = multiprocessing.get_context(start_method)
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(
+            target=_serve, args=(theirs,), name=f"chunkdata-worker-{number}", daemon=True
+        )
+        self._process.start()
+        theirs.close()
+        self.thread = ThreadPool(f"worker-{number}", 1)
+
+    def submit(self, target: object, method: str, *arguments: Any) -> "Future[Any]":
+        return self.thread.submit(lambda: self._call((target, method, arguments)))
+
+    def _call(self, request: Any) -> Any:
+        data = dumps(request)
+        try:
+            if self._payload is not None:
+                self._pipe.send_bytes(self._payload)
+                self._payload = None
+            self._pipe.send_bytes(data)
+            reply = self._pipe.recv_bytes()
+        except (EOFError, OSError) as error:
+            self._process.join(5)
+            raise ChunkDataError(
+                f"Worker {self._number} (pid {self._process.pid}) died with exit code "
+                f"{self._process.exitcode}. Code -9 is a kill, often for lack of memory. If it "
+                "died at the start, guard the script with `if __name__ == '__main__':`."
+            ) from error
+        result, failure, trace = pickle.loads(reply)
+        if failure:
+            raise ChunkDataError(failure) from RuntimeError(f"in worker {self._number}:\n{trace}")
+        return result
+
+    def close(self) -> None:
+        self.thread.close()
+        self._process.kill()
+        self._process.join()
+
+
+def _serve(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    torch.set_num_threads(1)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    targets = None
+    try:
+        payload = pipe.recv_bytes()
+        while True:
+            request = pipe.recv_bytes()
+            try:
+                targets = targets or pickle.loads(payload)
+                target, method, arguments = pickle.loads(request)
+                reply = dumps((getattr(targets[target], method)(*arguments), None, None))
+            except Exception as error:  # the parent raises it
+                reply = dumps((None, describe_failure(error), traceback.format_exc()))
+            pipe.send_bytes(reply)
+    except (EOFError, OSError):
+        pass  # The parent is gone.
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

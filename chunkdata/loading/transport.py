@@ -1,0 +1,105 @@
+"""How ranks talk: over a gloo group of their own, so that the trainer's collectives never wait."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from chunkdata.errors import ChunkDataError
+from chunkdata.sampler import process_group_started
+
+
+class Transport(ABC):
+    rank: int
+    ranks: int
+
+    @abstractmethod
+    def gather(self, message: Any) -> list[Any]:
+        """Every rank's message, in rank order."""
+
+    @abstractmethod
+    def swap(self, outgoing: Mapping[int, bytes], senders: Collection[int]) -> dict[int, bytes]:
+        """Send to some ranks and receive from others. Ranks with neither need not call it."""
+
+    def close(self) -> None:  # noqa: B027 - most transports hold nothing
+        pass
+
+
+class Alone(Transport):
+    rank, ranks = 0, 1
+
+    def gather(self, message: Any) -> list[Any]:
+        return [message]
+
+    def swap(self, outgoing: Mapping[int, bytes], senders: Collection[int]) -> dict[int, bytes]:
+        return {}
+
+
+class GlooTransport(Transport):
+    """Creating one is collective over all processes, also those outside `group`."""
+
+    def __init__(self, group: "dist.ProcessGroup | None", timeout: float) -> None:
+        self._timeout = timeout
+        limit = timedelta(seconds=timeout)
+        self._members = dist.get_process_group_ranks(group or dist.group.WORLD)
+        self.rank, self.ranks = self._members.index(dist.get_rank()), len(self._members)
+        self._parent = dist.group.WORLD
+        with self._watching():
+            self._group: Any = dist.new_group(backend="gloo", timeout=limit)
+            if self.ranks < dist.get_world_size():
+                # new_group(my_ranks) on each rank can silently join the wrong peers.
+                everyone, lists = self._group, [[0]] * dist.get_world_size()
+                dist.all_gather_object(lists, sorted(self._members), everyone)
+                groups = [list(ranks) for ranks in sorted(set(map(tuple, lists)))]
+                divide: Any = dist.new_subgroups_by_enumeration
+                self._group, _ = divide(groups, limit, backend="gloo")
+                dist.destroy_process_group(everyone)
+        self._sorted_places = [sorted(self._members).index(member) for member in self._members]
+
+    def gather(self, message: Any) -> list[Any]:
+        messages = [None] * self.ranks
+        with self._watching():
+            dist.all_gather_object(messages, message, self._group)
+        return [messages[place] for place in self._sorted_places]
+
+    def swap(self, outgoing: Mapping[int, bytes], senders: Collection[int]) -> dict[int, bytes]:
+        with self._watching():
+            sends = [
+                dist.isend(tensor, self._members[rank], self._group)
+                for rank, data in outgoing.items()
+                for tensor in (
+                    torch.tensor([len(data)]),
+                    torch.frombuffer(bytearray(data), dtype=torch.uint8),
+                )
+            ]
+            received = {}
+            for rank in senders:
+                size = torch.zeros(1, dtype=torch.int64)
+                dist.recv(size, self._members[rank], self._group)
+                buffer = torch.empty(int(size), dtype=torch.uint8)
+                dist.recv(buffer, self._members[rank], self._group)
+                received[rank] = buffer.numpy().tobytes()
+            for send in filter(None, sends):
+                send.wait()
+        return received
+
+    def close(self) -> None:
+        if process_group_started() and dist.group.WORLD is self._parent:
+            dist.destroy_process_group(self._group)
+        self._group = self._parent = None
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            raise ChunkDataError(
+                f"Rank {self.rank} lost contact with another rank's loader, which died or did not "
+                f"answer within {self._timeout:g} s. Look at the other ranks' logs. Every rank "
+                "must iterate the loader; to run on one rank alone, pass distributed=False. "
+                f"({error})"
+            ) from error

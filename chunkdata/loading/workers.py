@@ -1,0 +1,82 @@
+"""Where reading and building run: one pool of threads or processes for all sources."""
+
+import itertools
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from chunkdata.errors import ChunkDataError
+from chunkdata.loading.processes import WorkerProcess, dumps
+from chunkdata.loading.threads import ThreadPool
+from chunkdata.readers.pieces import Piece
+from chunkdata.shuffling.blocks import Built, Job
+from chunkdata.shuffling.recipe import Recipe
+
+_BUILD_THREADS = 2
+_FILL_THREADS = 4
+_THREAD_SAFE_READS = 4
+
+
+class Workers:
+    def __init__(self, recipes: Sequence[Recipe], processes: int, start_method: str) -> None:
+        self.recipes = recipes
+        self._chunks = [recipe.open_chunks() for recipe in recipes]
+        payload = self._payload() if processes else b""
+        self._processes = [WorkerProcess(n, payload, start_method) for n in range(processes)]
+        self._turns = itertools.cycle(self._processes)
+        self.build_slots = processes or min(_BUILD_THREADS, os.cpu_count() or 1)
+        self.fillers = ThreadPool("fill", _FILL_THREADS)
+        self._builders = ThreadPool("build", self.build_slots)
+        self._readers = ThreadPool("read", max(map(self.reads_ahead, range(len(recipes)))))
+        # Always the same thread, as database connections and the like demand.
+        self._user_reader = ThreadPool("user-read", 1)
+
+    def _payload(self) -> bytes:
+        targets: dict[object, object] = {}
+        for source, recipe in enumerate(self.recipes):
+            targets["build", source] = replace(recipe.builder, exclusive=())
+            if recipe.is_custom:
+                targets["read", source] = self._chunks[source]
+        try:
+            return dumps(targets)
+        except Exception as error:  # pickling raises whatever the objects do
+            raise ChunkDataError(
+                f"With num_workers > 0 the reader, transform and task must pickle: {error}. "
+                "Define them at the top level of a module, or use num_workers=0."
+            ) from error
+
+    def reads_ahead(self, source: int) -> int:
+        reader = self.recipes[source].reader
+        if not self.recipes[source].is_custom:
+            return int(getattr(reader, "concurrency", 1))
+        if self._processes:
+            return 2 * len(self._processes)
+        return _THREAD_SAFE_READS if getattr(reader, "thread_safe", False) else 1
+
+    def read(self, source: int, ticket: int, index: int, piece_size: int) -> "Future[Piece]":
+        arguments = ticket, index, piece_size
+        if self._processes and self.recipes[source].is_custom:
+            # A chunk stays with the process that has it open.
+            process = self._processes[ticket % len(self._processes)]
+            return process.submit(("read", source), "next_piece", *arguments)
+        shared = not self.recipes[source].is_custom or self.reads_ahead(source) > 1
+        pool = self._readers if shared else self._user_reader
+        return pool.submit(partial(self._chunks[source].next_piece, *arguments))
+
+    def build(self, source: int, job: Job) -> "Future[Built]":
+        recipe = self.recipes[source]
+        if self._processes and (recipe.builder.task or recipe.builder.transform):
+            return next(self._turns).submit(("build", source), "build", job)
+        return self._builders.submit(partial(recipe.builder.build, job))
+
+    def close(self, grace: float) -> None:
+        pools: list[Any] = [self.fillers, self._builders, self._readers, self._user_reader]
+        for pool in [*pools, *self._processes]:
+            pool.close()
+        deadline = time.monotonic() + grace
+        for pool in [*pools, *(process.thread for process in self._processes)]:
+            pool.join(deadline)

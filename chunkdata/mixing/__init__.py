@@ -1,0 +1,1 @@
+"""Datasets made of several sources, and the schedule that draws from them."""

@@ -1,0 +1,73 @@
+"""Several sources, read side by side."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from chunkdata.errors import ChunkDataError
+from chunkdata.mixing.blend import Blend, Datasets, FixedWeights, MixedDataset
+from chunkdata.seeding import Rngs, derive
+
+
+class ParallelDataset(MixedDataset):
+    """One sample from each dataset at a time. The epoch ends with the shortest.
+
+    Args:
+        transform: `transform(samples)` or `transform(samples, rngs)` joins a tuple with one sample
+            of each dataset. Without it, the tuple is the sample.
+    """
+
+    def __init__(self, datasets: Datasets, transform: Callable[..., Any] | None = None) -> None:
+        super().__init__(datasets)
+        if transform is not None and not callable(transform):
+            raise ValueError(f"transform must be a function, not {transform!r}.")
+        self.transform = transform
+        self._wants_rngs = transform is not None and _takes_two(transform)
+
+    def blend(self) -> Blend:
+        seed = derive(*(dataset.chunk_sampler.seed for dataset in self.datasets.values()))
+        weights = FixedWeights((1,) * len(self.datasets))
+        return Blend(self.datasets, weights, "parallel", "first", seed, self._join)
+
+    def _join(self, samples: tuple[Any, ...], rngs: Rngs) -> Any:
+        if self.transform is None:
+            return samples
+        try:
+            joined = self.transform(samples, rngs) if self._wants_rngs else self.transform(samples)
+        except Exception as error:
+            raise ChunkDataError(
+                f"Joining samples of {list(self.datasets)} failed with {type(error).__name__}: "
+                f"{error}. The samples were {repr(samples)[:200]}."
+            ) from error
+        if joined is None:
+            raise ChunkDataError(
+                "A ParallelDataset's transform returned None, but it cannot drop samples: the step "
+                "is planned already. Drop them in the transform of a source."
+            )
+        return joined
+
+    def _iterate(self) -> Iterator[Any]:
+        """With no lockstep, each rank and worker ends with its own shortest share."""
+        worker, share = get_worker_info(), 1 / len(self.datasets)
+        lanes = [dataset.lane_iterator(0, share) for dataset in self.datasets.values()]
+        rank = next(iter(self.datasets.values())).chunk_sampler.rank
+        key = self.blend().seed, self.epoch, rank, "worker", worker.id if worker else 0
+        return (
+            self._join(samples, Rngs(*key, number))
+            for number, samples in enumerate(zip(*lanes, strict=False))
+        )
+
+
+def _takes_two(function: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # built-ins may have no signature
+        return False
+    second = list(parameters.values())[1:2]
+    return any(
+        each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+        and (each.name == "rngs" or each.default is each.empty)
+        for each in second
+    )

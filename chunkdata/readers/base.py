@@ -1,0 +1,83 @@
+"""The reader that users subclass, and the base of ours."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from chunkdata.errors import BadSample, check_choice, warn
+from chunkdata.readers.pieces import Needs, Piece, reject
+from chunkdata.tally import Tally
+
+
+class ChunkDataReader(ABC):
+    """Reads one chunk of a data set: a file, a section of a file, or anything else.
+
+    Only `__call__` is required. A subclass may add `__len__` (the number of chunks), and
+    `fingerprint()` (a string that changes when the data does, checked on a resume). It is called
+    from one thread at a time unless it sets `thread_safe = True`.
+    """
+
+    thread_safe: bool = False
+
+    @abstractmethod
+    def __call__(self, index: int) -> Iterable[Any]:
+        """The samples of chunk `index`, the same each time: a list, or an iterator if many."""
+
+
+class PieceReader(ChunkDataReader):
+    """A built-in reader: it knows its records' bytes and origins, and leaves parsing for later."""
+
+    # How many reads are worth having under way at once.
+    concurrency = 1
+
+    def __init__(self, on_error: str = "raise") -> None:
+        check_choice("on_error", on_error, ("raise", "skip"))
+        self.on_error = on_error
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """Stored bytes: the sum of the `extent` of all pieces."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Identifies the data and its division into chunks, but not its folder."""
+
+    @abstractmethod
+    def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
+        """Chunk `index` in pieces of about `needs.piece_bytes`. Called from any thread.
+
+        Saved positions count pieces, so their bounds and sizes must follow from the data alone.
+        """
+
+    def __call__(self, index: int) -> Iterable[Any]:
+        if not 0 <= index < len(self):
+            raise IndexError(f"There is no chunk {index}: this reader has {len(self)}.")
+        pieces = self.pieces(index, Needs())
+        first = next(pieces, Piece.empty())
+        samples = self._samples(index, first, pieces)
+        return list(samples) if first.last else samples
+
+    def _samples(self, index: int, first: Piece, rest: Iterator[Piece]) -> Iterator[Any]:
+        tally = Tally()
+        piece: Piece | None = first
+        while piece is not None:
+            tally.add(piece.tally)
+            for number, record in enumerate(piece.records):
+                try:
+                    yield piece.decoder.decode(record, tally) if piece.decoder else record
+                except BadSample as error:
+                    reject(error, piece.origin(number), self.on_error, tally)
+            piece = next(rest, None)
+        if tally.examples or tally.changed:
+            warn(f"Chunk {index}: {tally.describe()}")
+
+
+def as_piece_reader(reader: object) -> PieceReader | None:
+    """None for a custom reader, which a subclass of ours with its own `__call__` is too."""
+    if isinstance(reader, PieceReader) and type(reader).__call__ is PieceReader.__call__:
+        return reader
+    return None

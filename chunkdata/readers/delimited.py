@@ -1,0 +1,161 @@
+"""Files whose records end at a separator, split by byte range with no scan.
+
+The boundary for offset x is the end of the first separator that begins at or after x - 1. A chunk
+holds the bytes between the boundaries for its two ends, so neighbours agree without meeting:
+
+    offsets      0         10        20        30
+    file         aaaa\\nbbbbbbb\\ncc\\nddddddddddddddd\\n
+    chunks       |0-----------|1--------------------|     chunk 2 is empty
+"""
+
+import codecs
+import io
+import os
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import compress
+
+import numpy as np
+
+from chunkdata.errors import ChunkDataError
+from chunkdata.readers.files import Format, part_range
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.storage.codecs import SUFFIXES, Decompressed, codec_of
+from chunkdata.storage.files import File
+
+NEWLINE = re.compile(rb"\n")
+MAX_RECORD_BYTES = 256 << 20
+
+
+class DelimitedFormat(Format):
+    @property
+    @abstractmethod
+    def decoder(self) -> Decoder: ...
+
+    @property
+    def separator(self) -> re.Pattern[bytes]:
+        return NEWLINE
+
+    def split(self, data: bytes) -> list[bytes]:
+        """Cut whole records apart, keeping every byte."""
+        return io.BytesIO(data).readlines()
+
+    def count_parts(self, file: File, chunk_bytes: int) -> int:
+        compressed = os.path.splitext(file.name)[1].lower() in SUFFIXES
+        return 1 if compressed else max(1, -(-file.size // chunk_bytes))
+
+    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
+        codec = codec_of(file.read(0, 4))
+        if codec is None:
+            yield from self._range(file, *part_range(file.size, part, parts), needs.piece_bytes)
+        elif part == 0:
+            yield from self._stream(file, codec, needs.piece_bytes)
+
+    def _range(self, file: File, start: int, stop: int, piece_bytes: int) -> Iterator[Piece]:
+        scanner = _Scanner(file, file.read, self.separator, max(0, start - 1))
+        count = max(1, round((stop - start) / piece_bytes))
+        for number in range(count):
+            low, high = (start + end for end in part_range(stop - start, number, count))
+            if number == 0 and start > 0 and not scanner.skip_partial_record(high, stop):
+                yield Piece.empty(stop - start)
+                return
+            offset = scanner.offset
+            piece = self._piece(file, scanner.take_until(high), offset, None)
+            piece.extent, piece.last = high - low, high == stop
+            yield piece
+
+    def _stream(self, file: File, codec: str, piece_bytes: int) -> Iterator[Piece]:
+        with closing(Decompressed(file, codec)) as stream:
+            scanner = _Scanner(file, lambda low, high: stream.read(high - low), self.separator, 0)
+            line, consumed = 1, 0
+            while not scanner.finished:
+                offset = scanner.offset
+                data = scanner.take_until(offset + piece_bytes)
+                piece = self._piece(file, data, offset, line)
+                piece.extent, consumed = stream.consumed - consumed, stream.consumed
+                piece.last, piece.held = scanner.finished, stream.held
+                line += data.count(b"\n")
+                del data
+                yield piece
+
+    def _piece(self, file: File, data: bytes, offset: int, line: int | None) -> Piece:
+        if offset == 0 and data.startswith(codecs.BOM_UTF8):
+            data, offset = data[3:], 3
+        records = self.split(data)
+        sizes = np.fromiter(map(len, records), np.int64, len(records))
+        if line is None:
+            unit, positions = "byte", offset + np.cumsum(sizes) - sizes
+        elif self.separator is NEWLINE:
+            unit, positions = "line", line + np.arange(len(records))
+        else:
+            lines = np.array([record.count(b"\n") for record in records], np.int64)
+            unit, positions = "line", line + np.cumsum(lines) - lines
+        if any(map(bytes.isspace, records)):
+            kept = np.array([not record.isspace() for record in records])
+            records, sizes, positions = list(compress(records, kept)), sizes[kept], positions[kept]
+        return Piece(records, sizes + RECORD_OVERHEAD, file.path, unit, positions, self.decoder)
+
+
+class _Scanner:
+    """Reads forwards, and hands out bytes up to boundaries."""
+
+    def __init__(
+        self,
+        file: File,
+        read: Callable[[int, int], bytes],
+        separator: re.Pattern[bytes],
+        offset: int,
+    ) -> None:
+        self._file = file
+        self._read = read
+        self._separator = separator
+        self._buffer = b""
+        self._at_end = False
+        self.offset = offset
+
+    @property
+    def finished(self) -> bool:
+        return self._at_end and not self._buffer
+
+    def skip_partial_record(self, read_to: int, stop: int) -> bool:
+        """Move to the first boundary. False if it belongs to a later chunk."""
+        self._load(read_to)
+        while (newline := self._buffer.find(b"\n")) < 0:
+            self.offset, self._buffer = self.offset + len(self._buffer), b""
+            if self._at_end or self.offset >= stop - 1:
+                return False
+            self._load(min(stop, self.offset + (1 << 20)))
+        return self.offset + newline < stop - 1 and self._cut(0)[0] < stop - 1
+
+    def take_until(self, target: int) -> bytes:
+        if target <= self.offset:
+            return b""
+        self._load(target)
+        return self._cut(target - 1 - self.offset)[1]
+
+    def _cut(self, index: int) -> tuple[int, bytes]:
+        """The offset of the next separator from `index` on, and all bytes up to its end."""
+        while not (match := self._separator.search(self._buffer, index)) and not self._at_end:
+            overrun = len(self._buffer) - index
+            if overrun > MAX_RECORD_BYTES:
+                raise ChunkDataError(
+                    f"{self._file.path}, near byte {self.offset + index}: a record is longer than "
+                    f"{MAX_RECORD_BYTES} bytes. Check the file's format."
+                )
+            self._load(self.offset + len(self._buffer) + max(overrun, 4096))
+        start, end = match.span() if match else (len(self._buffer),) * 2
+        found = self.offset + start
+        data, self._buffer = self._buffer[:end], self._buffer[end:]
+        self.offset += end
+        return found, data
+
+    def _load(self, target: int) -> None:
+        end = self.offset + len(self._buffer)
+        if target > end and not self._at_end:
+            # A little more than asked usually reaches the next separator in the same request.
+            target += max(1024, (target - end) // 32)
+            data = self._read(end, target)
+            self._at_end = len(data) < target - end
+            self._buffer += data

@@ -1,0 +1,83 @@
+"""Readers of files: each file has a format, and the format divides it into chunks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from chunkdata.digests import digest
+from chunkdata.errors import check_bytes
+from chunkdata.readers.base import PieceReader
+from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.storage.files import File
+
+# 64 of the largest chunks fill the default cache. A small corpus gets smaller ones, so that it
+# still spreads over many ranks.
+_LARGEST_CHUNK = 1_000_000
+_SMALLEST_CHUNK = 32_000
+_WANTED_CHUNKS = 256
+_FINGERPRINTED_FILES = 8
+_FINGERPRINTED_BYTES = 4096
+
+
+class Format(ABC):
+    """How to read one kind of file. Its `repr` is part of the data's fingerprint."""
+
+    @abstractmethod
+    def count_parts(self, file: File, chunk_bytes: int) -> int:
+        """How many chunks the file has, from its size or footer alone."""
+
+    @abstractmethod
+    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
+        """The records of one of those chunks."""
+
+
+def part_range(size: int, part: int, parts: int) -> tuple[int, int]:
+    return size * part // parts, size * (part + 1) // parts
+
+
+class FileReader(PieceReader):
+    def __init__(
+        self,
+        files: Sequence[tuple[File, Format]],
+        chunk_bytes: int | str | None = None,
+        on_error: str = "raise",
+    ) -> None:
+        super().__init__(on_error)
+        self.files = list(files)
+        if chunk_bytes is None:
+            chunk_bytes = min(max(self.size // _WANTED_CHUNKS, _SMALLEST_CHUNK), _LARGEST_CHUNK)
+        self.chunk_bytes = check_bytes("chunk_bytes", chunk_bytes)
+        parts = [form.count_parts(file, self.chunk_bytes) for file, form in self.files]
+        self._first_chunks = np.cumsum([0, *parts])
+
+    def __len__(self) -> int:
+        return int(self._first_chunks[-1])
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file, _ in self.files)
+
+    def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
+        number = int(np.searchsorted(self._first_chunks, index, "right")) - 1
+        first, end = self._first_chunks[number : number + 2].tolist()
+        file, form = self.files[number]
+        return form.pieces(file, index - first, end - first, needs)
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        listing = "\n".join(f"{file.name} {file.size} {form!r}" for file, form in self.files)
+        sampled = self.files[:: -(-len(self.files) // _FINGERPRINTED_FILES)]
+        ends = [
+            file.read(start, start + _FINGERPRINTED_BYTES)
+            for file, _ in sampled
+            for start in sorted({0, max(0, file.size - _FINGERPRINTED_BYTES)})
+        ]
+        return (
+            f"{len(self.files)} files, {self.size} bytes, chunks of {self.chunk_bytes}, "
+            f"hash {digest([listing, ends])}"
+        )

@@ -1,0 +1,94 @@
+"""What readers hand to the shuffle cache: pieces of a chunk, as records not yet parsed."""
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chunkdata.errors import BadSample, ChunkDataError
+from chunkdata.seeding import Ints
+from chunkdata.tally import Tally
+
+# Python's own memory for one cached record.
+RECORD_OVERHEAD = 64
+_LINE_COUNT_LIMIT = 1 << 30
+
+
+class Origin(NamedTuple):
+    """Where a sample came from: a file (or a custom reader's chunk), and a position in it."""
+
+    source: str
+    unit: str  # "byte", "line", "row", "token", "sample", ...
+    position: int
+
+    def __str__(self) -> str:
+        return f"{self.source}, {self.unit} {self.position}"
+
+    def with_line(self) -> str:
+        """For errors. A byte range is read with no scan, so its line is counted only now."""
+        if self.unit != "byte" or self.position > _LINE_COUNT_LIMIT:
+            return str(self)
+        if not os.path.isfile(self.source):
+            return str(self)
+        line = 1
+        with open(self.source, "rb") as stream:
+            for start in range(0, self.position, 1 << 20):
+                line += stream.read(min(1 << 20, self.position - start)).count(b"\n")
+        return f"{self.source}, line {line} (byte {self.position})"
+
+
+class Decoder(ABC):
+    """Parses raw records after the shuffle. It must pickle, and equal ones must compare equal."""
+
+    @abstractmethod
+    def decode(self, record: Any, tally: Tally) -> Any:
+        """One sample. Raises BadSample, and counts whatever it repairs."""
+
+    @abstractmethod
+    def decode_clean(self, records: list[Any]) -> list[Any]:
+        """All samples, quickly. Raises ValueError if any record needs `decode`."""
+
+
+@dataclass
+class Piece:
+    """Consecutive records of one chunk."""
+
+    records: list[Any]
+    sizes: Ints  # of each record in the cache: bytes, or 1 for a custom reader's samples
+    source: str
+    unit: str
+    positions: Ints
+    decoder: Decoder | None = None  # None if the records are samples already
+    extent: float = 0  # how much of the reader's `size` this piece covers
+    last: bool = False  # set where known; it saves a read that finds nothing
+    held: int = 0  # memory that the open chunk keeps until its next piece
+    tally: Tally = field(default_factory=Tally)
+
+    @classmethod
+    def empty(cls, extent: float = 0) -> "Piece":
+        nothing = np.zeros(0, np.int64)
+        return cls([], nothing, "", "", nothing, extent=extent, last=True)
+
+    def origin(self, index: int) -> Origin:
+        return Origin(self.source, self.unit, int(self.positions[index]))
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the consumer of a reader needs, so that the reader can do less or cut better."""
+
+    piece_bytes: int = 1 << 20
+    columns: frozenset[str] | None = None  # None for all; a file may lack some of them
+    eos_token_id: int | None = None  # where documents end in a bare token stream
+
+
+def reject(error: BadSample, origin: Origin, on_error: str, tally: Tally) -> None:
+    """Raise for a bad sample, or count it."""
+    if on_error == "raise":
+        raise ChunkDataError(
+            f'{origin.with_line()}: {error} To skip and count such samples, pass on_error="skip".'
+        ) from error
+    tally.left_out[error.reason] += 1
+    tally.examples.setdefault(error.reason, f"{origin}: {error}")

@@ -1,0 +1,166 @@
+"""Files of token ids: bare, llm.c, and Megatron `.bin` with `.idx`."""
+
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from chunkdata.errors import ChunkDataError
+from chunkdata.readers.files import FileReader, Format, part_range
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Needs, Piece
+from chunkdata.readers.spans import count_span_parts, span_pieces
+from chunkdata.storage.files import File, Paths, list_files
+
+MEGATRON_MAGIC = b"MMIDIDX\0\0"
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")
+MEGATRON_DTYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_LLMC_HEADER_BYTES = 1024
+_LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+
+
+def _read_array(file: File, dtype: str, base: int, start: int, stop: int) -> NDArray[Any]:
+    width = np.dtype(dtype).itemsize
+    return np.frombuffer(file.read(base + start * width, base + stop * width), dtype)
+
+
+def _damaged(file: File, cause: str) -> ChunkDataError:
+    return ChunkDataError(f"{file.path} is cut or corrupt: {cause}. Download or write it again.")
+
+
+@dataclass(frozen=True)
+class TokenStreamFormat(Format):
+    dtype: str
+    header_bytes: int = 0
+
+    def _measure(self, file: File) -> tuple[int, int]:
+        itemsize = np.dtype(self.dtype).itemsize
+        return (file.size - self.header_bytes) // itemsize, itemsize
+
+    def count_parts(self, file: File, chunk_bytes: int) -> int:
+        return count_span_parts(*self._measure(file), chunk_bytes)
+
+    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
+        def read(start: int, stop: int) -> NDArray[Any]:
+            return _read_array(file, self.dtype, self.header_bytes, start, stop)
+
+        return span_pieces(read, *self._measure(file), file.path, part, parts, needs)
+
+
+@dataclass(frozen=True)
+class MegatronFormat(Format):
+    """A chunk is a range of documents; only that range of the index is read."""
+
+    index: File = field(repr=False)
+    dtype: str
+    sequences: int
+    documents: int
+
+    def count_parts(self, file: File, chunk_bytes: int) -> int:
+        return max(1, min(self.documents, -(-file.size // chunk_bytes)))
+
+    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
+        first, end = part_range(self.documents, part, parts)
+        if first == end:
+            return
+        offsets = self._document_offsets(file, first, end)
+        count = max(1, round(int(offsets[-1] - offsets[0]) / needs.piece_bytes))
+        targets = offsets[0] + (offsets[-1] - offsets[0]) * np.arange(1, count) // count
+        cuts = sorted({0, *np.searchsorted(offsets, targets).tolist(), end - first})
+        for low, high in pairwise(cuts):
+            bounds = offsets[low : high + 1]
+            ids = np.frombuffer(file.read(int(bounds[0]), int(bounds[-1])), self.dtype)
+            edges = ((bounds - bounds[0]) // ids.itemsize).tolist()
+            yield Piece(
+                [ids[start:stop] for start, stop in pairwise(edges)],
+                np.diff(bounds) + RECORD_OVERHEAD,
+                file.path,
+                "document",
+                first + np.arange(low, high),
+                extent=ids.nbytes,
+                last=high == end - first,
+            )
+
+    def _document_offsets(self, file: File, first: int, end: int) -> NDArray[np.int64]:
+        pointers_at = MEGATRON_HEADER.size + 4 * self.sequences
+        numbers = _read_array(self.index, "<i8", pointers_at + 8 * self.sequences, first, end + 1)
+        low, high = int(numbers[0]), int(numbers[-1])
+        if low < 0 or high > self.sequences or (np.diff(numbers) < 0).any():
+            raise _damaged(self.index, f"documents {first} to {end} are out of order")
+        pointers = _read_array(self.index, "<i8", pointers_at, low, min(high + 1, self.sequences))
+        offsets: NDArray[np.int64] = np.append(pointers, file.size)[numbers - low]
+        misaligned = (offsets % np.dtype(self.dtype).itemsize).any()
+        if misaligned or (np.diff(offsets, prepend=0, append=file.size) < 0).any():
+            raise _damaged(self.index, f"documents {first} to {end} have impossible offsets")
+        return offsets
+
+
+def _megatron_format(file: File, index: File) -> MegatronFormat:
+    head = index.read(0, MEGATRON_HEADER.size).ljust(MEGATRON_HEADER.size, b"\0")
+    magic, version, code, sequences, entries = MEGATRON_HEADER.unpack(head)
+    if magic != MEGATRON_MAGIC or version != 1 or code not in MEGATRON_DTYPES:
+        raise _damaged(index, "it does not start like a Megatron index of integer tokens")
+    if index.size < MEGATRON_HEADER.size + 12 * sequences + 8 * entries:
+        raise _damaged(index, f"it is too short for its {sequences} sequences")
+    dtype, expected = MEGATRON_DTYPES[code], 0
+    if sequences:
+        last = sequences - 1, sequences
+        length = _read_array(index, "<i4", MEGATRON_HEADER.size, *last)[0]
+        pointer = _read_array(index, "<i8", MEGATRON_HEADER.size + 4 * sequences, *last)[0]
+        expected = int(pointer) + int(length) * np.dtype(dtype).itemsize
+    if file.size != expected:
+        raise _damaged(file, f"it has {file.size} bytes, and its index describes {expected}")
+    return MegatronFormat(index, dtype, sequences, max(0, entries - 1))
+
+
+def token_format(file: File, dtype: DTypeLike | None) -> Format:
+    if index := file.sibling(file.name.rpartition(".")[0] + ".idx"):
+        return _megatron_format(file, index)
+    magic, version, tokens = struct.unpack("<3I", file.read(0, 12).ljust(12, b"\0"))
+    if stored := _LLMC_DTYPES.get((magic, version)):
+        if file.size != _LLMC_HEADER_BYTES + tokens * np.dtype(stored).itemsize:
+            raise _damaged(file, f"{file.size} bytes do not fit its header's {tokens} tokens")
+        return TokenStreamFormat(stored, _LLMC_HEADER_BYTES)
+    if dtype is None:
+        raise ChunkDataError(
+            f"{file.path} has no header and no .idx beside it, so the width of its tokens is "
+            'unknown. Pass dtype="uint16" (as nanoGPT writes) or dtype="uint32".'
+        )
+    given = np.dtype(str(dtype).removeprefix("torch.") if "torch." in str(dtype) else dtype)
+    if given.kind not in "iu":
+        raise ValueError(f"dtype must be an integer type, not {given}.")
+    if file.size % given.itemsize:
+        raise ChunkDataError(
+            f"{file.path} has {file.size} bytes, which is no whole number of {given} tokens. "
+            "Check dtype, and that the file is complete."
+        )
+    return TokenStreamFormat(given.str)
+
+
+def without_indexes(files: list[File]) -> list[File]:
+    """Each `.idx` stands for its `.bin`."""
+    found: dict[str, File] = {}
+    for file in files:
+        data = file.sibling(file.name[:-4] + ".bin") if file.name.endswith(".idx") else file
+        if data is None:
+            raise ChunkDataError(f"{file.path} has no .bin beside it. Put the pair in one folder.")
+        found.setdefault(data.path, data)
+    return list(found.values())
+
+
+class TokenReader(FileReader):
+    """Token files as arrays of ids. `dtype` is only for files with no header."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        dtype: DTypeLike | None = None,
+        chunk_bytes: int | str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        files = without_indexes(list_files(paths, storage_options))
+        super().__init__([(file, token_format(file, dtype)) for file in files], chunk_bytes)

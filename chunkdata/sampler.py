@@ -1,0 +1,141 @@
+"""The sampler: which chunks each rank reads in each epoch."""
+
+import copy
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.data import Sampler
+
+from chunkdata.errors import ChunkDataError, check_int
+from chunkdata.seeding import derive
+from chunkdata.shuffling.deals import Deal
+from chunkdata.shuffling.order import NO_CHUNK, Order, SeededOrder
+
+
+def process_group_started() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def launched_ranks() -> tuple[int, int]:
+    """This process's rank and the number of ranks, also before the process group has started."""
+    if process_group_started():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
+
+
+class SharedInt:
+    """A number that the workers of a stock DataLoader see change, persistent ones too."""
+
+    def __init__(self, value: int = 0) -> None:
+        self.__setstate__({"cell": torch.tensor([value])})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"cell": self._cell}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._cell = state["cell"].share_memory_()
+        self._view = self._cell.numpy()
+
+    def get(self) -> int:
+        return int(self._view[0])
+
+    def set(self, value: int) -> None:
+        self._view[0] = value
+
+
+class DistributedChunkSampler(Sampler[int]):
+    """Deals each chunk to exactly one rank in each epoch. It never pads, so shares may differ.
+
+    Args:
+        num_replicas: The number of data-parallel processes. None takes it, and the rank, from
+            torch.distributed or from the loader's `group`.
+    """
+
+    def __init__(
+        self,
+        num_replicas: int | None,
+        rank: int = 0,
+        num_chunks: int = 0,
+        shuffle: bool = False,
+        *,
+        seed: int = 0,
+    ) -> None:
+        self.follows_group = num_replicas is None
+        if num_replicas is None:
+            rank, num_replicas = launched_ranks()
+        self.num_replicas = check_int("num_replicas", num_replicas)
+        self.num_chunks = check_int("num_chunks", num_chunks, 0)
+        self.shuffle = bool(shuffle)
+        self.seed = check_int("seed", seed, -(2**63))
+        self._epoch = SharedInt()
+        DistributedChunkSampler.set_rank(self, rank)
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch.get()
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._epoch.set(check_int("epoch", epoch, 0))
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def set_rank(self, rank: int) -> None:
+        if check_int("rank", rank, 0) >= self.num_replicas:
+            raise ValueError(f"rank must be below num_replicas={self.num_replicas}, not {rank}.")
+        self.rank = int(rank)
+
+    def __len__(self) -> int:
+        return len(range(self.rank, self.num_chunks, self.num_replicas))
+
+    def __iter__(self) -> Iterator[int]:
+        deal = Deal(_seeded_order(self, self.epoch), self.num_replicas)
+        return iter(deal.chunks(self.rank, 0, deal.share(self.rank)))
+
+
+def _seeded_order(sampler: DistributedChunkSampler, epoch: int) -> SeededOrder:
+    key = derive(sampler.seed, epoch, "chunks") if sampler.shuffle else None
+    return SeededOrder(sampler.num_chunks, key)
+
+
+def has_own_order(sampler: DistributedChunkSampler) -> bool:
+    return type(sampler).__iter__ is not DistributedChunkSampler.__iter__
+
+
+def chunk_order(sampler: DistributedChunkSampler, epoch: int, ranks: int) -> Order:
+    """The order whose place `i * ranks + rank` holds that rank's chunk number i."""
+    if type(sampler) is DistributedChunkSampler:
+        return _seeded_order(sampler, epoch)
+    twin = copy.copy(sampler)
+    twin._epoch, twin.num_replicas = SharedInt(epoch), ranks
+    # The sampler's own epoch has been through its set_epoch already.
+    if epoch != sampler.epoch:
+        twin.set_epoch(epoch)
+    if not has_own_order(sampler):
+        return _seeded_order(twin, twin.epoch)
+    shares = []
+    for rank in range(ranks):
+        twin.set_rank(rank)
+        shares.append(list(iter(twin)))
+    order = np.full((max(map(len, shares)), ranks), NO_CHUNK, np.int64)
+    for rank, share in enumerate(shares):
+        order[: len(share), rank] = share
+    dealt = np.sort(order[order != NO_CHUNK])
+    if list(iter(twin)) != shares[-1]:
+        raise ChunkDataError(
+            f"{type(sampler).__name__} gives another order each time, so ranks and workers could "
+            "not agree. Seed its shuffle with self.seed and self.epoch."
+        )
+    if not np.array_equal(dealt, np.arange(sampler.num_chunks)):
+        raise ChunkDataError(
+            f"{type(sampler).__name__} deals {len(dealt)} chunks to {ranks} ranks, "
+            f"{len(np.unique(dealt))} of them distinct, and not each of its {sampler.num_chunks} "
+            "once, so samples would repeat or be lost. Make __iter__ follow only self.rank, "
+            "self.num_replicas and self.epoch."
+        )
+    return order.reshape(-1)

@@ -1,0 +1,1 @@
+"""Paths, ranged reads and codecs."""

@@ -1,0 +1,79 @@
+"""From packed rows to tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from chunkdata.seeding import Ints
+from chunkdata.tasks.batch import IGNORE_INDEX, Batch
+from chunkdata.tasks.packing import IGNORE, PAD, START, TYPE_SHIFT, Flags, pad_tail
+from chunkdata.tasks.rows import Rows
+
+
+def expand(
+    ids: NDArray[Any], flags: Flags, *, attention_mask: bool = False, token_types: bool = False
+) -> dict[str, Ints]:
+    """The tensors of any number of rows, as arrays. Every row must begin with START."""
+    length = ids.shape[1]
+    input_ids = ids.astype(np.int64)
+    labels = input_ids.copy()
+    np.copyto(labels, IGNORE_INDEX, where=(flags & IGNORE) != 0)
+
+    starts = np.flatnonzero((flags & START).view(bool))
+    lengths = np.diff(starts, append=ids.size)
+    columns = starts % length
+    order = np.arange(len(starts))
+    numbers = order - np.maximum.accumulate(np.where(columns == 0, order, 0)) + 1
+    numbers[(flags.reshape(-1)[starts] & PAD) != 0] = 0
+    positions = np.repeat(-columns, lengths).reshape(ids.shape)
+    positions += np.arange(length)
+    arrays = {
+        "input_ids": input_ids,
+        "labels": labels,
+        "position_ids": positions,
+        "segment_ids": np.repeat(numbers, lengths).reshape(ids.shape),
+    }
+    if attention_mask:
+        arrays["attention_mask"] = ((flags & PAD) == 0).astype(np.int64)
+    if token_types:
+        arrays["token_types"] = (flags >> TYPE_SHIFT).astype(np.int64)
+    return arrays
+
+
+def with_filler(
+    rows: Rows, sizes: Sequence[int], batch_size: int, pad_id: int
+) -> tuple[NDArray[Any], Flags]:
+    """The columns "ids" and "flags", with rows of padding after each batch that is short."""
+    ids, flags = rows.columns["ids"], rows.columns["flags"]
+    if len(rows) == len(sizes) * batch_size:
+        return ids, flags
+    real = (np.arange(batch_size) < np.array(sizes)[:, None]).reshape(-1)
+    all_ids = np.empty((len(real), ids.shape[1]), ids.dtype)
+    all_flags = np.empty(all_ids.shape, np.uint8)
+    pad_tail(all_ids, all_flags, 0, pad_id)
+    all_ids[real], all_flags[real] = ids, flags
+    return all_ids, all_flags
+
+
+def cut_batches(arrays: dict[str, Ints], batch_size: int) -> list[Batch]:
+    return [
+        Batch({name: torch.from_numpy(a[start : start + batch_size]) for name, a in arrays.items()})
+        for start in range(0, len(arrays["input_ids"]), batch_size)
+    ]
+
+
+def cut_items(arrays: dict[str, Ints]) -> list[dict[str, torch.Tensor]]:
+    return [
+        {name: torch.from_numpy(array[row]) for name, array in arrays.items()}
+        for row in range(len(arrays["input_ids"]))
+    ]
+
+
+def stack_items(items: list[dict[str, torch.Tensor]]) -> Batch:
+    """With no lockstep, `num_items_in_batch` can count only this batch's targets."""
+    batch = Batch({name: torch.stack([item[name] for item in items]) for name in items[0]})
+    batch["num_items_in_batch"] = (batch["labels"] != IGNORE_INDEX).sum().clamp(min=1).float()
+    return batch

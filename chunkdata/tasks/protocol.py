@@ -1,0 +1,84 @@
+"""All that datasets and loaders know of a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from chunkdata.errors import BadSample
+from chunkdata.readers.pieces import Needs, Origin, reject
+from chunkdata.tally import Tally
+from chunkdata.tasks.batch import Batch
+from chunkdata.tasks.rows import Rows, objects
+
+# Each block pads its last row: half a row in about 350 at 2,048 tokens, and in 60 at 32k.
+_LEAST_BLOCK_BYTES = 3 << 20
+_BLOCK_BYTES_PER_POSITION = 256
+
+
+@dataclass
+class BlockContext:
+    """How a task accounts for the samples of one block, which it knows by their index."""
+
+    origin: Callable[[int], Origin]
+    tally: Tally
+    on_error: str = "raise"
+    track_origins: bool = False
+
+    def reject(self, index: int, error: BadSample) -> None:
+        """Raise with the sample's file and position, or count it under `on_error="skip"`."""
+        reject(error, self.origin(index), self.on_error, self.tally)
+
+    def origin_column(self, members: Iterable[Iterable[int]]) -> dict[str, NDArray[Any]]:
+        """The origins of each row's samples. `members` is walked only if the user asked."""
+        if not self.track_origins:
+            return {}
+        return {"origins": objects([[self.origin(int(i)) for i in row] for row in members])}
+
+
+class Task(ABC):
+    """Makes rows from samples, and batches from rows. It must be thread-safe and must pickle."""
+
+    seq_len: int
+
+    @abstractmethod
+    def build(self, samples: list[Any], context: BlockContext) -> Rows:
+        """The rows of one block, which may have no samples. A pure function of `samples`."""
+
+    @abstractmethod
+    def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> list[Batch]:
+        """Cut rows into batches of `sizes` rows, each filled to `batch_size` with masked rows."""
+
+    @abstractmethod
+    def items(self, rows: Rows) -> list[Any]:
+        """The rows one by one, as iterating a `ChunkDataset` gives them."""
+
+    @abstractmethod
+    def collate(self, items: list[Any]) -> Batch:
+        """A batch from such items: the `collate_fn` for a stock `DataLoader`."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """Whatever decides the rows, as JSON values. Compared between ranks and on a resume."""
+
+    def no_rows(self) -> Rows:
+        return self.build([], BlockContext(lambda index: Origin("", "", index), Tally()))
+
+    @property
+    def layout(self) -> Hashable:
+        """Tasks with equal layouts can put each other's rows in batches."""
+        return type(self), repr(self.settings())
+
+    @property
+    def needs(self) -> Needs:
+        return Needs()
+
+    @property
+    def block_bytes(self) -> int:
+        return max(_LEAST_BLOCK_BYTES, _BLOCK_BYTES_PER_POSITION * self.seq_len)
+
+
+def items_of(task: Task | None, rows: Rows) -> list[Any]:
+    return task.items(rows) if task else list(rows.columns["sample"].tolist())

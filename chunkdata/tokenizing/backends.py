@@ -1,0 +1,202 @@
+"""The libraries that turn text into ids, each behind the same two methods."""
+
+import base64
+import inspect
+import os
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import fastokens
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from chunkdata.seeding import Ints
+
+
+class Encoded(NamedTuple):
+    """Text i has the ids `ids[offsets[i] : offsets[i + 1]]`."""
+
+    ids: NDArray[np.int32]
+    offsets: Ints
+
+    @classmethod
+    def join(cls, rows: Sequence[Sequence[int]]) -> "Encoded":
+        offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
+        return cls(np.fromiter(chain.from_iterable(rows), np.int32, int(offsets[-1])), offsets)
+
+    def row(self, index: int) -> NDArray[np.int32]:
+        return self.ids[self.offsets[index] : self.offsets[index + 1]]
+
+
+class FastBackend:
+    def __init__(self, tokenizer: fastokens.Tokenizer) -> None:
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._tokenizer = tokenizer
+
+    def encode(self, texts: list[str], control: bool) -> Encoded:
+        ids, offsets = self._tokenizer.encode_batch_flat(texts, split_special_tokens=not control)
+        return Encoded(np.frombuffer(ids, "<i4"), np.frombuffer(offsets, "<i8"))
+
+
+class Reference(ABC):
+    """The user's own tokenizer, which decides what the right ids are."""
+
+    @abstractmethod
+    def encode(self, texts: list[str], control: bool) -> Encoded:
+        """Adds no BOS or EOS. With `control`, control-token literals become control tokens."""
+
+    @abstractmethod
+    def decode(self, ids: list[int]) -> str: ...
+
+    def vocabulary(self) -> dict[str, int]:
+        return {}
+
+    def control_tokens(self) -> dict[str, int]:
+        return {}
+
+    def encode_framed(self, text: str) -> list[int]:
+        """With whatever BOS and EOS the tokenizer adds by itself."""
+        return list(self.encode([text], False).ids.tolist())
+
+    def fast(self) -> FastBackend | None:
+        """A candidate for a faster equal. None if there can be none; may raise ValueError."""
+        return None
+
+
+class TokenizersReference(Reference):
+    """A `tokenizer.json`, under tokenizers 0.2x or 1.x."""
+
+    def __init__(self, spec: str) -> None:
+        self._spec = spec
+        self._matching = self._build(control=True)
+        self._compiled = hasattr(tokenizers, "CompiledTokenizer")
+        # 0.2x keeps the switch in the object, where threads would race for it.
+        self._ordinary = self._matching if self._compiled else self._build(control=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._spec,)
+
+    def _build(self, control: bool) -> Any:
+        tokenizer: Any = tokenizers.Tokenizer.from_str(self._spec)
+        if hasattr(tokenizer, "compile"):
+            tokenizer.padding = tokenizer.truncation = None
+            return tokenizer.compile()
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.encode_special_tokens = not control
+        return tokenizer
+
+    def encode(self, texts: list[str], control: bool) -> Encoded:
+        tokenizer = self._matching if control else self._ordinary
+        if self._compiled:
+            rows = tokenizer.encode_batch(
+                texts, add_special_tokens=False, encode_special_tokens=not control
+            )
+        else:
+            rows = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return Encoded.join([row.ids for row in rows])
+
+    def encode_framed(self, text: str) -> list[int]:
+        return list(self._matching.encode(text).ids)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._matching.decode(ids, skip_special_tokens=False))
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._matching.get_vocab())
+
+    def control_tokens(self) -> dict[str, int]:
+        source = self._matching
+        added = source.added_tokens if self._compiled else source.get_added_tokens_decoder()
+        return {token.content: number for number, token in added.items() if token.special}
+
+    def fast(self) -> FastBackend:
+        return FastBackend(fastokens.Tokenizer.from_json_str(self._spec))
+
+
+class TiktokenReference(Reference):
+    def __init__(self, encoding: Any) -> None:
+        self._encoding = encoding
+
+    def encode(self, texts: list[str], control: bool) -> Encoded:
+        allowed = "all" if control else set()
+        encode = self._encoding.encode
+        return Encoded.join(
+            [encode(text, allowed_special=allowed, disallowed_special=()) for text in texts]
+        )
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._encoding.decode(ids))
+
+    def _ranks(self) -> dict[str, int]:
+        number = self._encoding.encode_single_token
+        tokens = self._encoding.token_byte_values()
+        return {base64.b64encode(token).decode(): number(token) for token in tokens}
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._ranks() | self.control_tokens()
+
+    def control_tokens(self) -> dict[str, int]:
+        number = self._encoding.encode_single_token
+        return {token: number(token) for token in sorted(self._encoding.special_tokens_set)}
+
+    def fast(self) -> FastBackend:
+        pattern = getattr(self._encoding, "_pat_str", None)
+        if pattern is None:
+            raise ValueError("this tiktoken does not reveal its split pattern")
+        with tempfile.TemporaryDirectory() as folder:
+            path = os.path.join(folder, "ranks.tiktoken")
+            with open(path, "w") as stream:
+                ranks = sorted(self._ranks().items(), key=lambda item: item[1])
+                stream.writelines(f"{token} {rank}\n" for token, rank in ranks)
+            return FastBackend(
+                fastokens.Tokenizer.from_tiktoken(path, pattern, self.control_tokens())
+            )
+
+
+class ObjectReference(Reference):
+    """Anything with `encode(text)`, such as a transformers tokenizer written in Python."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._like_transformers = hasattr(tokenizer, "split_special_tokens")
+        try:
+            self._parameters = set(inspect.signature(tokenizer.encode).parameters)
+        except ValueError:  # compiled methods may have no signature
+            self._parameters = set()
+
+    def _encode(self, text: str, **options: bool) -> Sequence[int]:
+        result = self._tokenizer.encode(text, **options)
+        ids: Sequence[int] = getattr(result, "ids", result)
+        return ids
+
+    def encode(self, texts: list[str], control: bool) -> Encoded:
+        options = {}
+        if "allow_special_tokens" in self._parameters:
+            # Kimi's tokenizers ignore this switch as soon as they get any other.
+            options["allow_special_tokens"] = control
+        elif self._like_transformers:
+            options = {"add_special_tokens": False, "split_special_tokens": not control}
+        elif "add_special_tokens" in self._parameters:
+            options["add_special_tokens"] = False
+        return Encoded.join([self._encode(text, **options) for text in texts])
+
+    def encode_framed(self, text: str) -> list[int]:
+        return [int(number) for number in self._encode(text)]
+
+    def decode(self, ids: list[int]) -> str:
+        if hasattr(self._tokenizer, "decode"):
+            return str(self._tokenizer.decode(ids))
+        return "".join(f"<{number}>" for number in ids)
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab()) if hasattr(self._tokenizer, "get_vocab") else {}
+
+    def control_tokens(self) -> dict[str, int]:
+        added = getattr(self._tokenizer, "added_tokens_decoder", {})
+        return {token.content: number for number, token in added.items() if token.special}

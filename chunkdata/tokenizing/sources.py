@@ -1,0 +1,127 @@
+"""From a hub name, a path or an object to a reference tokenizer and its settings."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import huggingface_hub
+import huggingface_hub.errors
+
+from chunkdata.errors import ChunkDataError
+from chunkdata.tokenizing.backends import (
+    ObjectReference,
+    Reference,
+    TiktokenReference,
+    TokenizersReference,
+)
+
+ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
+
+
+@dataclass
+class Description:
+    reference: Reference
+    named_tokens: dict[str, str] = field(default_factory=dict)  # such as {"eos_token": "</s>"}
+    named_ids: dict[str, Any] = field(default_factory=dict)  # such as {"eos_token_id": 2}
+    chat_templates: dict[str, str] = field(default_factory=dict)  # "default", "tool_use", ...
+
+
+def describe(source: Any) -> Description:
+    if isinstance(source, str | os.PathLike):
+        return _from_files(os.fspath(source))
+    reference = _reference(source)
+    names = [f"{role}_token" for role in ROLES]
+    extra = getattr(source, "special_tokens_map", {})
+    return Description(
+        reference,
+        _named_tokens({name: getattr(source, name, None) for name in names} | extra),
+        {f"{name}_id": getattr(source, f"{name}_id", None) for name in names},
+        _templates(getattr(source, "chat_template", None)),
+    )
+
+
+def _reference(source: Any) -> Reference:
+    inner = getattr(source, "backend_tokenizer", source)
+    if type(inner).__name__ == "CompiledTokenizer":
+        # It offers its tokenizer.json only through the pickle protocol.
+        return TokenizersReference(inner.__reduce__()[1][0].decode())
+    if hasattr(inner, "to_str"):
+        return TokenizersReference(inner.to_str())
+    if hasattr(source, "encode_single_token"):
+        return TiktokenReference(source)
+    if callable(getattr(source, "encode", None)):
+        return ObjectReference(source)
+    raise ValueError(
+        "tokenizer must be a hub name, a path, or an object with encode(text), "
+        f"not a {type(source).__name__}."
+    )
+
+
+def _from_files(name: str) -> Description:
+    path = os.path.expanduser(name)
+    if os.path.isfile(path):
+        read, spec_name = _folder_reader(os.path.dirname(path)), os.path.basename(path)
+    else:
+        read = _folder_reader(path) if os.path.isdir(path) else _hub_reader(name)
+        spec_name = "tokenizer.json"
+    try:
+        spec = read(spec_name)
+        if spec is None:
+            raise FileNotFoundError(f"found no {spec_name} there")
+        reference = TokenizersReference(spec)
+        special, settings, model = (
+            json.loads(read(file) or "{}")
+            for file in ("special_tokens_map.json", "tokenizer_config.json", "config.json")
+        )
+        template = read("chat_template.jinja") or settings.get("chat_template")
+    except Exception as error:  # tokenizers raises bare Exceptions, and the hub many kinds
+        raise ChunkDataError(
+            f"The tokenizer {name!r} cannot be loaded: {error}\nGive a hub name, folder or file "
+            "with a tokenizer.json, or load the tokenizer yourself and pass the object."
+        ) from error
+    return Description(
+        reference,
+        _named_tokens(special) | _named_tokens(settings),
+        {f"{role}_token_id": model.get(f"{role}_token_id") for role in ROLES},
+        _templates(template),
+    )
+
+
+def _folder_reader(folder: str) -> Callable[[str], str | None]:
+    def read(name: str) -> str | None:
+        path = os.path.join(folder, name)
+        return _read_text(path) if os.path.isfile(path) else None
+
+    return read
+
+
+def _hub_reader(repository: str) -> Callable[[str], str | None]:
+    def read(name: str) -> str | None:
+        try:
+            return _read_text(huggingface_hub.hf_hub_download(repository, name))
+        except huggingface_hub.errors.EntryNotFoundError:
+            return None
+
+    return read
+
+
+def _read_text(path: str) -> str:
+    with open(path, encoding="utf-8-sig") as stream:
+        return stream.read()
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else getattr(value, "content", value)
+        for name, value in settings.items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in tokens.items() if isinstance(token, str)}
+
+
+def _templates(value: Any) -> dict[str, str]:
+    if isinstance(value, list):
+        return {entry["name"]: entry["template"] for entry in value}
+    return {"default": value} if isinstance(value, str) else dict(value or {})

@@ -1,0 +1,183 @@
+"""The tokenizer that tasks use: the reference's ids, at the fast backend's speed."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from chunkdata.digests import digest
+from chunkdata.errors import warn
+from chunkdata.tally import Tally
+from chunkdata.tokenizing.backends import Encoded, FastBackend
+from chunkdata.tokenizing.sources import describe
+
+# Their ids are part of the fingerprint in saved states, so these never change.
+_PROBES = [
+    "",
+    "Hello, world! It's 2024; we'RE at 3.14159 and 1000000.",
+    "  two  spaces,\ttabs\r\nand\n\n\nnewlines \n ",
+    "def f(x):\n    return {'a': x**2}  # note\n",
+    "na\u00efve cafe\u0301 \u212b \ufb01 \uff21 \u0130stanbul STRA\u1e9eE \u017f",
+    "日本語のテキスト、中文文本。한국어 Привет مرحبا नमस्ते ภาษาไทย",
+    "\U0001f469\u200d\U0001f4bb \U0001f1eb\U0001f1f7 \u00a0\u2028\u0085\u200b\ufeff\ufffd\x00\x1c",
+    "a" * 300 + " " * 70 + "=" * 90,
+]
+_USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_FIRST_CHECKED_TEXTS = 16
+_CHECKED_CHARACTERS = 1000
+_CHARACTERS_PER_CHECK = 2_000_000
+
+
+class Tokenizer:
+    """Wraps a hub name, a path or an object. Thread-safe, and picklable if its source is."""
+
+    def __init__(self, source: Any) -> None:
+        description = describe(source)
+        self._reference = description.reference
+        self.named_tokens = description.named_tokens
+        self.chat_templates = description.chat_templates
+        self.control_tokens = self._reference.control_tokens()
+        vocabulary = self._reference.vocabulary()
+        self.vocabulary_size = max(vocabulary.values()) + 1 if vocabulary else None
+
+        def named_id(role: str) -> int | None:
+            number = vocabulary.get(self.named_tokens.get(f"{role}_token", ""))
+            if number is None or f"{role}_token" not in self.named_tokens:
+                number = description.named_ids.get(f"{role}_token_id")
+            return number if isinstance(number, int) and number >= 0 else None
+
+        before, after = self._frame()
+        usual = [self.control_tokens[name] for name in _USUAL_EOS if name in self.control_tokens]
+        self.adds_bos = bool(before)
+        self.bos_id = before[0] if before else named_id("bos")
+        self.pad_id = named_id("pad")
+        self.eos_id = named_id("eos")
+        if self.eos_id is None and (after or len(usual) == 1):
+            self.eos_id = (after or usual)[-1]
+
+        words = "\0".join(sorted(vocabulary, key=lambda word: (vocabulary[word], word)))
+        probed = self._reference.encode(_PROBES, False).ids
+        self.fingerprint = f"{len(vocabulary)} tokens, hash {digest([words, probed])}"
+        self._leaks = self._find_leaks(named_id("unk"))
+        self._unchecked: int | None = None
+        self._fast: FastBackend | None = None
+        self._start_fast_backend()
+
+    @classmethod
+    def of(cls, source: Any) -> "Tokenizer":
+        return source if isinstance(source, cls) else cls(source)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_fast": self._fast is not None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state | {"_fast": state["_reference"].fast() if state["_fast"] else None}
+
+    @property
+    def is_fast(self) -> bool:
+        return self._fast is not None
+
+    def encode(self, texts: list[str], tally: Tally, *, control: bool = False) -> Encoded:
+        """All texts in one flat array, with no BOS or EOS added.
+
+        Literals of control tokens stay text unless `control` is set. Lone surrogates, which no
+        tokenizer takes, become U+FFFD and are counted.
+        """
+        try:
+            return self._encode(texts, control)
+        except (UnicodeEncodeError, TypeError):
+            repaired = [_SURROGATE.sub("\ufffd", text) for text in texts]
+            changed = sum(new != old for new, old in zip(repaired, texts, strict=True))
+            if not changed:
+                raise
+            tally.changed["lone_surrogate"] += changed
+            return self._encode(repaired, control)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._reference.decode([int(number) for number in ids])
+
+    def _encode(self, texts: list[str], control: bool) -> Encoded:
+        if control or self._leaks is None:
+            return self._encode_checked(texts, control)
+        parts = [self._leaks.split(text) for text in texts]
+        ids, offsets = self._encode_checked([part for each in parts for part in each], False)
+        return Encoded(ids, offsets[np.cumsum([0, *map(len, parts)])])
+
+    def _encode_checked(self, texts: list[str], control: bool) -> Encoded:
+        if texts and (fast := self._fast):
+            sample = self._sample_to_check(texts)
+            if not sample or self._agrees(fast, sample, control):
+                try:
+                    return fast.encode(texts, control)
+                except UnicodeEncodeError:
+                    raise
+                except ValueError as error:
+                    self._fall_back(f"it failed on this data ({error})")
+        return self._reference.encode(texts, control)
+
+    def _sample_to_check(self, texts: list[str]) -> list[str]:
+        """Several texts at first, then one now and again: the reference is slow."""
+        if self._unchecked is None:
+            self._unchecked = 0
+            chosen = texts[:: -(-len(texts) // _FIRST_CHECKED_TEXTS)]
+        else:
+            self._unchecked += sum(map(len, texts))
+            if self._unchecked < _CHARACTERS_PER_CHECK:
+                return []
+            self._unchecked = 0
+            chosen = [next((text for text in texts if not text.isascii()), texts[0])]
+        return [text[:_CHECKED_CHARACTERS] for text in chosen]
+
+    def _agrees(self, fast: FastBackend, texts: list[str], control: bool) -> bool:
+        expected, found = self._reference.encode(texts, control), fast.encode(texts, control)
+        for number, text in enumerate(texts):
+            if not np.array_equal(expected.row(number), found.row(number)):
+                self._fall_back(f"it gives other ids for {text[:60]!r}")
+                return False
+        return True
+
+    def _start_fast_backend(self) -> None:
+        literals = [f"a{token}b {token} c" for token in list(self.control_tokens)[:32]]
+        try:
+            self._fast = fast = self._reference.fast()
+            if fast and self._agrees(fast, _PROBES + literals, False):
+                self._agrees(fast, literals, True)
+        except ValueError as error:
+            self._fast = None
+            _warn_slow(f"it cannot load this tokenizer ({error})")
+
+    def _fall_back(self, cause: str) -> None:
+        fast, self._fast = self._fast, None
+        if fast is not None:
+            _warn_slow(cause)
+
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer itself puts before and after a text."""
+        bare = self._reference.encode(["a"], False).ids.tolist()
+        framed = self._reference.encode_framed("a")
+        for start in range(len(framed) - len(bare) + 1):
+            if framed[start : start + len(bare)] == bare:
+                return framed[:start], framed[start + len(bare) :]
+        return [], []
+
+    def _find_leaks(self, unknown_id: int | None) -> re.Pattern[str] | None:
+        """Where to cut literals that the model itself would turn into control tokens.
+
+        SentencePiece vocabularies hold "</s>" as an ordinary piece, so switching off the matching
+        of control tokens is not enough for them.
+        """
+        tokens = [token for token in self.control_tokens if len(token) > 1]
+        encoded = self._reference.encode(tokens, False)
+        cuts = [
+            f"(?<={re.escape(token[0])})(?={re.escape(token[1:])})"
+            for number, token in enumerate(tokens)
+            if self.control_tokens[token] != unknown_id
+            and self.control_tokens[token] in encoded.row(number)
+        ]
+        return re.compile("|".join(cuts)) if cuts else None
+
+
+def _warn_slow(cause: str) -> None:
+    warn(f"Not using the fast tokenizer backend: {cause}. The ids stay right, but come slower.")

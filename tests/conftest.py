@@ -1,0 +1,11 @@
+import os
+
+import pytest
+import torch
+
+# Tests run side by side, and some start several ranks.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+torch.set_num_threads(1)
+
+pytest.register_assert_rewrite("tests.support")
