@@ -1,8 +1,9 @@
-"""Listing files, and reading ranges of them."""
+"""A file as it was when listed, and reading it from a local disk."""
 
-import glob
+import io
 import os
-from collections.abc import Iterable, Mapping
+import stat
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -33,16 +34,9 @@ class File:
     def open(self) -> BinaryIO:
         """A seekable stream, for reading much of the file in order."""
         try:
-            stream = open(self.path, "rb")  # noqa: SIM115 - the caller closes it
+            return io.BufferedReader(_CheckedFile(self))
         except OSError as error:
-            raise _unreadable(self.path, error) from error
-        if _version(os.fstat(stream.fileno())) != self.version:
-            stream.close()
-            raise ChunkDataError(
-                f"{self.path} has changed since it was listed. "
-                "Leave the data as it is while a job reads it, or build the reader again."
-            )
-        return stream
+            raise unreadable(self.path, error) from error
 
     def read(self, start: int, stop: int) -> bytes:
         """The bytes from `start` to `stop`, or to the end of the file."""
@@ -53,53 +47,46 @@ class File:
     def sibling(self, name: str) -> "File | None":
         """The file of that name in the same folder, if there is one."""
         path = os.path.join(os.path.dirname(self.path), name)
-        return _stat(path, named=True) if os.path.isfile(path) else None
+        return local_file(path, named=True) if os.path.isfile(path) else None
 
 
-def list_files(paths: Paths, storage_options: Mapping[str, Any] | None = None) -> list[File]:
-    """The files of each path in turn: itself, or a folder's or glob's in sorted order."""
-    patterns = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    if not patterns:
-        raise ChunkDataError("The list of paths is empty. Give at least one file, folder or glob.")
-    files = [file for pattern in patterns for file in _expand(os.fspath(pattern))]
-    seen: set[str] = set()
-    for file in files:
-        if file.path in seen:
-            raise ChunkDataError(
-                f"{file.path} is listed twice, so its samples would repeat. List it once."
-            )
-        seen.add(file.path)
-    return files
+class _CheckedFile(io.FileIO):
+    """Looks at the version after each read, since a file can be rewritten while it is open."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file.path)
+        self._file = file
+        self._check()
+
+    def readinto(self, buffer: Any) -> int | None:
+        try:
+            count = super().readinto(buffer)
+        except OSError as error:
+            raise unreadable(self._file.path, error) from error
+        self._check()
+        return count
+
+    def readall(self) -> bytes:
+        data = super().readall()
+        self._check()
+        return data
+
+    def _check(self) -> None:
+        if _version(os.fstat(self.fileno())) != self._file.version:
+            self.close()
+            raise changed(self._file.path)
 
 
-def _expand(pattern: str) -> list[File]:
-    path = os.path.abspath(os.path.expanduser(pattern))
-    if os.path.isfile(path):
-        return [_stat(path, named=True)]
-    matches = [path] if os.path.isdir(path) else glob.glob(path, recursive=True)
-    found = {file for match in matches for file in _walk(match)}
-    if not found:
-        raise ChunkDataError(
-            f"No file is at or matches {pattern} (looked for {path}). Check the path or the glob."
-        )
-    return [_stat(file, named=False) for file in sorted(found)]
-
-
-def _walk(path: str) -> list[str]:
-    if not os.path.isdir(path):
-        return [path]
-    try:
-        names = [name for name in os.listdir(path) if not name.startswith(".")]
-    except OSError as error:
-        raise _unreadable(path, error) from error
-    return [file for name in names for file in _walk(os.path.join(path, name))]
-
-
-def _stat(path: str, named: bool) -> File:
+def local_file(path: str, named: bool) -> File:
     try:
         status = os.stat(path)
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise unreadable(path, error) from error
+    if not stat.S_ISREG(status.st_mode):
+        raise ChunkDataError(
+            f"{path} is a pipe, socket or device, not a regular file, so it has no size and cannot "
+            "be read twice. Save its content to a file, or read it in a custom reader."
+        )
     return File(path, status.st_size, _version(status), named)
 
 
@@ -107,7 +94,20 @@ def _version(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}"
 
 
-def _unreadable(path: str, error: OSError) -> ChunkDataError:
+def unreadable(path: str, error: OSError) -> ChunkDataError:
     return ChunkDataError(
         f"{path} cannot be read: {error.strerror}. Check that it exists and that you may read it."
     )
+
+
+def changed(path: str) -> ChunkDataError:
+    return ChunkDataError(
+        f"{path} has changed since it was listed. "
+        "Leave the data as it is while a job reads it, or build the reader again."
+    )
+
+
+def list_files(*arguments: Any, **options: Any) -> list[File]:
+    from chunkdata.storage import listing
+
+    return listing.list_files(*arguments, **options)

@@ -1,0 +1,48 @@
+"""How many requests to keep under way."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from chunkdata.errors import check_int
+from chunkdata.storage.files import File
+
+T = TypeVar("T")
+Result = TypeVar("Result")
+
+_TARGET_BYTES_PER_SECOND = 100 << 20
+_SECONDS_PER_REQUEST = 0.1
+_LEAST, _MOST = 32, 512
+_LEAST_PER_WORKER, _MOST_PER_WORKER = 8, 128
+_MOST_BYTES_IN_FLIGHT = 256 << 20
+
+
+def reads_in_flight(
+    files: Sequence[File], request_bytes: int, max_concurrent_downloads: int | None = None
+) -> int:
+    """For this process, which may be one of a DataLoader's workers."""
+    if max_concurrent_downloads is not None:
+        return check_int("max_concurrent_downloads", max_concurrent_downloads)
+    sizes = [min(file.size, request_bytes) for file in files if not file.is_local]
+    if not sizes:
+        return 1
+    from torch.utils.data import get_worker_info  # the rest of this folder runs without torch
+
+    worker = get_worker_info()
+    return budget(max(1, statistics.median_low(sizes)), worker.num_workers if worker else 1)
+
+
+def budget(request_bytes: int, workers: int) -> int:
+    """One worker's share. By Little's law, requests under way = their rate x their duration."""
+    rate = _TARGET_BYTES_PER_SECOND / request_bytes
+    total = min(max(math.ceil(rate * _SECONDS_PER_REQUEST), _LEAST), _MOST)
+    share = min(max(total // workers, _LEAST_PER_WORKER), _MOST_PER_WORKER)
+    return max(1, min(share, _MOST_BYTES_IN_FLIGHT // (request_bytes * workers)))
+
+
+def overlapped(function: Callable[[T], Result], items: Iterable[T]) -> list[Result]:
+    """`map` for a function that waits for the network."""
+    with ThreadPoolExecutor(_LEAST, "chunkdata-request") as pool:
+        return list(pool.map(function, items))
