@@ -4,6 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from chunkdata.errors import BadSample, check_choice, warn
 from chunkdata.readers.pieces import Needs, Piece, reject
 from chunkdata.tally import Tally
@@ -27,9 +30,6 @@ class ChunkDataReader(ABC):
 class PieceReader(ChunkDataReader):
     """A built-in reader: it knows its records' bytes and origins, and leaves parsing for later."""
 
-    # How many reads are worth having under way at once.
-    concurrency = 1
-
     def __init__(self, on_error: str = "raise") -> None:
         check_choice("on_error", on_error, ("raise", "skip"))
         self.on_error = on_error
@@ -41,6 +41,15 @@ class PieceReader(ChunkDataReader):
     @abstractmethod
     def size(self) -> int:
         """Stored bytes: the sum of the `extent` of all pieces."""
+
+    @property
+    def concurrency(self) -> int:
+        """How many reads are worth having under way at once."""
+        return 1
+
+    def chunk_extents(self) -> NDArray[np.float64]:
+        """About how much of `size` each chunk covers."""
+        return np.full(len(self), self.size / max(1, len(self)))
 
     @abstractmethod
     def fingerprint(self) -> str:

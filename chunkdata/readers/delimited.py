@@ -10,26 +10,29 @@ holds the bytes between the boundaries for its two ends, so neighbours agree wit
 
 import codecs
 import io
-import os
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
 
-from chunkdata.errors import ChunkDataError
-from chunkdata.readers.files import Format, part_range
+from chunkdata.readers.files import Format, count_ranges, part_range
+from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
-from chunkdata.storage.codecs import SUFFIXES, Decompressed, codec_of
+from chunkdata.readers.streams import Saved, Stream
 from chunkdata.storage.files import File
 
 NEWLINE = re.compile(rb"\n")
-MAX_RECORD_BYTES = 256 << 20
+_LARGEST_READ = 16 << 20
 
 
+@dataclass(frozen=True, kw_only=True)
 class DelimitedFormat(Format):
+    saved: Saved
+    limits: Limits
+
     @property
     @abstractmethod
     def decoder(self) -> Decoder: ...
@@ -38,23 +41,25 @@ class DelimitedFormat(Format):
     def separator(self) -> re.Pattern[bytes]:
         return NEWLINE
 
+    @property
+    def splittable(self) -> bool:
+        return self.saved.is_plain
+
     def split(self, data: bytes) -> list[bytes]:
         """Cut whole records apart, keeping every byte."""
         return io.BytesIO(data).readlines()
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
-        compressed = os.path.splitext(file.name)[1].lower() in SUFFIXES
-        return 1 if compressed else max(1, -(-file.size // chunk_bytes))
+        return count_ranges(file.size, chunk_bytes) if self.splittable else 1
 
     def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
-        codec = codec_of(file.read(0, 4))
-        if codec is None:
+        if self.splittable:
             yield from self._range(file, *part_range(file.size, part, parts), needs.piece_bytes)
         elif part == 0:
-            yield from self._stream(file, codec, needs.piece_bytes)
+            yield from self._stream(file, needs.piece_bytes)
 
     def _range(self, file: File, start: int, stop: int, piece_bytes: int) -> Iterator[Piece]:
-        scanner = _Scanner(file, file.read, self.separator, max(0, start - 1))
+        scanner = Scanner(file, file.read, self.separator, self.limits, max(0, start - 1))
         count = max(1, round((stop - start) / piece_bytes))
         for number in range(count):
             low, high = (start + end for end in part_range(stop - start, number, count))
@@ -66,24 +71,24 @@ class DelimitedFormat(Format):
             piece.extent, piece.last = high - low, high == stop
             yield piece
 
-    def _stream(self, file: File, codec: str, piece_bytes: int) -> Iterator[Piece]:
-        with closing(Decompressed(file, codec)) as stream:
-            scanner = _Scanner(file, lambda low, high: stream.read(high - low), self.separator, 0)
-            line, consumed = 1, 0
+    def _stream(self, file: File, piece_bytes: int) -> Iterator[Piece]:
+        with self.saved.open(file) as stream:
+            scanner = Scanner.of_stream(file, stream, self.separator, self.limits)
+            line = 1
             while not scanner.finished:
                 offset = scanner.offset
                 data = scanner.take_until(offset + piece_bytes)
                 piece = self._piece(file, data, offset, line)
-                piece.extent, consumed = stream.consumed - consumed, stream.consumed
-                piece.last, piece.held = scanner.finished, stream.held
-                line += data.count(b"\n")
+                # Counting takes a pass over the data, which lines with no blanks can do without.
+                whole_lines = self.separator is NEWLINE and len(data) == _bytes_in(piece)
+                line += len(piece.records) if whole_lines else data.count(b"\n")
                 del data
-                yield piece
+                yield stream.account(piece, scanner.finished)
 
     def _piece(self, file: File, data: bytes, offset: int, line: int | None) -> Piece:
         if offset == 0 and data.startswith(codecs.BOM_UTF8):
             data, offset = data[3:], 3
-        records = self.split(data)
+        records = [] if data.isspace() else self.split(data)
         sizes = np.fromiter(map(len, records), np.int64, len(records))
         if line is None:
             unit, positions = "byte", offset + np.cumsum(sizes) - sizes
@@ -92,13 +97,20 @@ class DelimitedFormat(Format):
         else:
             lines = np.array([record.count(b"\n") for record in records], np.int64)
             unit, positions = "line", line + np.cumsum(lines) - lines
+        if records:
+            longest = sizes.argmax()
+            self.limits.check_record(sizes[longest], f"{file.path}, {unit} {positions[longest]}")
         if any(map(bytes.isspace, records)):
             kept = np.array([not record.isspace() for record in records])
             records, sizes, positions = list(compress(records, kept)), sizes[kept], positions[kept]
         return Piece(records, sizes + RECORD_OVERHEAD, file.path, unit, positions, self.decoder)
 
 
-class _Scanner:
+def _bytes_in(piece: Piece) -> int:
+    return int(piece.sizes.sum()) - RECORD_OVERHEAD * len(piece.records)
+
+
+class Scanner:
     """Reads forwards, and hands out bytes up to boundaries."""
 
     def __init__(
@@ -106,14 +118,23 @@ class _Scanner:
         file: File,
         read: Callable[[int, int], bytes],
         separator: re.Pattern[bytes],
+        limits: Limits,
         offset: int,
     ) -> None:
         self._file = file
         self._read = read
         self._separator = separator
+        self._limits = limits
         self._buffer = b""
         self._at_end = False
+        self._blank_bytes = 0
         self.offset = offset
+
+    @classmethod
+    def of_stream(
+        cls, file: File, stream: Stream, separator: re.Pattern[bytes], limits: Limits
+    ) -> "Scanner":
+        return cls(file, lambda low, high: stream.read(high - low), separator, limits, 0)
 
     @property
     def finished(self) -> bool:
@@ -133,18 +154,25 @@ class _Scanner:
         if target <= self.offset:
             return b""
         self._load(target)
-        return self._cut(target - 1 - self.offset)[1]
+        data = self._cut(target - 1 - self.offset)[1]
+        # Endless blank lines count as one long record.
+        self._blank_bytes = self._blank_bytes + len(data) if data.isspace() else 0
+        self._limits.check_record(self._blank_bytes, f"{self._file.path}, near byte {self.offset}")
+        return data
 
     def _cut(self, index: int) -> tuple[int, bytes]:
         """The offset of the next separator from `index` on, and all bytes up to its end."""
-        while not (match := self._separator.search(self._buffer, index)) and not self._at_end:
+        match = self._separator.search(self._buffer, index)
+        while not match and not self._at_end:
             overrun = len(self._buffer) - index
-            if overrun > MAX_RECORD_BYTES:
-                raise ChunkDataError(
-                    f"{self._file.path}, near byte {self.offset + index}: a record is longer than "
-                    f"{MAX_RECORD_BYTES} bytes. Check the file's format."
-                )
-            self._load(self.offset + len(self._buffer) + max(overrun, 4096))
+            self._limits.check_record(
+                overrun, f"{self._file.path}, near byte {self.offset + index}"
+            )
+            # A separator that the new bytes complete begins at the last newline or later.
+            resume = self._buffer.rfind(b"\n", index)
+            resume = len(self._buffer) if resume < 0 else resume
+            self._load(self.offset + len(self._buffer) + min(max(overrun, 4096), _LARGEST_READ))
+            match = self._separator.search(self._buffer, resume)
         start, end = match.span() if match else (len(self._buffer),) * 2
         found = self.offset + start
         data, self._buffer = self._buffer[:end], self._buffer[end:]

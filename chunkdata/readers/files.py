@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from chunkdata.digests import digest
-from chunkdata.errors import check_bytes
+from chunkdata.errors import ChunkDataError, check_bytes
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.storage.files import File
@@ -30,7 +31,15 @@ class Format(ABC):
 
     @abstractmethod
     def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
-        """The records of one of those chunks."""
+        """The records of one of `parts` chunks, which may be more than `count_parts` gives."""
+
+
+def count_ranges(size: int, chunk_bytes: int) -> int:
+    return max(1, -(-size // chunk_bytes))
+
+
+def damaged(file: File, cause: str) -> ChunkDataError:
+    return ChunkDataError(f"{file.path} is cut or corrupt: {cause}. Download or write it again.")
 
 
 def part_range(size: int, part: int, parts: int) -> tuple[int, int]:
@@ -55,9 +64,14 @@ class FileReader(PieceReader):
     def __len__(self) -> int:
         return int(self._first_chunks[-1])
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(file.size for file, _ in self.files)
+
+    def chunk_extents(self) -> NDArray[np.float64]:
+        parts = np.diff(self._first_chunks)
+        sizes = np.array([file.size for file, _ in self.files], np.float64)
+        return np.repeat(sizes / np.maximum(parts, 1), parts)
 
     def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
         number = int(np.searchsorted(self._first_chunks, index, "right")) - 1

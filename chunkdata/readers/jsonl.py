@@ -1,8 +1,8 @@
-"""JSON Lines."""
+"""JSON Lines, and the parsing of any JSON record."""
 
+import gc
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,9 @@ import msgspec
 
 from chunkdata.errors import BadSample
 from chunkdata.readers.delimited import DelimitedFormat
-from chunkdata.readers.files import FileReader
+from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import Decoder
 from chunkdata.readers.text import decode_utf8
-from chunkdata.storage.files import Paths, list_files
 from chunkdata.tally import Tally
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -21,45 +20,79 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class JsonDecoder(Decoder):
+    max_nesting: int = Limits.nesting
+
     def decode_clean(self, records: list[bytes]) -> list[Any]:
         decode = msgspec.json.Decoder().decode
-        return [decode(record) for record in records]
+        values = [decode(record) for record in records]
+        if _deeper_than(values, self.max_nesting):
+            raise ValueError("A record is nested too deeply.")
+        return values
 
     def decode(self, record: bytes, tally: Tally) -> Any:
         try:
-            return msgspec.json.decode(record)
-        except ValueError:
-            pass  # Python's parser also takes NaN and lone surrogates, which its writer emits.
-        try:
-            value = json.loads(decode_utf8(record))
-        except json.JSONDecodeError as error:
-            raise BadSample(
-                f"not valid JSON ({error.msg} at column {error.pos + 1}). Fix or remove the line."
-            ) from error
-        text, replaced = _SURROGATE.subn("\ufffd", json.dumps(value, ensure_ascii=False))
-        if not replaced:
-            return value
-        tally.changed["lone_surrogate"] += 1
-        return json.loads(text)
+            value = _parse(record, tally)
+            if not _deeper_than([value], self.max_nesting):
+                return value
+        except RecursionError:
+            pass
+        raise BadSample(
+            f"the JSON is nested deeper than max_nesting={self.max_nesting}, or than Python's "
+            "recursion limit. Fix the record, or raise the limit."
+        )
+
+
+def _parse(record: bytes, tally: Tally) -> Any:
+    try:
+        return msgspec.json.decode(record)
+    except ValueError:
+        pass  # Python's parser also takes NaN and lone surrogates, which its writer emits.
+    try:
+        # Files that were joined with `cat` have byte-order marks in the middle too.
+        value = json.loads(decode_utf8(record).removeprefix("\ufeff").rstrip())
+    except ValueError as error:
+        raise BadSample(f"not valid JSON ({_explain(error)}). {_remedy(error)}") from error
+    text, replaced = _SURROGATE.subn("\ufffd", json.dumps(value, ensure_ascii=False))
+    if not replaced:
+        return value
+    tally.changed["lone_surrogate"] += 1
+    return json.loads(text)
+
+
+def _explain(error: ValueError) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error)
+    line = f"the record's line {error.lineno}, " if error.lineno > 1 else ""
+    near = error.doc[max(0, error.pos - 20) : error.pos + 20]
+    return f"{error.msg.removesuffix(' at')} at {line}column {error.colno}, near {near!r}"
+
+
+def _remedy(error: ValueError) -> str:
+    if str(error).startswith("Extra data"):
+        return 'If records do not each have a line of their own, pass format="json".'
+    return "Fix or remove the record."
+
+
+def _deeper_than(values: list[Any], limit: int) -> bool:
+    """Whether anything lies within more than `limit` lists and dicts."""
+    for _ in range(limit + 1):
+        # The items of all containers in one call to C; strings and numbers refer to nothing.
+        values = gc.get_referents(*values)
+        if not values:
+            return False
+    return True
 
 
 @dataclass(frozen=True)
 class JsonlFormat(DelimitedFormat):
     @property
     def decoder(self) -> Decoder:
-        return JsonDecoder()
+        return JsonDecoder(self.limits.nesting)
 
 
-class JsonlReader(FileReader):
-    """One JSON value a line, plain or compressed. Plain files are split by byte range."""
+def __getattr__(name: str) -> Any:
+    if name != "JsonlReader":
+        raise AttributeError(name)
+    from chunkdata.readers.opening import JsonlReader
 
-    def __init__(
-        self,
-        paths: Paths,
-        *,
-        chunk_bytes: int | str | None = None,
-        on_error: str = "raise",
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        files = list_files(paths, storage_options)
-        super().__init__([(file, JsonlFormat()) for file in files], chunk_bytes, on_error)
+    return JsonlReader

@@ -20,14 +20,17 @@ class Origin(NamedTuple):
     """Where a sample came from: a file (or a custom reader's chunk), and a position in it."""
 
     source: str
-    unit: str  # "byte", "line", "row", "token", "sample", ...
+    unit: str  # "byte", "line", "row", "token", "sample", ...; empty for a whole file
     position: int
 
     def __str__(self) -> str:
-        return f"{self.source}, {self.unit} {self.position}"
+        return f"{self.source}, {self.unit} {self.position}" if self.unit else self.source
 
     def with_line(self) -> str:
-        """For errors. A byte range is read with no scan, so its line is counted only now."""
+        """For errors. A byte range is read with no scan, so its line is counted only now.
+
+        Only plain UTF-8 files have positions in bytes.
+        """
         if self.unit != "byte" or self.position > _LINE_COUNT_LIMIT:
             return str(self)
         if not os.path.isfile(self.source):

@@ -1,22 +1,19 @@
 """Plain text, with a document per line, paragraph or file."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from chunkdata.errors import BadSample, check_choice
+from chunkdata.errors import BadSample
 from chunkdata.readers.delimited import NEWLINE, DelimitedFormat
-from chunkdata.readers.files import FileReader
 from chunkdata.readers.pieces import Decoder
-from chunkdata.storage.files import File, Paths, list_files
 from chunkdata.tally import Tally
 
 _SEPARATORS = {
     "line": NEWLINE,
     "paragraph": re.compile(rb"\n[ \t\r]*\n"),
-    "file": re.compile(rb"\A(?!)"),
+    "file": re.compile(rb"\n(?!)"),
 }
 _PARAGRAPH_END = re.compile(rb"(?:\A|\n)(?:[ \t\r]*\n)+")
 _BLANK_TAIL = re.compile(r"\n[ \t\r]*(?:\n|\Z)")
@@ -28,7 +25,7 @@ def decode_utf8(record: bytes) -> str:
     except UnicodeDecodeError as error:
         raise BadSample(
             f"byte {error.start} of the record (0x{record[error.start]:02x}) is not UTF-8. "
-            "Convert the file to UTF-8."
+            'Name the encoding of the file, as in encoding="cp1252".'
         ) from error
 
 
@@ -43,7 +40,8 @@ class TextDecoder(Decoder):
         return self._tidy(decode_utf8(record))
 
     def _tidy(self, text: str) -> str:
-        text = text.replace("\r\n", "\n")
+        # Files that were joined with `cat` have byte-order marks in the middle too.
+        text = text.removeprefix("\ufeff").replace("\r\n", "\n")
         if self.document == "paragraph":
             return _BLANK_TAIL.split(text, maxsplit=1)[0]
         return text.removesuffix("\n") if self.document == "line" else text
@@ -53,9 +51,6 @@ class TextDecoder(Decoder):
 class TextFormat(DelimitedFormat):
     document: str = "line"
 
-    def __post_init__(self) -> None:
-        check_choice("document", self.document, _SEPARATORS)
-
     @property
     def decoder(self) -> Decoder:
         return TextDecoder(self.document)
@@ -64,8 +59,9 @@ class TextFormat(DelimitedFormat):
     def separator(self) -> re.Pattern[bytes]:
         return _SEPARATORS[self.document]
 
-    def count_parts(self, file: File, chunk_bytes: int) -> int:
-        return 1 if self.document == "file" else super().count_parts(file, chunk_bytes)
+    @property
+    def splittable(self) -> bool:
+        return self.document != "file" and self.saved.is_plain
 
     def split(self, data: bytes) -> list[bytes]:
         if self.document == "line":
@@ -75,18 +71,9 @@ class TextFormat(DelimitedFormat):
         return [data[start:stop] for start, stop in pairwise(cuts) if stop > start]
 
 
-class TextReader(FileReader):
-    """Text files as strings, one for each "line", "paragraph" or "file"."""
+def __getattr__(name: str) -> Any:
+    if name != "TextReader":
+        raise AttributeError(name)
+    from chunkdata.readers.opening import TextReader
 
-    def __init__(
-        self,
-        paths: Paths,
-        *,
-        document: str = "line",
-        chunk_bytes: int | str | None = None,
-        on_error: str = "raise",
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        form = TextFormat(document)
-        files = list_files(paths, storage_options)
-        super().__init__([(file, form) for file in files], chunk_bytes, on_error)
+    return TextReader

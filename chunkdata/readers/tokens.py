@@ -1,23 +1,27 @@
-"""Files of token ids: bare, llm.c, and Megatron `.bin` with `.idx`."""
+"""Files of token ids: bare, llm.c, `.npy`, and Megatron `.bin` with `.idx`."""
 
+import io
+import math
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.files import FileReader, Format, part_range
+from chunkdata.readers.files import Format, count_ranges, damaged, part_range
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Needs, Piece
 from chunkdata.readers.spans import count_span_parts, span_pieces
-from chunkdata.storage.files import File, Paths, list_files
+from chunkdata.storage.files import File
 
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 MEGATRON_DTYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+NPY_MAGIC = b"\x93NUMPY"
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 
@@ -25,10 +29,6 @@ _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 def _read_array(file: File, dtype: str, base: int, start: int, stop: int) -> NDArray[Any]:
     width = np.dtype(dtype).itemsize
     return np.frombuffer(file.read(base + start * width, base + stop * width), dtype)
-
-
-def _damaged(file: File, cause: str) -> ChunkDataError:
-    return ChunkDataError(f"{file.path} is cut or corrupt: {cause}. Download or write it again.")
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,37 @@ class TokenStreamFormat(Format):
 
 
 @dataclass(frozen=True)
+class TokenRowsFormat(Format):
+    """A two-dimensional array, with a document in each row."""
+
+    dtype: str
+    header_bytes: int
+    rows: int
+    width: int
+
+    def count_parts(self, file: File, chunk_bytes: int) -> int:
+        return min(self.rows, count_ranges(file.size, chunk_bytes))
+
+    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
+        first, end = part_range(self.rows, part, parts)
+        row_bytes = self.width * np.dtype(self.dtype).itemsize
+        step = max(1, needs.piece_bytes // row_bytes)
+        for start in range(first, end, step):
+            stop = min(start + step, end)
+            span = start * self.width, stop * self.width
+            ids = _read_array(file, self.dtype, self.header_bytes, *span)
+            yield Piece(
+                list(ids.reshape(-1, self.width)),
+                np.full(stop - start, row_bytes + RECORD_OVERHEAD),
+                file.path,
+                "row",
+                np.arange(start, stop),
+                extent=ids.nbytes,
+                last=stop == end,
+            )
+
+
+@dataclass(frozen=True)
 class MegatronFormat(Format):
     """A chunk is a range of documents; only that range of the index is read."""
 
@@ -60,7 +91,7 @@ class MegatronFormat(Format):
     documents: int
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
-        return max(1, min(self.documents, -(-file.size // chunk_bytes)))
+        return max(1, min(self.documents, count_ranges(file.size, chunk_bytes)))
 
     def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
         first, end = part_range(self.documents, part, parts)
@@ -89,12 +120,12 @@ class MegatronFormat(Format):
         numbers = _read_array(self.index, "<i8", pointers_at + 8 * self.sequences, first, end + 1)
         low, high = int(numbers[0]), int(numbers[-1])
         if low < 0 or high > self.sequences or (np.diff(numbers) < 0).any():
-            raise _damaged(self.index, f"documents {first} to {end} are out of order")
+            raise damaged(self.index, f"documents {first} to {end} are out of order")
         pointers = _read_array(self.index, "<i8", pointers_at, low, min(high + 1, self.sequences))
         offsets: NDArray[np.int64] = np.append(pointers, file.size)[numbers - low]
         misaligned = (offsets % np.dtype(self.dtype).itemsize).any()
         if misaligned or (np.diff(offsets, prepend=0, append=file.size) < 0).any():
-            raise _damaged(self.index, f"documents {first} to {end} have impossible offsets")
+            raise damaged(self.index, f"documents {first} to {end} have impossible offsets")
         return offsets
 
 
@@ -102,9 +133,9 @@ def _megatron_format(file: File, index: File) -> MegatronFormat:
     head = index.read(0, MEGATRON_HEADER.size).ljust(MEGATRON_HEADER.size, b"\0")
     magic, version, code, sequences, entries = MEGATRON_HEADER.unpack(head)
     if magic != MEGATRON_MAGIC or version != 1 or code not in MEGATRON_DTYPES:
-        raise _damaged(index, "it does not start like a Megatron index of integer tokens")
+        raise damaged(index, "it does not start like a Megatron index of integer tokens")
     if index.size < MEGATRON_HEADER.size + 12 * sequences + 8 * entries:
-        raise _damaged(index, f"it is too short for its {sequences} sequences")
+        raise damaged(index, f"it is too short for its {sequences} sequences")
     dtype, expected = MEGATRON_DTYPES[code], 0
     if sequences:
         last = sequences - 1, sequences
@@ -112,26 +143,48 @@ def _megatron_format(file: File, index: File) -> MegatronFormat:
         pointer = _read_array(index, "<i8", MEGATRON_HEADER.size + 4 * sequences, *last)[0]
         expected = int(pointer) + int(length) * np.dtype(dtype).itemsize
     if file.size != expected:
-        raise _damaged(file, f"it has {file.size} bytes, and its index describes {expected}")
+        raise damaged(file, f"it has {file.size} bytes, and its index describes {expected}")
     return MegatronFormat(index, dtype, sequences, max(0, entries - 1))
 
 
-def token_format(file: File, dtype: DTypeLike | None) -> Format:
-    if index := file.sibling(file.name.rpartition(".")[0] + ".idx"):
+def _npy_format(file: File, head: bytes) -> Format:
+    stream = io.BytesIO(head)
+    try:
+        short = np.lib.format.read_magic(stream) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if short else np.lib.format.read_array_header_2_0
+        shape, by_column, dtype = read(stream)
+    except (ValueError, SyntaxError, TokenError) as error:
+        raise damaged(file, f"its .npy header cannot be read ({error})") from error
+    if dtype.kind not in "iu" or len(shape) not in (1, 2) or by_column:
+        raise ChunkDataError(
+            f"{file.path} holds {dtype} of shape {shape}{' in Fortran order' * by_column}. Token "
+            "files hold integers in C order: one long stream, or a document in each row."
+        )
+    count = math.prod(shape)
+    if file.size != stream.tell() + count * dtype.itemsize:
+        raise damaged(file, f"{file.size} bytes do not fit its header's {count} tokens")
+    if len(shape) == 1 or not count:
+        return TokenStreamFormat(dtype.str, stream.tell())
+    return TokenRowsFormat(dtype.str, stream.tell(), *shape)
+
+
+def token_format(file: File, head: bytes, dtype: DTypeLike | None) -> Format:
+    """`head` is the start of the file."""
+    if head.startswith(NPY_MAGIC):
+        return _npy_format(file, head)
+    if index := file.sibling(_partner(file.name, ".idx")):
         return _megatron_format(file, index)
-    magic, version, tokens = struct.unpack("<3I", file.read(0, 12).ljust(12, b"\0"))
+    magic, version, tokens = struct.unpack("<3I", head[:12].ljust(12, b"\0"))
     if stored := _LLMC_DTYPES.get((magic, version)):
         if file.size != _LLMC_HEADER_BYTES + tokens * np.dtype(stored).itemsize:
-            raise _damaged(file, f"{file.size} bytes do not fit its header's {tokens} tokens")
+            raise damaged(file, f"{file.size} bytes do not fit its header's {tokens} tokens")
         return TokenStreamFormat(stored, _LLMC_HEADER_BYTES)
     if dtype is None:
         raise ChunkDataError(
             f"{file.path} has no header and no .idx beside it, so the width of its tokens is "
             'unknown. Pass dtype="uint16" (as nanoGPT writes) or dtype="uint32".'
         )
-    given = np.dtype(str(dtype).removeprefix("torch.") if "torch." in str(dtype) else dtype)
-    if given.kind not in "iu":
-        raise ValueError(f"dtype must be an integer type, not {given}.")
+    given = np.dtype(dtype)
     if file.size % given.itemsize:
         raise ChunkDataError(
             f"{file.path} has {file.size} bytes, which is no whole number of {given} tokens. "
@@ -140,27 +193,29 @@ def token_format(file: File, dtype: DTypeLike | None) -> Format:
     return TokenStreamFormat(given.str)
 
 
+def _partner(path: str, suffix: str) -> str:
+    stem, _, own = path.rpartition(".")
+    return (stem or own) + (suffix.upper() if own.isupper() else suffix)
+
+
 def without_indexes(files: list[File]) -> list[File]:
     """Each `.idx` stands for its `.bin`."""
-    found: dict[str, File] = {}
+    listed = {file.path for file in files}
+    found = []
     for file in files:
-        data = file.sibling(file.name[:-4] + ".bin") if file.name.endswith(".idx") else file
-        if data is None:
-            raise ChunkDataError(f"{file.path} has no .bin beside it. Put the pair in one folder.")
-        found.setdefault(data.path, data)
-    return list(found.values())
+        if not file.name.lower().endswith(".idx"):
+            found.append(file)
+        elif _partner(file.path, ".bin") not in listed:
+            if data := file.sibling(_partner(file.name, ".bin")):
+                found.append(data)
+            elif file.named or file.read(0, len(MEGATRON_MAGIC)) == MEGATRON_MAGIC:
+                raise ChunkDataError(f"{file.path} has no .bin beside it. Put the pair together.")
+    return found
 
 
-class TokenReader(FileReader):
-    """Token files as arrays of ids. `dtype` is only for files with no header."""
+def __getattr__(name: str) -> Any:
+    if name != "TokenReader":
+        raise AttributeError(name)
+    from chunkdata.readers.opening import TokenReader
 
-    def __init__(
-        self,
-        paths: Paths,
-        *,
-        dtype: DTypeLike | None = None,
-        chunk_bytes: int | str | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        files = without_indexes(list_files(paths, storage_options))
-        super().__init__([(file, token_format(file, dtype)) for file in files], chunk_bytes)
+    return TokenReader

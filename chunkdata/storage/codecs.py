@@ -1,81 +1,178 @@
-"""Compressed files as streams, in bounded memory."""
+"""Compressed files as streams, in bounded memory however far they expand."""
 
-import gzip
-import io
+import bz2
+import lzma
+import re
 import zlib
-from typing import Any, BinaryIO
+from collections.abc import Callable
+from typing import Any
 
 import zstandard
 
 from chunkdata.errors import ChunkDataError
-from chunkdata.storage.files import File
 
-SUFFIXES = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-_MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+Read = Callable[[int], bytes]
+
+SUFFIXES = frozenset({".gz", ".gzip", ".tgz", ".zst", ".zstd", ".bz2", ".xz"})
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_ZSTD_SKIPPABLE = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
+_MAGIC = {
+    "gzip": re.compile(rb"\x1f\x8b\x08"),
+    "zstd": re.compile(re.escape(_ZSTD_MAGIC) + b"|" + _ZSTD_SKIPPABLE.pattern),
+    "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+    "xz": re.compile(rb"\xfd7zXZ\x00"),
+}
+_LARGEST_WINDOW = 1 << 31
+_INPUT_BYTES = 128 << 10
+_BUFFER_BYTES = 3 * _INPUT_BYTES
 
 
 def codec_of(head: bytes) -> str | None:
-    return next((codec for magic, codec in _MAGIC.items() if head.startswith(magic)), None)
+    return next((codec for codec, magic in _MAGIC.items() if magic.match(head)), None)
 
 
 class Decompressed:
-    """Reads a compressed file from its start. `read(n)` is short only at the end."""
+    """What `read_stored` gives, decompressed. `read(n)` is short only at the end."""
 
-    def __init__(self, file: File, codec: str) -> None:
-        self._file = file
+    def __init__(self, path: str, read_stored: Read, codec: str | None) -> None:
+        self._path = path
+        self._read_stored = read_stored
         self._codec = codec
-        self._raw = file.open()
-        self._stream: io.BufferedIOBase
-        # The decoder's own memory, which counts towards the shuffle cache's budget.
-        self.held = 128 << 10
-        if codec == "gzip":
-            self._stream = gzip.GzipFile(fileobj=self._raw)
-        else:
-            self._stream = io.BufferedReader(_ZstdFrames(self._raw))
-            self.held = 2 << 20
+        self._decoder: _Members | _Zstd | None = None
+        if codec:
+            self._decoder = _Zstd(self._input) if codec == "zstd" else _Members(self._input, codec)
+        # Stored bytes read so far.
+        self.consumed = 0
 
     @property
-    def consumed(self) -> int:
-        """Compressed bytes read so far."""
-        return self._raw.tell()
+    def held(self) -> int:
+        """The decoder's own memory, which counts towards the shuffle cache's budget."""
+        return self._decoder.window + _BUFFER_BYTES if self._decoder else 0
 
     def read(self, size: int) -> bytes:
+        read = self._decoder.read if self._decoder else self._input
+        parts = []
         try:
-            return self._stream.read(size)
-        except (EOFError, OSError, zlib.error, zstandard.ZstdError) as error:
+            while size > 0 and (data := read(size)):
+                parts.append(data)
+                size -= len(data)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
             raise ChunkDataError(
-                f"{self._file.path}, near byte {self.consumed}: the {self._codec} stream is cut "
-                f"or corrupt ({error}). Download or write the file again."
+                f"{self._path}, near byte {self.consumed}: the {self._codec or 'file'} stream is "
+                f"cut or corrupt ({error}). Download or write the file again."
             ) from error
+        return b"".join(parts)
 
-    def close(self) -> None:
-        self._raw.close()
+    def _input(self, size: int) -> bytes:
+        data = self._read_stored(size)
+        self.consumed += len(data)
+        return data
 
 
-class _ZstdFrames(io.RawIOBase):
-    """zstandard's own stream reader ends silently on a cut file; this one raises."""
+class _Members:
+    """gzip, bz2 and xz, each of which may be several streams one after another."""
 
-    def __init__(self, raw: BinaryIO) -> None:
-        self._raw = raw
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-        self._frame: Any = None
+    def __init__(self, read: Read, codec: str) -> None:
+        self._read = read
+        self._codec = codec
+        self._member: Any = None
         self._input = b""
-        self._output = memoryview(b"")
+        self.window = 0
 
-    def readable(self) -> bool:
+    def read(self, size: int) -> bytes:
+        while True:
+            if self._member is None and not self._start_member():
+                return b""
+            given = self._input
+            data: bytes = self._member.decompress(given, size)
+            # zlib hands back the input that it has not used; the others keep it.
+            self._input = getattr(self._member, "unconsumed_tail", b"")
+            if self._member.eof:
+                self._input, self._member = self._member.unused_data, None
+            elif not data and not self._input:
+                self._input = self._read(_INPUT_BYTES)
+                if not self._input:
+                    raise EOFError("it ends before its end marker")
+            if data:
+                return data
+
+    def _start_member(self) -> bool:
+        # Zeros may pad a member.
+        while not (start := self._input.lstrip(b"\0")):
+            self._input = self._read(_INPUT_BYTES)
+            if not self._input:
+                return False
+        self._input = start
+        if self._codec == "gzip":
+            self._member, window = zlib.decompressobj(zlib.MAX_WBITS | 16), 32 << 10
+        elif self._codec == "bz2":
+            self._member, window = bz2.BZ2Decompressor(), 4 << 20
+        else:
+            self._member = lzma.LZMADecompressor(lzma.FORMAT_XZ, _LARGEST_WINDOW)
+            window = _xz_dictionary_bytes(start)
+        self.window = max(self.window, window)
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        while not self._output:
-            data, self._input = self._input or self._raw.read(32 << 10), b""
-            if not data:
-                if self._frame is not None:
-                    raise EOFError("it ends inside a frame")
+
+def _xz_dictionary_bytes(start: bytes) -> int:
+    """From the LZMA2 filter's entry (id 0x21, one property byte) in the first block's header."""
+    match = re.search(rb"\x21\x01([\x00-\x28])", start[14:64])
+    return (2 | match[1][0] & 1) << (match[1][0] // 2 + 11) if match else 0
+
+
+class _Zstd:
+    def __init__(self, read: Read) -> None:
+        self._frames = _ZstdFrames(read)
+        decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW)
+        source: Any = self._frames
+        self.read = decompressor.stream_reader(source, _INPUT_BYTES, read_across_frames=True).read
+
+    @property
+    def window(self) -> int:
+        return self._frames.window
+
+
+class _ZstdFrames:
+    """Passes input on, and follows its headers: zstandard ends silently on a cut file."""
+
+    def __init__(self, read: Read) -> None:
+        self._read = read
+        self._skip = 0  # input before the next header
+        self._partial = b""  # the start of a header
+        self._in_frame = False
+        self._checksum_bytes = 0
+        self.window = 0
+
+    def read(self, size: int) -> bytes:
+        data = self._read(size)
+        if not data and (self._in_frame or self._skip or self._partial):
+            raise EOFError("it ends inside a frame")
+        buffer, position = self._partial + data, self._skip
+        while step := self._pass_header(buffer[position : position + 18]):
+            position += step
+        self._partial, self._skip = buffer[position:], max(0, position - len(buffer))
+        return data
+
+    def _pass_header(self, header: bytes) -> int:
+        """The distance to the next header, or 0 if this one is not complete yet."""
+        if self._in_frame:
+            if len(header) < 3:
                 return 0
-            self._frame = self._frame or self._decompressor.decompressobj()
-            self._output = memoryview(self._frame.decompress(data))
-            if self._frame.eof:
-                self._input, self._frame = self._frame.unused_data, None
-        size = min(len(buffer), len(self._output))
-        buffer[:size], self._output = self._output[:size], self._output[size:]
+            block = int.from_bytes(header[:3], "little")
+            self._in_frame = not block & 1
+            repeats_one_byte = block >> 1 & 3 == 1
+            checksum = 0 if self._in_frame else self._checksum_bytes
+            return 3 + (1 if repeats_one_byte else block >> 3) + checksum
+        if len(header) < 8:
+            return 0
+        if _ZSTD_SKIPPABLE.match(header):
+            return 8 + int.from_bytes(header[4:8], "little")
+        if not header.startswith(_ZSTD_MAGIC):
+            raise EOFError("other data follows a frame")
+        size = zstandard.frame_header_size(header)
+        if len(header) < size:
+            return 0
+        frame = zstandard.get_frame_parameters(header)
+        self._in_frame, self._checksum_bytes = True, 4 * frame.has_checksum
+        self.window = max(self.window, min(frame.window_size, frame.content_size))
         return size

@@ -1,0 +1,226 @@
+"""CSV and TSV. Every cell stays text. A cell may hold newlines, so a file is read in order."""
+
+import codecs
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from chunkdata.errors import BadSample, ChunkDataError
+from chunkdata.readers.delimited import NEWLINE, Scanner
+from chunkdata.readers.files import Format
+from chunkdata.readers.options import Limits, Options
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.streams import Saved
+from chunkdata.storage.files import File
+from chunkdata.tally import Tally
+
+SAMPLE_BYTES = 64 << 10
+_DELIMITERS = ",\t;|"
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\r*\n', re.IGNORECASE)
+_MOST_TITLE_ROWS = 20
+_LONGEST_NAME = 100
+_READ_BYTES = 128 << 10
+
+
+@dataclass(frozen=True)
+class RowDecoder(Decoder):
+    """A record is a row's cells, or the reason why it has none."""
+
+    names: tuple[str, ...]
+
+    def decode_clean(self, records: list[Any]) -> list[Any]:
+        if any(isinstance(cells, str) for cells in records):
+            raise ValueError("A row is not text.")
+        return [dict(zip(self.names, cells, strict=True)) for cells in records]
+
+    def decode(self, record: list[str] | str, tally: Tally) -> Any:
+        if isinstance(record, str):
+            raise BadSample(record)
+        if len(record) < len(self.names) or any(record[len(self.names) :]):
+            raise BadSample(
+                f"the row has {len(record)} cells, and the header {list(self.names)} has "
+                f"{len(self.names)}. Fix the row, or describe the file with delimiter=, quoted=, "
+                "skip_rows= or column_names=."
+            )
+        return dict(zip(self.names, record, strict=False))
+
+
+@dataclass(frozen=True)
+class CsvFormat(Format):
+    saved: Saved
+    limits: Limits
+    delimiter: str
+    quoted: bool
+    skip_rows: int = 0
+    column_names: tuple[str, ...] | None = None
+    title: str = ""  # the first of the skipped rows, if skipping them was our guess
+
+    def count_parts(self, file: File, chunk_bytes: int) -> int:
+        return 1
+
+    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
+        if part:
+            return
+        with self.saved.open(file) as stream:
+            lines = _Lines(file, Scanner.of_stream(file, stream, NEWLINE, self.limits), self.limits)
+            rows = self._rows(file, lines)
+            names = self.column_names or _header(file, next(rows, None))
+            decoder = RowDecoder(_as_needed(names, needs))
+            tally = Tally()
+            if self.title:
+                tally.changed["title_above_header"] += 1
+                tally.examples["title_above_header"] = (
+                    f"{file.path}: took {list(names)} for the header, and {self.title!r} for a "
+                    f"title. Confirm it with skip_rows={self.skip_rows}, or pass skip_rows=0."
+                )
+            for piece in stream.gather(rows, "line", decoder, needs.piece_bytes):
+                piece.tally, tally = tally, Tally()
+                yield piece
+
+    def parse(self, lines: Iterable[str]) -> Iterator[list[str]]:
+        # The module has one limit for the whole process; ours is checked as lines are read.
+        csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
+        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        return csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=True)
+
+    def _rows(self, file: File, lines: "_Lines") -> Iterator[tuple[Any, int, int]]:
+        try:
+            for number, cells in enumerate(self.parse(lines)):
+                if number >= self.skip_rows and any(map(str.strip, cells)):
+                    size = lines.row_bytes + RECORD_OVERHEAD * len(cells)
+                    yield lines.fault or cells, size, lines.row_start
+                lines.start_row()
+        except csv.Error as error:
+            raise ChunkDataError(
+                f"{file.path}, line {lines.row_start}: the row cannot be read ({error}). Fix its "
+                "quotes, or pass quoted=False if quotes are plain text in this file."
+            ) from error
+
+
+class _Lines:
+    """Feeds the parser, and knows what has gone into the current row."""
+
+    def __init__(self, file: File, scanner: Scanner, limits: Limits) -> None:
+        self._file = file
+        self._scanner = scanner
+        self._limits = limits
+        self._count = 0
+        self.start_row()
+
+    def start_row(self) -> None:
+        self.row_start, self.row_bytes, self.fault = self._count + 1, 0, ""
+
+    def __iter__(self) -> Iterator[str]:
+        while not self._scanner.finished:
+            data = self._scanner.take_until(self._scanner.offset + _READ_BYTES)
+            for line in io.BytesIO(data if self._count else data.removeprefix(codecs.BOM_UTF8)):
+                self._count += 1
+                self.row_bytes += len(line)
+                if self.row_bytes > self._limits.record_bytes:
+                    where = f"{self._file.path}, line {self.row_start}"
+                    self._limits.check_record(self.row_bytes, where)
+                yield self._decode(line)
+
+    def _decode(self, line: bytes) -> str:
+        try:
+            text = line.decode()
+        except UnicodeDecodeError as error:
+            self.fault = (
+                f"the byte 0x{line[error.start]:02x} is not UTF-8. "
+                'Name the encoding of the file, as in encoding="cp1252".'
+            )
+            text = line.decode(errors="replace")
+        return text[:-2] + "\n" if text.endswith("\r\n") else text
+
+
+def _header(file: File, row: tuple[Any, int, int] | None) -> tuple[str, ...]:
+    if row is None:
+        return ()
+    cells, _, line = row
+    if isinstance(cells, str):
+        raise ChunkDataError(f"{file.path}, line {line}: {cells}")
+    names = tuple(cell.strip() for cell in cells[: _width(cells)])
+    names = tuple(name or f"column_{number}" for number, name in enumerate(names))
+    if len(set(names)) < len(names) or max(map(len, names)) > _LONGEST_NAME:
+        raise ChunkDataError(
+            f"{file.path}, line {line}: {[name[:30] for name in names]} is no header, since its "
+            "names repeat or are very long. Name the columns with column_names=, and pass "
+            "skip_rows=1 if that line is not data."
+        )
+    return names
+
+
+def _as_needed(names: tuple[str, ...], needs: Needs) -> tuple[str, ...]:
+    """A column `Text` serves a task that reads `text`."""
+    lacking = {name.lower(): name for name in needs.columns or () if name not in names}
+    renamed = tuple(lacking.get(name.lower(), name) for name in names)
+    return renamed if len(set(renamed)) == len(names) else names
+
+
+def _width(cells: list[str]) -> int:
+    """Spreadsheets pad rows with empty cells."""
+    return max((number + 1 for number, cell in enumerate(cells) if cell.strip()), default=0)
+
+
+def csv_format(sample: bytes, saved: Saved, options: Options, tabs: bool) -> CsvFormat:
+    """Settle from the file's first lines whatever the options leave open."""
+    text = sample.decode(errors="replace").removeprefix("\ufeff")
+    lines = io.StringIO(text, newline="\n").readlines()
+    complete = len(sample) < SAMPLE_BYTES
+    lines = lines if complete else lines[:-1] or lines
+    names = None if options.column_names is None else tuple(options.column_names)
+    hint = _EXCEL_HINT.match(text)
+    usual = "\t" if tabs else ","
+    delimiters = options.delimiter or (hint[1] if hint else usual + _DELIMITERS.replace(usual, ""))
+    skip = options.skip_rows if options.skip_rows is not None else int(bool(hint))
+    guesses = []
+    for delimiter in delimiters:
+        form = CsvFormat(saved, options.limits, delimiter, options.quoted is not False, skip, names)
+        rows, clean = _try(form, lines, complete)
+        # Much TSV is written with no quoting, so that a quote in it is plain text.
+        if not clean and delimiter == "\t" and options.quoted is None:
+            form = replace(form, quoted=False)
+            rows, clean = _try(form, lines, complete)
+        rows = rows[skip:]
+        titles = 0 if names or options.skip_rows is not None else _count_titles(rows)
+        if titles:
+            title = next(cell for row in rows for cell in row if cell.strip())
+            form = replace(form, skip_rows=skip + titles, title=title[:60])
+        table = [row for row in rows[titles:] if _width(row)]
+        width = len(names or (table[0] if table else ()))
+        fitting = sum(len(row) == width for row in table) / max(1, len(table))
+        guesses.append(((width > 1 and fitting > 0, clean, fitting), form))
+    best = max(guesses, key=lambda guess: guess[0])
+    return best[1] if best[0][0] else guesses[0][1]
+
+
+def _try(form: CsvFormat, lines: list[str], complete: bool) -> tuple[list[list[str]], bool]:
+    rows: list[list[str]] = []
+    remaining = iter([*lines, *([] if complete else ["\n"])])
+    try:
+        for row in form.parse(remaining):
+            rows.append(row)
+    except csv.Error:
+        return rows, not complete and next(remaining, None) is None
+    return rows, True
+
+
+def _count_titles(rows: list[list[str]]) -> int:
+    """Rows above the header: each is one cell, or they are narrower and end in a blank row."""
+    widths = [_width(row) for row in rows]
+    usual = max(Counter(filter(None, widths)).most_common(), key=lambda each: each[::-1], default=0)
+    if not usual:
+        return 0
+    header = next(number for number, width in enumerate(widths) if width >= usual[0])
+    above = widths[:header]
+    if not any(above) or header > _MOST_TITLE_ROWS or (max(above) > 1 and above[-1]):
+        return 0
+    # A single column whose text has bare commas is not a table below a title.
+    below = [row for row in rows[header + 1 :] if _width(row)]
+    even = sum(len(row) == len(rows[header]) for row in below) >= 0.8 * len(below)
+    names = all(len(cell) < 40 and not cell.rstrip().endswith(".") for cell in rows[header])
+    return header if below and even and names else 0

@@ -1,0 +1,165 @@
+"""A JSON array, or objects one after another, laid out in any way.
+
+Records are cut apart by their brackets alone, and parsed after the shuffle like lines of JSONL.
+"""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from chunkdata.errors import ChunkDataError
+from chunkdata.readers.files import Format, damaged
+from chunkdata.readers.jsonl import JsonDecoder
+from chunkdata.readers.options import Limits
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Needs, Piece
+from chunkdata.readers.streams import Saved, Stream
+from chunkdata.seeding import Ints
+from chunkdata.storage.files import File
+
+_MARKS = bytes(byte in b'"{}[],\n' for byte in range(256))
+_BETWEEN_RECORDS = b" \t\r\n,"
+_SCAN_BYTES = 256 << 10
+
+
+@dataclass(frozen=True)
+class JsonStreamFormat(Format):
+    saved: Saved
+    limits: Limits
+
+    def count_parts(self, file: File, chunk_bytes: int) -> int:
+        return 1
+
+    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
+        if part:
+            return
+        decoder = JsonDecoder(self.limits.nesting)
+        with self.saved.open(file) as stream:
+            cutter = _Cutter(file, stream, self.limits)
+            while not cutter.finished:
+                records, lines = cutter.read(needs.piece_bytes)
+                sizes = np.fromiter(map(len, records), np.int64, len(records)) + RECORD_OVERHEAD
+                piece = Piece(records, sizes, file.path, "line", np.array(lines, np.int64), decoder)
+                yield stream.account(piece, cutter.finished)
+
+
+class _Marks(NamedTuple):
+    """The brackets, commas and newlines outside strings, each with the depth after it."""
+
+    positions: Ints
+    kinds: Ints
+    depths: Ints
+
+
+class _Cutter:
+    def __init__(self, file: File, stream: Stream, limits: Limits) -> None:
+        self._file = file
+        self._stream = stream
+        self._limits = limits
+        self._is_array: bool | None = None
+        self._array_closed = False
+        self._depth = 0
+        self._in_string = False
+        self._escaping = False
+        self._scanned_lines = 1
+        self._record_line = 1  # of the first byte in `_unfinished`
+        self._unfinished = bytearray()
+        self._since_record = 0
+        self.finished = False
+
+    def read(self, size: int) -> tuple[list[bytes], list[int]]:
+        """The records that end within the next `size` bytes, and their first lines."""
+        records: list[bytes] = []
+        lines: list[int] = []
+        while size > 0 and not self.finished:
+            wanted = min(max(size, len(codecs.BOM_UTF8)), _SCAN_BYTES)
+            data = self._stream.read(wanted)
+            size, self.finished = size - wanted, len(data) < wanted
+            for span in self._spans(data):
+                record = span.lstrip(_BETWEEN_RECORDS)
+                if record:
+                    self._limits.check_record(len(record), self._where)
+                    lines.append(self._record_line + span.count(b"\n", 0, len(span) - len(record)))
+                    records.append(record)
+                    self._since_record = 0
+                self._record_line += span.count(b"\n")
+            self._limits.check_record(self._since_record - _SCAN_BYTES, self._where)
+        return records, lines
+
+    @property
+    def _where(self) -> str:
+        return f"{self._file.path}, line {self._record_line}"
+
+    def _spans(self, data: bytes) -> Iterator[bytes]:
+        """The stretches between records' ends that `data` completes."""
+        self._since_record += len(data)
+        if self._is_array is None:
+            data = self._open(data)
+        cuts = self._cuts(data)
+        for start, stop in pairwise([0, *cuts]):
+            span = bytes(self._unfinished) + data[start:stop]
+            self._unfinished.clear()
+            yield span
+        self._unfinished += data[cuts[-1] if cuts else 0 :]
+        if self._array_closed and self._unfinished.strip() != b"]":
+            raise ChunkDataError(
+                f"{self._where}: more follows the end of the JSON array. If each line is a record, "
+                'pass format="jsonl"; otherwise give each array a file of its own.'
+            )
+        if self.finished and (self._depth or (self._is_array and not self._array_closed)):
+            raise damaged(self._file, f"its JSON is unfinished from line {self._record_line} on")
+        if self.finished and not self._is_array:
+            yield bytes(self._unfinished)
+
+    def _open(self, data: bytes) -> bytes:
+        data = data.removeprefix(codecs.BOM_UTF8)
+        if start := data.lstrip()[:1]:
+            self._is_array = start == b"["
+        return data.replace(b"[", b" ", 1) if self._is_array else data
+
+    def _cuts(self, data: bytes) -> list[int]:
+        if self._array_closed:
+            return []
+        positions, kinds, depths = self._scan(data)
+        cuts: list[int]
+        if not self._is_array:
+            if (depths < 0).any():
+                raise damaged(
+                    self._file, f"a bracket after line {self._record_line} closes nothing"
+                )
+            cuts = (positions[(depths == 0) & np.isin(kinds, list(b"]}"))] + 1).tolist()
+            return cuts
+        ends = (depths == 0) & (kinds == ord(","))
+        if (depths < 0).any():
+            closing = (depths < 0).argmax()
+            ends[closing:] = False
+            ends[closing], self._array_closed, self._depth = True, True, 0
+        cuts = positions[ends].tolist()
+        return cuts
+
+    def _scan(self, data: bytes) -> _Marks:
+        if self._escaping:
+            data = b"_" + data[1:]
+        if b"\\" in data:
+            data = data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        self._escaping = data.endswith(b"\\")
+        positions = np.flatnonzero(np.frombuffer(data.translate(_MARKS), np.bool_))
+        kinds = np.frombuffer(data, np.uint8)[positions].astype(np.int64)
+        inside = (np.cumsum(kinds == ord('"')) + self._in_string) % 2 == 1
+        newlines = kinds == ord("\n")
+        if (broken := newlines & inside).any():
+            line = self._scanned_lines + newlines[: broken.argmax()].sum()
+            raise ChunkDataError(
+                f"{self._file.path}, line {line}: "
+                "not valid JSON (a string is not closed on its line). Fix the line."
+            )
+        self._scanned_lines += int(newlines.sum())
+        self._in_string = bool(inside[-1]) if len(inside) else self._in_string
+        positions, kinds = positions[~inside], kinds[~inside]
+        steps = np.isin(kinds, list(b"[{")).astype(np.int64) - np.isin(kinds, list(b"]}"))
+        depths = self._depth + np.cumsum(steps)
+        self._depth += int(steps.sum())
+        return _Marks(positions, kinds, depths)

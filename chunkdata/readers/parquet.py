@@ -1,0 +1,124 @@
+"""Parquet. A chunk is a run of row groups, of which only the needed columns are read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chunkdata.readers.files import Format, count_ranges, part_range
+from chunkdata.readers.memo import Memo
+from chunkdata.readers.options import Limits
+from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.readers.tables import RangeFile, arrow, arrow_errors, needed_columns, table_pieces
+from chunkdata.seeding import Ints
+from chunkdata.storage.files import File
+
+# Columns up to this size in all are fetched at once; larger ones stream through a buffer each.
+_FETCH_BYTES = 2 << 20
+_BUFFER_BYTES = 1 << 20
+_PAGE_BYTES = 1 << 20
+_MOST_BATCH_ROWS = 1024
+
+
+class _Footer(NamedTuple):
+    metadata: Any
+    first_rows: Ints  # of each row group, and the total
+
+
+class _Group(NamedTuple):
+    """The needed columns of one row group."""
+
+    number: int
+    rows: int
+    ranges: list[tuple[int, int]]
+    decoded_bytes: list[int]
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(stop - start for start, stop in self.ranges)
+
+
+# Enough for the files of the chunks that are open together.
+_footers: Memo[_Footer] = Memo(64)
+
+
+@dataclass(frozen=True)
+class ParquetFormat(Format):
+    limits: Limits
+
+    def count_parts(self, file: File, chunk_bytes: int) -> int:
+        groups = len(_footer(file).first_rows) - 1
+        return max(1, min(groups, count_ranges(file.size, chunk_bytes)))
+
+    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
+        footer = _footer(file)
+        first, end = part_range(len(footer.first_rows) - 1, part, parts)
+        with arrow_errors(file):
+            batches = self._batches(file, footer, range(first, end), needs)
+            row = int(footer.first_rows[first])
+            yield from table_pieces(file, batches, row, self.limits, needs.piece_bytes)
+
+    def _batches(
+        self, file: File, footer: _Footer, numbers: range, needs: Needs
+    ) -> Iterator[tuple[Any, float, int]]:
+        source = RangeFile(file)
+        parquet = arrow("pyarrow.parquet").ParquetFile(
+            source,
+            metadata=footer.metadata,
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        names = needed_columns(parquet.schema_arrow.names, needs)
+        groups = (_group(footer.metadata, number, names) for number in numbers)
+        for run in _runs(group for group in groups if group.rows):
+            stored = sum(group.stored_bytes for group in run)
+            ranges = [each for group in run for each in group.ranges]
+            source.load(ranges if stored <= _FETCH_BYTES else (), gap=stored // (16 * len(ranges)))
+            for group in run:
+                row_bytes = sum(group.decoded_bytes) / group.rows
+                self.limits.check_record(row_bytes, f"{file.path}, row group {group.number}")
+                rows = min(max(1, int(needs.piece_bytes / (row_bytes + 1))), _MOST_BATCH_ROWS)
+                buffers = sum(
+                    min(size, _BUFFER_BYTES + _PAGE_BYTES) for size in group.decoded_bytes
+                )
+                held = buffers + (stored if stored <= _FETCH_BYTES else 0) + needs.piece_bytes
+                for batch in parquet.iter_batches(rows, [group.number], names, use_threads=False):
+                    yield batch, file.size * batch.num_rows / int(footer.first_rows[-1]), held
+
+
+def _footer(file: File) -> _Footer:
+    def read() -> _Footer:
+        with arrow_errors(file):
+            metadata = arrow("pyarrow.parquet").read_metadata(RangeFile(file))
+        rows = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
+        return _Footer(metadata, np.cumsum([0, *rows]))
+
+    return _footers.get(file, read)
+
+
+def _group(metadata: Any, number: int, names: list[str]) -> _Group:
+    group = metadata.row_group(number)
+    prefixes = tuple(f"{name}." for name in names)
+    ranges, decoded = [], []
+    for column in map(group.column, range(group.num_columns)):
+        if f"{column.path_in_schema}.".startswith(prefixes):
+            start = min(column.dictionary_page_offset or np.inf, column.data_page_offset)
+            ranges.append((start, start + column.total_compressed_size))
+            decoded.append(column.total_uncompressed_size)
+    return _Group(number, group.num_rows if ranges else 0, ranges, decoded)
+
+
+def _runs(groups: Iterator[_Group]) -> Iterator[list[_Group]]:
+    """Neighbours that fit in one fetch together, and larger groups alone."""
+    run: list[_Group] = []
+    stored = 0
+    for group in groups:
+        if run and stored + group.stored_bytes > _FETCH_BYTES:
+            yield run
+            run, stored = [], 0
+        run.append(group)
+        stored += group.stored_bytes
+    if run:
+        yield run

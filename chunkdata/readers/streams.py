@@ -1,0 +1,126 @@
+"""Files that are read from their start: decompressed, and made UTF-8 if they are other text."""
+
+import codecs
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from chunkdata.errors import ChunkDataError
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
+from chunkdata.storage.codecs import Decompressed, Read
+from chunkdata.storage.files import File
+
+_TEXT_STEP = 256 << 10
+
+
+@dataclass(frozen=True)
+class Saved:
+    """How a file's content is stored."""
+
+    codec: str | None = None
+    encoding: str = "utf-8"
+    cr_lines: bool = False  # lines end in a bare carriage return
+
+    @property
+    def is_plain(self) -> bool:
+        return self == Saved()
+
+    @contextmanager
+    def open(self, file: File) -> Iterator["Stream"]:
+        with file.open() as stored:
+            yield Stream(file, stored.read, self)
+
+    def peek(self, file: File, head: bytes, size: int) -> bytes:
+        """The content's first `size` bytes, for little more than `head`, the file's own start."""
+        position = 0
+
+        def read(most: int) -> bytes:
+            nonlocal position
+            stop = position + min(most, max(len(head), 4 * position))
+            data = head[position:stop]
+            if not data and position < file.size:
+                data = file.read(position, stop)
+            position += len(data)
+            return data
+
+        return Stream(file, read, self).read(size)
+
+
+class Stream:
+    """A file's content. `read(n)` is short only at the end."""
+
+    def __init__(self, file: File, read_stored: Read, saved: Saved) -> None:
+        self._file = file
+        self._encoding = saved.encoding
+        self._bytes = Decompressed(file.path, read_stored, saved.codec)
+        self._text: Any = None
+        if saved.encoding != "utf-8" or saved.cr_lines:
+            self._text = codecs.getincrementaldecoder(saved.encoding)()
+        if saved.cr_lines:
+            self._text = io.IncrementalNewlineDecoder(self._text, translate=True)
+        self._converted = bytearray()
+        self._lines = 0
+        self._counted = 0
+
+    def read(self, size: int) -> bytes:
+        if self._text is None:
+            return self._bytes.read(size)
+        while len(self._converted) < size and self._convert(min(size + 4, _TEXT_STEP)):
+            pass
+        data = bytes(self._converted[:size])
+        del self._converted[:size]
+        return data
+
+    def _convert(self, size: int) -> bool:
+        data = self._bytes.read(size)
+        try:
+            text = self._text.decode(data, not data)
+        except UnicodeError as error:
+            before = data[: getattr(error, "start", 0)].count(b"\n")
+            raise ChunkDataError(
+                f"{self._file.path}, near line {self._lines + before + 1}: the text is not "
+                f"{self._encoding} ({getattr(error, 'reason', error)}). Name its encoding with "
+                "encoding=, or download the file again if it is cut."
+            ) from error
+        self._lines += text.count("\n")
+        self._converted += text.encode()
+        return bool(data)
+
+    def account(self, piece: Piece, last: bool) -> Piece:
+        """Charge the piece with the stored bytes that were read since the one before."""
+        consumed = self._file.size if last else self._bytes.consumed
+        piece.extent, self._counted = consumed - self._counted, consumed
+        piece.last, piece.held = last, self._bytes.held
+        return piece
+
+    def gather(
+        self,
+        records: Iterable[tuple[Any, int, int]],
+        unit: str,
+        decoder: Decoder,
+        piece_bytes: int,
+    ) -> Iterator[Piece]:
+        """Pieces from this stream's records, each given with its size and position."""
+        batch: list[tuple[Any, int, int]] = []
+
+        def piece(last: bool) -> Piece:
+            sizes = np.array([size + RECORD_OVERHEAD for _, size, _ in batch], np.int64)
+            positions = np.array([position for _, _, position in batch], np.int64)
+            found = [record for record, _, _ in batch]
+            batch.clear()
+            return self.account(
+                Piece(found, sizes, self._file.path, unit, positions, decoder), last
+            )
+
+        used = 0
+        for entry in records:
+            batch.append(entry)
+            used += entry[1] + RECORD_OVERHEAD
+            if used >= piece_bytes:
+                used = 0
+                yield piece(last=False)
+        yield piece(last=True)

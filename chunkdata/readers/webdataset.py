@@ -1,0 +1,130 @@
+"""WebDataset shards: tar files in which neighbours with one base name make a sample."""
+
+import tarfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from chunkdata.errors import BadSample, ChunkDataError
+from chunkdata.readers.files import Format, damaged
+from chunkdata.readers.jsonl import JsonDecoder
+from chunkdata.readers.options import Limits
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.streams import Saved, Stream
+from chunkdata.readers.text import decode_utf8
+from chunkdata.storage.files import File
+from chunkdata.tally import Tally
+
+_KEY = "__key__"
+_SKIP_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class MemberDecoder(Decoder):
+    """Text, JSON and class numbers are parsed. All else stays bytes, pickles included."""
+
+    json: JsonDecoder
+
+    def decode_clean(self, records: list[Any]) -> list[Any]:
+        raise ValueError("Members are parsed one by one.")
+
+    def decode(self, record: dict[str, Any], tally: Tally) -> Any:
+        sample = dict(record)
+        for name, data in record.items():
+            try:
+                if name.rpartition(".")[2] in ("txt", "text"):
+                    sample[name] = decode_utf8(data).removeprefix("\ufeff")
+                elif name.rpartition(".")[2] in ("json", "cls"):
+                    sample[name] = self.json.decode(data, tally)
+            except BadSample as error:
+                raise BadSample(f"in {record[_KEY]}.{name}, {error}") from error
+        return sample
+
+
+@dataclass(frozen=True)
+class WebDatasetFormat(Format):
+    saved: Saved
+    limits: Limits
+
+    def count_parts(self, file: File, chunk_bytes: int) -> int:
+        return 1
+
+    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
+        if not part:
+            decoder = MemberDecoder(JsonDecoder(self.limits.nesting))
+            with self.saved.open(file) as stream:
+                samples = self._samples(file, stream)
+                yield from stream.gather(samples, "sample", decoder, needs.piece_bytes)
+
+    def _samples(self, file: File, stream: Stream) -> Iterator[tuple[Any, int, int]]:
+        members = _members(file, _Forward(file, stream, self.limits))
+        for number, (key, group) in enumerate(groupby(members, lambda member: member[0])):
+            sample: dict[str, Any] = {_KEY: key}
+            size = 0
+            for _, field, data in group:
+                if field in sample:
+                    raise ChunkDataError(
+                        f"{file.path} holds {key}.{field} twice. Write it again with distinct keys."
+                    )
+                sample[field] = data
+                size += len(data) + 2 * RECORD_OVERHEAD
+                self.limits.check_record(size, f"{file.path}, sample {key}")
+            yield sample, size, number
+
+
+def _members(file: File, source: "_Forward") -> Iterator[tuple[str, str, bytes]]:
+    """Key, field and content of each file in the archive."""
+    fileobj: Any = source
+    try:
+        with tarfile.TarFile(fileobj=fileobj, encoding="utf-8") as archive:
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]
+                folder, slash, name = member.name.removeprefix("./").rpartition("/")
+                if member.isdir() or name.startswith("."):
+                    continue
+                if not member.isreg() or member.issparse():
+                    raise ChunkDataError(
+                        f"{file.path}: {member.name} is a link or special file. Write the shard "
+                        "with plain files (tar --dereference --hard-dereference)."
+                    )
+                stem, _, field = name.partition(".")
+                source.seek(member.offset_data)
+                yield folder + slash + stem, field.lower(), source.read(member.size)
+    except tarfile.TarError as error:
+        raise damaged(file, f"it is no whole tar archive ({error})") from error
+    source.check_end()
+
+
+class _Forward:
+    """A file for tarfile, which by itself takes a cut or corrupt header for the archive's end."""
+
+    def __init__(self, file: File, stream: Stream, limits: Limits) -> None:
+        self._file = file
+        self._stream = stream
+        self._limits = limits
+        self._position = 0
+        self._latest = b""
+
+    def read(self, size: int) -> bytes:
+        self._limits.check_record(size, f"{self._file.path}, near byte {self._position}")
+        self._latest = self._stream.read(size)
+        self._position += len(self._latest)
+        if len(self._latest) < size:
+            raise damaged(self._file, f"the tar archive stops at byte {self._position}")
+        return self._latest
+
+    def seek(self, position: int) -> None:
+        while self._position < position:
+            self.read(min(position - self._position, _SKIP_BYTES))
+
+    def tell(self) -> int:
+        return self._position
+
+    def check_end(self) -> None:
+        data, padding = self._latest, 0
+        while data:
+            padding += len(data)
+            if data.strip(b"\0") or padding > Limits.record_bytes:
+                raise damaged(self._file, f"there is no tar header near byte {self._position}")
+            data = self._stream.read(_SKIP_BYTES)
