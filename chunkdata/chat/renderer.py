@@ -43,7 +43,7 @@ class Rendered:
     ids: NDArray[np.int32]
     spans: Sequence[Span]
     token_types: NDArray[np.uint8]
-    # False if an earlier turn stands here otherwise than the model saw or generated it at the time.
+    # False if a turn, or the prompt before it, stands here otherwise than at serving time.
     exact: bool = True
 
 

@@ -1,0 +1,83 @@
+"""The renderer for any Jinja chat template.
+
+The template never tells us what the model generates, so we ask it:
+
+    skeleton.py   splits a conversation into a shape and values, and makes stand-ins for the values
+    probing.py    renders the stand-ins, refuses losses, and learns the stop tokens
+    turns.py      compares the result with the generation prompts to find the assistant turns
+    layout.py     cuts it into control tokens and texts
+    plans.py      caches all that by shape
+    encoding.py   fills in the values, and tokenizes a whole block with control tokens switched off
+"""
+
+import os
+from typing import Any
+
+from chunkdata.chat.encoding import Encoder, Layout, LayoutRenderer
+from chunkdata.chat.plans import Planner
+from chunkdata.chat.probing import turn_markers
+from chunkdata.chat.renderer import Conversation
+from chunkdata.chat.template import Template
+from chunkdata.digests import digest
+from chunkdata.errors import ChunkDataError
+from chunkdata.tally import Tally
+
+
+class JinjaRenderer(LayoutRenderer):
+    """`chat_template` is a template, a file that holds one, or the name of one of the tokenizer's."""
+
+    def __init__(self, tokenizer: Any, chat_template: str | os.PathLike[str] | None = None) -> None:
+        super().__init__(tokenizer)
+        named = self.tokenizer.chat_templates
+        if chat_template is not None:
+            self._sources = {"default": _read_template(os.fspath(chat_template), named)}
+        elif "default" in named:
+            self._sources = {name: named[name] for name in ("default", "tool_use") if name in named}
+        else:
+            choices = f" (or one of the names {sorted(named)})" if named else ""
+            raise ChunkDataError(
+                "This tokenizer has no default chat template, so it is unknown how its model expects "
+                f'a conversation. Pass chat_template= with a Jinja template{choices}, renderer="plain" '
+                'to join prompt and response as they are, or renderer="kimi-k3" for Kimi-K3.'
+            )
+        self._compile()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            key: value for key, value in vars(self).items() if key not in ("_planners", "_encoder")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state
+        self._compile()
+
+    def _compile(self) -> None:
+        tokens = self.tokenizer.named_tokens
+        templates = {name: Template(source, tokens) for name, source in self._sources.items()}
+        self._encoder = Encoder(self.tokenizer, set().union(*map(turn_markers, templates.values())))
+        self._planners = {name: Planner(each, self._encoder) for name, each in templates.items()}
+
+    def _lay_out(
+        self, conversation: Conversation, generation_prompt: bool, tally: Tally
+    ) -> tuple[Layout, list[Any]]:
+        name = "tool_use" if conversation.tools and "tool_use" in self._planners else "default"
+        return self._planners[name].lay_out(conversation, generation_prompt, tally)
+
+    def settings(self) -> dict[str, Any]:
+        template = digest([self._sources, self.tokenizer.named_tokens])
+        return super().settings() | {"chat_template": f"hash {template}"}
+
+
+def _read_template(given: str, named: dict[str, str]) -> str:
+    if given in named:
+        return named[given]
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        with open(os.path.expanduser(given), encoding="utf-8-sig") as stream:
+            return stream.read()
+    except OSError as error:
+        raise ChunkDataError(
+            f"chat_template={given!r} is neither a Jinja template, nor a file that can be read "
+            f"({error.strerror}), nor one of the tokenizer's named templates {sorted(named)}."
+        ) from error

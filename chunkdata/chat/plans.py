@@ -1,0 +1,228 @@
+"""For each shape of conversation, how one template lays it out. Worked out once, on stand-ins."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from chunkdata.chat import probing, skeleton
+from chunkdata.chat.encoding import Encoder, Layout
+from chunkdata.chat.layout import Cutter
+from chunkdata.chat.renderer import Conversation, Span
+from chunkdata.chat.skeleton import Dialect, Shape, Slot, bracket, collapse
+from chunkdata.chat.template import Template, refusal
+from chunkdata.chat.turns import TAG, THINKING_MODES, Opening, Places, Prompter, Stops, locate
+from chunkdata.errors import BadSample
+from chunkdata.tally import Tally
+
+_CACHED_SHAPES = 2048
+_SPOKEN = ("content", "reasoning")
+_TOOL_KEYS, _FUNCTION_KEYS = ("type", "function"), ("name", "description", "parameters")
+
+
+@dataclass
+class Plan:
+    shape: Shape
+    slots: list[Slot]
+    dialect: Dialect
+    config: dict[str, Any]
+    generation_prompt: bool
+    grammar: probing.Grammar
+    stops: list[Stops]
+    openings: list[Opening] = field(default_factory=list)
+    exact: bool = True
+    lost_reasoning: int = 0
+    # None if the template does more with the values than to copy them or write them as JSON.
+    layout: Layout | None = None
+    # The layout's fields are the row's values, and then the results of these.
+    conversions: list[tuple[int, Callable[[Any], str]]] = field(default_factory=list)
+    # The values that may be unlike their stand-ins.
+    to_check: list[tuple[int, str]] = field(default_factory=list)
+
+
+class Planner:
+    def __init__(self, template: Template, encoder: Encoder) -> None:
+        self._template, self._encoder = template, encoder
+        self._marker = re.compile(f"{encoder.control.pattern}|{TAG}")
+        self._splitter = skeleton.Splitter(template, encoder.control)
+        self._copies = probing.copies_long_content(template)
+        self._plan = lru_cache(_CACHED_SHAPES)(self._plan_or_refusal)
+        self.grammar = lru_cache(64)(self._grammar)
+
+    def lay_out(
+        self, conversation: Conversation, generation_prompt: bool, tally: Tally
+    ) -> tuple[Layout, list[Any]]:
+        """A layout, and the values for its fields."""
+        shape, values = self._splitter.split(conversation)
+        config = "{}"
+        if given := conversation.generation_config:
+            used = {name: given[name] for name in sorted(self._template.variables & set(given))}
+            config = json.dumps(self._splitter.protect(used))
+        plan = self._plan(shape, config, generation_prompt)
+        if isinstance(plan, BadSample):
+            raise BadSample(str(plan), plan.reason)
+        layout, lost_reasoning = plan.layout, plan.lost_reasoning
+        if layout and all(self._is_usual(values[number], kind) for number, kind in plan.to_check):
+            values += [convert(values[number]) for number, convert in plan.conversions]
+        else:
+            layout, values, lost_reasoning = self._lay_out_directly(plan, values)
+        if lost_reasoning:
+            tally.changed["reasoning_not_rendered"] += lost_reasoning
+        return layout, values
+
+    def _is_usual(self, value: Any, kind: str) -> bool:
+        """Whether the template must treat this value as it treated the stand-in."""
+        if kind == "arguments":
+            return isinstance(value, dict) and bool(value)
+        if kind == "tool":
+            if not isinstance(value, dict) or tuple(value) != _TOOL_KEYS:
+                return False
+            function = value["function"]
+            if not isinstance(function, dict) or tuple(function) != _FUNCTION_KEYS:
+                return False
+            if value["type"] != "function" or not all(function.values()):
+                return False
+            value = function["name"]
+        is_word = isinstance(value, str) and bool(value) and value == value.strip()
+        return is_word and value not in self._template.words
+
+    def _grammar(self, config: str) -> probing.Grammar:
+        return probing.Grammar(self._template, json.loads(config), self._marker)
+
+    def _plan_or_refusal(self, shape: Shape, config: str, prompt: bool) -> Plan | BadSample:
+        try:
+            return self._make_plan(shape, config, prompt)
+        except BadSample as error:
+            return BadSample(str(error), error.reason)  # without the frames that it would hold
+
+    def _make_plan(self, shape: Shape, config: str, prompt: bool) -> Plan:
+        options = json.loads(config)
+        dialect, values, output, places = probing.sketch(self._template, shape, options, prompt)
+        grammar = self.grammar(config)
+        stops = [
+            grammar.stops(bool(extras and extras.call_ids))
+            for role, _, extras in shape.messages
+            if role == "assistant"
+        ]
+        plan = Plan(shape, places.slots, dialect, options, prompt, grammar, stops)
+        plan.openings, plan.exact = self._find_openings(plan, values, places)
+        plan.lost_reasoning = _lost_reasoning(places)
+        plan.to_check = [
+            (number, slot.kind)
+            for number, slot in enumerate(plan.slots)
+            if slot.kind not in (*_SPOKEN, "id")
+        ]
+        if self._copies:
+            self._add_layout(plan, values, output)
+        return plan
+
+    def _find_openings(
+        self, plan: Plan, values: list[Any], places: Places
+    ) -> tuple[list[Opening], bool]:
+        messages, tools = skeleton.join(plan.shape, values, plan.dialect)
+
+        def render(count: int, prompt: bool, mode: dict[str, Any]) -> str:
+            output = self._template.render(messages[:count], tools, plan.config | mode, prompt)
+            return collapse(output)[0]
+
+        free = self._template.variables - set(plan.config)
+        modes = [mode for mode in THINKING_MODES if free.issuperset(mode)]
+        prompter = Prompter(render, modes, self._marker, plan.grammar.header)
+        openings = prompter.openings(plan.shape, places)
+        located = locate(places, openings, plan.stops, len(messages))
+        assert located
+        text, spans = located
+        _check_calls(places, spans)
+        prompter.check_turns(text, spans, plan.stops, len(messages) - (not plan.generation_prompt))
+        return openings, prompter.exact
+
+    def _add_layout(self, plan: Plan, values: list[Any], output: str) -> None:
+        converters = dict(skeleton.ESCAPES)
+        for number, kind in plan.to_check:
+            if kind in ("arguments", "tool"):
+                for style, write in enumerate(skeleton.JSON_STYLES):
+                    output = output.replace(write(values[number]), bracket(number, f"JSON {style}"))
+                    converters[f"JSON {style}"] = write
+        text, held = collapse(output)
+        places = Places(text, plan.slots)
+        located = locate(places, plan.openings, plan.stops, len(plan.shape.messages))
+        ids = (value for value, slot in zip(values, plan.slots, strict=True) if slot.kind == "id")
+        if not located or any(identifier in text for identifier in ids):
+            return
+        fields, conversions = [], []
+        for (number, _, _), written in zip(places.found, held, strict=True):
+            if isinstance(values[number], dict) != written.startswith("JSON"):
+                return
+            if written == skeleton.PROBE:
+                fields.append(number)
+            elif written in converters:
+                fields.append(len(values) + len(conversions))
+                conversions.append((number, converters[written]))
+            else:
+                return
+        plan.layout = self._cut(plan, places, *located, fields, plan.exact)
+        plan.conversions = conversions
+
+    def _lay_out_directly(self, plan: Plan, real: list[Any]) -> tuple[Layout, list[str], int]:
+        """One render of the real values, with the turns found as in the plan."""
+        values = [
+            bracket(number, value) if slot.kind in _SPOKEN else value
+            for number, (value, slot) in enumerate(
+                zip(self._splitter.protect(real), plan.slots, strict=True)
+            )
+        ]
+        messages, tools = skeleton.join(plan.shape, values, plan.dialect)
+        output = self._template.render(messages, tools, plan.config, plan.generation_prompt)
+        text, held = collapse(output)
+        places = Places(text, plan.slots)
+        if lost := probing.find_loss(plan.shape, places, ("content",)):
+            raise refusal(f"would lose {lost}")
+        for tool in tools or ():
+            name = tool.get("function", tool).get("name") if isinstance(tool, dict) else None
+            if (
+                isinstance(name, str)
+                and name.isascii()
+                and name.isidentifier()
+                and name not in text
+            ):
+                raise refusal(f"would lose the definition of the tool {name!r}")
+        exact = plan.exact
+        located = locate(places, plan.openings, plan.stops, len(messages))
+        if located is None:
+            openings, exact = self._find_openings(plan, values, places)
+            located = locate(places, openings, plan.stops, len(messages))
+            assert located
+        layout = self._cut(plan, places, *located, list(range(len(held))), exact)
+        return layout, [text.replace(skeleton.BREAK, "") for text in held], _lost_reasoning(places)
+
+    def _cut(
+        self,
+        plan: Plan,
+        places: Places,
+        text: str,
+        spans: list[Span],
+        fields: list[int],
+        exact: bool,
+    ) -> Layout:
+        cutter = Cutter(text, self._encoder, plan.grammar.closers)
+        cutter.mark_spans(spans)
+        roles = [role for role, _, _ in plan.shape.messages]
+        cutter.mark_types(roles, places.extents, plan.generation_prompt)
+        return cutter.layout(fields, exact)
+
+
+def _lost_reasoning(places: Places) -> int:
+    """In how many messages."""
+    lost = (slot for number, slot in enumerate(places.slots) if number not in places.ends)
+    return len({slot.message for slot in lost if slot.kind == "reasoning"})
+
+
+def _check_calls(places: Places, spans: list[Span]) -> None:
+    by_message = {span.message: span for span in spans}
+    for number, start, _ in places.found:
+        kind, message, _ = places.slots[number]
+        span = by_message.get(message)
+        if kind == "arguments" and span and not span.start <= start < span.stop:
+            raise refusal(f"puts a tool call of message {message + 1} outside that turn")

@@ -1,0 +1,53 @@
+"""Renderers by name."""
+
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from chunkdata.chat.jinja import JinjaRenderer
+from chunkdata.chat.plain import PlainRenderer
+from chunkdata.chat.renderer import ConversationRenderer
+from chunkdata.errors import check_choice
+
+
+def _kimi_k3(tokenizer: Any) -> Any:
+    return importlib.import_module("chunkdata.chat.k3").K3Renderer(tokenizer)
+
+
+_FACTORIES: dict[str, Callable[[Any], ConversationRenderer]] = {
+    "jinja": JinjaRenderer,
+    "plain": PlainRenderer,
+    "kimi-k3": _kimi_k3,
+}
+_BUILT_IN = frozenset(_FACTORIES)
+
+
+def register_renderer(name: str, factory: Callable[[Any], ConversationRenderer]) -> None:
+    """Make `renderer=name` mean `factory(tokenizer)`, with the tokenizer as the task was given it."""
+    if name in _BUILT_IN:
+        raise ValueError(f"{name!r} is a built-in renderer. Choose another name.")
+    if not callable(factory):
+        raise TypeError(f"factory must be a class or a function of the tokenizer, not {factory!r}.")
+    _FACTORIES[name] = factory
+
+
+def make_renderer(
+    tokenizer: Any,
+    renderer: str | ConversationRenderer | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+) -> ConversationRenderer:
+    if renderer is None or renderer == "jinja":
+        return JinjaRenderer(tokenizer, chat_template)
+    if chat_template is not None:
+        raise ValueError(
+            f"renderer={renderer!r} would ignore chat_template=. Give only one of them."
+        )
+    if isinstance(renderer, str):
+        check_choice("renderer", renderer, _FACTORIES)
+        renderer = _FACTORIES[renderer](tokenizer)
+    if not isinstance(renderer, ConversationRenderer):
+        raise TypeError(
+            f"A renderer must be an instance of ConversationRenderer, not {renderer!r}."
+        )
+    return renderer

@@ -1,0 +1,262 @@
+"""A conversation as a shape and its values, and the stand-ins that show where the values land.
+
+    {"role": "assistant", "content": "<think>Easy.</think>\\n4"}
+
+has the values "Easy." and "4". Its shape keeps whatever a template acts on: the role, edge
+whitespace, emptiness, and the strings that the template searches for. Each value goes through the
+template between numbered brackets, which `collapse` turns into a slot in the output.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from chunkdata.chat.encoding import any_of
+from chunkdata.chat.renderer import Conversation
+from chunkdata.chat.template import Template
+from chunkdata.errors import BadSample
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+# Plain ASCII without letters, so that no escape and no change of case touches them.
+_STEM = "~73904"
+_OPEN, _CLOSE, _SLOT, BREAK = (f"{_STEM}{digit}~" for digit in range(4))
+_BRACKETS = re.compile(rf"(\d+)~(.*){_CLOSE}", re.DOTALL)
+SLOT = re.compile(rf"{_SLOT}(\d+)~")
+# Shows whether, and how, a template escapes or rewrites a value.
+PROBE = "Ab \"c\" 'd' \\ \t \r\n \n\n\n  <é&> {e} [f], g: h/i_j-k."
+ESCAPES: dict[str, Callable[[Any], str]] = {
+    escape(PROBE): escape
+    for escape in (
+        lambda text: json.dumps(text)[1:-1],
+        lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
+    )
+}
+JSON_STYLES = [
+    json.JSONEncoder(ensure_ascii=False).encode,
+    partial(json.dumps, ensure_ascii=False, indent=2),
+    partial(json.dumps, ensure_ascii=False, indent=4),
+    json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode,
+]
+
+# The constant texts before, between and after the values of one string.
+Form = tuple[str, ...]
+_BARE: Form = ("", "")
+
+
+class Extras(NamedTuple):
+    """Ids are numbered by first appearance: a template can see only which of them are equal."""
+
+    reasoning: Form | None
+    has_name: bool
+    answers_id: int | None
+    call_ids: tuple[int | None, ...]
+
+
+class Shape(NamedTuple):
+    messages: tuple[tuple[str, Form, Extras | None], ...]
+    tools: int
+
+
+class Slot(NamedTuple):
+    """`kind` is content, reasoning, name, id, function, arguments or tool."""
+
+    kind: str
+    message: int
+    same_as: int = 0  # an id's number
+
+
+class Dialect(NamedTuple):
+    """The ways in which templates want the same message written."""
+
+    typed_parts: bool = False
+    arguments_as_text: bool = False
+    null_content: bool = False
+
+
+class Splitter:
+    def __init__(self, template: Template, control: re.Pattern[str]) -> None:
+        # A control token must never reach a shape, where it would count as the template's own.
+        # Single characters and whitespace are left to PROBE.
+        kept = {
+            text
+            for text in template.searched
+            if not control.search(text) and text.strip() and (len(text) > 1 or text not in PROBE)
+        }
+        self._others = self._finder(kept)
+        self._assistant = self._finder(kept | {THINK_OPEN, THINK_CLOSE})
+        self._control, self._words = control, template.words
+
+    @staticmethod
+    def _finder(literals: set[str]) -> tuple[list[str], re.Pattern[str]]:
+        return sorted(literals), re.compile(f"({any_of(literals).pattern})")
+
+    def split(self, conversation: Conversation) -> tuple[Shape, list[Any]]:
+        values: list[Any] = []
+        messages = []
+        ids: dict[str, int] = {}
+        for message in conversation.messages:
+            role, content = message["role"], message["content"]
+            if not isinstance(content, str):
+                raise BadSample(
+                    "A message holds media, and the Jinja renderer takes only text. Remove the "
+                    "media, give a renderer= that handles them, or pass on_error='skip'.",
+                    "media",
+                )
+            form = self._form(content, values, role == "assistant")
+            extras = self._extras(message, values, ids) if len(message) > 2 else None
+            messages.append((role, form, extras))
+        values += conversation.tools or ()
+        return Shape(tuple(messages), len(conversation.tools or ())), values
+
+    def _form(self, text: str, values: list[Any], is_answer: bool) -> Form:
+        literals, pattern = self._assistant if is_answer else self._others
+        for literal in literals:
+            if literal in text:
+                parts = pattern.split(text)
+                break
+        else:
+            if text and text.strip() == text:
+                values.append(text)
+                return _BARE
+            parts = [text]
+        form = [""]
+        for number, part in enumerate(parts):
+            core = "" if number % 2 else part.strip()
+            if core:
+                before, _, after = part.partition(core)
+                values.append(core)
+                form[-1] += before
+                form.append(after)
+            else:
+                form[-1] += part
+        return tuple(form)
+
+    def _extras(self, message: dict[str, Any], values: list[Any], ids: dict[str, int]) -> Extras:
+        def number(identifier: Any) -> int | None:
+            if identifier is None:
+                return None
+            values.append(identifier)
+            return ids.setdefault(identifier, len(ids))
+
+        reasoning = message.get("reasoning_content")
+        form = None if reasoning is None else self._form(reasoning, values, False)
+        if "name" in message:
+            values.append(message["name"])
+        answers_id = number(message.get("tool_call_id"))
+        call_ids = []
+        for call in message.get("tool_calls", ()):
+            values += call["function"]["name"], call["function"]["arguments"]
+            call_ids.append(number(call.get("id")))
+        return Extras(form, "name" in message, answers_id, tuple(call_ids))
+
+    def protect(self, value: Any) -> Any:
+        """A copy with a BREAK inside whatever could otherwise be read as a control token."""
+        if isinstance(value, str):
+            if _STEM in value:
+                raise BadSample(
+                    f"The row holds {_STEM!r}, which the Jinja renderer reserves. Mend the row, or "
+                    "pass on_error='skip'."
+                )
+            # Templates write keys as tags, so "|im_end|" is as dangerous as "<|im_end|>".
+            as_tag = len(value) < 40 and value not in self._words
+            if not self._control.search(f"<{value}></{value}>" if as_tag else value):
+                return value
+            broken = self._control.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
+            return broken if broken != value else value[:1] + BREAK + value[1:]
+        if isinstance(value, dict):
+            return {self.protect(key): self.protect(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.protect(item) for item in value]
+        return value
+
+
+def slots_of(shape: Shape) -> list[Slot]:
+    """What each of the values from `Splitter.split` is."""
+    slots = []
+    for index, (role, form, extras) in enumerate(shape.messages):
+        for gap in range(1, len(form)):
+            before, after = "".join(form[:gap]), "".join(form[gap:])
+            inline = THINK_CLOSE in after and (THINK_OPEN in before or THINK_OPEN not in after)
+            slots.append(Slot("reasoning" if inline and role == "assistant" else "content", index))
+        if extras:
+            slots += [Slot("reasoning", index)] * len((extras.reasoning or ())[1:])
+            slots += [Slot("name", index)] * extras.has_name
+            slots += [] if extras.answers_id is None else [Slot("id", index, extras.answers_id)]
+            for call_id in extras.call_ids:
+                slots += [Slot("function", index), Slot("arguments", index)]
+                slots += [] if call_id is None else [Slot("id", index, call_id)]
+    return slots + [Slot("tool", -1)] * shape.tools
+
+
+def join(
+    shape: Shape, values: list[Any], dialect: Dialect
+) -> tuple[list[dict[str, Any]], list[Any] | None]:
+    """The reverse of `Splitter.split`: messages and tools, as a template takes them."""
+    rest = iter(values)
+    messages = []
+    for role, form, extras in shape.messages:
+        text = _fill(form, rest)
+        message: dict[str, Any] = {"role": role, "content": text}
+        if dialect.typed_parts:
+            message["content"] = [{"type": "text", "text": text}]
+        if extras:
+            message |= _join_extras(extras, rest, dialect)
+            if extras.call_ids and not text and dialect.null_content:
+                message["content"] = None
+        messages.append(message)
+    return messages, list(rest) or None
+
+
+def _fill(form: Form, values: Iterator[Any]) -> str:
+    return form[0] + "".join([next(values) + after for after in form[1:]])
+
+
+def _join_extras(extras: Extras, values: Iterator[Any], dialect: Dialect) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if extras.reasoning is not None:
+        names = ("reasoning_content", "thinking", "reasoning")
+        fields = dict.fromkeys(names, _fill(extras.reasoning, values))
+    if extras.has_name:
+        fields["name"] = next(values)
+    if extras.answers_id is not None:
+        fields["tool_call_id"] = next(values)
+    for call_id in extras.call_ids:
+        name, arguments = next(values), next(values)
+        if dialect.arguments_as_text:
+            arguments = JSON_STYLES[0](arguments)
+        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        if call_id is not None:
+            call["id"] = next(values)
+        fields.setdefault("tool_calls", []).append(call)
+    return fields
+
+
+def bracket(number: int, text: str = PROBE) -> str:
+    return f"{_OPEN}{number}~{text}{_CLOSE}"
+
+
+def stand_in(number: int, slot: Slot) -> Any:
+    text = bracket(number)
+    if slot.kind == "id":
+        return f"73904{slot.same_as:04}"  # some templates insist on nine characters
+    if slot.kind == "arguments":
+        return {"query": text, "limits": [1.5, True]}
+    if slot.kind == "tool":
+        properties = {"query": {"type": "string", "description": "é", "minLength": 1}}
+        parameters = {"type": "object", "properties": properties, "required": ["query"]}
+        function = {"name": text, "description": "Looks up.", "parameters": parameters}
+        return {"type": "function", "function": function}
+    return text
+
+
+def collapse(output: str) -> tuple[str, list[str]]:
+    """The output with a slot for each pair of brackets, and the texts that they held."""
+    first, *parts = output.split(_OPEN)
+    pieces, held = [first], []
+    for part in parts:
+        if match := _BRACKETS.match(part):
+            pieces += _SLOT, match[1], "~", part[match.end() :]
+            held.append(match[2])
+    return "".join(pieces), held

@@ -1,0 +1,138 @@
+"""A chat template, compiled in a sandbox that offers what transformers' does."""
+
+import json
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from typing import Any
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+from jinja2 import nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from chunkdata.errors import BadSample, ChunkDataError
+
+# Today's date in a prompt would change the ids between a run and its resume.
+CLOCK = datetime(2026, 1, 1)
+REMEDY = "Choose another chat_template=, mend the row, or pass on_error='skip'."
+_SEARCHES = frozenset(
+    {"split", "rsplit", "partition", "rpartition", "startswith", "endswith", "replace"}
+    | {"find", "rfind", "index", "count", "removeprefix", "removesuffix"}
+)
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """Accepts `{% generation %}` blocks. Masks do not rely on them."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_body"), [], [], body).set_lineno(line)
+
+    def _body(self, caller: Callable[[], str]) -> str:
+        return caller()
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # `message.role` is most of a template's work; Jinja would first raise AttributeError.
+        if type(obj) is dict and not hasattr(dict, attribute):
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
+def _raise_exception(message: str) -> None:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+class Template:
+    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
+        sandbox = _Sandbox(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[_GenerationTag, jinja2.ext.loopcontrols],
+        )
+        sandbox.filters["tojson"] = _tojson
+        sandbox.globals["raise_exception"] = _raise_exception
+        sandbox.globals["strftime_now"] = lambda pattern: CLOCK.strftime(pattern)
+        try:
+            tree = sandbox.parse(source)
+            self.variables = {name.name for name in tree.find_all(nodes.Name)}
+            self.words = {*_strings(tree), *(node.attr for node in tree.find_all(nodes.Getattr))}
+            self.searched = set(_searched(tree))
+            self._compiled = sandbox.from_string(tree)
+        except jinja2.TemplateSyntaxError as error:
+            raise ChunkDataError(
+                f"The chat template is not valid Jinja: {error.message} (line {error.lineno}). "
+                "Mend it, or pass another as chat_template=."
+            ) from error
+        self._named_tokens = named_tokens
+
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[Any] | None,
+        config: dict[str, Any],
+        generation_prompt: bool,
+    ) -> str:
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": generation_prompt}
+        try:
+            return self._compiled.render({"documents": None} | self._named_tokens | config | given)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise refusal(f"rejects this conversation ({type(error).__name__}: {error})") from None
+
+
+def refusal(cause: str) -> BadSample:
+    return BadSample(f"The chat template {cause}. {REMEDY}", "chat_template")
+
+
+def _strings(node: nodes.Node) -> Iterator[str]:
+    for constant in [node, *node.find_all(nodes.Const)]:
+        if isinstance(constant, nodes.Const) and isinstance(constant.value, str):
+            yield constant.value
+
+
+def _searched(tree: nodes.Template) -> Iterator[str]:
+    """The strings that the template looks for in text, such as "</think>"."""
+    assigned: dict[str, list[str]] = {}
+    for statement in tree.find_all(nodes.Assign):
+        if isinstance(statement.target, nodes.Name) and isinstance(statement.node, nodes.Const):
+            assigned.setdefault(statement.target.name, []).extend(_strings(statement.node))
+
+    def values(node: nodes.Node) -> list[str]:
+        if isinstance(node, nodes.Name):
+            return assigned.get(node.name, [])
+        return list(_strings(node)) if isinstance(node, nodes.Const | nodes.Tuple) else []
+
+    def is_text(node: nodes.Node) -> bool:
+        return "content" in repr(node) or "text" in repr(node)
+
+    for call in tree.find_all(nodes.Call):
+        if isinstance(call.node, nodes.Getattr) and call.node.attr in _SEARCHES and call.args:
+            yield from values(call.args[0])
+    for applied in tree.find_all(nodes.Filter):
+        if applied.name == "replace" and applied.args:
+            yield from values(applied.args[0])
+    for test in tree.find_all(nodes.Compare):
+        other = test.ops[0]
+        if other.op in ("in", "notin"):
+            # Not the keys in tests like `"tool_calls" in message`.
+            found = values(test.expr)
+            yield from (text for text in found if is_text(other.expr) or not text.isidentifier())
+        elif "attr='content'" in repr(test.expr) or "value='content'" in repr(test.expr):
+            yield from () if "type" in repr(test.expr) else values(other.expr)

@@ -1,0 +1,185 @@
+"""Where assistant turns start and stop in a template's output, found by asking the template."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from chunkdata.chat.renderer import Span
+from chunkdata.chat.skeleton import SLOT, Shape, Slot
+from chunkdata.chat.template import refusal
+from chunkdata.errors import BadSample
+
+# What looks like a token, for templates whose markers the tokenizer does not know.
+TAG = r"<[^<>\s~]+>|\[/?[A-Z_]+\]"
+THINKING_MODES: list[dict[str, Any]] = [
+    {"enable_thinking": False},
+    {"enable_thinking": True},
+    {"thinking": False},
+    {"thinking": True},
+    {"thinking_mode": "chat"},
+    {"thinking_mode": "thinking"},
+]
+_SPOKEN = ("content", "reasoning")
+
+
+class Stops(NamedTuple):
+    """The markers that end a turn: as the last one, and when the conversation goes on."""
+
+    last: str | None  # None where the next role's opener does the job
+    followed: str
+
+
+class Opening(NamedTuple):
+    """A turn starts after `tail`, which follows the slot `anchor` (or the start of the text)."""
+
+    message: int
+    anchor: int | None
+    tail: str
+
+
+class Places:
+    """A collapsed output, and where its slots are."""
+
+    def __init__(self, text: str, slots: list[Slot]) -> None:
+        self.text, self.slots = text, slots
+        self.found = [(int(match[1]), *match.span()) for match in SLOT.finditer(text)]
+        self.ends = {number: end for number, _, end in self.found}
+        # For each message, from the first to the last of its own words.
+        self.extents: dict[int, tuple[int, int]] = {}
+        for number, start, end in self.found:
+            kind, message, _ = slots[number]
+            if kind in _SPOKEN:
+                self.extents[message] = (self.extents.get(message, (start,))[0], end)
+
+
+def find_stops(as_last: str, as_followed: str, marker: re.Pattern[str], shared: bool) -> Stops:
+    """From the text after an answer, when it ends the conversation and when it does not.
+
+    If the template closes both with a `shared` marker, that is the last one that they share;
+    otherwise it is the first marker in which they differ.
+    """
+    last, followed = (list(marker.finditer(text)) for text in (as_last, as_followed))
+    common = len(os.path.commonprefix([as_last, as_followed]))
+    alike = [match for match in followed if match.end() <= common]
+    if len(alike) > 1 and as_last[alike[-1].end() :][:1].isalpha():
+        alike.pop()  # it opens the header of the next turn
+    if shared and alike:
+        return Stops(alike[-1][0], alike[-1][0])
+    if shared or len(followed) == len(alike):
+        raise refusal(
+            "ends an assistant turn with no stop token, so a model could not learn to end"
+        )
+    return Stops(last[len(alike)][0] if len(last) > len(alike) else None, followed[len(alike)][0])
+
+
+@dataclass
+class Prompter:
+    """Renders the first messages of one conversation, and compares them with the whole."""
+
+    render: Callable[[int, bool, dict[str, Any]], str]  # message count, generation prompt, mode
+    modes: list[dict[str, Any]]
+    marker: re.Pattern[str]
+    header: str  # what the generation prompt adds after a user's message
+    exact: bool = True
+
+    def openings(self, shape: Shape, places: Places) -> list[Opening]:
+        roles = [role for role, _, _ in shape.messages]
+        return [self._opening(i, places) for i, role in enumerate(roles) if role == "assistant"]
+
+    def _opening(self, index: int, places: Places) -> Opening:
+        text, fits = places.text, []
+        for prompt in self._prompts(index):
+            anchor, start, tail = self._tail(prompt, places)
+            if text.startswith(tail, start):
+                fits.append((prompt, Opening(index, anchor, tail)))
+                # "<think>\n" does not fit "<think>\n\n</think>" in whole tokens.
+                if not (tail[-1:].isspace() and text[start + len(tail) :][:1].isspace()):
+                    del fits[:-1]
+                    break
+        if not fits:
+            self.exact = False
+            return self._partial_opening(index, places)
+        self.exact &= text.startswith(fits[0][0])
+        return fits[0][1]
+
+    def _prompts(self, index: int) -> Iterator[str]:
+        for mode in [{}, *self.modes]:
+            try:
+                yield self.render(index, True, mode)
+            except BadSample:
+                continue
+
+    @staticmethod
+    def _tail(prompt: str, places: Places) -> tuple[int | None, int, str]:
+        """The last slot that prompt and text share, its end in the text, and what follows it."""
+        for match in reversed(list(SLOT.finditer(prompt))):
+            number = int(match[1])
+            if number in places.ends and places.slots[number].kind in _SPOKEN:
+                return number, places.ends[number], prompt[match.end() :]
+        return None, 0, prompt
+
+    def _partial_opening(self, index: int, places: Places) -> Opening:
+        """The prompt opens a channel that this turn lacks: start where the two part."""
+        text = places.text
+        try:
+            anchor, start, tail = self._tail(self.render(index, True, {}), places)
+            before = len(self._tail(self.render(index, False, {}), places)[2])
+        except BadSample:  # no prompt can be made, as for a greeting before any user has spoken
+            earlier = [n for n, _, _ in places.found if 0 <= places.slots[n].message < index]
+            anchor = earlier[-1] if earlier else None
+            start = 0 if anchor is None else places.ends[anchor]
+            role = re.match(r".*?\w\b\S*?(?:\s|>|$)", self.header, re.DOTALL)
+            before = text.find(role[0], start) - start if role else -1
+            tail = text[start : start + before] + self.header if before >= 0 else ""
+        edges = {len(tail), len(tail.rstrip())}
+        for match in self.marker.finditer(tail):
+            edges |= {match.start(), len(tail[: match.start()].rstrip())}
+        for end in sorted(edges, reverse=True):
+            if tail[before:end].strip() and text.startswith(tail[:end], start):
+                return Opening(index, anchor, tail[:end])
+        raise refusal(
+            f"does not start message {index + 1} as its own generation prompt does, so it is "
+            "unknown what the model would generate"
+        )
+
+    def check_turns(self, text: str, spans: list[Span], stops: list[Stops], count: int) -> None:
+        """Notes whether each turn still stands as it did when it was the last."""
+        for span, stop in zip(spans, stops, strict=True):
+            if self.exact and span.message < count:
+                turn = text[: span.stop].removesuffix("" if stop.last else stop.followed)
+                try:
+                    self.exact = self.render(span.message + 1, False, {}).startswith(turn)
+                except BadSample:
+                    self.exact = False
+
+
+def locate(
+    places: Places, openings: list[Opening], stops: list[Stops], count: int
+) -> tuple[str, list[Span]] | None:
+    """The text, with a last stop token if it lacked one, and the turns' spans in characters.
+
+    None if the openings, which were found in another text, do not fit this one.
+    """
+    text, spans = places.text, list[Span]()
+    for (index, anchor, tail), stop in zip(openings, stops, strict=True):
+        start = 0 if anchor is None else places.ends.get(anchor)
+        if start is None or not text.startswith(tail, start):
+            return None
+        start += len(tail)
+        first, last = places.extents.get(index, (start, start))
+        ends = [(at, at + len(m)) for m in stop if m and (at := text.find(m, last)) >= 0]
+        if not ends and stop.last is None and index == count - 1:
+            text += stop.followed
+            ends = [(len(text), len(text))]
+        if not ends:
+            raise refusal(f"puts no stop token after message {index + 1}")
+        end = min(ends)[1]
+        others = any(
+            a < end and b > start for owner, (a, b) in places.extents.items() if owner != index
+        )
+        if others or first < start or (spans and start < spans[-1].stop):
+            raise refusal(f"does not keep message {index + 1} together as one turn of its own")
+        spans.append(Span(index, start, end))
+    return text, spans
