@@ -10,6 +10,7 @@ from chunkdata.readers.base import ChunkDataReader
 from chunkdata.readers.jsonl import JsonlReader
 from chunkdata.readers.memory import IterableReader, SequenceReader, TokenArrayReader
 from chunkdata.readers.opening import open_reader
+from chunkdata.readers.subset import split, subsample
 from chunkdata.readers.text import TextReader
 from chunkdata.readers.tokens import TokenReader
 from chunkdata.sampler import DistributedChunkSampler
@@ -38,6 +39,8 @@ __all__ = [
     "load",
     "open_dataset",
     "open_reader",
+    "split",
+    "subsample",
 ]
 
 

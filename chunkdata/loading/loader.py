@@ -13,6 +13,7 @@ import torch.distributed as dist
 from chunkdata.dataset import EpochDataset
 from chunkdata.errors import ChunkDataError, check_choice, check_int, warn
 from chunkdata.loading.assembly import Assembler, Delivery
+from chunkdata.loading.counting import count_rows, count_steps, estimate_rows
 from chunkdata.loading.ledger import Journal, Ledger, SourceLedger
 from chunkdata.loading.lockstep import Lockstep
 from chunkdata.loading.planner import Planner
@@ -20,7 +21,7 @@ from chunkdata.loading.prefetch import Lane
 from chunkdata.loading.ranks import Connection
 from chunkdata.loading.rounds import Producer, make_rounds
 from chunkdata.loading.state import Settings, decode_state, encode_state
-from chunkdata.loading.stats import Stats
+from chunkdata.loading.stats import Stats, epoch_progress
 from chunkdata.loading.supply import Supply
 from chunkdata.loading.threads import Patience
 from chunkdata.loading.workers import Workers
@@ -124,6 +125,30 @@ class ChunkLoader:
     def stats(self) -> Stats:
         return Stats.of(self._ledger(), self._blend)
 
+    @property
+    def progress(self) -> float:
+        """The fraction of the epoch that all ranks together have done, for progress bars."""
+        return epoch_progress(self._ledger(), self._blend)
+
+    def estimate_steps(self, *, exact: bool = False) -> int:
+        """Each rank's batches in the current epoch, from a sample of the data. Equal on all ranks.
+
+        `exact` reads and tokenizes everything. Once the process group has started, the ranks share
+        that work, so all of them must call it.
+        """
+        blend, ranks = self._blend, self._connection.find_ranks()[1]
+        if blend.until == "never":
+            raise ChunkDataError("With cycle=True an epoch has no end. Choose a number of steps.")
+        sources = list(zip(blend.sources.values(), blend.cache_shares(), strict=True))
+        if exact:
+            rows = self._connection.sum_over_ranks(
+                lambda lanes: [count_rows(*source, ranks, lanes) for source in sources]
+            )
+        else:
+            rows = [estimate_rows(*source, ranks) for source in sources]
+        first_step = self._ledger().first_step
+        return count_steps(blend, rows, ranks, self.batch_size, self.drop_last, first_step)
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the batch just handed out. Equal on all ranks; no communication."""
         return encode_state(self._ledger(), self._settings)
@@ -139,8 +164,7 @@ class ChunkLoader:
         ledger = decode_state(state, self._settings, force_override_state_dict)
         if force_override_state_dict and ledger.shape != self._shape():
             ledger = replace(ledger, into_group=0)
-        if self._connection.knows_ranks:
-            self._check_group(ledger)
+        self._check_group(ledger)
         self._connection.stop()
         self.dataset.reset(ledger.epoch)
         self._position, self._resets, self._restored = ledger, self.dataset.resets, True
@@ -166,7 +190,7 @@ class ChunkLoader:
             self._agree(ledger, lockstep)
             ledger = replace(ledger, shape=self._shape())
             if ledger.finished:
-                self._position, self._restored = ledger, False
+                self._position, self._resets, self._restored = ledger, self.dataset.resets, False
                 return _Batches(self, None)
             recipes = [each.recipe(self._track_origins) for each in self._blend.sources.values()]
             workers = Workers(recipes, self.num_workers, self._start_method)
@@ -179,7 +203,7 @@ class ChunkLoader:
                 lockstep.leave(error)
             raise
         self._connection.producer = producer
-        self._restored = False
+        self._resets, self._restored = self.dataset.resets, False
         return _Batches(self, producer)
 
     def _start(

@@ -12,7 +12,7 @@ import numpy as np
 
 from chunkdata.loading.supply import Supply
 from chunkdata.mixing.blend import Blend
-from chunkdata.mixing.schedule import Floats, quotas, spread
+from chunkdata.mixing.schedule import Floats, spread
 from chunkdata.seeding import Ints
 
 
@@ -56,13 +56,7 @@ class Planner:
         return bool(held.sum() < 2 * self._step_rows)
 
     def _quotas(self, weights: Floats, sizes: Ints) -> Ints:
-        """`[step, source, rank]` for as many steps as `weights` has."""
-        if self._blend.method == "parallel" or weights.shape[1] == 1:
-            return np.broadcast_to(sizes, (*weights.shape, len(sizes))).copy()
-        steps = self._step + np.arange(len(weights))
-        if self._blend.method == "stratified":
-            return quotas(weights, steps, sizes, self._blend.seed)
-        return quotas(weights, steps, np.ones(1, np.int64), self._blend.seed) * sizes
+        return self._blend.quotas(weights, self._step + np.arange(len(weights)), sizes)
 
     def _plan_steady(self, steps: int) -> bool:
         """Plan at once the steps that `_plan_step` would fill with each rank's own rows."""

@@ -1,6 +1,7 @@
 """A loader's tie to the process group: which rank it is, and its line to the others."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
 
 import torch.distributed as dist
 
@@ -26,11 +27,6 @@ class Connection:
         self._distributed, self._timeout = distributed, timeout
         self.transport: Transport | None = None
         self.producer: Producer | None = None
-
-    @property
-    def knows_ranks(self) -> bool:
-        """False while a trainer may still start more processes."""
-        return not self._distributed or process_group_started() or self.find_ranks()[1] > 1
 
     def find_ranks(self) -> tuple[int, int]:
         """This rank, and the number of data-parallel ranks."""
@@ -62,6 +58,21 @@ class Connection:
                 sampler.rank, sampler.num_replicas = rank, ranks
         patience = Patience(self._timeout)
         return Lockstep(self.transport or Alone(), patience), patience
+
+    def sum_over_ranks(self, count: Callable[[Sequence[int]], list[int]]) -> list[int]:
+        """Add up `count(ranks)`, each rank doing its own part if the process group has started."""
+        rank, ranks = self.find_ranks()
+        if ranks == 1 or not process_group_started():
+            return count(range(ranks))
+        # A line of its own, since an epoch may be under way on the loader's.
+        with closing(GlooTransport(self._group, self._timeout)) as transport:
+            lockstep = Lockstep(transport, Patience(self._timeout))
+            try:
+                parts = lockstep.exchange(count([rank]))
+            except Exception as error:
+                lockstep.leave(error)
+                raise
+        return [sum(column) for column in zip(*parts, strict=True)]
 
     def check_samplers(self) -> None:
         rank, ranks = self.find_ranks()

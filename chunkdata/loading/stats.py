@@ -44,3 +44,14 @@ class Stats:
         steps, samples, tokens, padding, targets = ledger.totals
         left_out, changed = dict(+ledger.tally.left_out), dict(+ledger.tally.changed)
         return cls(steps, rows, samples, tokens, padding, targets, left_out, changed, sources)
+
+
+def epoch_progress(ledger: Ledger, blend: Blend) -> float:
+    if ledger.finished:
+        return 1.0
+    stats = Stats.of(ledger, blend).sources
+    done = [1.0 if source.lap else stats[name].progress for name, source in ledger.sources.items()]
+    if blend.until == "all":
+        return sum(part * share for part, share in zip(done, blend.cache_shares(), strict=True))
+    # An endless epoch counts as done once every source has had a pass.
+    return max(done) if blend.until == "first" else min(done)

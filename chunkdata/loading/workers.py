@@ -50,12 +50,12 @@ class Workers:
             ) from error
 
     def reads_ahead(self, source: int) -> int:
-        reader = self.recipes[source].reader
-        if not self.recipes[source].is_custom:
-            return int(getattr(reader, "concurrency", 1))
+        recipe = self.recipes[source]
+        if not recipe.is_custom:
+            return recipe.concurrency
         if self._processes:
             return 2 * len(self._processes)
-        return _THREAD_SAFE_READS if getattr(reader, "thread_safe", False) else 1
+        return _THREAD_SAFE_READS if getattr(recipe.reader, "thread_safe", False) else 1
 
     def read(self, source: int, ticket: int, index: int, piece_size: int) -> "Future[Piece]":
         arguments = ticket, index, piece_size

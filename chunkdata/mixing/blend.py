@@ -9,7 +9,7 @@ import numpy as np
 
 from chunkdata.dataset import ChunkDataset, EpochDataset
 from chunkdata.errors import ChunkDataError
-from chunkdata.mixing.schedule import Floats
+from chunkdata.mixing.schedule import Floats, quotas
 from chunkdata.readers.base import as_piece_reader
 from chunkdata.seeding import Ints
 
@@ -27,6 +27,14 @@ class Blend:
     seed: int = 0
     join: Callable[..., Any] | None = None  # of "parallel": makes one sample from one of each
     is_mixture: bool = True  # False for a plain ChunkDataset
+
+    def quotas(self, weights: Floats, steps: Ints, sizes: Ints) -> Ints:
+        """The rows `[step, source, rank]` of these steps, for each rank's batch size."""
+        if self.method == "parallel" or len(self.sources) == 1:
+            return np.broadcast_to(sizes, (*weights.shape, len(sizes))).copy()
+        if self.method == "stratified":
+            return quotas(weights, steps, sizes, self.seed)
+        return quotas(weights, steps, np.ones(1, np.int64), self.seed) * sizes
 
     def settings(self) -> dict[str, Any]:
         """What ranks must agree on. A resume may change all of it."""
@@ -58,6 +66,14 @@ def empty_source(name: str, where: str = "") -> ChunkDataError:
     return ChunkDataError(f"The source {name!r} has no rows{where}. Remove it, or check its data.")
 
 
+def _identity(dataset: ChunkDataset) -> object:
+    """Equal for datasets that give the same rows in the same order."""
+    reader = as_piece_reader(dataset.chunk_reader)
+    files = tuple(file.path for file, _ in getattr(reader, "files", ()))
+    data = (files, reader.fingerprint()) if reader and files else id(dataset.chunk_reader)
+    return data, id(dataset.transform), dataset.chunk_sampler.seed, repr(dataset.row_settings())
+
+
 class MixedDataset(EpochDataset):
     """A dataset of named sources, all in the same epoch."""
 
@@ -66,16 +82,16 @@ class MixedDataset(EpochDataset):
         self.datasets: dict[str, ChunkDataset] = {str(name): dataset for name, dataset in named}
         if not self.datasets:
             raise ValueError("datasets is empty. Give at least one ChunkDataset.")
-        names: dict[int, str] = {}
+        names: dict[object, str] = {}
         for name, dataset in self.datasets.items():
             if not isinstance(dataset, ChunkDataset):
                 raise ValueError(
                     f"The source {name!r} is a {type(dataset).__name__}. Sources must be "
                     "ChunkDatasets, as open_dataset makes them."
                 )
-            if (other := names.setdefault(id(dataset), name)) != name:
+            if (other := names.setdefault(_identity(dataset), name)) != name:
                 raise ValueError(
-                    f"The sources {other!r} and {name!r} are the same dataset. "
+                    f"The sources {other!r} and {name!r} are the same data. "
                     "List it once; to see more of it, give it a weight."
                 )
             if not source_size(dataset):

@@ -13,6 +13,7 @@ import numpy as np
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.base import as_piece_reader
 from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.readers.subset import CustomSubset
 
 Reader = Callable[[int], Iterable[Any]]
 
@@ -39,13 +40,16 @@ class OpenChunks:
 
     def next_piece(self, ticket: int, index: int, piece_size: int) -> Piece:
         """The next piece of chunk `index`. A `ticket` stands for one reading of it."""
-        pieces = self._open.pop(ticket, None) or self._pieces(index, piece_size)
+        pieces = self._open.pop(ticket, None) or self.pieces(index, piece_size)
         piece = next(pieces, None) or Piece.empty()
         if not piece.last:
             self._open[ticket] = pieces
         return piece
 
-    def _pieces(self, index: int, piece_size: int) -> Iterator[Piece]:
+    def pieces(self, index: int, piece_size: int) -> Iterator[Piece]:
+        if isinstance(self.reader, CustomSubset):
+            whole = OpenChunks(self.reader.whole, self.needs)
+            return map(self.reader.sieve.apply, whole.pieces(index, piece_size))
         if (ours := as_piece_reader(self.reader)) is not None:
             return iter(ours.pieces(index, replace(self.needs, piece_bytes=piece_size)))
         return self._custom_pieces(index, piece_size)

@@ -1,6 +1,7 @@
 """A dataset's settings, fixed for one run: how to read its chunks and build its blocks."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -32,6 +33,11 @@ class Recipe:
     @property
     def is_custom(self) -> bool:
         return as_piece_reader(self.reader) is None
+
+    @property
+    def concurrency(self) -> int:
+        reader = as_piece_reader(self.reader)
+        return 1 if reader is None else reader.concurrency
 
     def geometry(self, share: float = 1) -> Geometry:
         """The sizes for a source that gets this share of the cache."""
@@ -74,12 +80,17 @@ class Route:
         return map(cut, reader.fills(self.place))
 
     def blocks(self) -> Iterator[Block]:
-        """Everything in the caller's thread, with no look-ahead."""
-        chunks = self.recipe.open_chunks()
+        """With no prefetch: only reads from object storage overlap."""
+        chunks, ahead = self.recipe.open_chunks(), self.recipe.concurrency
+        pool = ThreadPoolExecutor(ahead, "chunkdata-read")
 
         def start_read(ticket: int, index: int) -> Callable[[], Any]:
-            return partial(chunks.next_piece, ticket, index, self.geometry.piece)
+            read = partial(chunks.next_piece, ticket, index, self.geometry.piece)
+            return pool.submit(read).result if ahead > 1 else read
 
-        for jobs in self.jobs(start_read):
-            for mark, job in jobs:
-                yield finish_block(mark, self.recipe.builder.build(job))
+        try:
+            for jobs in self.jobs(start_read, ahead):
+                for mark, job in jobs:
+                    yield finish_block(mark, self.recipe.builder.build(job))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)

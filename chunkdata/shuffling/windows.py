@@ -101,7 +101,7 @@ class FillReader:
 
         while True:
             waiting.extend(itertools.islice(upcoming, self.ahead - len(waiting)))
-            if not waiting or (not window.size and self._full(len(pieces), used, budget)):
+            if not waiting or (not window.size and self._full(window, len(pieces), used, budget)):
                 break
             read_next(waiting)
             if unfinished and not self.shuffle:
@@ -117,10 +117,15 @@ class FillReader:
             # However much the decoders hold, half of the budget stays for records.
             pieces, used = [], min(sum(chunk.held for chunk in unfinished), budget // 2)
 
-    def _full(self, chunks: int, used: int, budget: int) -> bool:
+    def _full(self, window: Window, chunks: int, used: int, budget: int) -> bool:
+        if used >= budget or chunks >= _MOST_CHUNKS:
+            return True
+        left = self.deals[-1].share(self.lane) - window.first - chunks
+        if left <= chunks:
+            # Two equal windows mix better than a full one and a small last one.
+            return used * (chunks + left) > budget * chunks
         # Whole rounds of the order mix best, so a window prefers to end with one.
-        ends_round = chunks % STRATA == 0 and used * 4 >= self.geometry.cache
-        return used >= budget or ends_round or chunks >= _MOST_CHUNKS
+        return chunks % STRATA == 0 and used * 4 >= self.geometry.cache
 
     def _start(self, chunk: _Chunk) -> Callable[[], Piece]:
         if chunk.index == NO_CHUNK:

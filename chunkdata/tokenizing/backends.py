@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import fastokens
+import msgspec
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
@@ -116,7 +117,10 @@ class TokenizersReference(Reference):
         return {token.content: number for number, token in added.items() if token.special}
 
     def fast(self) -> FastBackend:
-        return FastBackend(fastokens.Tokenizer.from_json_str(self._spec))
+        # It neither frames nor decodes, so those parts need not be ones that it knows.
+        parts = msgspec.json.decode(self._spec, type=dict[str, msgspec.Raw])
+        spec = msgspec.json.encode(parts | {"post_processor": None, "decoder": None})
+        return FastBackend(fastokens.Tokenizer.from_json_str(spec.decode()))
 
 
 class TiktokenReference(Reference):

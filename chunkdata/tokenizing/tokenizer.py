@@ -21,6 +21,7 @@ _PROBES = [
     "na\u00efve cafe\u0301 \u212b \ufb01 \uff21 \u0130stanbul STRA\u1e9eE \u017f",
     "日本語のテキスト、中文文本。한국어 Привет مرحبا नमस्ते ภาษาไทย",
     "\U0001f469\u200d\U0001f4bb \U0001f1eb\U0001f1f7 \u00a0\u2028\u0085\u200b\ufeff\ufffd\x00\x1c",
+    "1.\n\n2   3 x4y\t\t56",
     "a" * 300 + " " * 70 + "=" * 90,
 ]
 _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")

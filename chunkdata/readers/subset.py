@@ -1,0 +1,157 @@
+"""Splits and subsamples by a hash of each record, which needs no pass over the data."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass, replace
+from itertools import accumulate, compress, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkdata.digests import digest
+from chunkdata.errors import BadSample, ChunkDataError
+from chunkdata.readers.base import ChunkDataReader, PieceReader, as_piece_reader
+from chunkdata.readers.pieces import Decoder, Needs, Piece
+from chunkdata.seeding import derive, scramble
+from chunkdata.tally import Tally
+
+Key = Callable[[Any], Any]
+
+
+def split(
+    reader: ChunkDataReader,
+    fractions: Mapping[str, float],
+    *,
+    seed: int = 0,
+    key: Key | None = None,
+) -> dict[str, ChunkDataReader]:
+    """Disjoint readers by name, such as `{"train": 0.99, "validation": 0.01}`.
+
+    A record's side follows from its content and `seed` alone, so equal records stay together. With
+    `key`, it follows from `key(sample)`, which keeps groups together.
+    """
+    values = list(fractions.values()) if isinstance(fractions, Mapping) else []
+    if not values or min(values) <= 0 or not math.isclose(sum(values), 1):
+        raise ValueError(
+            f"fractions must map names to positive numbers that add up to 1, not {fractions!r}."
+        )
+    edges = [0.0, *accumulate(values[:-1]), 1.0]
+    return {
+        name: _subset(reader, low, high, ("split", seed), key)
+        for name, (low, high) in zip(fractions, pairwise(edges), strict=True)
+    }
+
+
+def subsample(
+    reader: ChunkDataReader, fraction: float, *, seed: int = 0, key: Key | None = None
+) -> ChunkDataReader:
+    """A reader of about `fraction` of the records. A smaller one lies within a larger one."""
+    if not 0 < fraction <= 1:
+        raise ValueError(f"fraction must be above 0 and at most 1, not {fraction!r}.")
+    return _subset(reader, 0, fraction, ("subsample", seed), key)
+
+
+def _subset(
+    reader: ChunkDataReader, low: float, high: float, salt: tuple[str, int], key: Key | None
+) -> ChunkDataReader:
+    if not callable(reader):
+        raise ValueError("reader must be a ChunkDataReader. For paths, use open_reader.")
+    # The depth keeps a split of a split independent of it, also under the same seed.
+    depth = reader.sieve.depth + 1 if isinstance(reader, CustomSubset | _PieceSubset) else 0
+    sieve = Sieve(low, high, derive(*salt, depth), depth, key)
+    if (ours := as_piece_reader(reader)) is not None:
+        return _PieceSubset(ours, sieve)
+    return (_SizedCustomSubset if isinstance(reader, Sized) else CustomSubset)(reader, sieve)
+
+
+@dataclass(frozen=True)
+class Sieve:
+    """Keeps the records whose hash, as a number from 0 to 1, is from `low` up to `high`."""
+
+    low: float
+    high: float
+    salt: int
+    depth: int
+    key: Key | None
+
+    def __str__(self) -> str:
+        by = "key" if self.key else "content"
+        return f"part {self.low:.9g} to {self.high:.9g} by {by} under {self.salt:x}"
+
+    def keeps(self, records: list[Any], decoder: Decoder | None = None) -> NDArray[np.bool_]:
+        hashes = np.array([self._hash(record, decoder) for record in records], np.uint64)
+        points = (scramble(hashes, self.salt) >> np.uint64(11)) / 2**53
+        return np.asarray((self.low <= points) & (points < self.high))
+
+    def apply(self, piece: Piece) -> Piece:
+        kept = self.keeps(piece.records, piece.decoder)
+        piece.tally.left_out["other_split"] += int((~kept).sum())
+        records = list(compress(piece.records, kept))
+        return replace(
+            piece, records=records, sizes=piece.sizes[kept], positions=piece.positions[kept]
+        )
+
+    def _hash(self, record: Any, decoder: Decoder | None) -> int:
+        if self.key is not None:
+            try:
+                record = self.key(decoder.decode(record, Tally()) if decoder else record)
+            except BadSample:
+                return 0  # It goes to one side, which reports it.
+        elif decoder and isinstance(record, bytes):
+            return zlib.crc32(record.strip())
+        try:
+            return int(digest(record), 16)
+        except TypeError as error:
+            raise ChunkDataError(
+                f"These samples cannot be split by content: {error}. "
+                "Pass key=, a function that gives a sample's id."
+            ) from error
+
+
+class _PieceSubset(PieceReader):
+    def __init__(self, whole: PieceReader, sieve: Sieve) -> None:
+        super().__init__(whole.on_error)
+        self.whole, self.sieve = whole, sieve
+
+    @property
+    def concurrency(self) -> int:  # type: ignore[override]
+        return self.whole.concurrency
+
+    def __len__(self) -> int:
+        return len(self.whole)
+
+    @property
+    def size(self) -> int:
+        return self.whole.size
+
+    def chunk_extents(self) -> NDArray[np.float64]:
+        return self.whole.chunk_extents()
+
+    def fingerprint(self) -> str:
+        return f"{self.whole.fingerprint()}, {self.sieve}"
+
+    def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
+        # Records must be the same whatever the task needs, or the sides could overlap.
+        return map(self.sieve.apply, self.whole.pieces(index, Needs(needs.piece_bytes)))
+
+
+class CustomSubset(ChunkDataReader):
+    """Datasets read `whole` and apply the sieve themselves, so that they count the rest."""
+
+    def __init__(self, whole: ChunkDataReader, sieve: Sieve) -> None:
+        self.whole, self.sieve = whole, sieve
+        self.thread_safe = getattr(whole, "thread_safe", False)
+
+    def __call__(self, index: int) -> Iterable[Any]:
+        return (sample for sample in self.whole(index) if self.sieve.keeps([sample])[0])
+
+    def fingerprint(self) -> str:
+        return f"{getattr(self.whole, 'fingerprint', str)()}, {self.sieve}"
+
+
+class _SizedCustomSubset(CustomSubset):
+    def __len__(self) -> int:
+        assert isinstance(self.whole, Sized)
+        return len(self.whole)
