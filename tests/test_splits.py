@@ -1,0 +1,103 @@
+import random
+
+import numpy as np
+import pytest
+
+import chunkdata as cd
+from tests.support.data import ListReader, write_jsonl
+from tests.support.resume import check_resize_chain, count_units, run_epoch
+
+FRACTIONS = {"train": 0.8, "validation": 0.2}
+
+
+def read(reader):
+    return [sample for index in range(len(reader)) for sample in reader(index)]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write_jsonl(tmp_path / "numbers.jsonl", range(2000))
+
+
+@pytest.mark.parametrize("custom", [False, True])
+def test_sides_are_disjoint_and_independent_of_chunks_epoch_and_ranks(path, custom):
+    def sides(chunks):
+        reader = cd.open_reader(path, chunk_bytes=9000 // chunks)
+        return cd.split(ListReader([2000 // chunks] * chunks) if custom else reader, FRACTIONS)
+
+    train, validation = map(read, sides(1).values())
+    assert sorted(train + validation) == list(range(2000))
+    assert len(validation) == pytest.approx(400, abs=55)
+
+    def make_loader(batch_size):
+        loader = cd.load(sides(20)["validation"], batch_size=batch_size, collate_fn=list, seed=5)
+        loader.dataset.reset(3)
+        return loader
+
+    assert sorted(count_units(run_epoch(make_loader, 3, 16)[0], list).elements()) == validation
+    loader = make_loader(64)
+    list(loader)
+    assert loader.stats.left_out == {"other_split": len(train)}
+
+
+def test_sides_never_change_between_releases(path):
+    held_out = {"rest": 0.997, "few": 0.003}
+    assert read(cd.split(cd.open_reader(path), held_out)["few"]) == [283, 366, 602, 1807]
+    assert read(cd.split(ListReader([2000]), held_out)["few"]) == [
+        507,
+        575,
+        719,
+        899,
+        1099,
+        1777,
+        1787,
+        1823,
+    ]
+
+
+def test_subsamples_nest_and_are_independent_of_splits(path):
+    train = cd.split(cd.open_reader(path), FRACTIONS)["train"]
+    small, large = (set(read(cd.subsample(train, fraction))) for fraction in (0.1, 0.5))
+    assert small < large < set(read(train))
+    assert len(large) == pytest.approx(800, abs=70)
+    assert len(read(cd.split(train, FRACTIONS)["validation"])) == pytest.approx(320, abs=55)
+
+
+def test_a_key_keeps_groups_together(path):
+    sides = cd.split(cd.open_reader(path), FRACTIONS, key=lambda number: number // 10)
+    train, validation = ({number // 10 for number in read(side)} for side in sides.values())
+    assert (train & validation, len(train | validation)) == (set(), 200)
+
+
+def test_token_files_split_the_same_under_any_task_and_chunk_size(tmp_path):
+    np.arange(1, 700_001, dtype=np.uint32).tofile(tmp_path / "a.bin")
+
+    def tokens(side, chunk_bytes, eos):
+        reader = cd.TokenReader(tmp_path / "a.bin", dtype="uint32", chunk_bytes=chunk_bytes)
+        task = cd.Pretrain(None, 4096, eos_token_id=eos)
+        batches = cd.load(cd.split(reader, FRACTIONS)[side], task, batch_size=8)
+        return np.concatenate([each["input_ids"][each["segment_ids"] > 0] for each in batches])
+
+    both = np.concatenate([tokens("train", 50_000, 40_000), tokens("validation", 900_000, 7)])
+    assert np.array_equal(np.sort(both), np.arange(1, 700_001))
+
+
+def test_a_split_resumes_and_refuses_the_other_sides_state(tmp_path):
+    path = write_jsonl(tmp_path / "numbers.jsonl", range(80))
+    sides = cd.split(cd.open_reader(path, chunk_bytes=30), FRACTIONS)
+
+    def make_loader(batch_size, side="train"):
+        return cd.load(sides[side], batch_size=batch_size, collate_fn=list)
+
+    check_resize_chain(make_loader, list, read(sides["train"]), random.Random(0))
+    with pytest.raises(cd.ChunkDataError, match=r"part 0 to 0\.8.*part 0\.8 to 1"):
+        make_loader(1, "validation").load_state_dict(make_loader(1).state_dict())
+
+
+def test_bad_fractions_and_unhashable_samples_are_refused():
+    with pytest.raises(ValueError, match="add up to 1"):
+        cd.split(ListReader([1]), {"train": 0.9, "test": 0.2})
+    with pytest.raises(ValueError, match="at most 1"):
+        cd.subsample(ListReader([1]), 10)
+    with pytest.raises(cd.ChunkDataError, match="Pass key="):
+        read(cd.subsample(cd.SequenceReader([object()]), 0.5))
