@@ -7,6 +7,7 @@ from typing import Any
 from chunkdata.readers.clutter import without_clutter
 from chunkdata.readers.detection import DetectedFormat
 from chunkdata.readers.files import FileReader
+from chunkdata.readers.optimized import resolve_optimized
 from chunkdata.readers.options import Options
 from chunkdata.readers.tokens import without_indexes
 from chunkdata.storage.concurrency import reads_in_flight
@@ -30,13 +31,15 @@ class _PathReader(FileReader):
             each.name: options.pop(each.name) for each in fields(Options) if each.name in options
         }
         reading = Options(**{"format": self._format, **ours})
-        files = list_files(paths, storage_options, **options)
+        files, known = resolve_optimized(list_files(paths, storage_options, **options))
         # The paths that a folder or glob brought along, and that are not read.
         files, self.ignored = without_clutter(files, reading.format)
         if reading.format != "raw":
             files = without_indexes(files)
-        detected = DetectedFormat(files, reading)
-        super().__init__([(file, detected) for file in files], chunk_bytes, on_error)
+        known = {} if reading.format else known
+        detected = DetectedFormat([file for file in files if file.path not in known], reading)
+        formats = [(file, known.get(file.path, detected)) for file in files]
+        super().__init__(formats, chunk_bytes, on_error)
         self._downloads = options.get("max_concurrent_downloads")
 
     @property

@@ -1,0 +1,1 @@
+"""Doing costly work on samples once, ahead of training."""

@@ -1,0 +1,83 @@
+"""From stored samples to an Arrow file."""
+
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from chunkdata.errors import require
+from chunkdata.optimizing.storing import Item
+from chunkdata.optimizing.writer import Work
+from chunkdata.readers.optimized import Part
+from chunkdata.readers.stored import ARRAYS, MIXED, Kind
+
+_SMALLEST_BATCH, _LARGEST_BATCH, _WANTED_BATCHES = 16_000, 500_000, 32
+
+
+class ArrowWork(Work):
+    def files(self, stem: str, items: list[Item], kind: Kind) -> list[tuple[Part, bytes]]:
+        return [_arrow_file(stem, items, kind)]
+
+
+def _arrow_file(stem: str, items: list[Item], kind: Kind) -> tuple[Part, bytes]:
+    """An Arrow IPC file, in record batches small enough for many to share the shuffle cache."""
+    pa = require("pyarrow", "arrow", "Writing samples")
+    schema, total = kind.schema(pa), sum(item.size for item in items)
+    limit = min(max(total // _WANTED_BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH)
+    sink, spans = pa.BufferOutputStream(), []
+    with pa.ipc.new_file(sink, schema) as writer:
+        for values in _batched(items, limit):
+            column = _column(pa, kind, values)
+            columns = column.flatten() if kind.has_columns else [column]
+            batch = pa.RecordBatch.from_arrays(columns, schema=schema)
+            writer.write_batch(batch)
+            size = pa.ipc.get_record_batch_size(batch)
+            spans.append((sink.tell() - size, size, len(values)))
+    data = sink.getvalue().to_pybytes()
+    batches = [(at, size, rows, zlib.crc32(data[at : at + size])) for at, size, rows in spans]
+    return Part(f"{stem}.arrow", len(data), len(items), kind, batches), data
+
+
+def _batched(items: list[Item], limit: int) -> Iterator[list[Any]]:
+    values: list[Any] = []
+    size = 0
+    for item in items:
+        if values and size + item.size > limit:
+            yield values
+            values, size = [], 0
+        values.append(item.value)
+        size += item.size
+    yield values
+
+
+def _column(pa: Any, kind: Kind, values: list[Any]) -> Any:
+    if not kind.fields and kind.name not in ARRAYS:
+        if kind.name == "list":
+            values = _lists(kind, values)
+        return pa.array(values, kind.arrow_type(pa))
+    absent = [value is None for value in values]
+    mask = pa.array(absent) if any(absent) else None
+    if kind.fields:
+        children = {
+            key: _column(pa, child, [value and value[key] for value in values])
+            for key, child in kind.fields.items()
+        }
+    else:
+        shapes, data = zip(*(value or ((), b"") for value in values), strict=True)
+        items = np.frombuffer(b"".join(data), kind.carrier)
+        edges = pa.array(np.cumsum([0, *map(len, data)]) // items.itemsize, pa.int32())
+        if kind.ndim == 1:
+            return pa.ListArray.from_arrays(edges, pa.array(items), mask=mask)
+        children = {
+            "shape": pa.array(shapes, pa.list_(pa.int64())),
+            "values": pa.ListArray.from_arrays(edges, pa.array(items)),
+        }
+    return pa.StructArray.from_arrays(list(children.values()), list(children), mask=mask)
+
+
+def _lists(kind: Kind, packed: list[bytes | None]) -> list[Any]:
+    if kind.dtype == MIXED:
+        return packed
+    return [data and msgspec.msgpack.decode(data) for data in packed]

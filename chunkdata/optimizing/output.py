@@ -1,0 +1,150 @@
+"""The output folder: claiming it, finding what an earlier run left, and declaring it whole."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from chunkdata.errors import BadSample, ChunkDataError, warn
+from chunkdata.optimizing.storing import CommonKind
+from chunkdata.optimizing.writer import Receipt
+from chunkdata.readers.optimized import MANIFEST, PART_NAME, VERSION, Manifest, parse_manifest
+from chunkdata.seeding import Ints
+from chunkdata.settings import differences
+from chunkdata.storage.concurrency import overlapped
+from chunkdata.storage.folders import Folder
+from chunkdata.tally import INTENDED, Tally
+
+# The one entry of a job that may change between runs, since a failing function needs mending.
+CODE = "code"
+_RECEIPT_NAME = re.compile(r"\.part-\d+\.json")
+_SCRATCH_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What a finished output holds, over all ranks and runs."""
+
+    samples: int
+    tokens: int  # 0 for `optimize`
+    files: int
+    bytes: int
+    left_out: dict[str, int]
+    changed: dict[str, int]
+
+    def __str__(self) -> str:
+        tokens = f" of {self.tokens:,} tokens" if self.tokens else ""
+        counts = (("Left out", self.left_out), ("Changed", self.changed))
+        return " ".join(
+            [
+                f"{self.samples:,} samples{tokens} in {self.files} files of {self.bytes:,} bytes.",
+                *(f"{verb}: {found}." for verb, found in counts if found),
+            ]
+        )
+
+
+def claim(folder: Folder, job: dict[str, Any], overwrite: bool) -> list[Receipt]:
+    """Mark the folder as this job's, and unfinished. Gives the receipts of its earlier runs."""
+    sizes, receipts = folder.list(), []
+    if MANIFEST not in sizes:
+        if others := [name for name in sizes if not name.startswith(".")]:
+            raise ChunkDataError(
+                f"{folder.path} holds other files, such as {others[0]}, which would be read with "
+                "the output and are never deleted. Choose an empty or a new folder."
+            )
+    elif not overwrite:
+        manifest = parse_manifest(folder.read(MANIFEST) or b"", folder.path_of(MANIFEST))
+        if manifest.finished:
+            raise ChunkDataError(
+                f"{folder.path} holds finished output. Choose another folder, or pass "
+                "overwrite=True to replace it."
+            )
+        if manifest.job and (receipts := _intact_receipts(folder, sizes)):
+            _check_same_job(folder, manifest.job, job)
+    if not receipts:
+        # If we are killed while clearing, the old receipts belong to no job.
+        _put_manifest(folder, Manifest(VERSION, False, {}))
+    kept = {part.name for receipt in receipts for part in receipt.files}
+    kept |= {receipt.name for receipt in receipts}
+    ours = (PART_NAME, _RECEIPT_NAME, _SCRATCH_NAME)
+    stale = [name for name in sizes if any(pattern.fullmatch(name) for pattern in ours)]
+    overlapped(folder.delete, [name for name in stale if name not in kept])
+    _put_manifest(folder, Manifest(VERSION, False, job))
+    return receipts
+
+
+def _put_manifest(folder: Folder, manifest: Manifest) -> None:
+    folder.put(MANIFEST, msgspec.json.encode(manifest) + b"\n")
+
+
+def _intact_receipts(folder: Folder, sizes: dict[str, int]) -> list[Receipt]:
+    """The inputs of a receipt that is damaged, or has lost a file, are simply done again."""
+    receipts = []
+    for data in overlapped(folder.read, list(filter(_RECEIPT_NAME.fullmatch, sizes))):
+        try:
+            receipt = msgspec.json.decode(data or b"", type=Receipt)
+        except msgspec.DecodeError:
+            continue
+        if all(sizes.get(part.name) == part.size for part in receipt.files):
+            receipts.append(receipt)
+    return receipts
+
+
+def _check_same_job(folder: Folder, old: dict[str, Any], new: dict[str, Any]) -> None:
+    if found := differences(old | {CODE: None}, new | {CODE: None}, ("there", "here")):
+        raise ChunkDataError(
+            f"{folder.path} holds the unfinished output of another job: {found}. Restore the "
+            "settings to continue it, or pass overwrite=True to start again."
+        )
+    if old.get(CODE) != new.get(CODE):
+        warn(
+            f"The function's code has changed since {folder.path} was begun, and what it wrote "
+            "then is kept. To write everything with the new code, pass overwrite=True."
+        )
+
+
+def times_done(receipts: list[Receipt], inputs: int) -> Ints:
+    counts = np.zeros(inputs, np.int64)
+    for receipt in receipts:
+        for first, end in receipt.inputs:
+            counts[first:end] += 1
+    return counts
+
+
+def include_kinds(common: CommonKind, receipts: list[Receipt]) -> None:
+    """A writer compares only its own samples; this compares those of different writers."""
+    for receipt in receipts:
+        try:
+            common.include(receipt.kind.kind, receipt.kind.source)
+        except BadSample as error:
+            raise ChunkDataError(
+                f"Input {receipt.kind.source}: {error} Then start again, with overwrite=True."
+            ) from None
+
+
+def finish(folder: Folder, job: dict[str, Any], receipts: list[Receipt]) -> Summary:
+    receipts = sorted(receipts, key=lambda receipt: receipt.name)
+    include_kinds(CommonKind(), receipts)
+    parts = [part for receipt in receipts for part in receipt.files]
+    found = {name: size for name, size in folder.list().items() if PART_NAME.fullmatch(name)}
+    if wrong := found.items() ^ {(part.name, part.size) for part in parts}:
+        raise ChunkDataError(
+            f"{folder.path_of(min(wrong)[0])} is not as this job wrote it. Make sure that no other "
+            "job writes to the folder and that all ranks share it, then pass overwrite=True."
+        )
+    tally = Tally()
+    for receipt in receipts:
+        tally.add(receipt.tally)
+    if not parts:
+        overlapped(folder.delete, [receipt.name for receipt in receipts])
+        raise ChunkDataError(f"No input gave a sample, so there is no output. {tally.describe()}")
+    left_out, changed = dict(tally.left_out), dict(tally.changed)
+    _put_manifest(folder, Manifest(VERSION, True, job, left_out, changed, parts))
+    overlapped(folder.delete, [receipt.name for receipt in receipts])
+    if changed or set(left_out) - INTENDED:
+        warn(tally.describe())
+    samples, size = sum(part.samples for part in parts), sum(part.size for part in parts)
+    tokens = sum(receipt.tokens for receipt in receipts)
+    return Summary(samples, tokens, len(parts), size, left_out, changed)
