@@ -7,12 +7,9 @@ from chunkdata.loading.loader import ChunkLoader
 from chunkdata.mixing.combined import CombinedDataset
 from chunkdata.mixing.parallel import ParallelDataset
 from chunkdata.readers.base import ChunkDataReader
-from chunkdata.readers.jsonl import JsonlReader
 from chunkdata.readers.memory import IterableReader, SequenceReader, TokenArrayReader
-from chunkdata.readers.opening import open_reader
+from chunkdata.readers.opening import JsonlReader, TextReader, TokenReader, open_reader
 from chunkdata.readers.subset import split, subsample
-from chunkdata.readers.text import TextReader
-from chunkdata.readers.tokens import TokenReader
 from chunkdata.sampler import DistributedChunkSampler
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.pretrain import Pretrain
@@ -53,11 +50,6 @@ _LAZY = {
     "ConversationRenderer": "chat.renderer",
     "register_renderer": "chat.registry",
     "K3Renderer": "chat.k3",
-    "CsvReader": "readers.csv",
-    "ParquetReader": "readers.parquet",
-    "ArrowReader": "readers.arrow",
-    "WebDatasetReader": "readers.webdataset",
-    "RawFileReader": "readers.raw",
     "optimize": "optimizing.optimize",
     "tokenize": "optimizing.tokenize",
 }

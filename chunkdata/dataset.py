@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from chunkdata.errors import ChunkDataError, check_bytes, check_choice, check_int, warn
+from chunkdata.misuse import refuse_second_sharding
 from chunkdata.readers.base import as_piece_reader
 from chunkdata.sampler import (
     DistributedChunkSampler,
@@ -133,6 +134,7 @@ class ChunkDataset(EpochDataset):
         sampler, worker = self.chunk_sampler, get_worker_info()
         if sampler.follows_group and process_group_started():
             sampler.rank, sampler.num_replicas = launched_ranks()
+        self._refuse_second_sharding()
         if sampler.num_replicas > 1 and not (worker and worker.id) and not self._warned.get():
             self._warned.set(1)
             warn(
@@ -142,6 +144,15 @@ class ChunkDataset(EpochDataset):
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         lane = sampler.rank + sampler.num_replicas * number
         return LaneIterator(self, lap, lane, sampler.num_replicas * workers, share)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker cannot see what wraps its DataLoader, but the pickling for it can.
+        self._refuse_second_sharding()
+        return super().__getstate__()
+
+    def _refuse_second_sharding(self) -> None:
+        if self.chunk_sampler.num_replicas > 1:
+            refuse_second_sharding()
 
     def recipe(self, track_origins: bool = False) -> Recipe:
         reader = self.chunk_reader

@@ -25,6 +25,7 @@ from chunkdata.loading.stats import Stats, epoch_progress
 from chunkdata.loading.supply import Supply
 from chunkdata.loading.threads import Patience
 from chunkdata.loading.workers import Workers
+from chunkdata.misuse import refuse_lightning_fit
 from chunkdata.mixing.blend import blend_of
 from chunkdata.settings import differences
 from chunkdata.shuffling.recipe import Route
@@ -180,6 +181,7 @@ class ChunkLoader:
         self.close()
 
     def __iter__(self) -> Iterator[Any]:
+        refuse_lightning_fit()
         lockstep, patience = self._connection.start()
         workers = None
         try:
