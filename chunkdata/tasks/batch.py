@@ -43,7 +43,13 @@ class Batch(dict[str, torch.Tensor]):
         """Keyword arguments for a transformers model, wrapped or not, that keep documents apart."""
         config = _config_of(model)
         inputs: dict[str, Any] = {name: self[name] for name in _MODEL_INPUTS if name in self}
-        if "attention_mask" not in self:
+        if "labels" not in self:
+            inputs.pop("num_items_in_batch", None)
+        if "attention_mask" in self:
+            # Some attention kernels fail on a filler row with nothing to attend to.
+            mask = self["attention_mask"]
+            inputs["attention_mask"] = mask | ~mask.any(1, keepdim=True)
+        else:
             _refuse_leaks(config)
             if "flash" in str(getattr(config, "_attn_implementation", "")):
                 inputs |= self.varlen_arguments()

@@ -1,0 +1,66 @@
+"""Splitting a preference pair into its prompt and two answers."""
+
+import os
+import re
+from typing import Any
+
+from chunkdata.chat.messages import Message, read_turns, unexpected
+from chunkdata.chat.sample import Sample
+from chunkdata.errors import BadSample
+
+_SPEAKERS = {"Human": "user", "Assistant": "assistant"}
+_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
+
+
+def add_pair(sample: Sample, *sides: Any) -> None:
+    """Set `chosen` and `rejected` to what follows the prompt, wherever the row keeps that."""
+    sample.format = "preference"
+    prompt = sample.conversation()
+    system = prompt[:1] if prompt and prompt[0]["role"] == "system" else []
+    asked = prompt[len(system) :]
+    if not asked and all(isinstance(side, str) for side in sides):
+        transcripts = tuple(map(_read_transcript, sides))
+        if not all(transcripts):
+            _split_texts(sample, *sides)
+            return
+        sides = transcripts
+    chosen, rejected = (read_turns(side, "assistant") for side in sides)
+    if not chosen or not rejected:
+        raise unexpected("each side of a pair", "an answer", [])
+    if chosen[0]["role"] != "assistant" or not asked:
+        # The sides are whole conversations, of which a prompt beside them is usually a copy.
+        if sample.prompt is not None or not asked or asked[0] in chosen[:2]:
+            prompt = system if chosen[0]["role"] != "system" else []
+        limit = min(len(chosen), len(rejected)) - 1
+        shared = next((n for n in range(limit) if chosen[n] != rejected[n]), limit)
+        sample.messages, sample.prompt = prompt + chosen[:shared], None
+        chosen, rejected = chosen[shared:], rejected[shared:]
+    if not chosen[0]["role"] == rejected[0]["role"] == "assistant":
+        raise BadSample(
+            "the two sides of this pair do not share their prompt: they must first differ at an "
+            "assistant message. Mend or drop the row with a transform."
+        )
+    sample.chosen, sample.rejected = chosen, rejected
+
+
+def _split_texts(sample: Sample, chosen: str, rejected: str) -> None:
+    """The prompt of two bare texts is the whole words that both begin with."""
+    shared = os.path.commonprefix([chosen + " ", rejected + " "])  # noqa: RUF071 (not paths)
+    words = re.match(r"(?s).*\S(?=\s)", shared)
+    if not words or sample.messages:
+        raise BadSample(
+            'this pair has no prompt. Name its field, as in columns={"prompt": "my_question"}.',
+            "missing_field",
+        )
+    sample.text, sample.messages = words[0], None
+    sample.chosen = read_turns(chosen[words.end() :], "assistant")
+    sample.rejected = read_turns(rejected[words.end() :], "assistant")
+
+
+def _read_transcript(text: str) -> list[Message] | None:
+    """A dialogue written as "Human: ...\\n\\nAssistant: ...", or None for any other text."""
+    before, *parts = _SPEAKER.split(text)
+    if before or len(parts) < 4:
+        return None
+    turns = zip(parts[::2], parts[1::2], strict=True)
+    return [{"role": _SPEAKERS[speaker], "content": said} for speaker, said in turns]

@@ -1,0 +1,58 @@
+"""The one sample type of the chat tasks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkdata.chat.messages import Message
+
+
+@dataclass(slots=True)
+class Sample:
+    """A row of any shape. Its conversation is `messages`, then `prompt`, then `response`.
+
+    Attributes:
+        text: Text that goes through no chat template. In a pair, the beginning of both sides.
+        reasoning: The reasoning before `response`.
+        answer: A reference to grade against, of any type.
+        chosen, rejected: The messages that follow the prompt on each side of a pair.
+        labels: The user's metadata, untouched.
+        loss_mask: For each of `input_ids`, whether it is a target. None for all.
+        format: The shape that the row had, such as "sharegpt".
+    """
+
+    text: str | None = None
+    prompt: str | None = None
+    response: str | None = None
+    reasoning: str | None = None
+    answer: Any = None
+    messages: list[Message] | None = None
+    tools: list[dict[str, Any]] | None = None
+    chosen: list[Message] | None = None
+    rejected: list[Message] | None = None
+    generation_config: dict[str, Any] | None = None
+    labels: Any = None
+    input_ids: NDArray[np.int32] | None = None
+    loss_mask: NDArray[np.bool_] | None = None
+    token_types: NDArray[np.uint8] | None = None
+    format: str = "sample"
+
+    @classmethod
+    def from_row(cls, row: Any, columns: Mapping[str, str] | None = None) -> "Sample":
+        """Recognise a row's shape. `columns` maps fields to the row's own names for them."""
+        from chunkdata.chat.shapes import Shapes  # which imports this class
+
+        return Shapes(columns).read(row)
+
+    def conversation(self) -> list[Message]:
+        """All messages in order. Of a pair, only those that both sides share."""
+        messages = list(self.messages or ())
+        if self.prompt is not None:
+            messages.append({"role": "user", "content": self.prompt})
+        if self.response is not None:
+            reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
+            messages.append({"role": "assistant", "content": self.response, **reasoning})
+        return messages

@@ -1,0 +1,259 @@
+"""Recognising the shape of a row, by the names of its fields."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from chunkdata.chat.messages import (
+    Message,
+    is_messages,
+    parsed,
+    read_messages,
+    read_text,
+    read_tools,
+    read_turns,
+    unexpected,
+)
+from chunkdata.chat.pairs import add_pair
+from chunkdata.chat.sample import Sample
+from chunkdata.chat.tokenized import MASK_NAMES, read_tokenized
+from chunkdata.errors import BadSample
+
+# Logged requests have these beside their messages.
+_REQUEST_OPTIONS = ("tool_choice", "response_format")
+# For each field, the names that it goes by. Where a row has several, the first counts.
+_NAMES = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("instruction", "prompt", "question", "problem", "query"),
+    "input": ("input", "context"),
+    "response": ("response", "completion", "output", "solution"),
+    "answer": ("answer", "ground_truth"),
+    "reasoning": ("reasoning", "reasoning_content", "thinking", "rationale", "complex_cot"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "chosen": ("chosen_messages", "chosen", "chosen_response"),
+    "rejected": ("rejected_messages", "rejected", "rejected_response"),
+    "generation_config": ("generation_config", "chat_template_kwargs"),
+    "labels": ("labels",),
+    "text": ("text",),
+    **{name: (name,) for name in ("input_ids", "token_types", "attention_mask", "seq_lengths")},
+    **{name: (name,) for name in (*MASK_NAMES, *_REQUEST_OPTIONS)},
+}
+# A row may hold the same sample in several of these forms.
+_FORMS = ("input_ids", "messages", "prompt", "text")
+# An empty cell of a table means that the row has no such field.
+_BLANK_IS_ABSENT = frozenset(_NAMES) - {
+    "prompt",
+    "response",
+    "chosen",
+    "rejected",
+    "text",
+    "labels",
+}
+_MOST_PLANS = 1024
+
+Plan = list[tuple[str, str]]  # (a row's key, its field), the preferred keys last
+
+
+class Shapes:
+    """Reads rows as samples. `columns` maps fields to the data's own names for them."""
+
+    def __init__(self, columns: Mapping[str, str] | None = None) -> None:
+        self.columns = dict(columns or {})
+        for field, name in self.columns.items():
+            if field not in _NAMES or not isinstance(name, str):
+                raise ValueError(
+                    'columns maps a field to its name in the data, as in {"prompt": "my_column"}, '
+                    f"but has {field!r}: {name!r}. The fields are {', '.join(_NAMES)}."
+                )
+        chosen_forms = self.columns.keys() & _FORMS
+        passed_over = set(_FORMS) - chosen_forms if chosen_forms else set()
+        taken = {name.lower() for name in self.columns.values()}
+        usual = [
+            (name, field)
+            for field, names in _NAMES.items()
+            if field not in self.columns and field not in passed_over
+            for name in reversed(names)
+            if name not in taken
+        ]
+        self._names = usual + [(name, field) for field, name in self.columns.items()]
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+
+    @property
+    def column_names(self) -> frozenset[str]:
+        return frozenset(name for name, _ in self._names)
+
+    def read(self, row: Any) -> Sample:
+        if type(row) is not dict:
+            if isinstance(row, Sample):
+                return _checked(row)
+            row = _as_mapping(row)
+        keys = tuple(row)
+        plan = self._plans.get(keys) or self._plan(keys)
+        fields, names = {}, {}
+        for key, field in plan:
+            value = row[key]
+            if value is None or (type(value) is str and not value and field in _BLANK_IS_ABSENT):
+                continue
+            fields[field], names[field] = value, key
+        sample = _recognise(fields, names)
+        if sample is None:
+            present = [key for key in keys if row[key] is not None]
+            raise BadSample(
+                f"a row with the fields {present} has no known shape"
+                f"{f' under columns={self.columns}' if self.columns else ''}. Name its fields, as "
+                'in columns={"prompt": "my_question", "response": "my_answer"}.',
+                "unknown_shape",
+            )
+        if "tools" in fields:
+            sample.tools = read_tools(fields["tools"])
+        if not fields.keys().isdisjoint(("generation_config", *_REQUEST_OPTIONS)):
+            sample.generation_config = _read_config(fields)
+        sample.answer, sample.labels = fields.get("answer"), fields.get("labels")
+        return sample
+
+    def _plan(self, keys: tuple[Any, ...]) -> Plan:
+        lowered = {str(key).lower(): key for key in keys}
+        plan = [
+            (name if name in keys else lowered[name.lower()], field)
+            for name, field in self._names
+            if name.lower() in lowered
+        ]
+        if len(self._plans) < _MOST_PLANS:
+            self._plans[keys] = plan
+        return plan
+
+
+def _as_mapping(row: Any) -> Mapping[str, Any]:
+    if isinstance(row, Mapping):
+        return row
+    if isinstance(row, str):
+        return {"text": row}
+    if isinstance(row, list | tuple) and row and isinstance(row[0], Mapping):
+        return {"messages": row}
+    if isinstance(row, list | tuple | np.ndarray | torch.Tensor):
+        return {"input_ids": row}
+    raise BadSample(
+        f"expected a row of named fields, but found {repr(row)[:60]}. Map it with a transform.",
+        "unknown_shape",
+    )
+
+
+def _checked(sample: Sample) -> Sample:
+    """A sample that the user has made may hold messages, tools and ids in any shape."""
+    sample = dataclasses.replace(sample, tools=read_tools(sample.tools))
+    for field in ("text", "prompt", "response", "reasoning"):
+        setattr(sample, field, read_text(getattr(sample, field), field))
+    for field in ("chosen", "rejected"):
+        if (side := getattr(sample, field)) is not None:
+            setattr(sample, field, read_turns(side, "assistant"))
+    if sample.messages is not None:
+        sample.messages = read_messages(sample.messages)
+    if sample.input_ids is not None:
+        arrays = {name: getattr(sample, name) for name in ("input_ids", "loss_mask", "token_types")}
+        read = read_tokenized({name: a for name, a in arrays.items() if a is not None})
+        sample = dataclasses.replace(sample, **{name: getattr(read, name) for name in arrays})
+    return sample
+
+
+def _recognise(fields: dict[str, Any], names: dict[str, str]) -> Sample | None:
+    if "input_ids" in fields:
+        tokenized = read_tokenized(fields)
+        if tokenized.loss_mask is not None or not fields.keys() & {"messages", "prompt"}:
+            return tokenized
+    if "messages" in fields:
+        sample = _read_conversation(fields, "messages")
+    elif "prompt" in fields and is_messages(fields["prompt"]):
+        sample = _read_conversation(fields, "prompt")
+    elif "prompt" in fields or (
+        "input" in fields and ("response" in fields or "text" not in fields)
+    ):
+        sample = _read_prompt(fields, names)
+    elif "chosen" in fields and "rejected" in fields:
+        sample = Sample(messages=[])
+    elif "text" in fields:
+        return Sample(text=read_text(fields["text"], "text"), format="text")
+    else:
+        return None
+    messages = sample.messages
+    if "system" in fields and not (messages and messages[0]["role"] in ("system", "developer")):
+        system = {"role": "system", "content": read_text(fields["system"], "system")}
+        sample.messages = [system, *(messages or ())]
+    if "chosen" in fields and "rejected" in fields:
+        add_pair(sample, fields["chosen"], fields["rejected"])
+    elif sample.prompt is not None or not messages or messages[-1]["role"] != "assistant":
+        _add_response(sample, fields)
+    return sample
+
+
+def _read_conversation(fields: dict[str, Any], field: str) -> Sample:
+    raw = fields[field]
+    if field == "prompt":
+        return Sample(messages=read_turns(raw, "user"), format="prompt_completion")
+    messages = read_messages(raw := parsed(raw, "the conversation"))
+    return Sample(messages=messages, format="sharegpt" if raw and "from" in raw[0] else "messages")
+
+
+def _read_prompt(fields: dict[str, Any], names: dict[str, str]) -> Sample:
+    name = names.get("prompt", "").lower()
+    prompt = read_text(fields.get("prompt"), "the prompt")
+    if "input" in fields:
+        extra = read_text(fields["input"], repr(names["input"])) or ""
+        # A field called "prompt" is often made from the others.
+        if name != "prompt" or extra not in (prompt or ""):
+            prompt = f"{prompt}\n\n{extra}" if prompt else extra
+    if name == "instruction":
+        shape = "alpaca"
+    elif name in ("question", "problem"):
+        shape = "question_answer"
+    elif names.get("response", "").lower() == "completion":
+        shape = "prompt_completion"
+    else:
+        shape = "prompt_response"
+    history = _read_history(fields["history"]) if "history" in fields else None
+    return Sample(prompt=prompt, messages=history, format=shape)
+
+
+def _read_history(value: Any) -> list[Message]:
+    history = parsed(value, "history")
+    if not isinstance(history, list | tuple) or is_messages(history):
+        return read_messages(history)
+    messages = []
+    for pair in history:
+        if not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2:
+            raise unexpected("history", "a list of [prompt, response] pairs", value)
+        messages += [
+            {"role": "user", "content": pair[0]},
+            {"role": "assistant", "content": pair[1]},
+        ]
+    return read_messages(messages)
+
+
+def _add_response(sample: Sample, fields: dict[str, Any]) -> None:
+    response = fields.get("response")
+    if response is None and isinstance(fields.get("answer"), str | int | float):
+        response = fields["answer"]
+    sample.reasoning = read_text(fields.get("reasoning"), "reasoning")
+    if sample.format == "prompt_completion":
+        # The row says which part is the target.
+        for message in sample.messages or ():
+            if message["role"] == "assistant" and response is not None:
+                message["weight"] = 0
+    if is_messages(response):
+        sample.messages = sample.conversation() + read_turns(response, "assistant")
+        sample.prompt = None
+    else:
+        sample.response = read_text(response, "the response")
+        if sample.reasoning:
+            sample.format = "reasoning"
+
+
+def _read_config(fields: dict[str, Any]) -> dict[str, Any] | None:
+    config = parsed(fields.get("generation_config"), "generation_config") or {}
+    if not isinstance(config, Mapping):
+        raise unexpected("generation_config", "an object", config)
+    return {**config, **{name: fields[name] for name in _REQUEST_OPTIONS if name in fields}} or None

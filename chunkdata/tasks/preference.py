@@ -1,0 +1,313 @@
+"""Preference pairs, for DPO and its relatives."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from chunkdata.chat.renderer import Conversation, Rendered
+from chunkdata.chat.sample import Sample
+from chunkdata.errors import BadSample, check_choice
+from chunkdata.tasks.batch import IGNORE_INDEX, Batch
+from chunkdata.tasks.chat import ChatTask, Ids, conversation_of
+from chunkdata.tasks.packed import expand
+from chunkdata.tasks.packing import IGNORE, START, Flags, best_fit, lay_out
+from chunkdata.tasks.protocol import BlockContext
+from chunkdata.tasks.rows import Rows, objects
+
+# An answer's first characters may merge with the last tokens of the header before it.
+_MERGED_TOKENS = 2
+
+
+class Side(NamedTuple):
+    """A prompt and one answer."""
+
+    ids: Ids
+    flags: Flags
+
+    def cut(self, length: int) -> "Side":
+        return Side(self.ids[:length], self.flags[:length])
+
+
+class Pair(NamedTuple):
+    chosen: Side
+    rejected: Side
+    prompt_len: int
+
+    @property
+    def length(self) -> int:
+        return len(self.chosen.ids) + len(self.rejected.ids)
+
+
+class PreferenceBatch(Batch):
+    def sum_per_side(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each pair's sums over its chosen and its rejected answer, whether packed or not.
+
+        `values[:, t]` belongs to `input_ids[:, t + 1]`, as the log-probabilities of targets do.
+        """
+        mask = self["completion_mask"][:, 1:].bool()
+        if values.shape != mask.shape:
+            raise ValueError(
+                f"Expected a value for each of input_ids[:, 1:], so {tuple(mask.shape)}, "
+                f"not {tuple(values.shape)}."
+            )
+        # Half precision cannot hold a sum of thousands of log-probabilities.
+        values = values.to(torch.promote_types(values.dtype, torch.float32)).where(mask, 0)
+        if "side_ids" in self:
+            sums = values.new_zeros(2 * len(self["pair_weight"]))
+            sums = sums.index_add(0, self["side_ids"][:, 1:].flatten(), values.flatten())
+        else:
+            sums = values.sum(1)
+        chosen, rejected = sums.chunk(2)
+        return chosen, rejected
+
+
+class Preference(ChatTask):
+    """Pairs of a chosen and a rejected answer, which share the ids of their prompt.
+
+    Args:
+        pack: Whether rows of `seq_len` tokens hold several whole pairs. If not, each side is a row
+            of at most `seq_len` tokens, and `batch_size` counts pairs.
+        overflow: For a pair that does not fit: "truncate" its answers, "drop", or "error".
+
+    The other arguments are as for `SFT`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        seq_len: int,
+        *,
+        pad_token_id: int | None = None,
+        pack: bool = False,
+        overflow: str = "truncate",
+        renderer: Any = None,
+        chat_template: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        pad_to_multiple_of: int = 1,
+        allow_control_tokens: bool = False,
+    ) -> None:
+        check_choice("overflow", overflow, ("truncate", "drop", "error"))
+        super().__init__(
+            tokenizer,
+            seq_len,
+            pad_token_id,
+            renderer,
+            chat_template,
+            columns,
+            overflow,
+            pad_to_multiple_of,
+            allow_control_tokens,
+        )
+        if self.tokenizer is None:
+            raise ValueError("Preference needs a tokenizer.")
+        self.pack = pack
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"pack": self.pack}
+
+    @property
+    def layout(self) -> Hashable:
+        return "pairs", self.seq_len, self.pack
+
+    def _check(self, sample: Sample) -> None:
+        if not sample.chosen or not sample.rejected:
+            raise BadSample(
+                f"this is a {sample.format} row, not a pair. Name both answers, as in "
+                'columns={"chosen": "my_better", "rejected": "my_worse"}.',
+                "missing_field",
+            )
+        super()._check(sample)
+
+    def build(self, samples: list[Any], context: BlockContext) -> Rows:
+        owners, pairs = [], []
+        for index, whole in self._encode(samples, context):
+            try:
+                pair = self._fit(whole)
+            except BadSample as error:
+                context.reject(index, error)
+                continue
+            if isinstance(pair, str):
+                context.tally.left_out[pair] += 1
+                continue
+            if cut := whole.length - pair.length:
+                context.tally.changed.update(truncated=1, truncated_tokens=cut)
+            owners.append(index)
+            pairs.append(pair)
+        members = [[number] for number in range(len(pairs))]
+        if self.pack:
+            members = best_fit([pair.length for pair in pairs], self.seq_len)
+        rows = [[pairs[number] for number in row] for row in members]
+        counts = list(map(len, rows))
+        columns = {"pairs": objects(rows), "ids": objects([row[0].chosen.ids for row in rows])}
+        return Rows.of(
+            columns | context.origin_column([owners[number] for number in row] for row in members),
+            samples=counts,
+            tokens=[sum(pair.length for pair in row) for row in rows],
+            targets=counts,
+        )
+
+    def _encode(self, samples: list[Any], context: BlockContext) -> list[tuple[int, Pair]]:
+        """The pairs of a block at their full length, each with its sample's index."""
+        read = list(self._read(samples, context))
+        texts: list[str] = []
+        conversations: list[Conversation] = []
+        for _, sample in read:
+            sides = sample.chosen or [], sample.rejected or []
+            if sample.text is not None:
+                texts += [sample.text + side[0]["content"] for side in sides]
+            else:
+                prompt = sample.conversation()
+                conversations += [conversation_of(sample, prompt + side) for side in sides]
+        encoded = iter(self._encode_texts(texts, context.tally, add_eos=True))
+        rendered = iter(self._render(conversations, context.tally))
+        pairs = []
+        for index, sample in read:
+            try:
+                if sample.text is not None:
+                    pairs.append((index, _text_pair(next(encoded), next(encoded))))
+                else:
+                    pairs.append((index, _rendered_pair(sample, next(rendered), next(rendered))))
+            except BadSample as error:
+                context.reject(index, error)
+        return pairs
+
+    def _fit(self, pair: Pair) -> Pair | str:
+        """The pair within `seq_len`, or the reason to leave it out."""
+        chosen, rejected, prompt_len = pair
+        if np.array_equal(chosen.ids, rejected.ids):
+            return "equal_pair"
+        if (chosen.flags & IGNORE).all() or (rejected.flags & IGNORE).all():
+            return "no_target"
+        shorter, longer = sorted([len(chosen.ids), len(rejected.ids)])
+        # In a shared row, the longer side gives way first.
+        limit = max(self.seq_len // 2, self.seq_len - shorter) if self.pack else self.seq_len
+        if longer <= limit:
+            return pair
+        if self.overflow == "error":
+            raise self._too_long(pair.length if self.pack else longer)
+        if self.overflow == "drop":
+            return "too_long"
+        chosen, rejected = chosen.cut(limit), rejected.cut(limit)
+        if (chosen.flags & IGNORE).all() or (rejected.flags & IGNORE).all():
+            return "prompt_too_long"
+        if np.array_equal(chosen.ids, rejected.ids):
+            return "equal_after_truncation"
+        return Pair(chosen, rejected, prompt_len)
+
+    def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> list[Batch]:
+        spans = pairwise(accumulate(sizes, initial=0))
+        column = rows.columns["pairs"].tolist()
+        return [self._batch(column[start:stop], batch_size) for start, stop in spans]
+
+    def _batch(self, rows: list[list[Pair]], batch_size: int) -> Batch:
+        pairs = [pair for row in rows for pair in row]
+        count = len(pairs)
+        sides = [pair.chosen for pair in pairs] + [pair.rejected for pair in pairs]
+        ids, flags = [side.ids for side in sides], [side.flags for side in sides]
+        filler: list[list[int]] = [[]] * (batch_size - len(rows))
+        if self.pack:
+            spans = pairwise(accumulate(map(len, rows), initial=0))
+            members = [[s for n in range(*span) for s in (n, count + n)] for span in spans] + filler
+        else:
+            members = [[n] for n in range(count)] + filler
+            members += [[count + n] for n in range(count)] + filler
+        width = self.seq_len if self.pack else self._width(ids)
+        row_ids, row_flags, _ = lay_out(members, ids, flags, width, self.pad_token_id)
+        arrays: dict[str, NDArray[Any]] = expand(row_ids, row_flags, attention_mask=not self.pack)
+        arrays["completion_mask"] = (arrays.pop("labels") != IGNORE_INDEX).astype(np.int64)
+        if self.pack:
+            by_row = zip(members, arrays["segment_ids"], strict=True)
+            arrays["side_ids"] = np.stack(
+                [np.array([0, *row])[segments] for row, segments in by_row]
+            )
+        slots = max(count, 1) if self.pack else batch_size
+        arrays["pair_weight"] = (np.arange(slots) < count).astype(np.float32)
+        return PreferenceBatch({name: torch.from_numpy(array) for name, array in arrays.items()})
+
+    def items(self, rows: Rows) -> list[Any]:
+        """A dict for each pair. When packed, a list of them for each row."""
+        items = [list(map(_as_item, row)) for row in rows.columns["pairs"]]
+        return items if self.pack else [item for (item,) in items]
+
+    def collate(self, items: list[Any]) -> Batch:
+        rows = [list(map(_from_item, item if self.pack else [item])) for item in items]
+        batch = self._batch(rows, len(rows))
+        batch["num_items_in_batch"] = batch["pair_weight"].sum().clamp(min=1)
+        return batch
+
+
+def _side(ids: Ids, targets: Sequence[tuple[int, int]]) -> Side:
+    flags = np.full(len(ids), IGNORE, np.uint8)
+    for start, stop in targets:
+        flags[start:stop] = 0
+    flags[:1] = START | IGNORE
+    return Side(ids, flags)
+
+
+def _shared_length(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    different = np.flatnonzero(first[:length] != second[:length])
+    return int(different[0]) if len(different) else length
+
+
+def _text_pair(chosen: Ids, rejected: Ids) -> Pair:
+    start = max(1, min(_shared_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1))
+    return Pair(*(_side(ids, [(start, len(ids))]) for ids in (chosen, rejected)), start)
+
+
+def _rendered_pair(
+    sample: Sample, chosen: Rendered | BadSample, rejected: Rendered | BadSample
+) -> Pair:
+    if isinstance(chosen, BadSample):
+        raise chosen
+    if isinstance(rejected, BadSample):
+        raise rejected
+    first = len(sample.conversation())
+    answers = [[s for s in each.spans if s.message >= first] for each in (chosen, rejected)]
+    if not all(answers):
+        raise BadSample("a side of this pair has no assistant message. Mend or drop the row.")
+    start = min(spans[0].start for spans in answers)
+    prompt_len = min(start, _shared_length(chosen.ids, rejected.ids))
+    if start - prompt_len > _MERGED_TOKENS:
+        raise BadSample(
+            "the chat template renders this pair's prompt differently for its two answers, as some "
+            "do if only one has reasoning. Make the answers alike in that, or drop the row.",
+            "different_prompts",
+        )
+
+    def side(ids: Ids, spans: list[Any], messages: list[dict[str, Any]]) -> Side:
+        # Both sides are scored from the same position, and nothing follows the last stop token.
+        spans = [spans[0]._replace(start=prompt_len), *spans[1:]]
+        targets = [(s.start, s.stop) for s in spans if "weight" not in messages[s.message - first]]
+        return _side(ids[: spans[-1].stop], targets)
+
+    return Pair(
+        side(chosen.ids, answers[0], sample.chosen or []),
+        side(rejected.ids, answers[1], sample.rejected or []),
+        prompt_len,
+    )
+
+
+def _as_item(pair: Pair) -> dict[str, Any]:
+    arrays = {
+        "prompt_ids": pair.chosen.ids[: pair.prompt_len],
+        "chosen_ids": pair.chosen.ids,
+        "rejected_ids": pair.rejected.ids,
+        "chosen_mask": pair.chosen.flags == 0,
+        "rejected_mask": pair.rejected.flags == 0,
+    }
+    tensors = {name: torch.from_numpy(array.astype(np.int64)) for name, array in arrays.items()}
+    return {**tensors, "prompt_len": pair.prompt_len}
+
+
+def _from_item(item: dict[str, Any]) -> Pair:
+    def side(name: str) -> Side:
+        ids, flags = _side(item[f"{name}_ids"].numpy(), [])
+        flags[item[f"{name}_mask"].numpy() != 0] = 0
+        return Side(ids, flags)
+
+    return Pair(side("chosen"), side("rejected"), item["prompt_len"])

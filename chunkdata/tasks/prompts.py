@@ -1,0 +1,171 @@
+"""Prompts to generate from, for GRPO and evaluation."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from chunkdata.chat.messages import Message
+from chunkdata.chat.renderer import Conversation
+from chunkdata.chat.sample import Sample
+from chunkdata.errors import BadSample, check_choice
+from chunkdata.tasks.batch import Batch
+from chunkdata.tasks.chat import ChatTask, Ids, conversation_of
+from chunkdata.tasks.protocol import BlockContext
+from chunkdata.tasks.rows import Rows, objects
+
+
+class PromptBatch(Batch):
+    """Each attribute has an entry for each row: None for filler, and where the data has none."""
+
+    answers: list[Any]
+    reasoning: list[str | None]
+    labels: list[Any]
+    messages: list[list[Message] | None]
+
+    def for_model(self, model: torch.nn.Module) -> dict[str, Any]:
+        """Keyword arguments for the model's `forward`. Nothing is packed, so it may use a cache."""
+        inputs = super().for_model(model)
+        return {name: inputs[name] for name in ("input_ids", "attention_mask", "position_ids")}
+
+
+class Prompts(ChatTask):
+    """Conversations up to the opening of the assistant's turn, padded on the left.
+
+    A row's last assistant message is not part of its prompt, but the reference.
+
+    Args:
+        overflow: For a prompt of more than `seq_len` tokens: "drop" or "error".
+
+    The other arguments are as for `SFT`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        seq_len: int,
+        *,
+        pad_token_id: int | None = None,
+        overflow: str = "drop",
+        renderer: Any = None,
+        chat_template: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        pad_to_multiple_of: int = 1,
+        allow_control_tokens: bool = False,
+    ) -> None:
+        check_choice("overflow", overflow, ("drop", "error"))
+        super().__init__(
+            tokenizer,
+            seq_len,
+            pad_token_id,
+            renderer,
+            chat_template,
+            columns,
+            overflow,
+            pad_to_multiple_of,
+            allow_control_tokens,
+        )
+
+    @property
+    def layout(self) -> Hashable:
+        return "prompts", self.seq_len
+
+    def build(self, samples: list[Any], context: BlockContext) -> Rows:
+        references: dict[int, dict[str, Any]] = {}
+        prompts: dict[int, Ids | BadSample] = {}
+        texts: dict[int, str] = {}
+        conversations: dict[int, Conversation] = {}
+        for index, sample in self._read(samples, context):
+            references[index] = reference = _reference(sample)
+            if sample.input_ids is not None:
+                prompts[index] = _before_last_answer(sample.input_ids, sample)
+            elif sample.text is not None:
+                texts[index] = sample.text
+            elif reference["messages"]:
+                conversations[index] = conversation_of(sample, reference["messages"])
+        encoded = self._encode_texts(list(texts.values()), context.tally, add_eos=False)
+        prompts.update(zip(texts, encoded, strict=True))
+        results = self._render(list(conversations.values()), context.tally, generation_prompt=True)
+        for index, result in zip(conversations, results, strict=True):
+            prompts[index] = result if isinstance(result, BadSample) else result.ids
+
+        kept: dict[int, Ids] = {}
+        for index in references:
+            ids = prompts.get(index)
+            if isinstance(ids, BadSample):
+                context.reject(index, ids)
+            elif ids is None or not len(ids):
+                context.tally.left_out["empty_prompt"] += 1
+            elif len(ids) <= self.seq_len:
+                kept[index] = ids
+            elif self.overflow == "error":
+                context.reject(index, self._too_long(len(ids)))
+            else:
+                context.tally.left_out["prompt_too_long"] += 1
+        columns = {
+            "ids": objects(list(kept.values())),
+            "reference": objects([references[index] for index in kept]),
+        }
+        return Rows.of(
+            columns | context.origin_column([index] for index in kept),
+            tokens=list(map(len, kept.values())),
+            targets=1,
+        )
+
+    def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> list[Batch]:
+        items = self.items(rows)
+        spans = pairwise(accumulate(sizes, initial=0))
+        return [self._batch(items[start:stop], batch_size) for start, stop in spans]
+
+    def _batch(self, items: list[dict[str, Any]], batch_size: int) -> Batch:
+        width = self._width([item["input_ids"] for item in items])
+        ids = torch.full((batch_size, width), self.pad_token_id)
+        mask = torch.zeros_like(ids)
+        for row, item in enumerate(items):
+            start = width - len(item["input_ids"])
+            ids[row, start:], mask[row, start:] = item["input_ids"], 1
+        batch = PromptBatch(
+            input_ids=ids,
+            attention_mask=mask,
+            position_ids=(mask.cumsum(1) - 1).clamp(min=0),
+            segment_ids=mask.clone(),
+            prompt_weight=mask[:, -1].float(),
+        )
+        batch.answers, batch.reasoning, batch.labels, batch.messages = (
+            [item[name] for item in items] + [None] * (batch_size - len(items))
+            for name in ("answer", "reasoning", "labels", "messages")
+        )
+        return batch
+
+    def items(self, rows: Rows) -> list[Any]:
+        return [
+            {"input_ids": torch.from_numpy(ids.astype(np.int64)), **reference}
+            for ids, reference in zip(rows.columns["ids"], rows.columns["reference"], strict=True)
+        ]
+
+    def collate(self, items: list[Any]) -> Batch:
+        batch = self._batch(items, len(items))
+        batch["num_items_in_batch"] = batch["prompt_weight"].sum().clamp(min=1)
+        return batch
+
+
+def _reference(sample: Sample) -> dict[str, Any]:
+    """The messages of a sample's prompt, and what to grade an answer against."""
+    messages = sample.conversation() + (sample.chosen or [])[:1]
+    last = messages.pop() if messages and messages[-1]["role"] == "assistant" else {}
+    answer = last.get("content") or last.get("tool_calls")
+    return {
+        "messages": messages or None,
+        "answer": answer if sample.answer is None else sample.answer,
+        "reasoning": last.get("reasoning_content", sample.reasoning),
+        "labels": sample.labels,
+    }
+
+
+def _before_last_answer(ids: Ids, sample: Sample) -> Ids:
+    if sample.loss_mask is None:
+        return ids
+    starts = np.flatnonzero(np.diff(sample.loss_mask.astype(np.int8), prepend=0) > 0)
+    return ids[: starts[-1]] if len(starts) else ids

@@ -1,0 +1,143 @@
+"""The loader's promises for SFT, Preference and Prompts, and real files of every shape."""
+
+import json
+import math
+import random
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import chunkdata as cd
+from tests.support.conversations import (
+    chat,
+    decode,
+    load_all,
+    runs,
+    segments,
+    stock_template,
+    tokenizer,
+)
+from tests.support.data import write_jsonl
+from tests.support.resume import (
+    check_resize_chain,
+    check_restore_at_every_step,
+    count_units,
+    plain,
+    run_epoch,
+)
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+# For each task: its options, and the marks that one row of the data must deliver.
+TASKS = {
+    "sft": ("SFT", {}, "pbqc"),
+    "sft unpacked": ("SFT", {"pack": False}, "pbqc"),
+    "sft by turn": ("SFT", {"turns": "each"}, "pbpbqc"),
+    "preference": ("Preference", {}, "pbqcpbqr"),
+    "preference packed": ("Preference", {"pack": True}, "pbqcpbqr"),
+    "prompts": ("Prompts", {}, "pbq"),
+}
+
+
+def marks(batch):
+    found = [mark for ids in segments(batch) for mark in re.findall(r"\b[a-z]\d+", decode(ids))]
+    if hasattr(batch, "answers"):
+        asked = [mark[1:] for mark in found if mark[0] == "q"]
+        assert [answer[1:] for answer in batch.answers if answer] == asked
+    return found
+
+
+def source(name, rng, folder, rows):
+    def row(n):
+        prompt = chat(f"p{n}" + " and" * rng.randint(0, 30), f"b{n}", f"q{n}", system="S")
+        return {"prompt": prompt, "chosen": f"c{n}", "rejected": f"r{n}"}
+
+    cuts = [0, *sorted(rng.sample(range(1, rows), 2)), rows]
+    for part in range(3):
+        write_jsonl(folder / f"{part}.jsonl", map(row, range(cuts[part], cuts[part + 1])))
+    kind, options, letters = TASKS[name]
+    task = getattr(cd, kind)(tokenizer(), 250 if kind == "Preference" else 120, **options)
+    sizes = {"chunk_bytes": rng.choice([400, 10_000]), "cache_bytes": rng.choice([2000, 100_000])}
+
+    def make_loader(batch_size, **more):
+        return cd.load(folder, task, batch_size=batch_size, **sizes, **more)
+
+    return make_loader, [f"{letter}{n}" for n in range(rows) for letter in letters]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", TASKS)
+def test_every_row_arrives_once_in_the_fewest_steps_also_over_resizes(name, seed, tmp_path):
+    rng = random.Random(f"{name} {seed}")
+    make_loader, expected = source(name, rng, tmp_path, rng.randint(3, 50))
+    ranks, batch_size = rng.randint(1, 4), rng.randint(1, 3)
+    batches, _ = run_epoch(make_loader, ranks, batch_size)
+
+    assert count_units(batches, marks) == Counter(expected)
+    rows = sum(int(b["segment_ids"][:batch_size].any(1).sum()) for each in batches for b in each)
+    assert [len(each) for each in batches] == [math.ceil(rows / (ranks * batch_size))] * ranks
+    assert plain(run_epoch(make_loader, ranks, batch_size)[0]) == plain(batches)
+    check_resize_chain(make_loader, marks, expected, rng)
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_a_restore_at_any_step_continues_identically(name, tmp_path):
+    make_loader, _ = source(name, random.Random(name), tmp_path, 27)
+    check_restore_at_every_step(make_loader)
+
+
+def test_a_worker_process_does_not_change_the_batches(tmp_path):
+    make_loader, _ = source("preference packed", random.Random(0), tmp_path, 27)
+    found, _ = run_epoch(lambda batch_size: make_loader(batch_size, num_workers=1), 1, 2)
+    assert plain(found) == plain(run_epoch(make_loader, 1, 2)[0])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"turns": "last"}, {"columns": {"prompt": "q"}}, {"chat_template": stock_template("qwen3")}],
+)
+def test_a_state_is_refused_under_other_settings(change):
+    reader = cd.SequenceReader([chat("Q", "A")])
+    state = cd.load(reader, cd.SFT(tokenizer(), 64), batch_size=1).state_dict()
+    with pytest.raises(cd.ChunkDataError, match=r"turns|columns|renderer"):
+        other = cd.load(reader, cd.SFT(tokenizer(), 64, **change), batch_size=1)
+        other.load_state_dict(state)
+        next(iter(other))
+
+
+@pytest.mark.skipif(not DATA.is_dir(), reason="the public sample files are absent")
+@pytest.mark.filterwarnings("ignore::chunkdata.ChunkDataWarning")
+@pytest.mark.parametrize(
+    ("file", "kind", "template"),
+    [
+        ("alpaca_en_demo.json", "SFT", None),
+        ("gsm8k_test.jsonl", "SFT", None),
+        ("gsm8k_test.jsonl", "Prompts", None),
+        ("dpo_en_demo.json", "SFT", None),
+        ("dpo_en_demo.json", "Preference", None),
+        ("glaive_toolcall_en_demo.json", "SFT", "qwen2_5"),
+        ("reason_tool_use_demo_50.jsonl", "SFT", "qwen3"),
+    ],
+)
+def test_a_real_file_loads_whole_with_no_options(file, kind, template):
+    text = (DATA / file).read_text(encoding="utf-8")
+    rows = (
+        json.loads(text)
+        if file.endswith(".json")
+        else [json.loads(x) for x in text.split("\n") if x]
+    )
+    task = getattr(cd, kind)(
+        tokenizer(), 16384, chat_template=template and stock_template(template)
+    )
+    batches, stats = load_all(DATA / file, task, batch_size=4)
+
+    equal = sum(row["chosen"] == row["rejected"] for row in rows) if kind == "Preference" else 0
+    assert stats.left_out == ({"equal_pair": equal} if equal else {})
+    assert stats.samples == len(rows) - equal
+    assert "truncated" not in stats.changed
+    if template:
+        trained = [t for b in batches for row in b["labels"] for t in runs(row, row != -100)]
+        calls = len(re.findall(r'"(?:from|type)": ?"(?:function|tool)_call"', text))
+        assert sum(turn.count("<tool_call>\n{") for turn in trained) == calls > 0
+        assert not any("<tool_response>" in turn for turn in trained)
