@@ -11,6 +11,7 @@ The template never tells us what the model generates, so we ask it:
 """
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from chunkdata.chat.encoding import Encoder, Layout, LayoutRenderer
@@ -19,12 +20,12 @@ from chunkdata.chat.probing import turn_markers
 from chunkdata.chat.renderer import Conversation
 from chunkdata.chat.template import Template
 from chunkdata.digests import digest
-from chunkdata.errors import ChunkDataError
+from chunkdata.errors import BadSample, ChunkDataError, warn
 from chunkdata.tally import Tally
 
 
 class JinjaRenderer(LayoutRenderer):
-    """`chat_template` is a template, a file that holds one, or the name of one of the tokenizer's."""
+    """`chat_template` is a template, its file, or the name of one of the tokenizer's own."""
 
     def __init__(self, tokenizer: Any, chat_template: str | os.PathLike[str] | None = None) -> None:
         super().__init__(tokenizer)
@@ -36,11 +37,13 @@ class JinjaRenderer(LayoutRenderer):
         else:
             choices = f" (or one of the names {sorted(named)})" if named else ""
             raise ChunkDataError(
-                "This tokenizer has no default chat template, so it is unknown how its model expects "
-                f'a conversation. Pass chat_template= with a Jinja template{choices}, renderer="plain" '
-                'to join prompt and response as they are, or renderer="kimi-k3" for Kimi-K3.'
+                "This tokenizer has no default chat template, so it is unknown how its model reads "
+                f"a conversation. Pass chat_template= with a Jinja template{choices}, "
+                'renderer="plain" to join prompt and response as they are, or renderer="kimi-k3" '
+                "for Kimi-K3."
             )
         self._compile()
+        self._check_stop_token()
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -61,7 +64,23 @@ class JinjaRenderer(LayoutRenderer):
         self, conversation: Conversation, generation_prompt: bool, tally: Tally
     ) -> tuple[Layout, list[Any]]:
         name = "tool_use" if conversation.tools and "tool_use" in self._planners else "default"
-        return self._planners[name].lay_out(conversation, generation_prompt, tally)
+        try:
+            return self._planners[name].lay_out(conversation, generation_prompt, tally)
+        except TypeError as error:
+            raise BadSample(
+                f"Tools, tool calls and generation_config must hold JSON values ({error}). Convert "
+                "them in a transform, or pass on_error='skip'."
+            ) from error
+
+    def _check_stop_token(self) -> None:
+        with suppress(BadSample):  # each row will be refused, with its position
+            stop = self._planners["default"].grammar("{}").stops(has_calls=False).followed
+            if stop not in self._encoder.controls:
+                warn(
+                    f"The chat template ends turns with {stop!r}, which is no token of this "
+                    "tokenizer. It is trained as ordinary text, and a message that holds it can "
+                    "forge a turn. Add the template's markers to the tokenizer as special tokens."
+                )
 
     def settings(self) -> dict[str, Any]:
         template = digest([self._sources, self.tokenizer.named_tokens])

@@ -11,7 +11,7 @@ _AT_START, _AFTER_TEXT = Edges(False, False, False), Edges(False, False, True)
 
 
 class Cutter:
-    def __init__(self, text: str, encoder: Encoder, closers: Collection[str | None]) -> None:
+    def __init__(self, text: str, encoder: Encoder, closers: Collection[str]) -> None:
         self._text, self._encoder, self._closers = text, encoder, closers
         self._controls = {match.start(): match for match in encoder.control.finditer(text)}
         self._cuts = {0, len(text), *self._controls}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -11,14 +12,13 @@ from chunkdata.chat import probing, skeleton
 from chunkdata.chat.encoding import Encoder, Layout
 from chunkdata.chat.layout import Cutter
 from chunkdata.chat.renderer import Conversation, Span
-from chunkdata.chat.skeleton import Dialect, Shape, Slot, bracket, collapse
+from chunkdata.chat.skeleton import SPOKEN, Dialect, Shape, Slot, bracket, collapse
 from chunkdata.chat.template import Template, refusal
 from chunkdata.chat.turns import TAG, THINKING_MODES, Opening, Places, Prompter, Stops, locate
 from chunkdata.errors import BadSample
 from chunkdata.tally import Tally
 
 _CACHED_SHAPES = 2048
-_SPOKEN = ("content", "reasoning")
 _TOOL_KEYS, _FUNCTION_KEYS = ("type", "function"), ("name", "description", "parameters")
 
 
@@ -33,7 +33,8 @@ class Plan:
     stops: list[Stops]
     openings: list[Opening] = field(default_factory=list)
     exact: bool = True
-    lost_reasoning: int = 0
+    words: list[int] = field(default_factory=list)  # the content and reasoning that is rendered
+    unrendered: Counter[str] = field(default_factory=Counter)
     # None if the template does more with the values than to copy them or write them as JSON.
     layout: Layout | None = None
     # The layout's fields are the row's values, and then the results of these.
@@ -63,13 +64,13 @@ class Planner:
         plan = self._plan(shape, config, generation_prompt)
         if isinstance(plan, BadSample):
             raise BadSample(str(plan), plan.reason)
-        layout, lost_reasoning = plan.layout, plan.lost_reasoning
+        layout = plan.layout
         if layout and all(self._is_usual(values[number], kind) for number, kind in plan.to_check):
             values += [convert(values[number]) for number, convert in plan.conversions]
         else:
-            layout, values, lost_reasoning = self._lay_out_directly(plan, values)
-        if lost_reasoning:
-            tally.changed["reasoning_not_rendered"] += lost_reasoning
+            layout, values = self._lay_out_directly(plan, values)
+        if plan.unrendered:
+            tally.changed.update(plan.unrendered)
         return layout, values
 
     def _is_usual(self, value: Any, kind: str) -> bool:
@@ -108,11 +109,12 @@ class Planner:
         ]
         plan = Plan(shape, places.slots, dialect, options, prompt, grammar, stops)
         plan.openings, plan.exact = self._find_openings(plan, values, places)
-        plan.lost_reasoning = _lost_reasoning(places)
+        plan.unrendered = _unrendered(shape, places)
+        plan.words = [number for number in places.ends if plan.slots[number].kind in SPOKEN]
         plan.to_check = [
             (number, slot.kind)
             for number, slot in enumerate(plan.slots)
-            if slot.kind not in (*_SPOKEN, "id")
+            if slot.kind not in (*SPOKEN, "id")
         ]
         if self._copies:
             self._add_layout(plan, values, output)
@@ -165,10 +167,10 @@ class Planner:
         plan.layout = self._cut(plan, places, *located, fields, plan.exact)
         plan.conversions = conversions
 
-    def _lay_out_directly(self, plan: Plan, real: list[Any]) -> tuple[Layout, list[str], int]:
+    def _lay_out_directly(self, plan: Plan, real: list[Any]) -> tuple[Layout, list[str]]:
         """One render of the real values, with the turns found as in the plan."""
         values = [
-            bracket(number, value) if slot.kind in _SPOKEN else value
+            bracket(number, value) if slot.kind in SPOKEN else value
             for number, (value, slot) in enumerate(
                 zip(self._splitter.protect(real), plan.slots, strict=True)
             )
@@ -177,7 +179,7 @@ class Planner:
         output = self._template.render(messages, tools, plan.config, plan.generation_prompt)
         text, held = collapse(output)
         places = Places(text, plan.slots)
-        if lost := probing.find_loss(plan.shape, places, ("content",)):
+        if lost := probing.find_loss(plan.shape, places, plan.words):
             raise refusal(f"would lose {lost}")
         for tool in tools or ():
             name = tool.get("function", tool).get("name") if isinstance(tool, dict) else None
@@ -195,7 +197,7 @@ class Planner:
             located = locate(places, openings, plan.stops, len(messages))
             assert located
         layout = self._cut(plan, places, *located, list(range(len(held))), exact)
-        return layout, [text.replace(skeleton.BREAK, "") for text in held], _lost_reasoning(places)
+        return layout, [text.replace(skeleton.BREAK, "") for text in held]
 
     def _cut(
         self,
@@ -213,10 +215,14 @@ class Planner:
         return cutter.layout(fields, exact)
 
 
-def _lost_reasoning(places: Places) -> int:
-    """In how many messages."""
-    lost = (slot for number, slot in enumerate(places.slots) if number not in places.ends)
-    return len({slot.message for slot in lost if slot.kind == "reasoning"})
+def _unrendered(shape: Shape, places: Places) -> Counter[str]:
+    """The messages that lose their reasoning or their speaker's name, by reason."""
+    lost = {slot for number, slot in enumerate(places.slots) if number not in places.ends}
+    return Counter(
+        f"{kind}_not_rendered"
+        for kind, message, _ in lost
+        if kind == "reasoning" or (kind == "name" and shape.messages[message][0] != "tool")
+    )
 
 
 def _check_calls(places: Places, spans: list[Span]) -> None:

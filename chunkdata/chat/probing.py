@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 from chunkdata.chat.skeleton import (
     PROBE,
     SLOT,
+    SPOKEN,
     THINK_CLOSE,
     THINK_OPEN,
+    TOOL_DETAILS,
     Dialect,
     Extras,
     Shape,
@@ -20,7 +22,7 @@ from chunkdata.chat.skeleton import (
     stand_in,
 )
 from chunkdata.chat.template import Template, refusal
-from chunkdata.chat.turns import TAG, Places, Stops, find_stops
+from chunkdata.chat.turns import TAG, Endings, Places, Stops
 from chunkdata.errors import BadSample
 
 _DIALECTS = [Dialect(*choices) for choices in product((False, True), repeat=3)]
@@ -30,7 +32,7 @@ _SYSTEM, _USER, _ANSWER, _RESULT = (
 )
 _CALL = ("assistant", ("",), Extras(None, False, None, (0,)))
 # A template has printed a Python object where it expected a string.
-_MISPRINTS = ("'type': 'text'", '"type": "text"', "[1.5, True]}")
+_MISPRINTS = ("'limits': [", "'type': 'text'", '"type": "text"')
 
 
 class Sketch(NamedTuple):
@@ -47,38 +49,46 @@ def sketch(
     slots = slots_of(shape)
     values = [stand_in(number, slot) for number, slot in enumerate(slots)]
     has_calls = any(slot.kind == "arguments" for slot in slots)
-    losses, failures = [], []
+    required = [n for n, slot in enumerate(slots) if slot.kind not in ("reasoning", "name", "id")]
+    faults: list[
+        tuple[int, BadSample]
+    ] = []  # the one with the lowest rank explains the matter best
     for dialect in _DIALECTS:
         if (dialect.arguments_as_text or dialect.null_content) and not has_calls:
             continue
         try:
             output = template.render(*join(shape, values, dialect), config, generation_prompt)
-            places = Places(collapse(output)[0], slots)
         except BadSample as error:
-            failures.append(error)
+            on_purpose = "(TemplateError:" in str(error) and not faults
+            faults.append((0 if on_purpose else 2 * len(slots), error))
             continue
-        misprints = _MISPRINTS if dialect.typed_parts else _MISPRINTS[2:]
-        if lost := find_loss(shape, places, ("content", "function", "arguments", "tool")):
-            losses.append(refusal(f"would lose {lost}"))
-        elif any(misprint in output for misprint in misprints):
-            failures.append(refusal("prints a message as a Python object"))
+        places = Places(collapse(output)[0], slots)
+        lost = find_loss(shape, places, required)
+        if not lost and any(output.count(detail) < shape.tools for detail in TOOL_DETAILS):
+            lost = "the tools' descriptions or parameters"
+        if lost:
+            faults.append((len(slots) - len(places.ends), refusal(f"would lose {lost}")))
+        elif any(text in output for text in _MISPRINTS[: 1 + 2 * dialect.typed_parts]):
+            faults.append((2 * len(slots), refusal("prints a message as a Python object")))
         else:
             return Sketch(dialect, values, output, places)
-    raise (failures + losses if failures and not has_calls else losses + failures)[0]
+    raise min(faults, key=lambda fault: fault[0])[1]
 
 
-def find_loss(shape: Shape, places: Places, kinds: tuple[str, ...]) -> str | None:
-    for number, (kind, message, _) in enumerate(places.slots):
-        if kind in kinds and number not in places.ends:
+def find_loss(shape: Shape, places: Places, required: list[int]) -> str | None:
+    """Names the first of the required values that is missing."""
+    for number in required:
+        if number not in places.ends:
+            kind, message, _ = places.slots[number]
             if kind == "tool":
                 return "the tool definitions"
-            what = "the content" if kind == "content" else "a tool call"
+            what = f"the {kind}" if kind in SPOKEN else "a tool call"
             return f"{what} of message {message + 1} ({shape.messages[message][0]})"
     return None
 
 
 def turn_markers(template: Template) -> set[str]:
-    """The tags that frame plain turns. Reasoning tags belong to the data, and are not among them."""
+    """The tags that frame plain turns, without reasoning tags, which belong to the data."""
     markers = set()
     for messages in ((_USER, _ANSWER, _USER), (_SYSTEM, _USER, _ANSWER)):
         with suppress(BadSample):
@@ -102,23 +112,21 @@ class Grammar:
     """How a template opens and closes turns under one `generation_config`."""
 
     def __init__(self, template: Template, config: dict[str, Any], marker: re.Pattern[str]) -> None:
-        self._template, self._config, self._marker = template, config, marker
+        self._template, self._config = template, config
         asked, prompted = self._after(0, _USER), self._after(0, _USER, generation_prompt=True)
         self.header = prompted.removeprefix(asked)
         last, followed = self._after(1, _USER, _ANSWER), self._after(1, _USER, _ANSWER, _USER)
-        first = marker.search(last)
-        self._shared = bool(first and followed.startswith(last[: first.end()]))
-        self._answer_stops = find_stops(last, followed, marker, self._shared)
+        self._endings = Endings(last, followed, marker)
         self._call_stops: Stops | None = None
-        self.closers = {*marker.findall(asked)[:1], *self._answer_stops[: 1 + self._shared]}
-        self.closers.discard(None)
+        stops = self._endings.of_answer
+        self.closers = {*marker.findall(asked)[:1], *([stops.followed] if stops.last else [])}
 
     def stops(self, has_calls: bool) -> Stops:
         if not has_calls:
-            return self._answer_stops
+            return self._endings.of_answer
         if self._call_stops is None:
             last, followed = self._after(2, _USER, _CALL), self._after(2, _USER, _CALL, _RESULT)
-            self._call_stops = find_stops(last, followed, self._marker, self._shared)
+            self._call_stops = self._endings.find(last, followed)
         return self._call_stops
 
     def _after(self, slot: int, *messages: Any, generation_prompt: bool = False) -> str:

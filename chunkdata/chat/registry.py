@@ -24,7 +24,7 @@ _BUILT_IN = frozenset(_FACTORIES)
 
 
 def register_renderer(name: str, factory: Callable[[Any], ConversationRenderer]) -> None:
-    """Make `renderer=name` mean `factory(tokenizer)`, with the tokenizer as the task was given it."""
+    """Make `renderer=name` mean `factory(tokenizer)`, with the task's own `tokenizer`."""
     if name in _BUILT_IN:
         raise ValueError(f"{name!r} is a built-in renderer. Choose another name.")
     if not callable(factory):

@@ -18,6 +18,7 @@ from chunkdata.chat.renderer import Conversation
 from chunkdata.chat.template import Template
 from chunkdata.errors import BadSample
 
+SPOKEN = ("content", "reasoning")
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 # Plain ASCII without letters, so that no escape and no change of case touches them.
 _STEM = "~73904"
@@ -33,7 +34,8 @@ ESCAPES: dict[str, Callable[[Any], str]] = {
         lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
     )
 }
-JSON_STYLES = [
+TOOL_DETAILS = ("Looks it up", "lookup_key")
+JSON_STYLES: list[Callable[[Any], str]] = [
     json.JSONEncoder(ensure_ascii=False).encode,
     partial(json.dumps, ensure_ascii=False, indent=2),
     partial(json.dumps, ensure_ascii=False, indent=4),
@@ -244,9 +246,10 @@ def stand_in(number: int, slot: Slot) -> Any:
     if slot.kind == "arguments":
         return {"query": text, "limits": [1.5, True]}
     if slot.kind == "tool":
-        properties = {"query": {"type": "string", "description": "é", "minLength": 1}}
-        parameters = {"type": "object", "properties": properties, "required": ["query"]}
-        function = {"name": text, "description": "Looks up.", "parameters": parameters}
+        description, key = TOOL_DETAILS
+        properties = {key: {"type": "string", "description": "é", "minLength": 1}}
+        parameters = {"type": "object", "properties": properties, "required": [key]}
+        function = {"name": text, "description": description, "parameters": parameters}
         return {"type": "function", "function": function}
     return text
 

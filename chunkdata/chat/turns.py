@@ -1,13 +1,12 @@
 """Where assistant turns start and stop in a template's output, found by asking the template."""
 
-import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from chunkdata.chat.renderer import Span
-from chunkdata.chat.skeleton import SLOT, Shape, Slot
+from chunkdata.chat.skeleton import SLOT, SPOKEN, Shape, Slot
 from chunkdata.chat.template import refusal
 from chunkdata.errors import BadSample
 
@@ -21,7 +20,6 @@ THINKING_MODES: list[dict[str, Any]] = [
     {"thinking_mode": "chat"},
     {"thinking_mode": "thinking"},
 ]
-_SPOKEN = ("content", "reasoning")
 
 
 class Stops(NamedTuple):
@@ -50,28 +48,39 @@ class Places:
         self.extents: dict[int, tuple[int, int]] = {}
         for number, start, end in self.found:
             kind, message, _ = slots[number]
-            if kind in _SPOKEN:
+            if kind in SPOKEN:
                 self.extents[message] = (self.extents.get(message, (start,))[0], end)
 
 
-def find_stops(as_last: str, as_followed: str, marker: re.Pattern[str], shared: bool) -> Stops:
-    """From the text after an answer, when it ends the conversation and when it does not.
+class Endings:
+    """Finds stops in the text after a turn, as the last one and as followed by another.
 
-    If the template closes both with a `shared` marker, that is the last one that they share;
-    otherwise it is the first marker in which they differ.
+    An answer shows the template's habit. Most close both texts alike, and the last marker that
+    they share stops the turn. Some close them with different markers. Some close nothing, and
+    the model stops by opening the next role's turn.
     """
-    last, followed = (list(marker.finditer(text)) for text in (as_last, as_followed))
-    common = len(os.path.commonprefix([as_last, as_followed]))
-    alike = [match for match in followed if match.end() <= common]
-    if len(alike) > 1 and as_last[alike[-1].end() :][:1].isalpha():
-        alike.pop()  # it opens the header of the next turn
-    if shared and alike:
-        return Stops(alike[-1][0], alike[-1][0])
-    if shared or len(followed) == len(alike):
-        raise refusal(
-            "ends an assistant turn with no stop token, so a model could not learn to end"
-        )
-    return Stops(last[len(alike)][0] if len(last) > len(alike) else None, followed[len(alike)][0])
+
+    def __init__(self, as_last: str, as_followed: str, marker: re.Pattern[str]) -> None:
+        self._marker = marker
+        first = marker.search(as_last)
+        self._closes = bool(first)
+        self._closes_alike = bool(first and as_followed.startswith(as_last[: first.end()]))
+        self.of_answer = self.find(as_last, as_followed)
+
+    def find(self, as_last: str, as_followed: str) -> Stops:
+        last, followed = (list(self._marker.finditer(text)) for text in (as_last, as_followed))
+        alike = [match for match in followed if as_last.startswith(as_followed[: match.end()])]
+        if len(alike) > 1 and as_last[alike[-1].end() :][:1].isalpha():
+            alike.pop()  # it opens a header, which some templates always add
+        count = len(alike)
+        if not self._closes and len(followed) > count:
+            return Stops(None, followed[count][0])
+        if not self._closes_alike and min(len(last), len(followed)) > count:
+            return Stops(last[count][0], followed[count][0])
+        if last:
+            # With nothing in common, only the last turn has a stop, and earlier ones are refused.
+            return Stops(*[(alike or last)[-1][0]] * 2)
+        raise refusal("ends an assistant turn with no stop token, so a model cannot learn to stop")
 
 
 @dataclass
@@ -85,24 +94,30 @@ class Prompter:
     exact: bool = True
 
     def openings(self, shape: Shape, places: Places) -> list[Opening]:
-        roles = [role for role, _, _ in shape.messages]
-        return [self._opening(i, places) for i, role in enumerate(roles) if role == "assistant"]
+        openings = []
+        for index, (role, form, extras) in enumerate(shape.messages):
+            if role == "assistant":
+                forms = (form, (extras and extras.reasoning) or ("",))
+                starts_blank = any(each[0][:1].isspace() for each in forms)
+                openings.append(self._opening(index, places, starts_blank))
+        return openings
 
-    def _opening(self, index: int, places: Places) -> Opening:
+    def _opening(self, index: int, places: Places, starts_blank: bool) -> Opening:
         text, fits = places.text, []
         for prompt in self._prompts(index):
             anchor, start, tail = self._tail(prompt, places)
             if text.startswith(tail, start):
-                fits.append((prompt, Opening(index, anchor, tail)))
-                # "<think>\n" does not fit "<think>\n\n</think>" in whole tokens.
-                if not (tail[-1:].isspace() and text[start + len(tail) :][:1].isspace()):
-                    del fits[:-1]
+                if not _inside_whitespace(text, start + len(tail)):
+                    fits = [(prompt, Opening(index, anchor, tail))]
                     break
+                if starts_blank:
+                    fits.append((prompt, Opening(index, anchor, tail)))
         if not fits:
             self.exact = False
             return self._partial_opening(index, places)
-        self.exact &= text.startswith(fits[0][0])
-        return fits[0][1]
+        prompt, opening = fits[0]
+        self.exact &= text.startswith(prompt)
+        return opening
 
     def _prompts(self, index: int) -> Iterator[str]:
         for mode in [{}, *self.modes]:
@@ -116,7 +131,7 @@ class Prompter:
         """The last slot that prompt and text share, its end in the text, and what follows it."""
         for match in reversed(list(SLOT.finditer(prompt))):
             number = int(match[1])
-            if number in places.ends and places.slots[number].kind in _SPOKEN:
+            if number in places.ends and places.slots[number].kind in SPOKEN:
                 return number, places.ends[number], prompt[match.end() :]
         return None, 0, prompt
 
@@ -137,7 +152,8 @@ class Prompter:
         for match in self.marker.finditer(tail):
             edges |= {match.start(), len(tail[: match.start()].rstrip())}
         for end in sorted(edges, reverse=True):
-            if tail[before:end].strip() and text.startswith(tail[:end], start):
+            fits = tail[before:end].strip() and text.startswith(tail[:end], start)
+            if fits and not (_inside_whitespace(text, start + end) and end == len(tail)):
                 return Opening(index, anchor, tail[:end])
         raise refusal(
             f"does not start message {index + 1} as its own generation prompt does, so it is "
@@ -153,6 +169,11 @@ class Prompter:
                     self.exact = self.render(span.message + 1, False, {}).startswith(turn)
                 except BadSample:
                     self.exact = False
+
+
+def _inside_whitespace(text: str, at: int) -> bool:
+    """The prompt "<think>\\n" does not fit "<think>\\n\\n</think>" in whole tokens."""
+    return text[at - 1 : at].isspace() and text[at : at + 1].isspace()
 
 
 def locate(
