@@ -11,7 +11,7 @@ from chunkdata.errors import ChunkDataError, require
 from chunkdata.storage.files import changed
 from chunkdata.storage.forks import fork_safe
 from chunkdata.storage.settings import client_settings
-from chunkdata.storage.stores import Entry, Store, per_process
+from chunkdata.storage.stores import Entry, Refused, Store, brief, per_process
 
 _REMEDIES = {
     r"(?i)expired": "Renew the credentials, or give a credential_provider that renews them.",
@@ -22,6 +22,7 @@ _REMEDIES = {
     r"(?i)redirect|region": 'Give the bucket\'s region, as in storage_options={"region": ...}.',
     r"\b404 |not found": "Check that it exists.",
     r"(?i)range": "The server must answer range requests. If it cannot, download the file.",
+    "InvalidCertificate": "To trust it, give root_certificate in storage_options' client_options.",
     "": "Check the network and the endpoint. retry_config in storage_options sets the retries.",
 }
 
@@ -121,10 +122,12 @@ class Bucket(Store):
             # The names in a URL say nothing about the fault.
             words = re.sub(r"\S*" + re.escape(key) + r"\S*", "", cause) if key else cause
             remedy = next(text for sign, text in _REMEDIES.items() if re.search(sign, words))
-            raise ChunkDataError(f"{self.url(key)} cannot be {action}: {cause}. {remedy}") from None
+            kind = Refused if isinstance(error, errors.PermissionDeniedError) else ChunkDataError
+            raise kind(f"{self.url(key)} cannot be {action}: {cause}. {remedy}") from None
 
 
 def _cause(error: Exception) -> str:
-    """Without the dump that follows it, and without query strings, which may hold signatures."""
-    summary = str(error).partition("Debug source:")[0]
-    return " ".join(re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", summary).split())[:600].rstrip(".")
+    """obstore follows a summary with a long dump, which alone says why a connection failed."""
+    summary, _, dump = str(error).partition("Debug source:")
+    reasons = re.findall(r'message: "(.*?)"|(InvalidCertificate|dns error|TimedOut)', dump)
+    return brief(": ".join([summary.strip(), *dict.fromkeys(map("".join, reasons))]))

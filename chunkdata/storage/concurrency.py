@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from torch.utils.data import get_worker_info
+
 from chunkdata.errors import check_int
 from chunkdata.storage.files import File
 
@@ -28,8 +30,6 @@ def reads_in_flight(
     sizes = [min(file.size, request_bytes) for file in files if not file.is_local]
     if not sizes:
         return 1
-    from torch.utils.data import get_worker_info  # the rest of this folder runs without torch
-
     worker = get_worker_info()
     return budget(max(1, statistics.median_low(sizes)), worker.num_workers if worker else 1)
 
@@ -45,4 +45,4 @@ def budget(request_bytes: int, workers: int) -> int:
 def overlapped(function: Callable[[T], Result], items: Iterable[T]) -> list[Result]:
     """`map` for a function that waits for the network."""
     with ThreadPoolExecutor(_LEAST, "chunkdata-request") as pool:
-        return list(pool.map(function, items))
+        return list(pool.map(function, items))  # A failure cancels the calls not yet started.

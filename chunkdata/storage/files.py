@@ -105,9 +105,3 @@ def changed(path: str) -> ChunkDataError:
         f"{path} has changed since it was listed. "
         "Leave the data as it is while a job reads it, or build the reader again."
     )
-
-
-def list_files(*arguments: Any, **options: Any) -> list[File]:
-    from chunkdata.storage import listing
-
-    return listing.list_files(*arguments, **options)

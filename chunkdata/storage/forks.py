@@ -21,6 +21,24 @@ from chunkdata.storage.stores import per_process
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# It ignores Ctrl-C, which its caller handles. It runs the package's __init__ only if something
+# asks for a name from it, since that imports torch: seconds, and hundreds of MB for each worker.
+_HELPER_PROGRAM = """
+import importlib.util, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+sys.path[:] = sys.argv[1:]
+spec = importlib.util.find_spec("chunkdata")
+package = sys.modules["chunkdata"] = importlib.util.module_from_spec(spec)
+
+def load_in_full(name):
+    del package.__getattr__
+    spec.loader.exec_module(package)
+    return getattr(package, name)
+
+package.__getattr__ = load_in_full
+importlib.import_module("chunkdata.storage.forks").serve()
+"""
+
 _inherited_obstore = False
 
 
@@ -51,13 +69,8 @@ class _Helper:
     def __init__(self) -> None:
         self._control, theirs = socket.socketpair()
         self._idle: list[Connection] = []
-        # Ctrl-C reaches the whole process group; the helper ends when its caller does.
-        program = (
-            "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "
-            f"sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
-        )
         with theirs:
-            command = [sys.executable, "-c", program, *map(str, sys.path)]
+            command = [sys.executable, "-c", _HELPER_PROGRAM, *map(str, sys.path)]
             self._process = subprocess.Popen(command, stdin=theirs.fileno())
 
     def call(self, job: Callable[[], Any]) -> Any:

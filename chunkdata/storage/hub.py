@@ -10,7 +10,7 @@ import huggingface_hub
 from huggingface_hub import errors, utils
 
 from chunkdata.errors import ChunkDataError
-from chunkdata.storage.stores import Entry, Store, per_process
+from chunkdata.storage.stores import Entry, Store, brief, per_process
 
 _URL = re.compile(
     r"(?P<root>hf://(?:(?P<kind>dataset|space|model)s/|(?!(?:dataset|space|model|bucket)s/))"
@@ -89,10 +89,9 @@ class Repository(Store):
         try:
             yield huggingface_hub.HfApi(**self._options)
         except Exception as error:  # their classes differ with the hub's HTTP library
-            cause = " ".join(re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", str(error)).split())
             raise ChunkDataError(
-                f"{self.url(key)} cannot be read: {cause[:600].rstrip('.')}. Check the name and "
-                "the network. A private or gated repository needs HF_TOKEN."
+                f"{self.url(key)} cannot be read: {brief(str(error))}. Check the name and the "
+                "network. A private or gated repository needs HF_TOKEN."
             ) from None
 
 

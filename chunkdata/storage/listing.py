@@ -9,6 +9,7 @@ from typing import Any
 
 from chunkdata.errors import ChunkDataError, check_int
 from chunkdata.storage.cache import DEFAULT_CACHE_BYTES, DiskCache
+from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import File, Path, Paths
 from chunkdata.storage.globs import LocalTree, Tree, expand, has_wildcard
 from chunkdata.storage.remote import Downloads, RemoteFile, RemoteTree
@@ -49,8 +50,7 @@ def _open_trees(
     for root, key in map(split_url, filter(is_url, patterns)):
         keys[root].append(key)
     trees = {root: RemoteTree(open_store(root, storage_options), downloads) for root in keys}
-    for root, tree in trees.items():
-        tree.look_up(key for key in keys[root] if "*" not in key)
+    overlapped(lambda root: trees[root].look_up(k for k in keys[root] if "*" not in k), trees)
     return trees
 
 
@@ -59,12 +59,10 @@ def _remote(url: str, trees: Mapping[str, RemoteTree]) -> list[File]:
     tree = trees[root]
     if "*" not in key and (file := tree.file(key)):
         return [file]
-    if not tree.store.can_list:
-        raise ChunkDataError(
-            f"No file is at {tree.store.url(key)}. Check the URL. A web server cannot be listed, "
-            "so give the URL of each file rather than a folder or glob."
-        )
-    return _matches(tree, "", key.split("/") if key else [], url)
+    try:
+        return _matches(tree, "", key.split("/") if key else [], url)
+    except ChunkDataError as error:
+        raise tree.refusals.get(key, error) from None
 
 
 def _local(path: str) -> list[File]:

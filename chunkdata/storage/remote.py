@@ -10,11 +10,11 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from chunkdata.errors import ChunkDataError
+from chunkdata.errors import ChunkDataError, warn
 from chunkdata.storage.cache import DiskCache
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import File
-from chunkdata.storage.stores import Entry, Store, per_process
+from chunkdata.storage.stores import Entry, Refused, Store, per_process
 from chunkdata.storage.streams import RangeStream
 
 # From this many files named in one folder on, listing it is cheaper than asking for each.
@@ -40,6 +40,7 @@ class RemoteTree:
 
     def __init__(self, store: Store, downloads: Downloads) -> None:
         self.store, self.downloads = store, downloads
+        self.refusals: dict[str, Refused] = {}  # of keys given to `look_up`
         self._entries: dict[str, Entry | None] = {}
         self._names: dict[str, set[str]] = {}  # only of folders that are known in full
 
@@ -54,7 +55,13 @@ class RemoteTree:
             if count >= _WORTH_LISTING and self.store.can_list:
                 with suppress(ChunkDataError):  # Reading may be allowed where listing is not.
                     self.names(folder)
-        overlapped(self.file, [key for key in keys if not self._knows(key)])
+        overlapped(self._try, [key for key in keys if not self._knows(key)])
+
+    def _try(self, key: str) -> None:
+        try:
+            self.file(key)
+        except Refused as error:  # The key may still be a folder that can be listed.
+            self._entries[key], self.refusals[key] = None, error
 
     def file(self, path: str, named: bool = True) -> File | None:
         if not self._knows(path):
@@ -135,4 +142,11 @@ class RemoteFile(File):
     def sibling(self, name: str) -> File | None:
         if not self.key:  # A signed URL opens one file only.
             return None
-        return self.tree.file(posixpath.join(posixpath.dirname(self.key), name))
+        try:
+            return self.tree.file(posixpath.join(posixpath.dirname(self.key), name))
+        except Refused:
+            warn(
+                f"The server does not say whether {name} is beside {self.path} (status 403), so it "
+                "is taken to be absent. If it exists, check its permissions."
+            )
+            return None

@@ -1,6 +1,7 @@
 """What every remote back end offers, and the objects that each process must make for itself."""
 
 import os
+import re
 import threading
 import uuid
 from abc import ABC, abstractmethod
@@ -8,9 +9,15 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar, cast
 
+from chunkdata.errors import ChunkDataError
+
 T = TypeVar("T")
 
 _MOST_PER_PROCESS = 256
+
+
+class Refused(ChunkDataError):
+    """Status 403. S3 also says this of a missing key, to those who may not list its folder."""
 
 
 class Entry(NamedTuple):
@@ -47,6 +54,11 @@ class Store(ABC):
     @abstractmethod
     def read(self, entry: Entry, start: int, stop: int) -> bytes:
         """A range, not empty, of exactly that version."""
+
+
+def brief(message: str) -> str:
+    """A client's message on one line, and without query strings, which may hold signatures."""
+    return " ".join(re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", message).split())[:600].rstrip(".")
 
 
 class _ProcessObjects:

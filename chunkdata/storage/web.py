@@ -46,7 +46,10 @@ class Site(Bucket):
         return None
 
     def scan(self, folder: str, recursive: bool) -> tuple[list[Entry], list[str]]:
-        raise ChunkDataError(f"{self.url(folder)} cannot be listed. Give the URL of each file.")
+        raise ChunkDataError(
+            f"No file is at {self.url(folder)}. Check the URL. A web server cannot be listed, so "
+            "give the URL of each file rather than a folder or glob."
+        )
 
     def _entry(self, key: str, meta: Mapping[str, Any]) -> Entry:
         modified = int(meta["last_modified"].timestamp())  # 0 where the server does not say

@@ -19,6 +19,7 @@ import pytest
 
 from tests.support.servers import Reply, Server, only_loopback
 
+MINIO = os.environ.get("CHUNKDATA_TEST_MINIO")
 KEYS = {"access_key_id": "dummy-key", "secret_access_key": "dummy-secret"}
 RETRIES = 3
 QUICK_RETRIES = {
@@ -36,8 +37,7 @@ QUICK_RETRIES = {
 def s3_server(tmp_path_factory):
     """Its port."""
     pytest.importorskip("obstore")
-    program = os.environ.get("CHUNKDATA_TEST_MINIO")
-    with _minio(program, tmp_path_factory.mktemp("minio")) if program else _moto() as port:
+    with _minio(MINIO, tmp_path_factory.mktemp("minio")) if MINIO else _moto() as port:
         yield port
 
 
@@ -76,6 +76,17 @@ class Bucket:
     def put(self, key, data):
         self.client.put_object(Bucket=self.name, Key=key, Body=data)
         return f"{self.url}/{key}"
+
+    def put_many(self, keys, data):
+        if MINIO:
+            return [self.put(key, data) for key in keys]
+        # Straight into moto's memory: a thousand requests would take it many seconds.
+        from moto.core import DEFAULT_ACCOUNT_ID
+        from moto.s3.models import s3_backends
+
+        for key in keys:
+            s3_backends[DEFAULT_ACCOUNT_ID]["aws"].put_object(self.name, key, data)
+        return [f"{self.url}/{key}" for key in keys]
 
     def get(self, key):
         return self.client.get_object(Bucket=self.name, Key=key)["Body"].read()
