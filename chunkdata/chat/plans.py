@@ -18,7 +18,8 @@ from chunkdata.chat.turns import TAG, THINKING_MODES, Opening, Places, Prompter,
 from chunkdata.errors import BadSample
 from chunkdata.tally import Tally
 
-_CACHED_SHAPES = 2048
+_CACHED_SHAPES, _CACHED_LONG_SHAPES = 2048, 128
+_LONG = 32  # values
 _TOOL_KEYS, _FUNCTION_KEYS = ("type", "function"), ("name", "description", "parameters")
 
 
@@ -50,6 +51,7 @@ class Planner:
         self._splitter = skeleton.Splitter(template, encoder.control)
         self._copies = probing.copies_long_content(template)
         self._plan = lru_cache(_CACHED_SHAPES)(self._plan_or_refusal)
+        self._long_plan = lru_cache(_CACHED_LONG_SHAPES)(self._plan_or_refusal)
         self.grammar = lru_cache(64)(self._grammar)
 
     def lay_out(
@@ -61,7 +63,8 @@ class Planner:
         if given := conversation.generation_config:
             used = {name: given[name] for name in sorted(self._template.variables & set(given))}
             config = json.dumps(self._splitter.protect(used))
-        plan = self._plan(shape, config, generation_prompt)
+        cache = self._long_plan if len(values) > _LONG else self._plan
+        plan = cache(shape, config, generation_prompt)
         if isinstance(plan, BadSample):
             raise BadSample(str(plan), plan.reason)
         layout = plan.layout
@@ -76,7 +79,7 @@ class Planner:
     def _is_usual(self, value: Any, kind: str) -> bool:
         """Whether the template must treat this value as it treated the stand-in."""
         if kind == "arguments":
-            return isinstance(value, dict) and bool(value)
+            return bool(value)
         if kind == "tool":
             if not isinstance(value, dict) or tuple(value) != _TOOL_KEYS:
                 return False
@@ -137,7 +140,7 @@ class Planner:
         assert located
         text, spans = located
         _check_calls(places, spans)
-        prompter.check_turns(text, spans, plan.stops, len(messages) - (not plan.generation_prompt))
+        prompter.check_turns(plan.shape, text, spans, plan.stops)
         return openings, prompter.exact
 
     def _add_layout(self, plan: Plan, values: list[Any], output: str) -> None:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from chunkdata.chat.skeleton import (
     PROBE,
-    SLOT,
     SPOKEN,
     THINK_CLOSE,
     THINK_OPEN,
@@ -133,4 +132,4 @@ class Grammar:
         """The text from the end of a slot to the next one."""
         shape = Shape(messages, 0)
         places = sketch(self._template, shape, self._config, generation_prompt).places
-        return SLOT.split(places.text[places.ends[slot] :])[0]
+        return places.text_after(places.ends[slot])

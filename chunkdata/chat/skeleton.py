@@ -99,7 +99,7 @@ class Splitter:
         messages = []
         ids: dict[str, int] = {}
         for message in conversation.messages:
-            role, content = message["role"], message["content"]
+            role, content = message["role"], message.get("content") or ""
             if not isinstance(content, str):
                 raise BadSample(
                     "A message holds media, and the Jinja renderer takes only text. Remove the "
@@ -107,7 +107,8 @@ class Splitter:
                     "media",
                 )
             form = self._form(content, values, role == "assistant")
-            extras = self._extras(message, values, ids) if len(message) > 2 else None
+            is_bare = len(message) == 2 and "content" in message
+            extras = None if is_bare else self._extras(message, values, ids)
             messages.append((role, form, extras))
         values += conversation.tools or ()
         return Shape(tuple(messages), len(conversation.tools or ())), values
@@ -149,7 +150,13 @@ class Splitter:
         answers_id = number(message.get("tool_call_id"))
         call_ids = []
         for call in message.get("tool_calls", ()):
-            values += call["function"]["name"], call["function"]["arguments"]
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            if not isinstance(arguments, dict):
+                raise BadSample(
+                    f"The arguments of the call to {name!r} are no JSON object, so a chat template "
+                    "would garble them. Mend the row, or pass on_error='skip'."
+                )
+            values += name, arguments
             call_ids.append(number(call.get("id")))
         return Extras(form, "name" in message, answers_id, tuple(call_ids))
 

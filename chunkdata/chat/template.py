@@ -3,19 +3,21 @@
 import json
 from collections.abc import Callable, Iterator
 from datetime import datetime
-from typing import Any
+from typing import Any, ClassVar
 
 import jinja2
 import jinja2.ext
 import jinja2.parser
+import jinja2.utils
 from jinja2 import nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from chunkdata.errors import BadSample, ChunkDataError
 
 # Today's date in a prompt would change the ids between a run and its resume.
 CLOCK = datetime(2026, 1, 1)
 REMEDY = "Choose another chat_template=, mend the row, or pass on_error='skip'."
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 _SEARCHES = frozenset(
     {"split", "rsplit", "partition", "rpartition", "startswith", "endswith", "replace"}
     | {"find", "rfind", "index", "count", "removeprefix", "removesuffix"}
@@ -37,11 +39,43 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """The stock rules, sooner: reading attributes is most of a template's work."""
+
+    _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # `message.role` is most of a template's work; Jinja would first raise AttributeError.
-        if type(obj) is dict and not hasattr(dict, attribute):
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        key = (type(obj), attr)
+        if key not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """Takes no names such as `__html__`, which Python code outside the sandbox would call."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            raise SecurityError(f"a namespace cannot hold {name!r}")
+        jinja2.utils.Namespace.__setitem__(self, name, value)
+
+
+class _Dict:
+    """`dict` itself would offer the methods that change one."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
 
 
 def _raise_exception(message: str) -> None:
@@ -68,7 +102,12 @@ class Template:
             extensions=[_GenerationTag, jinja2.ext.loopcontrols],
         )
         sandbox.filters["tojson"] = _tojson
-        sandbox.globals["raise_exception"] = _raise_exception
+        del sandbox.filters["random"], sandbox.globals["lipsum"]  # a resume must see the same text
+        sandbox.globals |= {
+            "raise_exception": _raise_exception,
+            "namespace": _Namespace,
+            "dict": _Dict(),
+        }
         sandbox.globals["strftime_now"] = lambda pattern: CLOCK.strftime(pattern)
         try:
             tree = sandbox.parse(source)

@@ -1,6 +1,7 @@
 """Where assistant turns start and stop in a template's output, found by asking the template."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +21,9 @@ THINKING_MODES: list[dict[str, Any]] = [
     {"thinking_mode": "chat"},
     {"thinking_mode": "thinking"},
 ]
+# Each question renders the conversation again. After so many turns, one that looks just like an
+# earlier one gets the same answer, or long conversations would take quadratic time.
+_ALWAYS_ASKED = 3
 
 
 class Stops(NamedTuple):
@@ -46,10 +50,22 @@ class Places:
         self.ends = {number: end for number, _, end in self.found}
         # For each message, from the first to the last of its own words.
         self.extents: dict[int, tuple[int, int]] = {}
+        self._spoken: list[tuple[int, int]] = []
         for number, start, end in self.found:
             kind, message, _ = slots[number]
             if kind in SPOKEN:
                 self.extents[message] = (self.extents.get(message, (start,))[0], end)
+                self._spoken.append((start, message))
+
+    def text_after(self, at: int) -> str:
+        """Up to the next slot."""
+        match = SLOT.search(self.text, at)
+        return self.text[at : match.start() if match else None]
+
+    def speakers(self, start: int, stop: int) -> set[int]:
+        """The messages that have words in this part of the text."""
+        first, last = (bisect_left(self._spoken, (at,)) for at in (start, stop))
+        return {message for _, message in self._spoken[first:last]}
 
 
 class Endings:
@@ -94,12 +110,23 @@ class Prompter:
     exact: bool = True
 
     def openings(self, shape: Shape, places: Places) -> list[Opening]:
-        openings = []
-        for index, (role, form, extras) in enumerate(shape.messages):
-            if role == "assistant":
-                forms = (form, (extras and extras.reasoning) or ("",))
-                starts_blank = any(each[0][:1].isspace() for each in forms)
-                openings.append(self._opening(index, places, starts_blank))
+        turns = [i for i, (role, _, _) in enumerate(shape.messages) if role == "assistant"]
+        anchors = {end: number for number, end in places.ends.items()}
+        openings: list[Opening] = []
+        tails: dict[tuple[Any, ...], str] = {}
+        for index in turns:
+            _, form, extras = shape.messages[index]
+            forms = (form, (extras and extras.reasoning) or ("",))
+            starts_blank = any(each[0][:1].isspace() for each in forms)
+            end = places.extents.get(index - 1, (0, 0))[1]
+            setting = (shape.messages[index - 1][0], starts_blank, places.text_after(end))
+            if end in anchors and setting in tails and index in turns[_ALWAYS_ASKED:-1]:
+                openings.append(Opening(index, anchors[end], tails[setting]))
+                continue
+            opening = self._opening(index, places, starts_blank)
+            if end and opening.anchor == anchors.get(end) and not SLOT.search(opening.tail):
+                tails[setting] = opening.tail
+            openings.append(opening)
         return openings
 
     def _opening(self, index: int, places: Places, starts_blank: bool) -> Opening:
@@ -160,15 +187,19 @@ class Prompter:
             "unknown what the model would generate"
         )
 
-    def check_turns(self, text: str, spans: list[Span], stops: list[Stops], count: int) -> None:
+    def check_turns(self, shape: Shape, text: str, spans: list[Span], stops: list[Stops]) -> None:
         """Notes whether each turn still stands as it did when it was the last."""
-        for span, stop in zip(spans, stops, strict=True):
-            if self.exact and span.message < count:
+        kinds = set()
+        for number, (span, stop) in enumerate(zip(spans, stops, strict=True)):
+            _, form, extras = shape.messages[span.message]
+            kind = (form, extras and extras.reasoning, stop)
+            if self.exact and (number < _ALWAYS_ASKED or kind not in kinds):
                 turn = text[: span.stop].removesuffix("" if stop.last else stop.followed)
                 try:
                     self.exact = self.render(span.message + 1, False, {}).startswith(turn)
                 except BadSample:
                     self.exact = False
+            kinds.add(kind)
 
 
 def _inside_whitespace(text: str, at: int) -> bool:
@@ -197,9 +228,7 @@ def locate(
         if not ends:
             raise refusal(f"puts no stop token after message {index + 1}")
         end = min(ends)[1]
-        others = any(
-            a < end and b > start for owner, (a, b) in places.extents.items() if owner != index
-        )
+        others = places.speakers(start, end) - {index}
         if others or first < start or (spans and start < spans[-1].stop):
             raise refusal(f"does not keep message {index + 1} together as one turn of its own")
         spans.append(Span(index, start, end))

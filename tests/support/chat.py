@@ -34,7 +34,8 @@ def universal_tokenizer():
         vocab_size=3000, initial_alphabet=alphabet, show_progress=False
     )
     inner.train_from_iterator([*texts, "a\n\n\nb \n\n" * 500], trainer)
-    inner.add_special_tokens(sorted({tag for text in texts for tag in _MARKER.findall(text)}))
+    markers = {tag for text in texts for tag in _MARKER.findall(text)}
+    inner.add_special_tokens(sorted(markers - {"<required>", "</required>"}))  # written from a key
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=inner, bos_token="<|bos|>", eos_token="<|eos|>"
     )
