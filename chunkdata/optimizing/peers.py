@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -45,10 +45,11 @@ def connect(distributed: bool) -> Iterator[Transport]:
 
 def _start_group(rank: int, ranks: int) -> None:
     timeout = timedelta(seconds=_JOIN_SECONDS)
-    store, _, _ = next(dist.rendezvous("env://", rank, ranks, timeout=timeout))
+    untyped: Any = dist
+    store, _, _ = next(untyped.rendezvous("env://", rank, ranks, timeout=timeout))
     # torchrun's store outlives a group, whose stale keys would mislead the next one.
     prefix = f"chunkdata/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_groups)}"
-    store = dist.PrefixStore(prefix, store)
+    store = untyped.PrefixStore(prefix, store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
 
 
