@@ -31,7 +31,7 @@ class ArrowFileFormat(Format):
             batches = (
                 _selected(reader.get_batch(each), extent, needs) for each in range(first, end)
             )
-            for piece in table_pieces(file, batches, 0, self.limits, needs.piece_bytes):
+            for piece in table_pieces(file, batches, 0, self.limits, needs):
                 # The footer does not say how many rows come before a batch.
                 piece.unit = f"from record batch {first} on, row" if first else "row"
                 yield piece
@@ -49,7 +49,7 @@ class ArrowStreamFormat(Format):
         if not part:
             with self.saved.open(file) as stream, arrow_errors(file):
                 batches = _stream_batches(file, stream, needs)
-                yield from table_pieces(file, batches, 0, self.limits, needs.piece_bytes)
+                yield from table_pieces(file, batches, 0, self.limits, needs)
 
 
 def _stream_batches(file: File, stream: Stream, needs: Needs) -> Iterator[tuple[Any, float, int]]:

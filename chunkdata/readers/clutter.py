@@ -8,8 +8,9 @@ from chunkdata.storage.files import File
 
 _NEVER_DATA = re.compile(
     r"""
-    (readme|licen[cs]e|copying|notice|changelog|citation|datacard|dataset_card)
-        ([-_.](?!\d)\w+)?(?<!jsonl)(?<!json)(?<!csv)(?<!parquet)(?<!arrow)(\.(md|txt|rst|cff))?
+    (readme([-_.][a-z_-]+)?|licen[cs]e(-[\w.-]+)?|copying|notice|changelog|citation)
+        \.(md|txt|rst|cff)
+    | readme | licen[cs]e(-\w+)? | copying | notice | changelog
     | (md5|sha\d*|check)sums?(\.txt)? | thumbs\.db | desktop\.ini | ~\$.* | \..*
     | _(success|metadata|common_metadata|committed.*|started.*) | .*_\$folder\$
     | (dataset_infos?|dataset_dict|state|meta|metadata|dataset-metadata|datapackage|croissant

@@ -69,7 +69,7 @@ class CsvFormat(Format):
             lines = _Lines(file, Scanner.of_stream(file, stream, NEWLINE, self.limits), self.limits)
             rows = self._rows(file, lines)
             names = self.column_names or _header(file, next(rows, None))
-            decoder = RowDecoder(_as_needed(names, needs))
+            decoder = RowDecoder(tuple(needs.respell(names)))
             tally = Tally()
             if self.title:
                 tally.changed["title_above_header"] += 1
@@ -145,20 +145,15 @@ def _header(file: File, row: tuple[Any, int, int] | None) -> tuple[str, ...]:
         raise ChunkDataError(f"{file.path}, line {line}: {cells}")
     names = tuple(cell.strip() for cell in cells[: _width(cells)])
     names = tuple(name or f"column_{number}" for number, name in enumerate(names))
-    if len(set(names)) < len(names) or max(map(len, names)) > _LONGEST_NAME:
+    # pandas calls unnamed columns 0, 1, 2, ...
+    numbered = names[0].isdigit() and names != tuple(map(str, range(len(names))))
+    if numbered or len(set(names)) < len(names) or max(map(len, names)) > _LONGEST_NAME:
         raise ChunkDataError(
             f"{file.path}, line {line}: {[name[:30] for name in names]} is no header, since its "
-            "names repeat or are very long. Name the columns with column_names=, and pass "
-            "skip_rows=1 if that line is not data."
+            "names repeat, are very long or begin with a number. Name the columns with "
+            "column_names=, and pass skip_rows=1 if that line is not data."
         )
     return names
-
-
-def _as_needed(names: tuple[str, ...], needs: Needs) -> tuple[str, ...]:
-    """A column `Text` serves a task that reads `text`."""
-    lacking = {name.lower(): name for name in needs.columns or () if name not in names}
-    renamed = tuple(lacking.get(name.lower(), name) for name in names)
-    return renamed if len(set(renamed)) == len(names) else names
 
 
 def _width(cells: list[str]) -> int:

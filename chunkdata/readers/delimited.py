@@ -128,6 +128,7 @@ class Scanner:
         self._buffer = b""
         self._at_end = False
         self._blank_bytes = 0
+        self._separator_at = -1  # where the last one passed begins
         self.offset = offset
 
     @classmethod
@@ -148,20 +149,27 @@ class Scanner:
             if self._at_end or self.offset >= stop - 1:
                 return False
             self._load(min(stop, self.offset + (1 << 20)))
-        return self.offset + newline < stop - 1 and self._cut(0)[0] < stop - 1
+        if self.offset + newline >= stop - 1:
+            return False
+        self._cut(0)
+        return self._separator_at < stop - 1
 
     def take_until(self, target: int) -> bytes:
-        if target <= self.offset:
+        if target - 1 <= self._separator_at:
             return b""
+        if target <= self.offset:
+            # Within the last separator, whose final newline may begin the next one too.
+            self._buffer, self.offset = b"\n" + self._buffer, self.offset - 1
+            return self._cut(0)[1:]
         self._load(target)
-        data = self._cut(target - 1 - self.offset)[1]
+        data = self._cut(target - 1 - self.offset)
         # Endless blank lines count as one long record.
         self._blank_bytes = self._blank_bytes + len(data) if data.isspace() else 0
         self._limits.check_record(self._blank_bytes, f"{self._file.path}, near byte {self.offset}")
         return data
 
-    def _cut(self, index: int) -> tuple[int, bytes]:
-        """The offset of the next separator from `index` on, and all bytes up to its end."""
+    def _cut(self, index: int) -> bytes:
+        """All bytes up to the end of the next separator from `index` on."""
         match = self._separator.search(self._buffer, index)
         while not match and not self._at_end:
             overrun = len(self._buffer) - index
@@ -174,10 +182,10 @@ class Scanner:
             self._load(self.offset + len(self._buffer) + min(max(overrun, 4096), _LARGEST_READ))
             match = self._separator.search(self._buffer, resume)
         start, end = match.span() if match else (len(self._buffer),) * 2
-        found = self.offset + start
+        self._separator_at = self.offset + start
         data, self._buffer = self._buffer[:end], self._buffer[end:]
         self.offset += end
-        return found, data
+        return data
 
     def _load(self, target: int) -> None:
         end = self.offset + len(self._buffer)

@@ -16,7 +16,7 @@ from chunkdata.readers.memo import Memo
 from chunkdata.readers.options import FORMATS, Options
 from chunkdata.readers.parquet import ParquetFormat
 from chunkdata.readers.pieces import Needs, Piece
-from chunkdata.readers.raw import RawFormat
+from chunkdata.readers.raw import MediaDecoder, RawFormat
 from chunkdata.readers.streams import Saved
 from chunkdata.readers.tables import arrow
 from chunkdata.readers.text import TextFormat
@@ -107,7 +107,7 @@ class _Fetched:
 def detect(file: File, options: Options) -> Format:
     kind = options.format or sniffing.format_by_name(file.name)
     if kind == "raw":
-        return RawFormat(options.limits)
+        return RawFormat(options.limits, None if options.format else MediaDecoder())
     head = file.read(0, _HEAD_BYTES)
     sniffing.refuse_pointer(file, head)
     if options.format != "text":
@@ -124,7 +124,7 @@ def detect(file: File, options: Options) -> Format:
     sniffing.refuse_unsupported(file, start)
     if kind is None and options.dtype is not None:
         kind = "tokens"
-    if kind in _TEXTS:
+    if kind in _TEXTS or (not options.format and sniffing.looks_like_json(start)):
         saved = replace(saved, encoding=sniffing.encoding_of(start, options.encoding))
         return _text_format(file, head, saved, kind, options)
     if kind == "webdataset":

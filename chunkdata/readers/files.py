@@ -11,6 +11,7 @@ from chunkdata.digests import digest
 from chunkdata.errors import ChunkDataError, check_bytes
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import File
 
 # 64 of the largest chunks fill the default cache. A small corpus gets smaller ones, so that it
@@ -85,12 +86,13 @@ class FileReader(PieceReader):
     @cached_property
     def _fingerprint(self) -> str:
         listing = "\n".join(f"{file.name} {file.size} {form!r}" for file, form in self.files)
-        sampled = self.files[:: -(-len(self.files) // _FINGERPRINTED_FILES)]
-        ends = [
-            file.read(start, start + _FINGERPRINTED_BYTES)
+        sampled = self.files[:: count_ranges(len(self.files), _FINGERPRINTED_FILES)]
+        places = [
+            (file, start)
             for file, _ in sampled
             for start in sorted({0, max(0, file.size - _FINGERPRINTED_BYTES)})
         ]
+        ends = overlapped(lambda at: at[0].read(at[1], at[1] + _FINGERPRINTED_BYTES), places)
         return (
             f"{len(self.files)} files, {self.size} bytes, chunks of {self.chunk_bytes}, "
             f"hash {digest([listing, ends])}"

@@ -21,6 +21,7 @@ from chunkdata.seeding import Ints
 from chunkdata.storage.files import File
 
 _MARKS = bytes(byte in b'"{}[],\n' for byte in range(256))
+_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int64)
 _BETWEEN_RECORDS = b" \t\r\n,"
 _SCAN_BYTES = 256 << 10
 
@@ -130,7 +131,7 @@ class _Cutter:
                 raise damaged(
                     self._file, f"a bracket after line {self._record_line} closes nothing"
                 )
-            cuts = (positions[(depths == 0) & np.isin(kinds, list(b"]}"))] + 1).tolist()
+            cuts = (positions[(depths == 0) & (_STEPS[kinds] < 0)] + 1).tolist()
             return cuts
         ends = (depths == 0) & (kinds == ord(","))
         if (depths < 0).any():
@@ -159,7 +160,7 @@ class _Cutter:
         self._scanned_lines += int(newlines.sum())
         self._in_string = bool(inside[-1]) if len(inside) else self._in_string
         positions, kinds = positions[~inside], kinds[~inside]
-        steps = np.isin(kinds, list(b"[{")).astype(np.int64) - np.isin(kinds, list(b"]}"))
+        steps = _STEPS[kinds]
         depths = self._depth + np.cumsum(steps)
         self._depth += int(steps.sum())
         return _Marks(positions, kinds, depths)

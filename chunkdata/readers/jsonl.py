@@ -88,11 +88,3 @@ class JsonlFormat(DelimitedFormat):
     @property
     def decoder(self) -> Decoder:
         return JsonDecoder(self.limits.nesting)
-
-
-def __getattr__(name: str) -> Any:
-    if name != "JsonlReader":
-        raise AttributeError(name)
-    from chunkdata.readers.opening import JsonlReader
-
-    return JsonlReader

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
+from inspect import getfullargspec
 from typing import Any
 
 from chunkdata.readers.clutter import without_clutter
@@ -13,6 +14,9 @@ from chunkdata.readers.tokens import without_indexes
 from chunkdata.storage.concurrency import reads_in_flight
 from chunkdata.storage.files import Paths
 from chunkdata.storage.listing import list_files
+
+_FORMAT_OPTIONS = [each.name for each in fields(Options)]
+_ACCESS_OPTIONS = getfullargspec(list_files).kwonlyargs
 
 
 class _PathReader(FileReader):
@@ -27,9 +31,12 @@ class _PathReader(FileReader):
         storage_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        ours = {
-            each.name: options.pop(each.name) for each in fields(Options) if each.name in options
-        }
+        ours = {name: options.pop(name) for name in _FORMAT_OPTIONS if name in options}
+        if unknown := sorted(options.keys() - set(_ACCESS_OPTIONS)):
+            raise TypeError(
+                f"Unknown options {unknown}. A reader takes chunk_bytes, on_error, "
+                f"storage_options, {', '.join(_FORMAT_OPTIONS + _ACCESS_OPTIONS)}."
+            )
         reading = Options(**{"format": self._format, **ours})
         files, known = resolve_optimized(list_files(paths, storage_options, **options))
         # The paths that a folder or glob brought along, and that are not read.

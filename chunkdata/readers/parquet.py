@@ -1,7 +1,7 @@
 """Parquet. A chunk is a run of row groups, of which only the needed columns are read."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +17,16 @@ from chunkdata.storage.files import File
 # Columns up to this size in all are fetched at once; larger ones stream through a buffer each.
 _FETCH_BYTES = 2 << 20
 _BUFFER_BYTES = 1 << 20
-_PAGE_BYTES = 1 << 20
+# An open column has that buffer, a page before and after decompression, and a dictionary.
+_COLUMN_BYTES = 5 << 20
+_SHORT = 8  # pieces
 _MOST_BATCH_ROWS = 1024
 
 
 class _Footer(NamedTuple):
     metadata: Any
     first_rows: Ints  # of each row group, and the total
+    decoded_bytes: int
 
 
 class _Group(NamedTuple):
@@ -38,6 +41,10 @@ class _Group(NamedTuple):
     def stored_bytes(self) -> int:
         return sum(stop - start for start, stop in self.ranges)
 
+    @property
+    def reader_bytes(self) -> int:
+        return _FETCH_BYTES + sum(min(2 * size, _COLUMN_BYTES) for size in self.decoded_bytes)
+
 
 # Enough for the files of the chunks that are open together.
 _footers: Memo[_Footer] = Memo(64)
@@ -48,52 +55,53 @@ class ParquetFormat(Format):
     limits: Limits
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
-        groups = len(_footer(file).first_rows) - 1
-        return max(1, min(groups, count_ranges(file.size, chunk_bytes)))
+        footer = _footer(file)
+        size = max(file.size, footer.decoded_bytes)
+        return max(1, min(len(footer.first_rows) - 1, count_ranges(size, chunk_bytes)))
 
     def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
         footer = _footer(file)
         first, end = part_range(len(footer.first_rows) - 1, part, parts)
         with arrow_errors(file):
-            batches = self._batches(file, footer, range(first, end), needs)
-            row = int(footer.first_rows[first])
-            yield from table_pieces(file, batches, row, self.limits, needs.piece_bytes)
+            source = RangeFile(file)
+            parquet = arrow("pyarrow.parquet").ParquetFile(
+                source,
+                metadata=footer.metadata,
+                buffer_size=_BUFFER_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            names = needed_columns(parquet.schema_arrow.names, needs)
+            groups = [_group(footer.metadata, number, names) for number in range(first, end)]
+            groups = [group for group in groups if group.rows]
+            # An open reader takes more memory than the rows of a short chunk, so that is one piece.
+            if sum(sum(group.decoded_bytes) for group in groups) <= _SHORT * needs.piece_bytes:
+                needs = replace(needs, piece_bytes=2 * _SHORT * needs.piece_bytes)
 
-    def _batches(
-        self, file: File, footer: _Footer, numbers: range, needs: Needs
-    ) -> Iterator[tuple[Any, float, int]]:
-        source = RangeFile(file)
-        parquet = arrow("pyarrow.parquet").ParquetFile(
-            source,
-            metadata=footer.metadata,
-            buffer_size=_BUFFER_BYTES,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
-        names = needed_columns(parquet.schema_arrow.names, needs)
-        groups = (_group(footer.metadata, number, names) for number in numbers)
-        for run in _runs(group for group in groups if group.rows):
-            stored = sum(group.stored_bytes for group in run)
-            ranges = [each for group in run for each in group.ranges]
-            source.load(ranges if stored <= _FETCH_BYTES else (), gap=stored // (16 * len(ranges)))
-            for group in run:
-                row_bytes = sum(group.decoded_bytes) / group.rows
-                self.limits.check_record(row_bytes, f"{file.path}, row group {group.number}")
-                rows = min(max(1, int(needs.piece_bytes / (row_bytes + 1))), _MOST_BATCH_ROWS)
-                buffers = sum(
-                    min(size, _BUFFER_BYTES + _PAGE_BYTES) for size in group.decoded_bytes
-                )
-                held = buffers + (stored if stored <= _FETCH_BYTES else 0) + needs.piece_bytes
-                for batch in parquet.iter_batches(rows, [group.number], names, use_threads=False):
-                    yield batch, file.size * batch.num_rows / int(footer.first_rows[-1]), held
+            def batches() -> Iterator[tuple[Any, float, int]]:
+                row_extent = file.size / max(1, int(footer.first_rows[-1]))
+                for group in _fetched(groups, source):
+                    row_bytes = sum(group.decoded_bytes) / group.rows
+                    self.limits.check_record(row_bytes, f"{file.path}, row group {group.number}")
+                    rows = min(int(needs.piece_bytes / (row_bytes + 1)) + 1, _MOST_BATCH_ROWS)
+                    held = group.reader_bytes + 2 * needs.piece_bytes
+                    for batch in parquet.iter_batches(
+                        rows, [group.number], names, use_threads=False
+                    ):
+                        yield batch, row_extent * batch.num_rows, held
+
+            yield from table_pieces(
+                file, batches(), int(footer.first_rows[first]), self.limits, needs
+            )
 
 
 def _footer(file: File) -> _Footer:
     def read() -> _Footer:
         with arrow_errors(file):
             metadata = arrow("pyarrow.parquet").read_metadata(RangeFile(file))
-        rows = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
-        return _Footer(metadata, np.cumsum([0, *rows]))
+        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+        first_rows = np.cumsum([0, *(group.num_rows for group in groups)])
+        return _Footer(metadata, first_rows, sum(group.total_byte_size for group in groups))
 
     return _footers.get(file, read)
 
@@ -110,7 +118,16 @@ def _group(metadata: Any, number: int, names: list[str]) -> _Group:
     return _Group(number, group.num_rows if ranges else 0, ranges, decoded)
 
 
-def _runs(groups: Iterator[_Group]) -> Iterator[list[_Group]]:
+def _fetched(groups: list[_Group], source: RangeFile) -> Iterator[_Group]:
+    """Each group, once its columns are in `source` or found too large for that."""
+    for run in _runs(groups):
+        stored = sum(group.stored_bytes for group in run)
+        ranges = [each for group in run for each in group.ranges]
+        source.load(ranges if stored <= _FETCH_BYTES else (), gap=stored // (16 * len(ranges)))
+        yield from run
+
+
+def _runs(groups: list[_Group]) -> Iterator[list[_Group]]:
     """Neighbours that fit in one fetch together, and larger groups alone."""
     run: list[_Group] = []
     stored = 0

@@ -2,6 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -85,6 +86,12 @@ class Needs:
     piece_bytes: int = 1 << 20
     columns: frozenset[str] | None = None  # None for all; a file may lack some of them
     eos_token_id: int | None = None  # where documents end in a bare token stream
+
+    def respell(self, names: Sequence[str]) -> list[str]:
+        """A table's column names, with `Text` as `text` for a consumer that reads only `text`."""
+        lacking = {name.lower(): name for name in sorted(self.columns or ()) if name not in names}
+        renamed = [lacking.get(name.lower(), name) for name in names]
+        return renamed if len(set(renamed)) == len(names) else list(names)
 
 
 def reject(error: BadSample, origin: Origin, on_error: str, tally: Tally) -> None:

@@ -2,19 +2,38 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from chunkdata.errors import BadSample
 from chunkdata.readers.files import Format
 from chunkdata.readers.options import Limits
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Needs, Piece
-from chunkdata.readers.sniffing import refuse_pointer
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.sniffing import is_web_page, refuse_pointer
 from chunkdata.storage.files import File
+from chunkdata.tally import Tally
+
+
+@dataclass(frozen=True)
+class MediaDecoder(Decoder):
+    """Crawled images often include a few error pages, which `on_error="skip"` can pass over."""
+
+    def decode_clean(self, records: list[Any]) -> list[Any]:
+        if any(is_web_page(record["bytes"]) for record in records):
+            raise ValueError("A file is a web page.")
+        return records
+
+    def decode(self, record: Any, tally: Tally) -> Any:
+        if is_web_page(record["bytes"]):
+            raise BadSample("this is an HTML or XML page, as a failed download leaves. Replace it.")
+        return record
 
 
 @dataclass(frozen=True)
 class RawFormat(Format):
     limits: Limits
+    decoder: Decoder | None
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
         return 1
@@ -25,4 +44,5 @@ class RawFormat(Format):
         refuse_pointer(file, data)
         size = np.array([file.size + len(file.name) + 4 * RECORD_OVERHEAD])
         sample = {"path": file.path, "bytes": data}
-        yield Piece([sample], size, file.path, "", np.zeros(1, np.int64), None, file.size, True)
+        position = np.zeros(1, np.int64)
+        yield Piece([sample], size, file.path, "", position, self.decoder, file.size, last=True)

@@ -71,8 +71,12 @@ def refuse_pointer(file: File, head: bytes) -> None:
         )
 
 
+def is_web_page(start: bytes) -> bool:
+    return bool(_WEB_PAGE.match(start))
+
+
 def refuse_web_page(file: File, start: bytes) -> None:
-    if _WEB_PAGE.match(start):
+    if is_web_page(start):
         raise ChunkDataError(
             f"{file.path} is an HTML or XML page, as a failed download leaves. Download it again "
             'from its raw link, signed in if need be. To read pages as text, pass format="text".'

@@ -30,18 +30,24 @@ def arrow_errors(file: File) -> Iterator[None]:
 
 def needed_columns(names: list[str], needs: Needs) -> list[str]:
     """All of them if none is needed, so that the task's error can list what a row has."""
-    return [name for name in names if name in (needs.columns or ())] or names
+    pairs = zip(names, needs.respell(names), strict=True)
+    return [name for name, spelled in pairs if spelled in (needs.columns or ())] or names
 
 
 def table_pieces(
-    file: File, batches: Iterable[tuple[Any, float, int]], first_row: int, limits: Limits, size: int
+    file: File,
+    batches: Iterable[tuple[Any, float, int]],
+    first_row: int,
+    limits: Limits,
+    needs: Needs,
 ) -> Iterator[Piece]:
-    """Pieces of about `size` bytes. Each batch comes with its extent and the memory behind it."""
+    """Each batch comes with its extent and the memory behind it."""
     piece, row = None, first_row
-    used = 0
+    used, size = 0, needs.piece_bytes
     for batch, extent, held in batches:
         if not batch.num_rows:
             continue
+        batch = batch.rename_columns(needs.respell(batch.schema.names))
         # Rows count as equals within a batch, which is near enough for the cache.
         row_bytes = sum(map(_python_bytes, batch.columns)) // batch.num_rows + RECORD_OVERHEAD
         limits.check_record(row_bytes, f"{file.path}, near row {row}")

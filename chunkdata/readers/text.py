@@ -69,11 +69,3 @@ class TextFormat(DelimitedFormat):
         ends = _PARAGRAPH_END.finditer(data) if self.document == "paragraph" else ()
         cuts = [0, *(match.end() for match in ends), len(data)]
         return [data[start:stop] for start, stop in pairwise(cuts) if stop > start]
-
-
-def __getattr__(name: str) -> Any:
-    if name != "TextReader":
-        raise AttributeError(name)
-    from chunkdata.readers.opening import TextReader
-
-    return TextReader

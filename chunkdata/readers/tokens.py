@@ -211,11 +211,3 @@ def without_indexes(files: list[File]) -> list[File]:
             elif file.named or file.read(0, len(MEGATRON_MAGIC)) == MEGATRON_MAGIC:
                 raise ChunkDataError(f"{file.path} has no .bin beside it. Put the pair together.")
     return found
-
-
-def __getattr__(name: str) -> Any:
-    if name != "TokenReader":
-        raise AttributeError(name)
-    from chunkdata.readers.opening import TokenReader
-
-    return TokenReader
