@@ -77,6 +77,11 @@ def test_long_chunks_stream_through_the_cache_together():
     assert len(made) < 1200
 
 
+def test_chunks_too_large_to_mix_are_pointed_out():
+    with pytest.warns(cd.ChunkDataWarning, match="do not mix. Raise cache_samples"):
+        next(cd.open_dataset(ListReader([20_000] * 3)))
+
+
 def test_next_and_reset():
     dataset = dataset_of()
     first = [next(dataset) for _ in range(5)]

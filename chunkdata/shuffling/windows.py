@@ -13,12 +13,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from chunkdata.errors import warn
 from chunkdata.readers.pieces import Piece
 from chunkdata.shuffling.deals import Deal
 from chunkdata.shuffling.order import NO_CHUNK, STRATA
 from chunkdata.shuffling.places import Cursor, Geometry, Place, Window
 
 _MOST_CHUNKS = 4096
+# Whoever sets a smaller cache than this does not expect it to mix.
+_REAL_CACHE = 2000
 
 # Given a ticket and a chunk, starts reading its next piece; the result waits for that piece.
 StartRead = Callable[[int, int], Callable[[], Piece]]
@@ -107,6 +110,11 @@ class FillReader:
             if unfinished and not self.shuffle:
                 break
         window = window._replace(size=len(pieces))
+        if self.shuffle and waiting and window.size == 1 and used >= budget >= _REAL_CACHE:
+            warn(
+                "One chunk fills the shuffle cache, so samples of different chunks do not mix. "
+                "Raise cache_samples or cache_bytes, or let the reader return an iterator."
+            )
 
         for number in itertools.count():
             while unfinished and used < budget:

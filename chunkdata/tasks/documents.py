@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +13,16 @@ from chunkdata.errors import BadSample
 from chunkdata.readers.spans import TokenSpan
 from chunkdata.seeding import Ints
 from chunkdata.tasks.protocol import BlockContext
-from chunkdata.tokenizing.backends import Encoded
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 IDS_FIELD = "input_ids"
+_ID_LIMIT = 2**31
+
+Ids = NDArray[Any]
 
 
 class Documents(NamedTuple):
-    ids: NDArray[np.int32]
+    ids: Ids  # int32, or uint16 if the data was
     offsets: Ints  # one more than there are documents
     samples: Ints  # the sample that each document came from
 
@@ -33,29 +36,39 @@ class DocumentEncoder:
     add_eos: bool
     control: bool
 
-    def encode(self, samples: list[Any], context: BlockContext) -> Documents:
-        contents, indices = [], []
+    def encode(
+        self, samples: list[Any], context: BlockContext, tail: Ids | None = None
+    ) -> Documents:
+        """`tail` follows the last document, so that rows can be cut from the ids with no copy."""
+        contents: dict[int, Any] = {}
         for index, sample in enumerate(samples):
             try:
-                contents.append(self._content(sample))
-                indices.append(index)
+                contents[index] = self._content(sample)
             except BadSample as error:
                 context.reject(index, error)
-        ids, offsets = self._flatten(contents, indices, context)
-        is_span = np.array([type(content) is TokenSpan for content in contents], bool)
-        present = np.diff(offsets) > 0
-        if not present.all():
-            context.tally.left_out["empty_document"] += int((~present).sum())
-        documents = Documents(
-            ids, np.append(offsets[:-1][present], len(ids)), np.array(indices, np.int64)[present]
-        )
-        documents = self._frame(documents, ~is_span[present])
-        return self._split_spans(documents, is_span[present])
+        texts = [index for index, content in contents.items() if isinstance(content, str)]
+        given_ids = len(texts) < len(contents)
+        if self.tokenizer and texts:
+            ids, offsets = self.tokenizer.encode(
+                [contents[index] for index in texts], context.tally, control=self.control
+            )
+            rows = (ids[start:stop] for start, stop in pairwise(offsets.tolist()))
+            contents.update(zip(texts, rows, strict=True))
+        present = {index: ids for index, ids in contents.items() if len(ids)}
+        if len(present) < len(contents):
+            context.tally.left_out["empty_document"] += len(contents) - len(present)
 
-    def _content(self, sample: Any) -> str | NDArray[Any]:
+        documents = self._join(present, tail)
+        if given_ids and len(self._wrong_ids(documents.ids[: documents.offsets[-1]])):
+            documents = self._join(self._without_wrong_ids(present, context), tail)
+        if documents.ids.dtype != np.uint16:
+            documents = documents._replace(ids=documents.ids.astype(np.int32, copy=False))
+        return self._split_spans(documents, present) if given_ids else documents
+
+    def _content(self, sample: Any) -> str | Ids:
         if type(sample) is TokenSpan:
             return sample
-        if isinstance(sample, dict | Mapping):
+        if type(sample) is dict or isinstance(sample, Mapping):
             sample = self._field(sample)
         if isinstance(sample, str):
             if self.tokenizer is None:
@@ -86,57 +99,56 @@ class DocumentEncoder:
             )
         return text if found is None else found
 
-    def _flatten(self, contents: list[Any], indices: list[int], context: BlockContext) -> Encoded:
-        texts = [number for number, content in enumerate(contents) if isinstance(content, str)]
-        if self.tokenizer and texts:
-            encoded = self.tokenizer.encode(
-                [contents[number] for number in texts], context.tally, control=self.control
-            )
-            if len(texts) == len(contents):
-                return encoded
-            for row, number in enumerate(texts):
-                contents[number] = encoded.row(row)
-        if not contents:
-            return Encoded.join([])
-        ids = np.concatenate(contents).view(np.ndarray)
-        limit = (self.tokenizer and self.tokenizer.vocabulary_size) or 2**31
-        if len(ids) and not 0 <= ids.min() <= ids.max() < limit:
-            for number, content in enumerate(contents):
-                if len(wrong := content[(content < 0) | (content >= limit)]):
-                    cause = f"the token id {wrong[0]} is not between 0 and {limit - 1}."
-                    context.reject(
-                        indices[number], BadSample(f"{cause} Check dtype and tokenizer.")
-                    )
-                    contents[number] = None
-            indices[:] = [i for i, kept in zip(indices, contents, strict=True) if kept is not None]
-            contents[:] = [kept for kept in contents if kept is not None]
-            return self._flatten(contents, indices, context)
-        return Encoded(ids.astype(np.int32, copy=False), np.cumsum([0, *map(len, contents)]))
+    def _join(self, contents: dict[int, Ids], tail: Ids | None) -> Documents:
+        """One copy, which adds BOS and EOS to the whole documents that do not have them."""
+        bos_id, eos_id = self.bos_id, self.eos_id if self.add_eos else None
+        bos, eos = narrowest([bos_id or 0]), narrowest([eos_id or 0])
+        parts, offsets = [narrowest([])], [0]
+        for ids in contents.values():
+            whole = type(ids) is not TokenSpan
+            opened = whole and bos_id is not None and ids.item(0) != bos_id
+            closed = whole and eos_id is not None and ids.item(-1) != eos_id
+            if opened:
+                parts.append(bos)
+            parts.append(ids)
+            if closed:
+                parts.append(eos)
+            offsets.append(offsets[-1] + opened + len(ids) + closed)
+        joined = np.concatenate(parts if tail is None else [*parts, tail]).view(np.ndarray)
+        return Documents(joined, np.array(offsets), np.array(list(contents), np.int64))
 
-    def _frame(self, documents: Documents, whole: NDArray[np.bool_]) -> Documents:
-        """Add BOS and EOS to the whole documents that do not have them."""
-        ids, offsets, samples = documents
-        if self.add_eos and self.eos_id is not None:
-            lacking = whole & (ids[offsets[1:] - 1] != self.eos_id)
-            ids, offsets = _insert(ids, offsets, lacking, offsets[1:], self.eos_id)
-        if self.bos_id is not None:
-            lacking = whole & (ids[offsets[:-1]] != self.bos_id)
-            ids, offsets = _insert(ids, offsets, lacking, offsets[:-1], self.bos_id)
-        return Documents(ids, offsets, samples)
+    @property
+    def _limit(self) -> int:
+        return (self.tokenizer and self.tokenizer.vocabulary_size) or _ID_LIMIT
 
-    def _split_spans(self, documents: Documents, is_span: NDArray[np.bool_]) -> Documents:
+    def _wrong_ids(self, ids: Ids) -> Ids:
+        cannot_be_wrong = ids.dtype == np.uint16 and self._limit >= 2**16
+        if cannot_be_wrong or 0 <= ids.min(initial=0) <= ids.max(initial=0) < self._limit:
+            return ids[:0]
+        wrong: Ids = ids[(ids < 0) | (ids >= self._limit)]
+        return wrong
+
+    def _without_wrong_ids(self, contents: dict[int, Ids], context: BlockContext) -> dict[int, Ids]:
+        kept = {}
+        for index, ids in contents.items():
+            if len(wrong := self._wrong_ids(ids)):
+                cause = f"the token id {wrong[0]} is not between 0 and {self._limit - 1}."
+                context.reject(index, BadSample(f"{cause} Check dtype and tokenizer."))
+            else:
+                kept[index] = ids
+        return kept
+
+    def _split_spans(self, documents: Documents, contents: dict[int, Ids]) -> Documents:
         ids, offsets, samples = documents
+        is_span = np.array([type(contents[index]) is TokenSpan for index in samples.tolist()], bool)
         if self.eos_id is None or not is_span.any():
             return documents
-        ends = np.flatnonzero(ids == self.eos_id)
+        ends = np.flatnonzero(ids[: offsets[-1]] == self.eos_id)
         ends = ends[is_span[np.searchsorted(offsets, ends, "right") - 1]] + 1
         cuts = np.union1d(offsets, ends)
         return Documents(ids, cuts, samples[np.searchsorted(offsets, cuts[:-1], "right") - 1])
 
 
-def _insert(
-    ids: NDArray[np.int32], offsets: Ints, chosen: NDArray[np.bool_], places: Ints, token: int
-) -> Encoded:
-    if not chosen.any():
-        return Encoded(ids, offsets)
-    return Encoded(np.insert(ids, places[chosen], token), offsets + np.append(0, chosen.cumsum()))
+def narrowest(ids: list[int]) -> Ids:
+    """So that joining these to 16-bit tokens widens those only if it must."""
+    return np.array(ids, np.uint16 if max(ids, default=0) < 2**16 else np.int32)

@@ -20,9 +20,11 @@ def expand(
     length = ids.shape[1]
     input_ids = ids.astype(np.int64)
     labels = input_ids.copy()
-    np.copyto(labels, IGNORE_INDEX, where=(flags & IGNORE) != 0)
+    marked = np.flatnonzero(flags != 0)
+    marks = flags.reshape(-1)[marked]
+    labels.reshape(-1)[marked[(marks & IGNORE) != 0]] = IGNORE_INDEX
 
-    starts = np.flatnonzero((flags & START).view(bool))
+    starts = marked[(marks & START) != 0]
     lengths = np.diff(starts, append=ids.size)
     columns = starts % length
     order = np.arange(len(starts))
@@ -51,7 +53,7 @@ def with_filler(
     if len(rows) == len(sizes) * batch_size:
         return ids, flags
     real = (np.arange(batch_size) < np.array(sizes)[:, None]).reshape(-1)
-    all_ids = np.empty((len(real), ids.shape[1]), ids.dtype)
+    all_ids = np.empty((len(real), ids.shape[1]), np.int32)
     all_flags = np.empty(all_ids.shape, np.uint8)
     pad_tail(all_ids, all_flags, 0, pad_id)
     all_ids[real], all_flags[real] = ids, flags

@@ -12,7 +12,7 @@ from chunkdata.errors import check_choice, check_int
 from chunkdata.readers.pieces import Needs
 from chunkdata.seeding import Ints
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.documents import IDS_FIELD, DocumentEncoder, Documents
+from chunkdata.tasks.documents import IDS_FIELD, DocumentEncoder, Documents, narrowest
 from chunkdata.tasks.packed import cut_batches, cut_items, expand, stack_items, with_filler
 from chunkdata.tasks.packing import (
     IGNORE,
@@ -119,11 +119,12 @@ class Pretrain(Task):
         return Needs(columns=columns, eos_token_id=self.encoder.eos_id)
 
     def build(self, samples: list[Any], context: BlockContext) -> Rows:
-        documents = self.encoder.encode(samples, context)
+        padding = narrowest([self.pad_token_id]).repeat(self.seq_len)
+        documents = self.encoder.encode(samples, context, padding)
         flags = np.zeros(len(documents.ids), np.uint8)
         if self.isolate_documents:
             flags[documents.offsets[:-1]] = START | IGNORE
-        if self.packing == "best_fit" or not len(flags):
+        if self.packing == "best_fit" or not len(documents.samples):
             return self._best_fit(documents, flags, context)
         return self._concatenate(documents, flags, context)
 
@@ -131,14 +132,14 @@ class Pretrain(Task):
         return range(0, max(1, tokens - (self.seq_len - self.stride)), self.stride)
 
     def _concatenate(self, documents: Documents, flags: Flags, context: BlockContext) -> Rows:
-        starts = np.array(self._row_starts(len(flags)))
-        stops = np.minimum(starts + self.seq_len, len(flags))
+        tokens = int(documents.offsets[-1])
+        starts = np.array(self._row_starts(tokens))
+        stops = np.minimum(starts + self.seq_len, tokens)
 
         def cut(stream: NDArray[Any]) -> NDArray[Any]:
-            rows = np.empty((len(starts), self.seq_len), stream.dtype)
-            if len(starts) > 1:
-                rows[:-1] = sliding_window_view(stream, self.seq_len)[: starts[-1] : self.stride]
-            rows[-1, : stops[-1] - starts[-1]] = stream[starts[-1] :]
+            if self.stride == self.seq_len:
+                return stream[: len(starts) * self.seq_len].reshape(-1, self.seq_len)
+            rows: NDArray[Any] = sliding_window_view(stream, self.seq_len)[starts]
             return rows
 
         row_ids, row_flags = cut(documents.ids), cut(flags)

@@ -28,7 +28,7 @@ _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _FIRST_CHECKED_TEXTS = 16
 _CHECKED_CHARACTERS = 1000
-_CHARACTERS_PER_CHECK = 2_000_000
+_CHARACTERS_PER_CHECK = 8_000_000
 
 
 class Tokenizer:
