@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 from tml_renderers import chat, renderers
 
+import chunkdata as cd
 from chunkdata.chat.k3 import K3Renderer
 from chunkdata.chat.renderer import Conversation
 from chunkdata.errors import BadSample, ChunkDataError
+from tests.support.data import write_jsonl
 from tests.support.k3 import K3Tokenizer
 
 END, MEDIA_PAD = 163586, 163605
@@ -301,3 +303,26 @@ def test_a_pickled_renderer_renders_the_same(renderer):
     conversation = Conversation(TWO_TURNS)
     assert copy.render(conversation).ids.tolist() == renderer.render(conversation).ids.tolist()
     assert json.loads(json.dumps(copy.settings())) == renderer.settings()
+
+
+@pytest.mark.parametrize("turns", ["all", "last"])
+def test_sft_trains_what_the_renderer_marks(renderer, tokenizer, tmp_path, turns):
+    config = {"thinking_effort": "low", "tool_choice": "none"}
+    row = {"messages": TWO_TURNS, "tools": TOOLS, "generation_config": config}
+    conversation = Conversation(TWO_TURNS, TOOLS, config)
+    length = len(renderer.render(conversation).ids) - 3
+    ids, mask = renderer.encode(conversation, max_length=length, last_turn_only=turns == "last")
+    task = cd.SFT(tokenizer, length, renderer="kimi-k3", turns=turns)
+    with pytest.warns(cd.ChunkDataWarning, match="cut"):
+        (batch,) = cd.load(write_jsonl(tmp_path / "a.jsonl", [row]), task, batch_size=1)
+    assert batch["input_ids"][0].tolist() == ids.tolist()
+    assert batch["labels"][0].tolist() == np.where(mask, ids, -100).tolist()
+
+
+def test_both_sides_of_a_pair_start_after_the_generation_prompt(tokenizer):
+    row = {"prompt": "Q", "chosen": [assistant("A", reasoning_content="R")], "rejected": "B"}
+    row["generation_config"] = config = {"response_format": "json_object"}
+    task = cd.Preference(tokenizer, 512, renderer="kimi-k3")
+    (pair,) = cd.open_dataset(cd.SequenceReader([row]), task)
+    served = tokenizer.apply_chat_template([user("Q")], tokenize=True, **config)
+    assert pair["prompt_ids"].tolist() == served

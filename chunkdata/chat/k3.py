@@ -54,7 +54,7 @@ class K3Renderer(ConversationRenderer):
             raise ValueError(
                 "K3Renderer needs Kimi-K3's own tokenizer object, which has apply_chat_template "
                 f"and {', '.join(_CONTROL)} in special_tokens; got a {type(tokenizer).__name__}. "
-                "Load it with AutoTokenizer.from_pretrained(name, trust_remote_code=True)."
+                "Load it through transformers with trust_remote_code=True."
             )
         self.train_stop_token = train_stop_token
         self._defaults = dict(generation_config or {})

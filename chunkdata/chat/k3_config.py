@@ -67,7 +67,7 @@ def _directives(given: dict[str, Any]) -> list[dict[str, Any]]:
     directives = []
     if given.get("tool_choice", "auto") != "auto":
         directives.append({"tool_choice": given["tool_choice"]})
-    response = {key: given[key] for key in ("response_format", "response_schema") if key in given}
+    response = {key: given[key] for key in given if key in ("response_format", "response_schema")}
     form = response.get("response_format", "text")
     fields = form if isinstance(form, Mapping) else {"type": form}
     has_schema = "response_schema" in response or fields.get("json_schema") is not None

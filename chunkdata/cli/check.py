@@ -1,0 +1,201 @@
+"""Read everything, list each bad row by file and line, and fail if there is any. With a tokenizer,
+rows that the task or the chat template refuses are bad too."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from chunkdata.cli import output
+from chunkdata.cli.reading import Findings
+from chunkdata.cli.setup import NO_SHAPE, Setup
+from chunkdata.errors import BadSample, ChunkDataError
+from chunkdata.readers.clutter import without_clutter
+from chunkdata.readers.files import FileReader, Format
+from chunkdata.readers.pieces import Needs, Origin, Piece
+from chunkdata.readers.tokens import without_indexes
+from chunkdata.storage.files import File
+from chunkdata.storage.listing import list_files
+from chunkdata.tally import Tally
+
+_COUNTED_BYTES = 4 << 20
+
+
+class Problem(NamedTuple):
+    file: str
+    unit: str | None  # None for damage to the file itself
+    position: int | None
+    reason: str
+    message: str
+
+    @classmethod
+    def of_file(cls, file: File, error: ChunkDataError) -> "Problem":
+        return cls(file.path, None, None, "bad_file", str(error))
+
+    def __str__(self) -> str:
+        if self.unit is None and self.message.startswith(self.file):
+            return self.message
+        position = f", {self.unit} {self.position}" if self.unit else ""
+        return f"{self.file}{position}: {self.message}"
+
+
+def run(args: Namespace) -> int:
+    checker = _Checker(Setup(args))
+    problems, bad_rows = [], 0
+    bad_files: set[str] = set()
+    with output.progress("Checking", sum(reader.size for reader in checker.readers)) as bar:
+        for group in checker.problems(bar):
+            group = [each._replace(message=output.with_flags(each.message, args)) for each in group]
+            bad_rows += sum(each.unit is not None for each in group)
+            bad_files.update(each.file for each in group if each.unit is None)
+            if args.json:
+                problems += [each._asdict() for each in group]
+            elif group:
+                bar.clear()
+                for each in group:
+                    output.say(str(each))
+    usable = checker.rows - bad_rows - checker.tally.left_out.total()
+    report: dict[str, Any] = {
+        "ok": not bad_rows and not bad_files and usable > 0,
+        "task": checker.name,
+        "checked": "task" if checker.task else "shapes" if checker.name else "syntax",
+        "files": len(checker.unopened) + sum(len(reader.files) for reader in checker.readers),
+        "rows": checker.rows,
+        "bad_rows": bad_rows,
+        "bad_files": len(bad_files),
+        **output.tally_fields(checker.tally),
+    }
+    if args.json:
+        output.print_json(report | {"problems": problems})
+    else:
+        _show(report, usable)
+    return 0 if report["ok"] else 1
+
+
+def _show(report: dict[str, Any], usable: int) -> None:
+    count = output.count
+    damaged = f", {count(report['bad_files'], 'unreadable file')}" if report["bad_files"] else ""
+    task = f" for {report['task']}" if report["task"] else ""
+    output.say(
+        f"Checked {count(report['rows'], 'row')} in {count(report['files'], 'file')}{task}: "
+        f"{count(report['bad_rows'], 'bad row')}{damaged}."
+    )
+    for key, verb in (("left_out", "Left out"), ("changed", "Changed")):
+        if report[key]:
+            output.say(f"{verb}: {output.listing(report[key])}.")
+    if usable <= 0:
+        output.say("Nothing is left to train on.")
+    elif report["checked"] == "shapes":
+        output.say("Only syntax and shapes were checked. --tokenizer checks the task too.")
+    elif report["checked"] == "syntax":
+        output.say(f"Only syntax was checked. {NO_SHAPE}")
+
+
+class _Checker:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self.readers, self.unopened = _open_what_opens(setup)
+        self.name, tokenized = setup.choose(self.readers)
+        if setup.args.tokenizer and not self.name:
+            self.name = "pretrain"  # A tokenizer says that there is a task, so every row is bad.
+        self.task = setup.task(self.name, tokenized)
+        self.rows = 0
+        self.tally = Tally()
+
+    def problems(self, bar: Any) -> Iterator[list[Problem]]:
+        yield self.unopened
+        needs = Needs(eos_token_id=self.task.needs.eos_token_id if self.task else None)
+        for reader in self.readers:
+            for file, form in reader.files:
+                lines = _Lines(file)
+                for piece in _pieces_and_damage(file, form, reader.chunk_bytes, needs):
+                    if isinstance(piece, Problem):
+                        yield [piece]
+                        continue
+                    yield [
+                        Problem(*lines.locate(origin), bad.reason, str(bad))
+                        for origin, bad in self._bad_rows(piece)
+                    ]
+                    bar.update(piece.extent)
+
+    def _bad_rows(self, piece: Piece) -> list[tuple[Origin, BadSample]]:
+        findings = Findings(tally=self.tally)
+        self.rows += len(piece.records)
+        found = findings.decode(piece)
+        if self.task:
+            findings.build(self.task, found)
+        elif self.name:
+            for each in found:
+                try:
+                    self._check_shape(each.sample)
+                except BadSample as error:
+                    findings.bad.append((each.origin, error))
+        return sorted(findings.bad, key=lambda bad: bad[0].position)
+
+    def _check_shape(self, row: Any) -> None:
+        shape = self._setup.shape_of(row)
+        if self.name not in shape.tasks:
+            raise BadSample(
+                f"this row has the shape {shape.name}, which the task {self.name} cannot use. "
+                "Remove it, or choose another task with --task.",
+                "missing_field",
+            )
+
+
+def _pieces_and_damage(
+    file: File, form: Format, chunk_bytes: int, needs: Needs
+) -> Iterator[Piece | Problem]:
+    parts, reported = 0, set()
+    try:
+        parts = form.count_parts(file, chunk_bytes)
+    except ChunkDataError as error:
+        yield Problem.of_file(file, error)
+    for part in range(parts):
+        try:
+            yield from form.pieces(file, part, parts, needs)
+        except ChunkDataError as error:
+            # Later chunks may be sound, or may all fail in the same way.
+            if str(error) not in reported:
+                reported.add(str(error))
+                yield Problem.of_file(file, error)
+
+
+def _open_what_opens(setup: Setup) -> tuple[list[FileReader], list[Problem]]:
+    """One reader, as training would have; failing that, one for each file that opens."""
+    args = setup.args
+    try:
+        return [setup.open(args.paths)], []
+    except ChunkDataError:
+        files, _ = without_clutter(list_files(args.paths, args.storage_options), args.format)
+        with suppress(ChunkDataError):  # An index with no data then fails on its own.
+            files = without_indexes(files)
+        readers, problems = [], []
+        for file in files:
+            try:
+                readers.append(setup.open(file.path))
+            except ChunkDataError as error:
+                problems.append(Problem.of_file(file, error))
+        if not problems:
+            raise  # The fault is in no single file.
+        return readers, problems
+
+
+class _Lines:
+    """Turns a file's byte offsets, in rising order, into line numbers with one pass over it."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._line = 1
+        self._block, self._start, self._counted = b"", 0, 0
+
+    def locate(self, origin: Origin) -> Origin:
+        if origin.unit != "byte":
+            return origin
+        while True:
+            end = min(origin.position - self._start, len(self._block))
+            self._line += self._block.count(b"\n", self._counted, end)
+            self._counted = end
+            if self._start + end >= min(origin.position, self._file.size):
+                return Origin(origin.source, "line", self._line)
+            self._start, self._counted = self._start + end, 0
+            self._block = self._file.read(self._start, self._start + _COUNTED_BYTES)

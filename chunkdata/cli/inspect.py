@@ -1,0 +1,228 @@
+"""Describe the data from a sample of it: formats, sizes, chunks and row shapes. With a tokenizer,
+also its tokens and lengths; with --seq-len, the share that is cut and how full the rows are."""
+
+import copy
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from chunkdata.cli import output
+from chunkdata.cli.reading import Findings
+from chunkdata.cli.sampling import Drawn, draw
+from chunkdata.cli.setup import NO_SHAPE, UNLIMITED, Setup
+from chunkdata.errors import BadSample
+from chunkdata.readers.detection import DetectedFormat
+from chunkdata.readers.files import FileReader
+from chunkdata.readers.sniffing import split_name
+from chunkdata.seeding import Ints
+from chunkdata.tasks.pretrain import Pretrain
+from chunkdata.tasks.protocol import Task
+from chunkdata.tasks.rows import FILLED, SAMPLES, TARGETS, TOKENS
+from chunkdata.tasks.sft import SFT
+
+# Of more files than this, one is opened for each kind of name.
+_FEW_FILES = 64
+_FORMAT_NAMES = {
+    "jsonstream": "json",
+    "tokenstream": "tokens",
+    "arrowfile": "arrow",
+    "arrowstream": "arrow",
+}
+_MOST_FIELDS = 20
+_BAR_WIDTH = 40
+
+
+def run(args: Namespace) -> int:
+    setup = Setup(args)
+    reader = setup.open(args.paths)
+    name, tokenized = setup.choose([reader])
+    task = setup.task(name, tokenized)
+    drawn = draw(reader, args.sample_bytes, task.needs.eos_token_id if task else None)
+    report: dict[str, Any] = {
+        "files": len(reader.files),
+        "bytes": reader.size,
+        "chunks": len(reader),
+        "formats": _formats(reader),
+        "ignored_files": list(getattr(reader, "ignored", ())),
+        "exact": drawn.complete,
+        "rows": round(drawn.estimated_records),
+        "sampled_rows": drawn.records,
+        "sampled_bytes": round(drawn.bytes),
+        **_shapes(setup, drawn),
+        "task": name,
+    }
+    if task:
+        report |= _tokens(task, drawn)
+    bad = drawn.findings.bad
+    report |= {"bad_rows": len(bad), **output.tally_fields(drawn.findings.tally)}
+    if bad:
+        report["first_bad_row"] = output.with_flags(f"{output.place(bad[0][0])}: {bad[0][1]}", args)
+    if args.json:
+        output.print_json(report)
+    else:
+        _show(report, guessed=not args.task)
+    return 0
+
+
+def _formats(reader: FileReader) -> dict[str, dict[str, int]]:
+    names: dict[object, str] = {}
+    formats: dict[str, dict[str, int]] = {}
+    for file, form in reader.files:
+        key = file.path if len(reader.files) <= _FEW_FILES else split_name(file.name)
+        if key not in names:
+            found = form.of(file) if isinstance(form, DetectedFormat) else form
+            name = type(found).__name__.removesuffix("Format").lower()
+            codec = getattr(getattr(found, "saved", None), "codec", None)
+            names[key] = _FORMAT_NAMES.get(name, name) + (f"+{codec}" if codec else "")
+        entry = formats.setdefault(names[key], {"files": 0, "bytes": 0})
+        entry["files"] += 1
+        entry["bytes"] += file.size
+    return formats
+
+
+def _shapes(setup: Setup, drawn: Drawn) -> dict[str, dict[str, int]]:
+    shapes: Counter[str] = Counter()
+    fields: Counter[str] = Counter()
+    for row, _, _ in drawn.found:
+        if isinstance(row, Mapping):
+            fields.update(str(key) for key, value in row.items() if value is not None)
+        try:
+            shapes[setup.shape_of(row).name] += 1
+        except BadSample:
+            shapes["unknown"] += 1
+    return {"shapes": dict(shapes.most_common()), "fields": dict(fields.most_common())}
+
+
+def _lengths(task: Task, drawn: Drawn) -> tuple[Ints, Ints, Ints]:
+    """Before any cut, for each document: its tokens, its longest sequence, and its sample."""
+    samples = [each.sample for each in drawn.found]
+    context = Findings().context(drawn.found)
+    if isinstance(task, Pretrain):
+        _, offsets, owners = task.encoder.encode(samples, context)
+        return np.diff(offsets), np.diff(offsets), owners
+    uncut: Any = copy.copy(task)
+    uncut.seq_len, uncut.pack = UNLIMITED, False
+    # Origins need not differ (a JSON array on one line), so the index stands in for them.
+    context.origin = lambda index: drawn.found[index].origin._replace(position=index)
+    rows = uncut.build(samples, context)
+    owners = np.array([origin.position for (origin,) in rows.columns["origins"]], np.int64)
+    longest = [
+        max(len(item.get(key, ())) for key in ("input_ids", "chosen_ids", "rejected_ids"))
+        for number in range(len(rows))
+        for item in uncut.items(rows[number : number + 1])
+    ]
+    return rows.counts[:, TOKENS], np.array(longest, np.int64), owners
+
+
+def _tokens(task: Task, drawn: Drawn) -> dict[str, Any]:
+    size = sum(each.bytes for each in drawn.found)
+    blocks = max(1, size // task.block_bytes)
+    with output.progress("Tokenizing", 2 * size) as bar:
+        parts = []
+        for block in range(blocks):  # as training packs them
+            parts.append(drawn.findings.build(task, drawn.found[block::blocks]).counts)
+            bar.update(size / blocks)
+        tokens, lengths, owners = _lengths(task, drawn)
+    if not len(tokens):
+        return {"tokens": 0}
+    counts = np.concatenate(parts)
+    totals = counts.sum(axis=0).tolist()
+    estimate = float(tokens @ np.array(drawn.weights)[owners])
+    report = {
+        "tokens": round(estimate),
+        "lengths": {
+            "min": int(lengths.min()),
+            **{
+                name: int(np.percentile(lengths, share, method="inverted_cdf"))
+                for name, share in (("median", 50), ("p90", 90), ("p99", 99))
+            },
+            "max": int(lengths.max()),
+        },
+        "histogram": _histogram(lengths),
+    }
+    if isinstance(task, SFT) and len(counts):
+        report["trained_share"] = totals[TARGETS] / totals[TOKENS]
+    if task.seq_len == UNLIMITED:
+        return report
+    tally = drawn.findings.tally
+    usable = len(np.unique(owners))
+    packed = getattr(task, "pack", isinstance(task, Pretrain)) and len(counts)
+    return report | {
+        "seq_len": task.seq_len,
+        "longer_share": float(np.mean(lengths > task.seq_len)),
+        "cut_share": tally.changed["truncated"] / usable,
+        "dropped_share": max(0, usable - totals[SAMPLES]) / usable,
+        "lost_token_share": 1 - totals[TOKENS] / int(tokens.sum()),
+        "training_rows": round(len(counts) * estimate / int(tokens.sum())),
+        "fill": totals[FILLED] / (len(counts) * task.seq_len) if packed else None,
+    }
+
+
+def _histogram(lengths: Ints) -> list[dict[str, int]]:
+    """Bins that end at powers of two, as `seq_len` usually does."""
+    powers = np.ceil(np.log2(lengths)).astype(np.int64)
+    counts = np.bincount(powers).tolist()
+    return [
+        {"from": 2**power // 2 + 1, "to": 2**power, "count": counts[power]}
+        for power in range(powers.min(), len(counts))
+    ]
+
+
+def _show(report: dict[str, Any], guessed: bool) -> None:
+    count, size = output.count, output.size
+    about = "" if report["exact"] else "about "
+
+    def line(label: str, text: str) -> None:
+        output.say(f"{label:<10}{text}")
+
+    line(
+        "Files", f"{report['files']:,}, {size(report['bytes'])}, {count(report['chunks'], 'chunk')}"
+    )
+    for name, entry in report["formats"].items():
+        line("Format", f"{name}: {count(entry['files'], 'file')}, {size(entry['bytes'])}")
+    if ignored := report["ignored_files"]:
+        line("Not data", f"{count(len(ignored), 'file')}, such as {ignored[0]}")
+    line("Rows", f"{about}{report['rows']:,}")
+    if about:
+        sampled = f"{count(report['sampled_rows'], 'row')}, {size(report['sampled_bytes'])}"
+        line("Sample", f"{sampled}. The figures below that are not estimates describe it.")
+    if fields := list(report["fields"]):
+        line("Fields", ", ".join(fields[:_MOST_FIELDS]) + ", ..." * (len(fields) > _MOST_FIELDS))
+    if report["shapes"]:
+        line("Shapes", output.listing(report["shapes"]))
+    if report["task"]:
+        line("Task", report["task"] + " (guessed; --task chooses another)" * guessed)
+        tokens = report.get("tokens")
+        line("Tokens", "unknown without --tokenizer" if tokens is None else f"{about}{tokens:,}")
+    elif report["shapes"]:
+        line("Task", NO_SHAPE)
+    if "trained_share" in report:
+        line("Trained", f"{report['trained_share']:.1%} of the tokens")
+    if "lengths" in report:
+        line("Lengths", output.listing(report["lengths"]))
+        counts = [entry["count"] for entry in report["histogram"]]
+        for entry, number in zip(report["histogram"], counts, strict=True):
+            bar = "#" * -(-_BAR_WIDTH * number // max(counts))
+            share = f"{number / sum(counts):6.1%}"
+            line("", f"{entry['from']:>7,} to {entry['to']:>7,} {share} {bar}".rstrip())
+    if "seq_len" in report:
+        fill = "not packed" if report["fill"] is None else f"{report['fill']:.1%} full"
+        rows = count(report["training_rows"], "training row")
+        line("Seq len", f"{report['seq_len']:,}: about {rows}, {fill}")
+        if report["task"] == "pretrain":
+            line("Cut", f"{report['longer_share']:.1%} of documents are longer; no token is lost")
+        else:
+            line(
+                "Cut",
+                f"{report['cut_share']:.1%} of samples cut, {report['dropped_share']:.1%} dropped, "
+                f"{report['lost_token_share']:.1%} of tokens lost",
+            )
+    for key, label in (("left_out", "Left out"), ("changed", "Changed")):
+        if report[key]:
+            line(label, output.listing(report[key]))
+    if report["bad_rows"]:
+        line("Bad rows", f"{report['bad_rows']:,}; `chunkdata check` lists all. One of them:")
+        line("", report["first_bad_row"])

@@ -1,0 +1,93 @@
+"""Writing to a terminal. Whatever comes from the data passes through `printable`."""
+
+import json
+import os
+import re
+import sys
+import unicodedata
+from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+from chunkdata.readers.pieces import Origin
+from chunkdata.tally import Tally
+
+# Controls, invisible and direction-changing characters, surrogates, and line separators.
+_UNSAFE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
+_JOINERS = "\u200c\u200d"  # needed by emoji and by several scripts
+_OPTION = re.compile(r"""(?<=\s)(\w+)=("[^"]*"|'[^']*'|\{[^}]*\}|True|(?=[.,]?(?:\s|$)))""")
+
+
+def printable(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(
+        ascii(each)[1:-1]
+        if unicodedata.category(each) in _UNSAFE and each not in _JOINERS
+        else each
+        for each in text
+    )
+
+
+def say(line: str = "", *, highlight: bool = False) -> None:
+    line = printable(line)
+    if highlight and sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        line = f"\x1b[32m{line}\x1b[0m"
+    print(line)
+
+
+def complain(kind: str, message: str) -> None:
+    line = printable(re.sub(r"\.?\n\s*", ". ", message.strip()))
+    tqdm.write(f"chunkdata: {kind}: {line}", file=sys.stderr)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, default=str))
+
+
+def progress(description: str, total: float) -> Any:
+    """A bar of bytes, which appears only on a terminal and only if the work takes a while."""
+    return tqdm(
+        desc=description, total=total, unit="B", unit_scale=True, delay=1, leave=False, disable=None
+    )
+
+
+def with_flags(message: str, args: Namespace) -> str:
+    """The library's advice in this command's words: `dtype="uint16"` is `--dtype uint16`."""
+
+    def flag(match: re.Match[str]) -> str:
+        name, value = match.groups()
+        if name not in args:
+            return match[0]
+        values = [value.strip("\"'")] if value != "True" else [""]
+        if name == "columns" and value:
+            values = ["=".join(pair) for pair in re.findall(r'"(\w+)": "(\w+)"', value)]
+        return " ".join(f"--{name.replace('_', '-')} {each}".strip() for each in values) or match[0]
+
+    return _OPTION.sub(flag, message) if "=" in message else message
+
+
+def place(origin: Origin) -> str:
+    return origin.with_line().removesuffix(f" (byte {origin.position})")
+
+
+def count(number: float, noun: str) -> str:
+    return f"{number:,.0f} {noun}{'s' * (round(number) != 1)}"
+
+
+def size(number: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if number < 1000 or unit == "TB":
+            break
+        number /= 1000
+    return f"{number:.{0 if unit == 'bytes' else 1}f} {unit}"
+
+
+def listing(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {number:,}" for name, number in counts.items())
+
+
+def tally_fields(tally: Tally) -> dict[str, dict[str, int]]:
+    return {"left_out": dict(+tally.left_out), "changed": dict(+tally.changed)}

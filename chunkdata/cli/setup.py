@@ -1,0 +1,187 @@
+"""From the arguments, and the shapes of a few rows, to a reader and a task."""
+
+import inspect
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import fields
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from chunkdata.chat.shapes import Shapes
+from chunkdata.cli.reading import Findings, spread_chunks
+from chunkdata.errors import BadSample, ChunkDataError, require
+from chunkdata.readers.files import FileReader
+from chunkdata.readers.opening import open_reader
+from chunkdata.readers.options import Options
+from chunkdata.readers.pieces import Needs
+from chunkdata.tasks.preference import Preference
+from chunkdata.tasks.pretrain import Pretrain
+from chunkdata.tasks.prompts import Prompts
+from chunkdata.tasks.protocol import Task
+from chunkdata.tasks.sft import SFT
+
+TASKS: dict[str, Any] = {
+    "pretrain": Pretrain,
+    "sft": SFT,
+    "preference": Preference,
+    "prompts": Prompts,
+}
+UNLIMITED = 2**31 - 1
+NO_SHAPE = (
+    "Found no row of a known shape. Name the fields with --text-field NAME, or "
+    "with --columns prompt=NAME --columns response=NAME; `chunkdata inspect` lists them."
+)
+
+_PRETRAIN_SEQ_LEN = 2048
+_TASK_OPTIONS = (
+    *("text_field", "packing", "eos_token_id", "allow_control_tokens", "columns"),
+    *("chat_template", "renderer", "turns", "overflow", "pack"),
+)
+_GUESSED_CHUNKS, _GUESSED_BYTES = 8, 32_000
+
+
+class UsageError(Exception):
+    """The arguments are wrong, whatever the data is."""
+
+
+class Shape(NamedTuple):
+    name: str
+    tasks: tuple[str, ...]  # those that can use such a row, the likeliest first
+
+
+_TEXT = Shape("text", ("pretrain", "sft", "prompts"))
+_TOKENS = Shape("tokens", _TEXT.tasks)
+
+
+class Setup:
+    def __init__(self, args: Namespace) -> None:
+        self.args = args
+        with _as_usage_error():
+            self._shapes = Shapes(dict(args.columns or ()))
+
+    def given(self, *names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(self.args, name)) is not None}
+
+    def open(self, paths: str | list[str]) -> FileReader:
+        names = [each.name for each in fields(Options) if each.name in self.args]
+        with _as_usage_error():
+            return open_reader(paths, **self.given("chunk_bytes", "storage_options", *names))
+
+    def shape_of(self, row: Any) -> Shape:
+        """Raises BadSample if it has none."""
+        text_field = self.args.text_field or "text"
+        has_text = isinstance(row, Mapping) and isinstance(row.get(text_field), str)
+        if self.args.text_field and isinstance(row, Mapping):
+            if not has_text:
+                raise _no_text(row, text_field)
+            return _TEXT
+        try:
+            sample = self._shapes.read(row)
+        except BadSample:
+            if has_text:
+                return _TEXT
+            raise
+        if sample.input_ids is not None:
+            masked = sample.loss_mask is not None
+            return Shape("tokenized", ("sft", "prompts", "pretrain")) if masked else _TOKENS
+        if sample.chosen:
+            tasks: tuple[str, ...] = ("preference", "sft", "prompts")
+        elif any(message["role"] == "assistant" for message in sample.conversation()):
+            tasks = ("sft", "prompts")
+        elif isinstance(row, str) or (has_text and not self.args.columns):
+            return _TEXT  # such as synthetic text beside the prompt that made it
+        elif sample.text is not None:
+            # Chat tasks also take a number, or a field called "Text". Pretrain does not.
+            if self.args.task in (None, "pretrain") and not self.args.columns:
+                raise _no_text(row, text_field)
+            tasks = ("sft", "prompts")
+        else:
+            return Shape("prompt", ("prompts",))
+        return Shape(sample.format, tasks + ("pretrain",) * has_text)
+
+    def choose(self, readers: list[FileReader]) -> tuple[str | None, bool]:
+        """The task, asked for or fitting most rows; and whether the rows need no tokenizer."""
+        shapes: list[Shape] = []
+        for row in _some_rows(readers):
+            with suppress(BadSample):
+                shapes.append(self.shape_of(row))
+        votes = Counter(shape.tasks[0] for shape in shapes)
+        name = self.args.task or ("pretrain" if self.args.text_field else None)
+        tokenized = bool(shapes) and all(shape.name in ("tokens", "tokenized") for shape in shapes)
+        return name or max(votes, key=votes.__getitem__, default=None), tokenized
+
+    def task(self, name: str | None, tokenized: bool) -> Task | None:
+        """None if it needs a tokenizer and has none."""
+        args = self.args
+        if name is None:
+            return None
+        kind = TASKS[name]
+        known = inspect.signature(kind).parameters
+        options = self.given(*_TASK_OPTIONS)
+        for option in options:
+            if option not in known:
+                raise UsageError(
+                    f"--{option.replace('_', '-')} does not apply to the task {name}. "
+                    "Leave it out, or choose another with --task."
+                )
+        if args.pack and not args.seq_len:
+            raise UsageError("--pack needs --seq-len.")
+        if not args.tokenizer and (not tokenized or kind is Preference):
+            return None
+        if args.columns:
+            options["columns"] = dict(args.columns)
+        if args.chat_template:
+            options["chat_template"] = Path(args.chat_template).read_text("utf-8-sig")
+        if "pack" in known and not args.seq_len:
+            options["pack"] = False
+        if kind is Pretrain and not args.tokenizer and args.eos_token_id is None:
+            options["add_eos"] = False
+        seq_len = args.seq_len or (_PRETRAIN_SEQ_LEN if kind is Pretrain else UNLIMITED)
+        tokenizer = args.tokenizer
+        if tokenizer and args.trust_remote_code:
+            transformers = require("transformers", "transformers", "--trust-remote-code")
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                tokenizer, trust_remote_code=True
+            )
+        with _as_usage_error():
+            task: Task = kind(tokenizer, seq_len, **options)
+        return task
+
+    def needed_task(self, reader: FileReader) -> tuple[str, Task]:
+        name, tokenized = self.choose([reader])
+        if name is None:
+            raise ChunkDataError(NO_SHAPE)
+        task = self.task(name, tokenized)
+        if task is None:
+            raise UsageError("These rows are not tokenized. Name a tokenizer with --tokenizer.")
+        return name, task
+
+
+def _no_text(row: Mapping[str, Any], field: str) -> BadSample:
+    return BadSample(
+        f"the field {field!r} holds no text; the row has {list(row)}. "
+        "Mend the row, or name another field with --text-field.",
+        "missing_field",
+    )
+
+
+def _some_rows(readers: list[FileReader]) -> Iterator[Any]:
+    for reader in readers[:: max(1, len(readers) // _GUESSED_CHUNKS)]:
+        # A chunk in the middle of a long record has none of its own, but the first chunk does.
+        for index in sorted({0, *spread_chunks(reader, _GUESSED_CHUNKS)})[: len(reader)]:
+            # Damage is reported by the reading that follows the guess.
+            with suppress(ChunkDataError):
+                for piece in islice(reader.pieces(index, Needs(_GUESSED_BYTES)), 2):
+                    yield from (found.sample for found in Findings().decode(piece))
+
+
+@contextmanager
+def _as_usage_error() -> Iterator[None]:
+    """The package's constructors raise ValueError for a wrong option."""
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(str(error)) from error
