@@ -11,7 +11,9 @@ from torch.utils.data import DataLoader
 
 import chunkdata as cd
 from chunkdata.tally import Tally
+from chunkdata.tasks.packing import best_fit
 from chunkdata.tasks.protocol import BlockContext
+from chunkdata.tasks.tight_packing import tight_fit
 from tests.support.conversations import (
     STOP,
     chat,
@@ -258,14 +260,28 @@ def test_packed_conversations_mix_with_pretraining_in_one_batch():
     assert {" b c" + STOP, "It is 4." + STOP} < set(targets(batch))
 
 
-def test_rows_are_nearly_full_and_no_conversation_is_split():
+@pytest.mark.parametrize(("middle", "spread", "fill"), [(5.9, 0.75, 0.995), (6.3, 0.2, 0.99)])
+def test_rows_are_nearly_full_and_no_conversation_is_split(middle, spread, fill):
     rng = random.Random(0)
-    lengths = [min(2048, 30 + int(rng.lognormvariate(5.8, 0.75))) for _ in range(4000)]
+    lengths = [min(2048, int(rng.lognormvariate(middle, spread))) for _ in range(4000)]
     batches, stats = load_all(
         [{"input_ids": torch.ones(n).int()} for n in lengths], cd.SFT(None, 2048)
     )
     assert sorted(len(ids) for batch in batches for ids in segments(batch)) == sorted(lengths)
-    assert sum(lengths) / (stats.rows * 2048) >= 0.995
+    assert sum(lengths) / (stats.rows * 2048) >= fill
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_packing_places_each_sequence_once_in_no_more_rows_than_best_fit(seed):
+    rng = random.Random(seed)
+    for _ in range(100):
+        capacity = rng.randint(1, 70)
+        low, high = sorted(rng.randint(1, capacity) for _ in range(2))
+        lengths = [rng.randint(low, high) for _ in range(rng.randint(0, 60))]
+        rows = tight_fit(lengths, capacity)
+        assert sorted(index for row in rows for index in row) == list(range(len(lengths)))
+        assert all(0 < sum(lengths[index] for index in row) <= capacity for row in rows)
+        assert len(rows) <= len(best_fit(lengths, capacity))
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

@@ -14,11 +14,13 @@ from chunkdata.chat.shapes import Shapes
 from chunkdata.errors import BadSample, check_int
 from chunkdata.readers.pieces import Needs
 from chunkdata.tally import Tally
+from chunkdata.tasks.packing import IGNORE, Flags
 from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 Ids = NDArray[np.int32]
 
+_IGNORED_FLAGS = bytes(flags for flags in range(256) if flags & IGNORE)
 # What a request asked of its own answer. The earlier turns were generated without it.
 _FOR_THE_LAST_ANSWER = ("tool_choice", "response_format", "response_schema")
 
@@ -160,3 +162,8 @@ def trained_turns(messages: list[Message]) -> list[int]:
         for number, message in enumerate(messages)
         if message["role"] == "assistant" and "weight" not in message
     ]
+
+
+def has_target(flags: Flags) -> bool:
+    # Several times quicker than NumPy, since a target usually stands at the very end.
+    return bool(flags.tobytes().rstrip(_IGNORED_FLAGS))

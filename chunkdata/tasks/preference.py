@@ -2,44 +2,23 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from chunkdata.chat.renderer import Conversation, Rendered
+from chunkdata.chat.renderer import Conversation
 from chunkdata.chat.sample import Sample
 from chunkdata.errors import BadSample, check_choice
 from chunkdata.tasks.batch import IGNORE_INDEX, Batch
-from chunkdata.tasks.chat import ChatTask, Ids, conversation_of
+from chunkdata.tasks.chat import ChatTask, conversation_of, has_target
 from chunkdata.tasks.packed import expand
-from chunkdata.tasks.packing import IGNORE, START, Flags, best_fit, lay_out
+from chunkdata.tasks.packing import lay_out
 from chunkdata.tasks.protocol import BlockContext
 from chunkdata.tasks.rows import Rows, objects
-
-# An answer's first characters may merge with the last tokens of the header before it.
-_MERGED_TOKENS = 2
-
-
-class Side(NamedTuple):
-    """A prompt and one answer."""
-
-    ids: Ids
-    flags: Flags
-
-    def cut(self, length: int) -> "Side":
-        return Side(self.ids[:length], self.flags[:length])
-
-
-class Pair(NamedTuple):
-    chosen: Side
-    rejected: Side
-    prompt_len: int
-
-    @property
-    def length(self) -> int:
-        return len(self.chosen.ids) + len(self.rejected.ids)
+from chunkdata.tasks.sides import Pair, as_item, from_item, rendered_pair, text_pair
+from chunkdata.tasks.tight_packing import tight_fit
 
 
 class PreferenceBatch(Batch):
@@ -139,7 +118,7 @@ class Preference(ChatTask):
             pairs.append(pair)
         members = [[number] for number in range(len(pairs))]
         if self.pack:
-            members = best_fit([pair.length for pair in pairs], self.seq_len)
+            members = tight_fit([pair.length for pair in pairs], self.seq_len)
         rows = [[pairs[number] for number in row] for row in members]
         counts = list(map(len, rows))
         columns = {"pairs": objects(rows), "ids": objects([row[0].chosen.ids for row in rows])}
@@ -168,9 +147,9 @@ class Preference(ChatTask):
         for index, sample in read:
             try:
                 if sample.text is not None:
-                    pairs.append((index, _text_pair(next(encoded), next(encoded))))
+                    pairs.append((index, text_pair(next(encoded), next(encoded))))
                 else:
-                    pairs.append((index, _rendered_pair(sample, next(rendered), next(rendered))))
+                    pairs.append((index, rendered_pair(sample, next(rendered), next(rendered))))
             except BadSample as error:
                 context.reject(index, error)
         return pairs
@@ -180,7 +159,7 @@ class Preference(ChatTask):
         chosen, rejected, prompt_len = pair
         if np.array_equal(chosen.ids, rejected.ids):
             return "equal_pair"
-        if (chosen.flags & IGNORE).all() or (rejected.flags & IGNORE).all():
+        if not has_target(chosen.flags) or not has_target(rejected.flags):
             return "no_target"
         shorter, longer = sorted([len(chosen.ids), len(rejected.ids)])
         # In a shared row, the longer side gives way first.
@@ -192,7 +171,7 @@ class Preference(ChatTask):
         if self.overflow == "drop":
             return "too_long"
         chosen, rejected = chosen.cut(limit), rejected.cut(limit)
-        if (chosen.flags & IGNORE).all() or (rejected.flags & IGNORE).all():
+        if not has_target(chosen.flags) or not has_target(rejected.flags):
             return "prompt_too_long"
         if np.array_equal(chosen.ids, rejected.ids):
             return "equal_after_truncation"
@@ -230,84 +209,11 @@ class Preference(ChatTask):
 
     def items(self, rows: Rows) -> list[Any]:
         """A dict for each pair. When packed, a list of them for each row."""
-        items = [list(map(_as_item, row)) for row in rows.columns["pairs"]]
+        items = [list(map(as_item, row)) for row in rows.columns["pairs"]]
         return items if self.pack else [item for (item,) in items]
 
     def collate(self, items: list[Any]) -> Batch:
-        rows = [list(map(_from_item, item if self.pack else [item])) for item in items]
+        rows = [list(map(from_item, item if self.pack else [item])) for item in items]
         batch = self._batch(rows, len(rows))
         batch["num_items_in_batch"] = batch["pair_weight"].sum().clamp(min=1)
         return batch
-
-
-def _side(ids: Ids, targets: Sequence[tuple[int, int]]) -> Side:
-    flags = np.full(len(ids), IGNORE, np.uint8)
-    for start, stop in targets:
-        flags[start:stop] = 0
-    flags[:1] = START | IGNORE
-    return Side(ids, flags)
-
-
-def _shared_length(first: Ids, second: Ids) -> int:
-    length = min(len(first), len(second))
-    different = np.flatnonzero(first[:length] != second[:length])
-    return int(different[0]) if len(different) else length
-
-
-def _text_pair(chosen: Ids, rejected: Ids) -> Pair:
-    start = max(1, min(_shared_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1))
-    return Pair(*(_side(ids, [(start, len(ids))]) for ids in (chosen, rejected)), start)
-
-
-def _rendered_pair(
-    sample: Sample, chosen: Rendered | BadSample, rejected: Rendered | BadSample
-) -> Pair:
-    if isinstance(chosen, BadSample):
-        raise chosen
-    if isinstance(rejected, BadSample):
-        raise rejected
-    first = len(sample.conversation())
-    answers = [[s for s in each.spans if s.message >= first] for each in (chosen, rejected)]
-    if not all(answers):
-        raise BadSample("a side of this pair has no assistant message. Mend or drop the row.")
-    start = min(spans[0].start for spans in answers)
-    prompt_len = min(start, _shared_length(chosen.ids, rejected.ids))
-    if start - prompt_len > _MERGED_TOKENS:
-        raise BadSample(
-            "the chat template renders this pair's prompt differently for its two answers, as some "
-            "do if only one has reasoning. Make the answers alike in that, or drop the row.",
-            "different_prompts",
-        )
-
-    def side(ids: Ids, spans: list[Any], messages: list[dict[str, Any]]) -> Side:
-        # Both sides are scored from the same position, and nothing follows the last stop token.
-        spans = [spans[0]._replace(start=prompt_len), *spans[1:]]
-        targets = [(s.start, s.stop) for s in spans if "weight" not in messages[s.message - first]]
-        return _side(ids[: spans[-1].stop], targets)
-
-    return Pair(
-        side(chosen.ids, answers[0], sample.chosen or []),
-        side(rejected.ids, answers[1], sample.rejected or []),
-        prompt_len,
-    )
-
-
-def _as_item(pair: Pair) -> dict[str, Any]:
-    arrays = {
-        "prompt_ids": pair.chosen.ids[: pair.prompt_len],
-        "chosen_ids": pair.chosen.ids,
-        "rejected_ids": pair.rejected.ids,
-        "chosen_mask": pair.chosen.flags == 0,
-        "rejected_mask": pair.rejected.flags == 0,
-    }
-    tensors = {name: torch.from_numpy(array.astype(np.int64)) for name, array in arrays.items()}
-    return {**tensors, "prompt_len": pair.prompt_len}
-
-
-def _from_item(item: dict[str, Any]) -> Pair:
-    def side(name: str) -> Side:
-        ids, flags = _side(item[f"{name}_ids"].numpy(), [])
-        flags[item[f"{name}_mask"].numpy() != 0] = 0
-        return Side(ids, flags)
-
-    return Pair(side("chosen"), side("rejected"), item["prompt_len"])

@@ -12,19 +12,23 @@ from chunkdata.chat.renderer import TOKEN_TYPES, Conversation, Rendered
 from chunkdata.chat.sample import Sample
 from chunkdata.errors import BadSample, check_choice, warn
 from chunkdata.tasks.batch import IGNORE_INDEX, Batch
-from chunkdata.tasks.chat import ChatTask, Ids, conversation_of, trained_turns
+from chunkdata.tasks.chat import ChatTask, Ids, conversation_of, has_target, trained_turns
 from chunkdata.tasks.packed import cut_batches, cut_items, expand, stack_items, with_filler
 from chunkdata.tasks.packing import (
     IGNORE,
     START,
     TYPE_SHIFT,
     Flags,
-    best_fit,
     count_targets,
     lay_out,
 )
 from chunkdata.tasks.protocol import BlockContext
 from chunkdata.tasks.rows import Rows, objects
+from chunkdata.tasks.tight_packing import tight_fit
+
+# From a token's type to its flags.
+_TRAINED = bytes((kind << TYPE_SHIFT) % 256 for kind in range(256))
+_UNTRAINED = bytes(flags | IGNORE for flags in _TRAINED)
 
 
 class Example(NamedTuple):
@@ -175,14 +179,14 @@ class SFT(ChatTask):
         kept, cut, reason = [], 0, "no_target"
         for example in whole:
             length = len(example.ids)
-            if not _has_target(example.flags):
+            if not has_target(example.flags):
                 continue
             if length <= self.seq_len:
                 kept.append(example)
             elif self.overflow == "error":
                 context.reject(index, self._too_long(length))
                 return []
-            elif self.overflow == "truncate" and _has_target(example.flags[: self.seq_len]):
+            elif self.overflow == "truncate" and has_target(example.flags[: self.seq_len]):
                 cut += length - self.seq_len
                 kept.append(
                     Example(index, example.ids[: self.seq_len], example.flags[: self.seq_len])
@@ -212,7 +216,7 @@ class SFT(ChatTask):
                 tokens=lengths,
                 targets=[count_targets(marks) for marks in flags],
             )
-        members = best_fit(lengths, self.seq_len)
+        members = tight_fit(lengths, self.seq_len)
         row_ids, row_flags, used = lay_out(members, ids, flags, self.seq_len, self.pad_token_id)
         origins = context.origin_column([owners[number] for number in row] for row in members)
         return Rows.of(
@@ -259,12 +263,14 @@ class SFT(ChatTask):
 
 
 def _turn_flags(rendered: Rendered, turns: list[int]) -> Flags:
-    flags = (rendered.token_types << TYPE_SHIFT) | IGNORE
+    # On arrays this short, bytes are several times quicker than NumPy.
+    types = rendered.token_types.astype(np.uint8, copy=False).tobytes()
+    flags = bytearray(types.translate(_UNTRAINED))
     for message, start, stop in rendered.spans:
         if message in turns:
-            flags[start:stop] -= IGNORE
-    flags[:1] |= START | IGNORE
-    return flags
+            flags[start:stop] = types[start:stop].translate(_TRAINED)
+    flags[0] |= START | IGNORE
+    return np.frombuffer(flags, np.uint8)
 
 
 def _flags(length: int, mask: NDArray[np.bool_] | None, types: NDArray[np.uint8] | None) -> Flags:
@@ -273,14 +279,6 @@ def _flags(length: int, mask: NDArray[np.bool_] | None, types: NDArray[np.uint8]
         mask = np.ones(length, bool)
     if types is None:
         types = mask * np.uint8(TOKEN_TYPES["assistant"])
-    flags: Flags = (types << TYPE_SHIFT) | (~mask * np.uint8(IGNORE))
+    flags = (types << TYPE_SHIFT | ~mask * np.uint8(IGNORE)).astype(np.uint8, copy=False)
     flags[:1] |= START | IGNORE
     return flags
-
-
-_IGNORED_FLAGS = bytes(value for value in range(256) if value & IGNORE)
-
-
-def _has_target(flags: Flags) -> bool:
-    # Several times quicker than NumPy, since a target usually stands at the very end.
-    return bool(flags.tobytes().rstrip(_IGNORED_FLAGS))

@@ -1,0 +1,77 @@
+"""Packing whole sequences tighter than best-fit decreasing does.
+
+Best fit relies on short sequences to plug its gaps. Where all are of similar length, as with a long
+system prompt, it leaves a twentieth of each row empty. Ending each row with one or two sequences
+that fill it exactly avoids that.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from chunkdata.tasks.packing import best_fit
+
+# How far short of a full row to look for two sequences, before settling for one.
+_MOST_SLACK = 32
+
+
+def tight_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """As `best_fit`, and never in more rows. Lengths are from 1 to `capacity`."""
+    rows = best_fit(lengths, capacity)
+    if (len(rows) - 1) * capacity < sum(lengths):
+        return rows
+    pool, filled = _Pool(lengths, capacity), []
+    while pool.present:
+        row, free = [], capacity
+        chosen: Sequence[int] = [pool.longest(free)]
+        while chosen:
+            row += map(pool.take, chosen)
+            free -= sum(chosen)
+            chosen = pool.choose(free)
+        filled.append(sorted(row))
+    return sorted(filled) if len(filled) < len(rows) else rows
+
+
+class _Pool:
+    """The sequences that have no row yet. Sets of lengths are the bits of an integer."""
+
+    def __init__(self, lengths: Sequence[int], capacity: int) -> None:
+        self._capacity = capacity
+        self._indices: defaultdict[int, list[int]] = defaultdict(list)
+        for index, length in enumerate(lengths):
+            self._indices[length].append(index)
+        self.present = sum(1 << length for length in self._indices)
+        self._mirrored = sum(1 << (capacity - length) for length in self._indices)
+
+    def take(self, length: int) -> int:
+        index = self._indices[length].pop()
+        if not self._indices[length]:
+            self.present ^= 1 << length
+            self._mirrored ^= 1 << (self._capacity - length)
+        return index
+
+    def longest(self, limit: int) -> int:
+        """-1 if none is within the limit."""
+        return (self.present & ((2 << limit) - 1)).bit_length() - 1
+
+    def choose(self, free: int) -> Sequence[int]:
+        """The next lengths for a row with so much room."""
+        single = self.longest(free)
+        if single < 0:
+            return ()
+        if single == free:
+            return (single,)
+        if pair := self._pair(free):
+            return pair
+        shortest = self._capacity + 1 - self._mirrored.bit_length()
+        if free >= 3 * shortest:
+            return (self.longest(free - 2 * shortest),)
+        most = min(free - 1, 2 * single)
+        totals = range(most, max(single, most - _MOST_SLACK), -1)
+        return next(filter(None, map(self._pair, totals)), (single,))
+
+    def _pair(self, total: int) -> Sequence[int]:
+        """Two lengths with this sum. The most even ones, which saves the short ones for gaps."""
+        both = self.present & (self._mirrored >> (self._capacity - total))
+        most = total // 2 if len(self._indices[total // 2]) > 1 else (total - 1) // 2
+        smaller = (both & ((2 << most) - 1)).bit_length() - 1
+        return (smaller, total - smaller) if smaller > 0 else ()
