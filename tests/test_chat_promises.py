@@ -20,6 +20,7 @@ from tests.support.conversations import (
     tokenizer,
 )
 from tests.support.data import write_jsonl
+from tests.support.k3 import K3Tokenizer
 from tests.support.resume import (
     check_resize_chain,
     check_restore_at_every_step,
@@ -141,3 +142,25 @@ def test_a_real_file_loads_whole_with_no_options(file, kind, template):
         calls = len(re.findall(r'"(?:from|type)": ?"(?:function|tool)_call"', text))
         assert sum(turn.count("<tool_call>\n{") for turn in trained) == calls > 0
         assert not any("<tool_response>" in turn for turn in trained)
+
+
+def test_all_tasks_work_with_the_kimi_k3_renderer():
+    reference = K3Tokenizer()
+    renderer = cd.K3Renderer(reference)
+    answers = [{"role": "assistant", "content": text, "reasoning_content": "Hmm."} for text in "AB"]
+    rows = [{"prompt": "Q", "chosen": answers[0], "rejected": answers[1]}]
+    prompt = reference.apply_chat_template(chat("Q"), tokenize=True)
+    sides = [
+        reference.apply_chat_template(
+            [*chat("Q"), each], tokenize=True, add_generation_prompt=False
+        )
+        for each in answers
+    ]
+    sft, pairs, prompts = (
+        load_all(rows, task(None, 256, renderer=renderer), 1)[0][0]
+        for task in (cd.SFT, cd.Preference, cd.Prompts)
+    )
+    assert (segments(sft), segments(pairs), segments(prompts)) == (sides[:1], sides, [prompt])
+    answer = sides[0][len(prompt) :]
+    assert sft["labels"][sft["labels"] != -100].tolist() == answer
+    assert pairs["input_ids"][0][pairs["completion_mask"][0] > 0].tolist() == answer
