@@ -9,6 +9,7 @@ from tml_renderers import chat, renderers
 import chunkdata as cd
 from chunkdata.chat.k3 import K3Renderer
 from chunkdata.chat.renderer import Conversation
+from chunkdata.cli.main import main
 from chunkdata.errors import BadSample, ChunkDataError
 from tests.support.data import write_jsonl
 from tests.support.k3 import K3Tokenizer
@@ -326,3 +327,30 @@ def test_both_sides_of_a_pair_start_after_the_generation_prompt(tokenizer):
     (pair,) = cd.open_dataset(cd.SequenceReader([row]), task)
     served = tokenizer.apply_chat_template([user("Q")], tokenize=True, **config)
     assert pair["prompt_ids"].tolist() == served
+
+
+REMOTE_CODE = """
+import importlib
+from transformers import PreTrainedTokenizer
+
+inner = importlib.import_module("tests.support.k3").K3Tokenizer()
+
+class Remote(PreTrainedTokenizer):
+    special_tokens = inner.special_tokens
+    vocab_size = 163840
+    encode, decode, apply_chat_template = inner.encode, inner.decode, inner.apply_chat_template
+
+    def get_vocab(self):
+        return dict(self.special_tokens)
+"""
+
+
+def test_the_command_line_loads_a_remote_code_tokenizer(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", tmp_path / "modules")
+    (tmp_path / "remote.py").write_text(REMOTE_CODE)
+    settings = {"tokenizer_class": "Remote", "auto_map": {"AutoTokenizer": ["remote.Remote", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    data = write_jsonl(tmp_path / "a.jsonl", [{"messages": TWO_TURNS}])
+    options = [f"--tokenizer={tmp_path}", "--trust-remote-code", "--renderer=kimi-k3"]
+    assert main(["preview", str(data), *options, "--traceback"]) == 0
+    assert "\n+ | R1<|close|>think<|sep|><|open|>response<|sep|>A1" in capsys.readouterr().out
