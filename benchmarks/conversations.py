@@ -1,0 +1,158 @@
+"""Chat, tool-use and preference data cut from the corpus, with transformers as their oracle."""
+
+import json
+import random
+import re
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.cache import cached
+from benchmarks.corpus import read_texts, write_jsonl
+from benchmarks.inputs import derived
+
+Row = dict[str, Any]
+# SmolLM2's own template drops tool calls. Qwen2.5's uses the same control tokens.
+_TEMPLATES = {"chat": "smollm2", "tools": "qwen2_5", "preference": "smollm2"}
+_TOOL_NAMES = "search_docs", "read_manual", "find_symbol", "open_issue", "list_options", "explain"
+
+
+class Totals(NamedTuple):
+    ids: int  # their sum, over all tokens
+    targets: int  # their number
+    target_ids: int
+
+    @classmethod
+    def of(cls, rows: Iterator[tuple[list[int], list[int]]]) -> "Totals":
+        """From each row's ids and those of them that are trained."""
+        sums = [(sum(ids), len(trained), sum(trained)) for ids, trained in rows]
+        return cls(*map(sum, zip(*sums, strict=True)))
+
+
+class ChatData(NamedTuple):
+    path: Path
+    rows: int
+    tokens: int
+    totals: Totals
+    tokenizer: Path  # with the stock template
+    marked_template: str  # the same with the marks that transformers needs for masks
+
+
+def _template(name: str) -> str:
+    spec = find_spec("trl")
+    assert spec and spec.origin, "TRL is part of the test environment."
+    return (Path(spec.origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+
+
+def _marked_template(name: str) -> str:
+    """TRL's training template, but like chunkdata not training the newline after the stop token."""
+
+    def move_newline(block: re.Match[str]) -> str:
+        return block[0].replace("<|im_end|>\\n", "<|im_end|>") + "{{- '\\n' }}"
+
+    block = r"(?s)\{%- generation %\}.*?\{%- endgeneration %\}"
+    return re.sub(block, move_newline, _template(f"{name}_training"))
+
+
+def _tokenizer(template: str) -> Path:
+    def build(folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        tokenizer.chat_template = _template(template)
+        tokenizer.save_pretrained(folder)
+
+    return cached(f"smollm2-with-{template}", build)
+
+
+class _Writer:
+    """Makes rows from consecutive passages, so that no text comes twice."""
+
+    def __init__(self, data: Path) -> None:
+        # Without other scripts, whose many tokens would make some rows too long, and without tags,
+        # which templates act on.
+        self._text = re.sub(r"[^\n -~]|<[|/]", "", "\n\n".join(read_texts(data)))
+        self._position = 0
+        self._random = random.Random(0)
+
+    def _passage(self, most: int) -> str:
+        size = self._random.randint(most // 8, most)
+        start = self._position % (len(self._text) - size)
+        self._position += size
+        return self._text[start : start + size].strip() or "Go on."
+
+    def _says(self, role: str, most: int) -> Row:
+        return {"role": role, "content": self._passage(most)}
+
+    def chat(self) -> Row:
+        messages = [self._says("system", 150)] if self._random.random() < 0.3 else []
+        for _ in range(self._random.randint(1, 3)):
+            messages += [self._says("user", 300), self._says("assistant", 800)]
+        return {"messages": messages}
+
+    def tools(self) -> Row:
+        names = self._random.sample(_TOOL_NAMES, 2)
+        parameters = {"type": "object", "properties": {"query": {"type": "string"}}}
+        tools = [
+            {"name": name, "description": self._passage(150), "parameters": parameters}
+            for name in names
+        ]
+        messages = [self._says("user", 300)]
+        for name in names[: self._random.randint(1, 2)]:
+            call = {"name": name, "arguments": {"query": self._passage(80)}}
+            calls = [{"type": "function", "function": call}]
+            messages.append({"role": "assistant", "content": "", "tool_calls": calls})
+            messages.append(self._says("tool", 400))
+        messages.append(self._says("assistant", 600))
+        return {"messages": messages, "tools": [{"type": "function", "function": t} for t in tools]}
+
+    def preference(self) -> Row:
+        answers = {side: [self._says("assistant", 1000)] for side in ("chosen", "rejected")}
+        return {"prompt": [self._says("user", 600)], **answers}
+
+
+def with_masks(tokenizer: Any, rows: list[Row], template: str) -> list[tuple[list[int], list[int]]]:
+    """Each conversation's ids and assistant mask. A call takes one list of tools."""
+    results: list[tuple[list[int], list[int]]] = []
+    step = 1 if "tools" in rows[0] else 1000
+    for start in range(0, len(rows), step):
+        encoded = tokenizer.apply_chat_template(
+            [row["messages"] for row in rows[start : start + step]],
+            tools=rows[start].get("tools"),
+            chat_template=template,
+            return_dict=True,
+            return_assistant_tokens_mask=True,
+        )
+        results += zip(encoded["input_ids"], encoded["assistant_masks"], strict=True)
+    return results
+
+
+def totals_of(masked: list[tuple[list[int], list[int]]]) -> Totals:
+    return Totals.of(
+        (ids, [token for token, trained in zip(ids, mask, strict=True) if trained])
+        for ids, mask in masked
+    )
+
+
+def chat_data(data: Path, kind: str, count: int) -> ChatData:
+    tokenizer, template = _tokenizer(_TEMPLATES[kind]), _marked_template(_TEMPLATES[kind])
+
+    def build(folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        make = getattr(_Writer(data), kind)
+        rows = [make() for _ in range(count)]
+        write_jsonl(folder / "rows.jsonl", rows)
+        if kind == "preference":
+            sides = "chosen", "rejected"
+            rows = [{"messages": row["prompt"] + row[side]} for row in rows for side in sides]
+        masked = with_masks(AutoTokenizer.from_pretrained(tokenizer), rows, template)
+        if kind == "preference":  # A completion ends with its stop token, not the newline after it.
+            masked = [(ids[:-1], mask[:-1]) for ids, mask in masked]
+        tokens = sum(len(ids) for ids, _ in masked)
+        (folder / "totals.json").write_text(json.dumps([tokens, totals_of(masked)]))
+
+    folder = derived(data, f"{kind}-{count}", build)
+    tokens, totals = json.loads((folder / "totals.json").read_text())
+    return ChatData(folder / "rows.jsonl", count, tokens, Totals(*totals), tokenizer, template)

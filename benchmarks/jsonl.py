@@ -1,0 +1,194 @@
+"""Raw JSONL to shuffled, packed batches."""
+
+import itertools
+import os
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import fastokens
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+import chunkdata as cd
+from benchmarks.checks import BATCH_SIZE, Oracle, expect, timed_epoch
+from benchmarks.corpus import read_texts
+from benchmarks.inputs import EOS, gpt2, reference_ids, repeated, size_name
+from benchmarks.options import Options, run_alone
+from benchmarks.packing import Tensors, packed, text_task
+from benchmarks.processes import Run, in_turn
+from benchmarks.report import Findings, Target, ratio, runs_table, speeds
+
+SHARDS = 16  # Peers shuffle and share out whole files, so everyone reads several.
+TEXTS_PER_CALL = 1000
+SHUFFLE_BUFFER = 10_000
+
+# Reads the texts of a folder, many at a time.
+Texts = Callable[[], Iterable[list[str]]]
+
+
+def with_chunkdata(folder: Path, oracle: Oracle) -> Run:
+    task = text_task()
+    return timed_epoch(lambda: cd.load(folder, task, batch_size=BATCH_SIZE), oracle)
+
+
+def _stream(folder: Path) -> Any:
+    import datasets
+
+    files = sorted(map(str, folder.iterdir()))
+    if worker := get_worker_info():  # `iter(batch_size)` does not share files out by itself
+        files = files[worker.id :: worker.num_workers]
+    return datasets.load_dataset("json", data_files=files, split="train", streaming=True)
+
+
+def with_stock_datasets(folder: Path, oracle: Oracle) -> Run:
+    import datasets  # noqa: F401 - before the clock starts
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(gpt2(), split_special_tokens=True)
+
+    def tokenize(rows: dict[str, list[str]]) -> Any:
+        texts = [text for text in rows["text"] if text]
+        return tokenizer(texts, return_attention_mask=False, verbose=False)
+
+    def batches() -> Iterator[Tensors]:
+        rows = _stream(folder).select_columns("text").shuffle(seed=0, buffer_size=SHUFFLE_BUFFER)
+        rows = rows.map(tokenize, batched=True, remove_columns="text")
+        return packed(
+            np.fromiter(itertools.chain(*([*ids, EOS] for ids in part["input_ids"])), np.uint16)
+            for part in rows.iter(TEXTS_PER_CALL)
+        )
+
+    return timed_epoch(batches, oracle)
+
+
+def datasets_texts(folder: Path) -> Texts:
+    import datasets  # noqa: F401 - before the clock starts
+
+    def read() -> Iterator[list[str]]:
+        rows = _stream(folder).shuffle(seed=0, buffer_size=SHUFFLE_BUFFER)
+        return (part["text"] for part in rows.iter(TEXTS_PER_CALL))
+
+    return read
+
+
+def zephon_texts(folder: Path) -> Texts:
+    from zephon import Pipeline
+    from zephon.io import Dataset
+    from zephon.work import StaticMixtureWorkSource
+
+    def read() -> Iterator[list[str]]:
+        source = StaticMixtureWorkSource(
+            [Dataset.from_path("text", str(folder))],
+            {"text": 1.0},
+            shuffle_within_shard=True,
+            exhausted_policy="redistribute",
+        )
+        for batch in Pipeline(source).batch(TEXTS_PER_CALL, drop_last=False):
+            yield [record.payload["text"] for record in batch.records]
+
+    return read
+
+
+def plain_texts(folder: Path) -> Texts:
+    """No loader at all: it holds a whole file, mixes no files, and cannot resume."""
+
+    def read() -> Iterator[list[str]]:
+        decoder = msgspec.json.Decoder()
+        for path in sorted(folder.iterdir()):
+            texts = [row["text"] for row in decoder.decode_lines(path.read_bytes())]
+            random.Random(0).shuffle(texts)
+            yield texts
+
+    return read
+
+
+def _fast_tokenizer() -> Any:
+    return fastokens.Tokenizer.from_file(str(gpt2() / "tokenizer.json"))
+
+
+class FastBatches(IterableDataset[Tensors]):
+    def __init__(self, texts: Texts) -> None:
+        self._texts, self._tokenizer = texts, _fast_tokenizer()
+
+    def __iter__(self) -> Iterator[Tensors]:
+        return packed(map(self._encode, self._texts()))
+
+    def _encode(self, texts: list[str]) -> NDArray[Any]:
+        texts = [text for text in texts if text]
+        ids, offsets = self._tokenizer.encode_batch_flat(texts, split_special_tokens=True)
+        return np.insert(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")[1:], EOS)
+
+
+def with_fastokens(
+    source: Callable[[Path], Texts], workers: int, folder: Path, oracle: Oracle
+) -> Run:
+    if workers:  # The workers take the cores, and a thread pool would not survive their fork.
+        os.environ["RAYON_NUM_THREADS"] = "1"
+    batches = FastBatches(source(folder))
+    loader = DataLoader(batches, batch_size=None, num_workers=workers) if workers else batches
+    return timed_epoch(lambda: loader, oracle)
+
+
+def tokenizer_alone(threads: int, folder: Path, oracle: Oracle) -> Run:
+    encode = partial(_fast_tokenizer().encode_batch_flat, split_special_tokens=True)
+    parts = [read_texts(path) for path in sorted(folder.iterdir())]
+    with ThreadPoolExecutor(threads) as pool:
+        start = time.perf_counter()
+        results = list(pool.map(encode, parts))
+        seconds = time.perf_counter() - start
+    id_sum = sum(int(np.frombuffer(ids, "<u4").sum()) for ids, _ in results)
+    expect("The sum of all ids", id_sum + EOS * sum(map(len, parts)), oracle.id_sum)
+    return {"speed": oracle.tokens / seconds / 1e6, "seconds": seconds}
+
+
+def measure(options: Options) -> Findings:
+    folder, oracle = repeated(options.data, 1, files=SHARDS), Oracle(reference_ids(options.data))
+    stock, plain = "datasets streaming, as it comes", "plain loop + fastokens"
+    peers = {
+        "datasets streaming + fastokens": partial(with_fastokens, datasets_texts, 0),
+        "datasets streaming + fastokens, 2 workers": partial(with_fastokens, datasets_texts, 2),
+        "Zephon + fastokens": partial(with_fastokens, zephon_texts, 0),
+    }
+    alone = {
+        "fastokens alone": partial(tokenizer_alone, 1),
+        "fastokens alone, called from 2 threads": partial(tokenizer_alone, 2),
+    }
+    calls: dict[str, Callable[[Path, Oracle], Run]] = {
+        "chunkdata": with_chunkdata,
+        stock: with_stock_datasets,
+        **peers,
+        plain: partial(with_fastokens, plain_texts, 0),
+        **alone,
+    }
+    repeats = dict.fromkeys(calls, options.repeats)
+    repeats |= dict.fromkeys([stock, *peers], options.fewer_repeats)
+    runs = in_turn({name: partial(call, folder, oracle) for name, call in calls.items()}, repeats)
+    note = (
+        f"{size_name(options.data)} in {SHARDS} files, {oracle.tokens / 1e6:.1f} million GPT-2 "
+        "tokens, from opening the files to the last batch. Every tokenizer is freshly loaded, with "
+        "a cold cache. The plain loop is no loader: it shuffles only within a file, and cannot "
+        f"resume. chunkdata runs at {ratio(runs, [plain]):.2f} times its speed."
+    )
+    targets = [
+        Target(
+            "Raw JSONL against datasets streaming as it comes", ratio(runs, [stock]), "x", 20, 50
+        ),
+        Target("Raw JSONL against the best peer with fastokens", ratio(runs, peers), "x", 1.5, 3),
+        Target(
+            "Raw JSONL as a share of the tokenizer alone", 100 * ratio(runs, alone), "%", 65, 85
+        ),
+    ]
+    table = runs_table("Loader", runs, speed="Million tokens a second")
+    panels = {"Raw JSONL, million tokens a second": speeds(runs)}
+    return Findings(f"{note}\n\n{table}", targets, runs, panels)
+
+
+if __name__ == "__main__":
+    run_alone(measure, __doc__)

@@ -1,0 +1,90 @@
+"""What the loader costs a training step that holds the GIL for 50 ms."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import chunkdata as cd
+from benchmarks.checks import BATCH_SIZE, Oracle, check_batches, copy_of
+from benchmarks.inputs import reference_ids, repeated
+from benchmarks.options import Options, run_alone
+from benchmarks.packing import text_task
+from benchmarks.processes import Run, fresh, in_turn
+from benchmarks.report import Findings, Target, median, runs_table
+
+STEP_SECONDS = 0.05
+
+
+def python_work(rounds: int) -> int:
+    total = 0
+    for number in range(rounds):
+        total += len({"step": number, "loss": [number, total]})
+    return total
+
+
+def calibrate() -> int:
+    """The rounds of work that fill a step. A step that watched the clock would hide delays."""
+    times = []
+    for _ in range(20):
+        start = time.thread_time()
+        python_work(50_000)
+        times.append(time.thread_time() - start)
+    return int(50_000 * STEP_SECONDS / np.median(times))
+
+
+def train(live: bool, folder: Path, oracle: Oracle, steps: int, rounds: int) -> Run:
+    loader = cd.load(folder, text_task(), batch_size=BATCH_SIZE)
+    batches: Iterator[Any] = iter(loader)
+    if not live:
+        batches = iter(list(itertools.islice(batches, steps + 1)))
+        loader.close()
+    batch, waits = next(batches), []
+    start, cpu_start = time.perf_counter(), time.thread_time()
+    for _ in range(steps):
+        python_work(rounds)
+        asked = time.perf_counter()
+        batch = next(batches)
+        waits.append(time.perf_counter() - asked)
+    seconds, cpu = time.perf_counter() - start, time.thread_time() - cpu_start
+    loader.close()
+    check_batches([copy_of(batch)], oracle)
+    return {
+        "step": 1000 * seconds / steps,
+        "stalled": 100 * (seconds / cpu - 1),
+        "p99": 1000 * float(np.percentile(waits, 99)),
+        "longest": 1000 * max(waits),
+    }
+
+
+def measure(options: Options) -> Findings:
+    steps = 20 if options.quick else 200
+    folder, oracle = repeated(options.data, options.copies), Oracle(reference_ids(options.data))
+    settings = folder, oracle, steps, fresh(calibrate)
+    calls = {
+        "from chunkdata": partial(train, True, *settings),
+        "made beforehand": partial(train, False, *settings),
+    }
+    runs = in_turn(calls, options.fewer_repeats)
+    live, ready = runs.values()
+    slowdown = 100 * (median(live, "step") / median(ready, "step") - 1)
+    targets = [
+        Target("Slow-down of a Python-heavy 50 ms step", slowdown, "%", 3, 1, True),
+        Target("99th percentile of the wait for a batch", median(live, "p99"), " ms", 1, 0.2, True),
+    ]
+    note = (
+        f"The {steps} steps after the first batch from raw JSONL, so the loader's first look-ahead "
+        "is counted too. A step is a fixed amount of pure Python. The time stalled is the loop's "
+        "wall time beyond its own CPU time, which drifts less with the machine than the step does."
+    )
+    columns = {"stalled": "Time stalled, %", "p99": "Wait, p99, ms", "longest": "Longest wait, ms"}
+    table = runs_table("Batches", runs, step="Step, ms", **columns)
+    return Findings(f"{note}\n\n{table}", targets, runs)
+
+
+if __name__ == "__main__":
+    run_alone(measure, __doc__)

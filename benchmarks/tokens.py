@@ -1,0 +1,101 @@
+"""Token files to shuffled, packed batches."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader
+
+from benchmarks.checks import BATCH_SIZE, SEQ_LEN, Oracle, timed_epoch
+from benchmarks.inputs import EOS, derived, reference_ids
+from benchmarks.options import Options, run_alone
+from benchmarks.packing import Tensors, tensors_of, token_loader
+from benchmarks.processes import Run, fresh, in_turn
+from benchmarks.report import Findings, Target, ratio, runs_table, speeds
+
+
+def token_files(options: Options) -> tuple[list[Path], Oracle]:
+    """Equal files of whole batches, since litdata leaves out what does not fill a row."""
+    count = 4 * options.copies
+
+    def build(folder: Path) -> None:
+        ids = np.fromfile(reference_ids(options.data), np.uint16)
+        ids = ids[: len(ids) - len(ids) % (BATCH_SIZE * SEQ_LEN)]
+        ids[-1] = EOS
+        for number in range(count):
+            ids.tofile(folder / f"{number:02}.bin")
+
+    files = sorted(derived(options.data, f"tokens-{count}", build).iterdir())
+    return files, Oracle(files[0], count)
+
+
+def _read_tokens(path: str) -> Iterator[NDArray[np.uint16]]:
+    yield from np.fromfile(path, np.uint16).reshape(-1, BATCH_SIZE * SEQ_LEN)
+
+
+def _convert(files: list[Path], folder: Path) -> None:
+    from litdata import TokensLoader, optimize
+
+    inputs = list(map(str, files))
+    settings = {"chunk_bytes": "64MB", "item_loader": TokensLoader(), "num_workers": 1}
+    optimize(_read_tokens, inputs, str(folder), **settings)
+
+
+def converted(options: Options) -> Path:
+    files, _ = token_files(options)
+    name = f"litdata-tokens-{len(files)}"
+    return derived(options.data, name, lambda folder: fresh(partial(_convert, files, folder)))
+
+
+def with_chunkdata(files: list[Path], oracle: Oracle) -> Run:
+    return timed_epoch(lambda: token_loader(files), oracle)
+
+
+def _all_tensors(rows: list[NDArray[Any]]) -> Tensors:
+    return tensors_of(np.concatenate(rows))
+
+
+def _ids_only(rows: list[NDArray[Any]]) -> Tensors:
+    return {"input_ids": torch.from_numpy(np.array(rows, np.int64))}
+
+
+def with_litdata(folder: Path, oracle: Oracle, workers: int, collate: Any = _all_tensors) -> Run:
+    from litdata import StreamingDataset, TokensLoader
+
+    def batches() -> DataLoader[Any]:
+        rows = StreamingDataset(str(folder), item_loader=TokensLoader(SEQ_LEN), shuffle=True)
+        # The stock DataLoader spares it the bookkeeping of its own, which can resume.
+        return DataLoader(rows, BATCH_SIZE, num_workers=workers, collate_fn=collate)
+
+    return timed_epoch(batches, oracle)
+
+
+def measure(options: Options) -> Findings:
+    files, oracle = token_files(options)
+    litdata = partial(with_litdata, converted(options), oracle)
+    same = {"litdata TokensLoader": partial(litdata, 0), "litdata, 2 workers": partial(litdata, 2)}
+    calls = {
+        "chunkdata": partial(with_chunkdata, files, oracle),
+        **same,
+        "litdata, input_ids only": partial(litdata, 0, _ids_only),
+    }
+    repeats = dict.fromkeys(calls, options.fewer_repeats)
+    repeats |= {"chunkdata": options.repeats, "litdata, 2 workers": options.fewest_repeats}
+    runs = in_turn(calls, repeats)
+    note = (
+        f"{oracle.tokens / 1e6:.0f} million uint16 tokens in the page cache. litdata reads its own "
+        "format, and the conversion is not timed. NumPy code adds its labels, positions and "
+        "segments."
+    )
+    table = runs_table("Loader", runs, speed="Million tokens a second")
+    target = Target("Token files against litdata's TokensLoader", ratio(runs, same), "x", 2, 4)
+    panels = {"Token files, million tokens a second": speeds(runs)}
+    return Findings(f"{note}\n\n{table}", [target], runs, panels)
+
+
+if __name__ == "__main__":
+    run_alone(measure, __doc__)
