@@ -14,8 +14,8 @@ _NEVER_DATA = re.compile(
     | (md5|sha\d*|check)sums?(\.txt)? | thumbs\.db | desktop\.ini | ~\$.* | \..*
     | _(success|metadata|common_metadata|committed.*|started.*) | .*_\$folder\$
     | (dataset_infos?|dataset_dict|state|meta|metadata|dataset-metadata|datapackage|croissant
-        |manifest|index|config|(.*_)?stats|tokenizer(_config)?|special_tokens_map)\.json
-    | cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow
+        |manifest|index|config|(\d+_)?stats|tokenizer(_config)?|special_tokens_map)\.json
+    | (requirements|merges|vocab)\.txt | cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow
     """,
     re.VERBOSE | re.IGNORECASE,
 )
@@ -23,6 +23,7 @@ _NEVER_DATA_FOLDERS = re.compile(r"[/\\](__MACOSX|__pycache__|_temporary)[/\\]")
 _BESIDE_DATA = re.compile(
     r".*\.(py|ipynb|sh|ya?ml|toml|cfg|ini|log|lock|crc|md5|sha\d*|pkl|metadata)", re.IGNORECASE
 )
+_NOTES = re.compile(r".*\.(md|markdown|rst)|metadata\.(csv|jsonl|parquet)", re.IGNORECASE)
 _LEFTOVER = re.compile(r".*(~|\.(bak|orig|old|tmp|part|partial|incomplete|crdownload))", re.I)
 
 
@@ -35,13 +36,15 @@ def without_clutter(files: list[File], format: str | None) -> tuple[list[File], 
             f"Found only files that usually lie beside data, such as {files[0].path}. Check the "
             "path; to read such a file, name it in full."
         )
-    kept = _without(kept, [_LEFTOVER.fullmatch(file.name) for file in kept], "Backups or partial")
+    kept = _without(kept, [_LEFTOVER.fullmatch(file.name) for file in kept], "Backup or partial")
     # Source code, logs and images are data to someone who asks for text or raw files.
     if format not in ("text", "raw"):
         kept = _without(kept, [_BESIDE_DATA.fullmatch(file.name) for file in kept])
     if format != "raw":
         kept = _without(kept, [format_by_name(file.name) == "raw" for file in kept], "Media")
         _refuse_unpacked_copies(kept)
+    if format not in ("text", "raw") and any(format_by_name(file.name) != "text" for file in kept):
+        kept = _without(kept, [_NOTES.fullmatch(file.name) for file in kept], "Note or metadata")
     paths = {file.path for file in kept}
     return kept, [file.path for file in files if file.path not in paths]
 
@@ -58,7 +61,7 @@ def _without(files: list[File], matches: list[object], noteworthy: str = "") -> 
         return files
     if dropped and noteworthy:
         warn(
-            f"{noteworthy} files are not read beside other data: {len(dropped)}, such as "
+            f"{noteworthy} files beside other data are not read: {len(dropped)}, such as "
             f"{dropped[0].path}. Choose the files to read with a glob."
         )
     return [file for file, match in pairs if file.named or not match]

@@ -57,6 +57,7 @@ class CsvFormat(Format):
     quoted: bool
     skip_rows: int = 0
     column_names: tuple[str, ...] | None = None
+    spaced: bool = False  # a space follows each delimiter
     title: str = ""  # the first of the skipped rows, if skipping them was our guess
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
@@ -85,7 +86,13 @@ class CsvFormat(Format):
         # The module has one limit for the whole process; ours is checked as lines are read.
         csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
         quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
-        return csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=True)
+        return csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            quoting=quoting,
+            skipinitialspace=self.spaced,
+            strict=True,
+        )
 
     def _rows(self, file: File, lines: "_Lines") -> Iterator[tuple[Any, int, int]]:
         try:
@@ -172,9 +179,12 @@ def csv_format(sample: bytes, saved: Saved, options: Options, tabs: bool) -> Csv
     usual = "\t" if tabs else ","
     delimiters = options.delimiter or (hint[1] if hint else usual + _DELIMITERS.replace(usual, ""))
     skip = options.skip_rows if options.skip_rows is not None else int(bool(hint))
+    first = next(filter(str.strip, lines[skip:]), "")
     guesses = []
     for delimiter in delimiters:
         form = CsvFormat(saved, options.limits, delimiter, options.quoted is not False, skip, names)
+        if not names and first.count(delimiter) == first.count(f"{delimiter} ") > 0:
+            form = replace(form, spaced=True)
         rows, clean = _try(form, lines, complete)
         # Much TSV is written with no quoting, so that a quote in it is plain text.
         if not clean and delimiter == "\t" and options.quoted is None:
@@ -207,10 +217,9 @@ def _try(form: CsvFormat, lines: list[str], complete: bool) -> tuple[list[list[s
 def _count_titles(rows: list[list[str]]) -> int:
     """Rows above the header: each is one cell, or they are narrower and end in a blank row."""
     widths = [_width(row) for row in rows]
-    usual = max(Counter(filter(None, widths)).most_common(), key=lambda each: each[::-1], default=0)
-    if not usual:
-        return 0
-    header = next(number for number, width in enumerate(widths) if width >= usual[0])
+    counts = Counter(filter(None, widths))
+    usual = max(counts, key=lambda width: (counts[width], width), default=0)
+    header = next((number for number, width in enumerate(widths) if width >= usual), 0)
     above = widths[:header]
     if not any(above) or header > _MOST_TITLE_ROWS or (max(above) > 1 and above[-1]):
         return 0

@@ -17,7 +17,7 @@ from chunkdata.readers.options import FORMATS, Options
 from chunkdata.readers.parquet import ParquetFormat
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.raw import MediaDecoder, RawFormat
-from chunkdata.readers.streams import Saved
+from chunkdata.readers.streams import Head, Saved
 from chunkdata.readers.tables import arrow
 from chunkdata.readers.text import TextFormat
 from chunkdata.readers.tokens import token_format
@@ -29,9 +29,9 @@ from chunkdata.storage.files import File
 _FEW_FILES = 32
 _SAMPLED_SUFFIXES = 8
 _REMEMBERED_FILES = 1 << 16
-_HEAD_BYTES = 8 << 10
-_LONG_HEAD_BYTES = 1 << 20
-_SMALL_FILE_BYTES = 1 << 20
+_START_BYTES = 4 << 10
+_LONG_START_BYTES = 1 << 20
+_SMALL_FILE_BYTES = 2 << 20
 # A chunk of a table costs a footer, and should hold a row group or more.
 _TABLE_CHUNKS = 32
 _TEXTS = (None, "jsonl", "json", "text", "csv")
@@ -59,9 +59,9 @@ class DetectedFormat(Format):
 
     def __repr__(self) -> str:
         # Limits do not change what a position means.
-        unlimited = replace(self._options, max_record_bytes=1, max_nesting=1)
-        ours, usual = vars(unlimited), vars(Options(max_record_bytes=1, max_nesting=1))
-        return repr({name: value for name, value in ours.items() if value != usual[name]})
+        given = vars(self._options).items()
+        changed = ((name, value) for name, value in given if value != getattr(Options, name))
+        return repr({name: value for name, value in changed if not name.startswith("max_")})
 
     def of(self, file: File) -> Format:
         return self._formats.get(file, lambda: detect(file, self._options))
@@ -82,9 +82,11 @@ class DetectedFormat(Format):
         return 1 if whole or compressed else count_ranges(file.size, chunk_bytes)
 
     def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
-        if parts == 1 and file.size <= _SMALL_FILE_BYTES:
-            file = cast(File, _Fetched(file))
-        yield from self.of(file).pieces(file, part, parts, needs)
+        fetched = parts == 1 and file.size <= _SMALL_FILE_BYTES
+        file = cast(File, _Fetched(file)) if fetched else file
+        for piece in self.of(file).pieces(file, part, parts, needs):
+            piece.held += file.size * fetched
+            yield piece
 
 
 class _Fetched:
@@ -108,18 +110,18 @@ def detect(file: File, options: Options) -> Format:
     kind = options.format or sniffing.format_by_name(file.name)
     if kind == "raw":
         return RawFormat(options.limits, None if options.format else MediaDecoder())
-    head = file.read(0, _HEAD_BYTES)
-    sniffing.refuse_pointer(file, head)
+    head = Head(file)
+    sniffing.refuse_pointer(file, head.stored)
     if options.format != "text":
-        sniffing.refuse_web_page(file, head)
+        sniffing.refuse_web_page(file, head.stored)
     compressed_name = sniffing.split_name(file.name)[1]
-    if not head and (compressed_name or kind in ("parquet", "arrow", "webdataset")):
+    if not file.size and (compressed_name or kind in ("parquet", "arrow", "webdataset")):
         raise damaged(file, "it is empty")
     # Bare tokens can begin with any bytes, a codec's magic included.
     if kind == "tokens" and not compressed_name:
-        return token_format(file, head, options.dtype)
-    saved = Saved(codec_of(head))
-    start = saved.peek(file, head, _HEAD_BYTES // 2)
+        return token_format(file, head.stored, options.dtype)
+    saved = Saved(codec_of(head.stored))
+    start = head.content(saved, _START_BYTES)
     kind = options.format or sniffing.format_by_magic(start) or kind
     sniffing.refuse_unsupported(file, start)
     if kind is None and options.dtype is not None:
@@ -139,21 +141,23 @@ def detect(file: File, options: Options) -> Format:
             f"({kind}) is read by ranges. Decompress it."
         )
     if kind == "tokens":
-        return token_format(file, head, options.dtype)
+        return token_format(file, head.stored, options.dtype)
     return ArrowFileFormat(options.limits) if kind == "arrow" else ParquetFormat(options.limits)
 
 
 def _text_format(
-    file: File, head: bytes, saved: Saved, kind: str | None, options: Options
+    file: File, head: Head, saved: Saved, kind: str | None, options: Options
 ) -> Format:
     def peek(size: int) -> bytes:
-        return saved.peek(file, head, size).removeprefix(codecs.BOM_UTF8)
+        return head.content(saved, size).removeprefix(codecs.BOM_UTF8)
 
-    start = peek(_HEAD_BYTES // 2)
+    start = peek(_START_BYTES)
     # The end of a long first line decides between an array and lines of lists, or CR and CRLF.
     if b"\n" not in start.strip() and (start.lstrip()[:1] in b"[" or b"\r" in start):
-        start = peek(_LONG_HEAD_BYTES)
-    if b"\r" in start and b"\n" not in start:
+        start = peek(_LONG_START_BYTES)
+    first, newline, _ = start.partition(b"\n")
+    # Cells of CSV may hold newlines even where rows end in a bare CR.
+    if b"\r" in (first.rstrip(b"\r") if newline else first) and (kind == "csv" or not newline):
         saved, start = replace(saved, cr_lines=True), start.replace(b"\r", b"\n")
     if not options.format:
         sniffing.refuse_web_page(file, start)
@@ -170,5 +174,5 @@ def _text_format(
         return JsonStreamFormat(saved, options.limits)
     if kind == "csv":
         tabs = sniffing.split_name(file.name)[0] in (".tsv", ".tab")
-        return csv.csv_format(saved.peek(file, head, csv.SAMPLE_BYTES), saved, options, tabs)
+        return csv.csv_format(head.content(saved, csv.SAMPLE_BYTES), saved, options, tabs)
     return TextFormat(options.document, saved=saved, limits=options.limits)

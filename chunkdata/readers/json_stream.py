@@ -48,7 +48,7 @@ class JsonStreamFormat(Format):
 
 
 class _Marks(NamedTuple):
-    """The brackets, commas and newlines outside strings, each with the depth after it."""
+    """The quotes, brackets, commas and newlines outside strings, each with the depth after it."""
 
     positions: Ints
     kinds: Ints
@@ -99,7 +99,7 @@ class _Cutter:
         self._since_record += len(data)
         if self._is_array is None:
             data = self._open(data)
-        cuts = self._cuts(data)
+        cuts = [] if self._array_closed else self._cuts(data).tolist()
         for start, stop in pairwise([0, *cuts]):
             span = bytes(self._unfinished) + data[start:stop]
             self._unfinished.clear()
@@ -121,25 +121,20 @@ class _Cutter:
             self._is_array = start == b"["
         return data.replace(b"[", b" ", 1) if self._is_array else data
 
-    def _cuts(self, data: bytes) -> list[int]:
-        if self._array_closed:
-            return []
+    def _cuts(self, data: bytes) -> Ints:
         positions, kinds, depths = self._scan(data)
-        cuts: list[int]
         if not self._is_array:
             if (depths < 0).any():
                 raise damaged(
                     self._file, f"a bracket after line {self._record_line} closes nothing"
                 )
-            cuts = (positions[(depths == 0) & (_STEPS[kinds] < 0)] + 1).tolist()
-            return cuts
+            return positions[(depths == 0) & (_STEPS[kinds] < 0)] + 1
         ends = (depths == 0) & (kinds == ord(","))
         if (depths < 0).any():
             closing = (depths < 0).argmax()
             ends[closing:] = False
             ends[closing], self._array_closed, self._depth = True, True, 0
-        cuts = positions[ends].tolist()
-        return cuts
+        return positions[ends]
 
     def _scan(self, data: bytes) -> _Marks:
         if self._escaping:

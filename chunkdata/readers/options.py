@@ -52,6 +52,8 @@ class Options:
             raise ValueError(f"delimiter must be one character, not {self.delimiter!r}.")
         if isinstance(self.column_names, str):
             raise ValueError(f"column_names must be a list of names, not {self.column_names!r}.")
+        if self.column_names is not None:
+            object.__setattr__(self, "column_names", tuple(self.column_names))
         if self.dtype is not None:
             object.__setattr__(self, "dtype", _integer_type(self.dtype))
         if self.encoding is not None:

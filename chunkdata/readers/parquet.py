@@ -112,7 +112,8 @@ def _group(metadata: Any, number: int, names: list[str]) -> _Group:
     ranges, decoded = [], []
     for column in map(group.column, range(group.num_columns)):
         if f"{column.path_in_schema}.".startswith(prefixes):
-            start = min(column.dictionary_page_offset or np.inf, column.data_page_offset)
+            start = column.data_page_offset
+            start = min(start, column.dictionary_page_offset or start)
             ranges.append((start, start + column.total_compressed_size))
             decoded.append(column.total_uncompressed_size)
     return _Group(number, group.num_rows if ranges else 0, ranges, decoded)

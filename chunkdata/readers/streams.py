@@ -14,7 +14,10 @@ from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.storage.codecs import Decompressed, Read
 from chunkdata.storage.files import File
 
+_HEAD_BYTES = 8 << 10
 _TEXT_STEP = 256 << 10
+# Of a remote file. Local ones are charged too, since the order must not depend on the place.
+_READ_AHEAD_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -34,20 +37,26 @@ class Saved:
         with file.open() as stored:
             yield Stream(file, stored.read, self)
 
-    def peek(self, file: File, head: bytes, size: int) -> bytes:
-        """The content's first `size` bytes, for little more than `head`, the file's own start."""
+
+class Head:
+    """The start of a file, which grows in few requests as far as detection needs it."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self.stored = file.read(0, _HEAD_BYTES)
+
+    def content(self, saved: Saved, size: int) -> bytes:
         position = 0
 
         def read(most: int) -> bytes:
             nonlocal position
-            stop = position + min(most, max(len(head), 4 * position))
-            data = head[position:stop]
-            if not data and position < file.size:
-                data = file.read(position, stop)
+            if position == len(self.stored) < self.file.size:
+                self.stored += self.file.read(position, 3 * position)
+            data = self.stored[position : position + most]
             position += len(data)
             return data
 
-        return Stream(file, read, self).read(size)
+        return Stream(self.file, read, saved).read(size)
 
 
 class Stream:
@@ -94,7 +103,7 @@ class Stream:
         """Charge the piece with the stored bytes that were read since the one before."""
         consumed = self._file.size if last else self._bytes.consumed
         piece.extent, self._counted = consumed - self._counted, consumed
-        piece.last, piece.held = last, self._bytes.held
+        piece.last, piece.held = last, self._bytes.held + _READ_AHEAD_BYTES
         return piece
 
     def gather(

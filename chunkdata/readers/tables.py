@@ -63,7 +63,7 @@ def table_pieces(
             piece.sizes = np.append(piece.sizes, np.full(count, row_bytes))
             piece.positions = np.append(piece.positions, np.arange(row, row + count))
             piece.extent += extent * count / batch.num_rows
-            piece.held = held
+            piece.held = max(held, batch.num_rows * row_bytes)
             used, row = used + count * row_bytes, row + count
     if piece:
         piece.last = True

@@ -75,10 +75,10 @@ def test_a_long_stream_is_read_in_flat_memory(tmp_path, suffix):
     assert matches == [True] * 48_000
 
 
-@pytest.mark.parametrize("window_log", [20, 24])
+@pytest.mark.parametrize("window_log", [22, 24])
 def test_a_decoder_is_charged_for_the_window_in_its_header(tmp_path, window_log):
     filters = [{"id": lzma.FILTER_LZMA2, "preset": 0, "dict_size": 1 << window_log}]
     for data in zstd_stream(DATA * 9, window_log), lzma.compress(DATA * 9, filters=filters):
         reader = cd.open_reader(write(tmp_path, "a.jsonl", data))
         held = next(reader.pieces(0, Needs(piece_bytes=100))).held
-        assert 0 < held - (1 << window_log) < 1 << 20
+        assert 0 < held - (1 << window_log) < 2 << 20

@@ -1,3 +1,5 @@
+import csv
+
 import pytest
 
 import chunkdata as cd
@@ -21,6 +23,8 @@ def test_the_delimiter_is_found(tmp_path, delimiter):
 @pytest.mark.parametrize(
     "text",
     [
+        csv_bytes(ROWS, lineterminator="\r", quoting=csv.QUOTE_ALL),
+        'id, text\n1, "a, b; c"\n2, "d\ne"\n3, f\n',
         "sep=,\n" + PLAIN,
         "\n\n" + PLAIN + ",\n\n",
         PLAIN.replace("id,text", " id , text"),

@@ -76,15 +76,17 @@ def test_a_folder_of_mixed_formats_is_read_without_its_clutter(tmp_path):
     assert read(tmp_path / "metadata.json") == [{"text": "clutter"}]
 
 
-@pytest.mark.parametrize("name", ["license_plates.txt", "readme.jsonl", "notice_2024.txt"])
+@pytest.mark.parametrize("name", ["license_plates.txt", "readme.jsonl", "player_stats.json"])
 def test_data_whose_name_resembles_clutter_is_read(tmp_path, name):
     for each in (name, "other.jsonl"):
         write(tmp_path, each, '{"text": "a"}')
     assert len(read(tmp_path)) == 2
 
 
-@pytest.mark.parametrize("name", ["a.jsonl.bak", "b.jsonl.part", "images/1.png"])
-def test_leftovers_and_media_beside_data_are_passed_over_with_a_warning(tmp_path, name):
+@pytest.mark.parametrize(
+    "name", ["a.jsonl.bak", "b.jsonl.part", "images/1.png", "NOTES.md", "metadata.csv"]
+)
+def test_leftovers_notes_and_media_beside_data_are_passed_over_with_a_warning(tmp_path, name):
     for each in ("a.jsonl", name):
         write(tmp_path, each, '{"text": "a"}')
     with pytest.warns(cd.ChunkDataWarning, match=name):

@@ -105,6 +105,17 @@ def test_an_error_names_the_row_of_the_file(tmp_path):
         list(cd.load(path, cd.Pretrain(NumberTokenizer(), 8), batch_size=1, chunk_bytes=100))
 
 
+def test_a_table_that_changes_while_it_is_read_is_not_called_corrupt(tmp_path):
+    rng = random.Random(0)
+    rows = [{"data": rng.randbytes(1000)} for _ in range(6000)]
+    path = write(tmp_path, "a.parquet", parquet_bytes(rows, len(rows)))
+    pieces = cd.open_reader(path).pieces(0, Needs(piece_bytes=10_000))
+    next(pieces)
+    path.write_bytes(b"other")
+    with pytest.raises(cd.ChunkDataError, match=r"^\S+ has changed"):
+        list(pieces)
+
+
 def test_a_table_with_no_rows_is_empty(tmp_path):
     pq.write_table(pa.table({"text": pa.array([], pa.string())}), tmp_path / "a.parquet")
     assert read(tmp_path) == []
