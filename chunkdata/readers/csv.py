@@ -21,6 +21,7 @@ from chunkdata.tally import Tally
 SAMPLE_BYTES = 64 << 10
 _DELIMITERS = ",\t;|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\r*\n', re.IGNORECASE)
+_QUOTED_TAB_CELL = re.compile(r'(^|\t)"', re.MULTILINE)
 _MOST_TITLE_ROWS = 20
 _LONGEST_NAME = 100
 _READ_BYTES = 128 << 10
@@ -186,8 +187,9 @@ def csv_format(sample: bytes, saved: Saved, options: Options, tabs: bool) -> Csv
         if not names and first.count(delimiter) == first.count(f"{delimiter} ") > 0:
             form = replace(form, spaced=True)
         rows, clean = _try(form, lines, complete)
-        # Much TSV is written with no quoting, so that a quote in it is plain text.
-        if not clean and delimiter == "\t" and options.quoted is None:
+        # Much TSV is written with no quoting, which shows in quotes that enclose no cell.
+        bare_quotes = not clean or ('"' in text and not _QUOTED_TAB_CELL.search(text))
+        if delimiter == "\t" and bare_quotes and options.quoted is None:
             form = replace(form, quoted=False)
             rows, clean = _try(form, lines, complete)
         rows = rows[skip:]

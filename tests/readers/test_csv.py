@@ -68,6 +68,12 @@ def test_tsv_with_no_quoting_keeps_its_quotes(tmp_path):
     assert [row["text"] for row in read(path)] == ['"Hi," she said', '"Bye"']
 
 
+def test_quotes_inside_early_cells_show_that_tsv_has_no_quoting(tmp_path):
+    path = write(tmp_path, "a.tsv", "id\ttext\n" + '1\tShe said "hi"\n' * 5000 + '2\t"Bye"\n')
+    assert read(path)[-1]["text"] == '"Bye"'
+    assert read(path, quoted=True)[-1]["text"] == "Bye"
+
+
 def test_a_ragged_row_is_named_or_skipped(tmp_path):
     path = write(tmp_path, "a.csv", PLAIN + "4,g,h\n")
     with pytest.raises(cd.ChunkDataError, match=r"a\.csv, line 6: the row has 3 cells"):
