@@ -12,6 +12,7 @@ from chunkdata.errors import ChunkDataError
 _SHARDING_MODULES = ("accelerate.data_loader", "transformers.trainer_pt_utils")
 _SHARDING_CLASSES = {"IterableDatasetShard", "DataLoaderDispatcher"}
 _LIGHTNING_PLUMBING = (".utilities.combined_loader", ".loops.fetchers")
+_LIGHTNING_TRAINING = (".loops.fit_loop", ".loops.training_epoch_loop")
 
 
 def _callers() -> Iterator[tuple[str, FrameType]]:
@@ -45,7 +46,7 @@ def refuse_lightning_fit() -> None:
         if module not in (__name__, "chunkdata.loading.loader")
         and not module.endswith(_LIGHTNING_PLUMBING)
     )
-    if next(outside, "").endswith(("lightning.pytorch.loops.fit_loop", "lightning.loops.fit_loop")):
+    if next(outside, "").endswith(_LIGHTNING_TRAINING):
         raise ChunkDataError(
             "Lightning reads a batch ahead, so a resume of a bare ChunkLoader would skip samples. "
             "Pass datamodule=chunkdata.integrations.lightning.ChunkDataModule(loader) to fit."

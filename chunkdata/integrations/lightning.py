@@ -1,0 +1,132 @@
+"""PyTorch Lightning."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from chunkdata.errors import require
+from chunkdata.integrations.feeding import (
+    Feed,
+    check_loader,
+    check_ranks,
+    first_epoch,
+    follow_accumulation,
+    for_averaging,
+    missing_position,
+    unfinished_epoch,
+)
+from chunkdata.loading.loader import ChunkLoader
+
+require("lightning", "lightning", "ChunkDataModule")
+from lightning.pytorch import LightningDataModule  # noqa: E402
+
+__all__ = ["ChunkDataModule"]
+
+
+class ChunkDataModule(LightningDataModule):
+    """Feeds `trainer.fit` from ChunkLoaders, and keeps the position in its checkpoints.
+
+    Args:
+        force_override_state_dict: Resume from a checkpoint of other data or settings.
+    """
+
+    trainer: Any
+
+    def __init__(
+        self,
+        train: ChunkLoader,
+        val: ChunkLoader | None = None,
+        *,
+        force_override_state_dict: bool = False,
+    ) -> None:
+        super().__init__()
+        check_loader("train", train)
+        if val is not None:
+            check_loader("val", val)
+        self._train, self._val, self._force = train, val, force_override_state_dict
+        # Lightning reads ahead, so the loader's own state is not that of the trained batches.
+        self._position: dict[str, Any] | None = None
+        # The state after each optimizer step that was fetched, by Lightning's count of batches.
+        self._ahead: deque[tuple[int, dict[str, Any]]] = deque()
+        self._counter: Any = None
+        self._first_request = True
+        self._loaded: dict[str, Any] | None = None
+
+    def setup(self, stage: str) -> None:
+        self._first_request = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self._trained_position()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
+
+    def train_dataloader(self) -> Feed:
+        steps, limit = self.trainer.accumulate_grad_batches, self.trainer.limit_train_batches
+        if isinstance(limit, int) and limit % steps and not self.trainer.fast_dev_run:
+            raise ValueError(
+                f"limit_train_batches={limit} ends inside an optimizer step, whose batches would "
+                f"repeat. Make it a multiple of accumulate_grad_batches={steps}."
+            )
+        follow_accumulation(self._train, steps, "accumulate_grad_batches")
+        self._check_ranks(self._train)
+        if self._first_request and self.trainer.ckpt_path:
+            self._resume()
+        self._first_request, self._loaded = False, None
+        return Feed(self._train, self._training_batches)
+
+    def val_dataloader(self) -> Any:
+        if self._val is None:
+            return []
+        self._check_ranks(self._val)
+        return Feed(self._val, first_epoch)
+
+    def _check_ranks(self, loader: ChunkLoader) -> None:
+        check_ranks(loader, (self.trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1))
+
+    def _resume(self) -> None:
+        if self._loaded is None and not self._force:
+            raise missing_position()
+        self._position = None
+        self._ahead.clear()
+        if self._loaded and (position := self._loaded["position"]):
+            self._train.load_state_dict(position, force_override_state_dict=self._force)
+            self._position = self._train.state_dict()
+        _align_counters(self.trainer.fit_loop, self._train.accumulation_steps)
+
+    def _trained_position(self) -> dict[str, Any] | None:
+        while self._ahead and self._ahead[0][0] <= self._counter.processed:
+            self._position = self._ahead.popleft()[1]
+        return self._position
+
+    def _training_batches(self, loader: ChunkLoader) -> Iterator[Any]:
+        """Goes on after the last optimizer step, wherever Lightning left the previous iterator."""
+        if position := self._trained_position():
+            loader.load_state_dict(position)
+        self._ahead.clear()
+        self._counter = self.trainer.fit_loop.epoch_loop.batch_progress.total
+        for count, batch in enumerate(unfinished_epoch(loader), self._counter.processed + 1):
+            self._trained_position()
+            if loader.ends_optimizer_step:
+                self._ahead.append((count, loader.state_dict()))
+            yield for_averaging(batch, loader.accumulation_steps)
+
+
+def _align_counters(fit_loop: Any, accumulation_steps: int) -> None:
+    """Put Lightning's restored counters where the loader goes on.
+
+    With no length to go by, Lightning skips an epoch after a checkpoint of a last batch, and takes
+    an epoch that `max_steps` cut short for a whole one.
+    """
+    batches, epochs = fit_loop.epoch_loop.batch_progress, fit_loop.epoch_progress
+    done, epoch_is_over = batches.current.processed, batches.is_last_batch
+    if not done:
+        return
+    # Gradients are not in a checkpoint, so an unfinished optimizer step starts over.
+    undone = done if epoch_is_over else done % accumulation_steps
+    for stage in ("ready", "started", "processed", "completed"):
+        setattr(batches.current, stage, getattr(batches.current, stage) - undone)
+    batches.is_last_batch = False
+    for counter in (epochs.total, epochs.current):
+        counter.processed = counter.completed = counter.started - (not epoch_is_over)
+    fit_loop.restarting = True

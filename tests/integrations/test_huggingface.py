@@ -1,0 +1,158 @@
+import json
+import math
+import shutil
+
+import pytest
+from accelerate import Accelerator
+from torch.utils.data import DataLoader
+from transformers import TrainerCallback
+
+import chunkdata as cd
+from chunkdata.integrations.transformers import ChunkTrainer
+from tests.integrations.huggingface_job import (
+    RESUMES,
+    arguments,
+    run_trainer,
+    saved_in,
+    sft_trainer,
+    trainer,
+)
+from tests.integrations.training import (
+    BATCHES,
+    TEXTS,
+    check_epochs,
+    check_resumed,
+    check_weights,
+    evaluation_loss,
+    make_loader,
+    make_model,
+    recording,
+    run_job,
+    write_corpus,
+)
+from tests.support.data import ids_of, real_tokens
+
+every_trainer = pytest.mark.parametrize("name", ["trainer", "trl", "accelerate"])
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return run_job("huggingface_job", tmp_path_factory.mktemp("huggingface"))
+
+
+@every_trainer
+@pytest.mark.parametrize("accumulation", RESUMES)
+def test_two_ranks_see_each_token_once_and_learn_what_one_plain_process_does(
+    job, name, accumulation
+):
+    run = job[name, accumulation, None]
+    assert len(run.steps) == 2 * math.ceil(BATCHES / accumulation)
+    check_epochs(run.steps, 2)
+    check_weights(run.steps, run.weights)
+
+
+@every_trainer
+def test_a_resume_continues_identically_also_from_the_last_step_of_an_epoch(job, name):
+    for accumulation, steps in RESUMES.items():
+        for step in steps:
+            check_resumed(job[name, accumulation, None], job[name, accumulation, step], step)
+
+
+@pytest.mark.parametrize("name", ["trainer", "trl"])
+def test_the_evaluation_loss_is_the_loss_per_target(job, name):
+    run = job[name, 2, None]
+    assert run.notes["eval_loss"] == pytest.approx(evaluation_loss(run.weights), rel=1e-5)
+
+
+def test_the_logged_epoch_is_the_loaders(job):
+    assert job["trainer", 2, 4].notes["epoch"] == job["trainer", 4, 2].notes["epoch"] == 2
+
+
+def test_one_rank_finishes_the_epoch_that_two_began(job):
+    # Step 1 took 8 of the 22 or 23 rows; one rank takes 4 a step.
+    resumed = run_trainer(trainer, job["folder"], 2, resume=1, max_steps=5)
+    steps = job["trainer", 2, None].steps[:1] + resumed.steps
+    check_epochs(steps, 1)
+    check_weights(steps, resumed.weights)
+
+
+def test_a_callback_that_ends_epochs_early_repeats_nothing(tmp_path):
+    class EndEveryEpoch(TrainerCallback):
+        def on_step_end(self, args, state, control, **objects):
+            control.should_epoch_stop = True
+
+    model, loader = make_model(), make_loader(write_corpus(tmp_path))
+    args = {"output": tmp_path, "max_steps": 3, "gradient_accumulation_steps": 4}
+    with recording(model) as run:
+        trainer(model, args, train_dataset=loader, callbacks=[EndEveryEpoch()]).train()
+    check_epochs(run.steps, 1)
+
+
+def test_a_loader_that_reads_everything_on_each_rank_is_refused(job):
+    assert "among 1 ranks, but the trainer has 2" in job["alone"]
+
+
+def test_a_dataset_that_trainer_or_prepare_would_shard_again_is_refused(job):
+    assert ["shards it again" in str(message) for message in job["sharded twice"]] == [True] * 4
+
+
+def test_a_dataset_on_one_rank_may_be_prepared(tmp_path):
+    dataset = make_loader(write_corpus(tmp_path)).dataset
+    stock = Accelerator(cpu=True).prepare(DataLoader(dataset, 2))
+    assert sorted(token for batch in stock for token in real_tokens(batch)) == sorted(ids_of(TEXTS))
+
+
+@pytest.mark.parametrize("difference", ["seed", "no position"])
+def test_a_checkpoint_of_other_data_is_refused_unless_overridden(job, tmp_path, difference):
+    checkpoint = tmp_path / "checkpoint-1"
+    shutil.copytree(saved_in(job["folder"], trainer, 2) / checkpoint.name, checkpoint)
+    if difference == "no position":
+        state = json.loads((checkpoint / "trainer_state.json").read_text())
+        del state["stateful_callbacks"]["ChunkLoaderPosition"]
+        (checkpoint / "trainer_state.json").write_text(json.dumps(state))
+
+    def resume(**options):
+        model, loader = make_model(), make_loader(job["folder"], seed=1)
+        # One rank needs 11 or 12 batches for a whole epoch.
+        args = {"output": tmp_path, "max_steps": 4, "gradient_accumulation_steps": 4}
+        args["restore_callback_states_from_checkpoint"] = True
+        with recording(model) as run:
+            trainer(model, args, train_dataset=loader, **options).train(str(checkpoint))
+        return run
+
+    with pytest.raises(cd.ChunkDataError, match="force_override_state_dict"):
+        resume()
+    check_epochs(resume(force_override_state_dict=True).steps, 1)
+
+
+def test_the_model_gets_what_flash_attention_needs_to_keep_documents_apart(tmp_path):
+    model, loader = make_model(), make_loader(write_corpus(tmp_path))
+    made = trainer(model, {"output": tmp_path}, train_dataset=loader)
+    model.config._attn_implementation = "flash_attention_2"
+    made.state.max_steps = 1
+    inputs = next(iter(made.get_train_dataloader()))
+    starts = (inputs["position_ids"].flatten() == 0).nonzero().flatten().tolist()
+    assert inputs["cu_seq_lens_q"].tolist() == [*starts, inputs["input_ids"].numel()]
+    assert inputs["use_cache"] is False
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "message"),
+    [
+        (trainer, {"max_steps": -1}, "set max_steps"),
+        (trainer, {"gradient_accumulation_steps": 3}, "accumulation_steps=2"),
+        (trainer, {"per_device_train_batch_size": 3}, "batch_size=2"),
+        (trainer, {"auto_find_batch_size": True}, "auto_find_batch_size"),
+        (sft_trainer, {"assistant_only_loss": True}, "assistant_only_loss would have no effect"),
+    ],
+)
+def test_settings_that_the_loader_cannot_follow_are_refused(tmp_path, make, settings, message):
+    loader = make_loader(write_corpus(tmp_path), accumulation_steps=2)
+    with pytest.raises(ValueError, match=message):
+        make(make_model(), {"output": tmp_path} | settings, train_dataset=loader)
+
+
+def test_a_dataset_in_place_of_a_loader_is_refused(tmp_path):
+    dataset = make_loader(write_corpus(tmp_path)).dataset
+    with pytest.raises(ValueError, match="must be a ChunkLoader, not a ChunkDataset"):
+        ChunkTrainer(make_model(), arguments(tmp_path), train_dataset=dataset)

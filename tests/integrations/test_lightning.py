@@ -1,0 +1,97 @@
+import math
+
+import pytest
+
+import chunkdata as cd
+from chunkdata.integrations.lightning import ChunkDataModule
+from tests.integrations.lightning_job import LIMITS, RESUMES, Module, fit, make_trainer
+from tests.integrations.training import (
+    BATCHES,
+    check_epochs,
+    check_resumed,
+    check_weights,
+    evaluation_loss,
+    make_loader,
+    recording,
+    run_job,
+    write_corpus,
+)
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return run_job("lightning_job", tmp_path_factory.mktemp("lightning"))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_corpus(tmp_path)
+
+
+@pytest.mark.parametrize("accumulation", RESUMES)
+def test_two_ranks_see_each_token_once_and_learn_what_one_plain_process_does(job, accumulation):
+    run = job[accumulation]
+    assert len(run.steps) == 2 * math.ceil(BATCHES / accumulation)
+    check_epochs(run.steps, 2)
+    check_weights(run.steps, run.weights)
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+@pytest.mark.parametrize(("accumulation", "name"), [(n, k) for n in RESUMES for k in RESUMES[n]])
+def test_a_resume_continues_identically_wherever_it_was_saved(job, accumulation, name, limit):
+    check_resumed(job[accumulation], job[accumulation, name, limit], RESUMES[accumulation][name])
+
+
+def test_the_validation_loss_is_the_loss_per_target(job):
+    assert job[2].notes["val_loss"] == pytest.approx(evaluation_loss(job[2].weights), rel=1e-5)
+
+
+def test_one_rank_finishes_the_epochs_that_two_began(job):
+    resumed = fit(job["folder"], 2, job["folder"] / "2" / "batch-3.ckpt", max_epochs=2)
+    steps = job[2].steps[:1] + resumed.steps
+    check_epochs(steps, 2)
+    check_weights(steps, resumed.weights)
+
+
+def test_an_epoch_cut_short_by_max_steps_goes_on_through_a_chain_of_resumes(folder):
+    steps, checkpoint = [], None
+    for number, most in enumerate([2, 5, 6, 8, -1]):
+        output = folder / str(number)
+        steps += fit(folder, 2, checkpoint, output, max_steps=most, max_epochs=2).steps
+        checkpoint = max(output.glob("epoch-*"), key=lambda path: int(path.stem.split("-")[1]))
+    assert steps == fit(folder, 2, max_epochs=2).steps
+
+
+def test_limit_train_batches_moves_on_through_the_data(folder):
+    limited = fit(folder, 2, limit_train_batches=4, max_epochs=2)
+    assert limited.steps == fit(folder, 2, max_steps=4).steps
+    with pytest.raises(ValueError, match="multiple of accumulate_grad_batches=2"):
+        fit(folder, 2, limit_train_batches=3, max_epochs=2)
+
+
+def test_a_checkpoint_without_a_position_is_refused_unless_overridden(folder):
+    trainer = make_trainer(max_epochs=1, limit_val_batches=0)
+    trainer.fit(Module(), iter(list(make_loader(folder))))
+    trainer.save_checkpoint(folder / "plain.ckpt")
+
+    def resume(**options):
+        module, data = Module(), ChunkDataModule(make_loader(folder), **options)
+        with recording(module.model) as run:
+            make_trainer(max_epochs=2).fit(module, data, ckpt_path=folder / "plain.ckpt")
+        return run
+
+    with pytest.raises(cd.ChunkDataError, match="does not hold a ChunkLoader's position"):
+        resume()
+    check_epochs(resume(force_override_state_dict=True).steps, 1)
+
+
+def test_a_bare_loader_is_refused_for_fitting_but_not_for_validating(folder):
+    with pytest.raises(RuntimeError) as caught:
+        make_trainer(max_epochs=1).fit(Module(), make_loader(folder))
+    # Lightning's teardown may raise an error of its own on top.
+    assert "reads a batch ahead" in str(caught.value.__context__ or caught.value)
+    module = Module()
+    (metrics,) = make_trainer().validate(module, make_loader(folder, "best_fit"))
+    assert metrics["val_loss"] == pytest.approx(
+        evaluation_loss(module.model.state_dict()), rel=1e-5
+    )
