@@ -14,11 +14,19 @@ from tqdm.auto import tqdm  # type: ignore[import-untyped]
 from chunkdata.digests import digest
 from chunkdata.errors import ChunkDataError
 from chunkdata.optimizing.crew import check_pickles, run_writers
-from chunkdata.optimizing.output import CODE, Summary, claim, finish, include_kinds, times_done
+from chunkdata.optimizing.output import (
+    CODE,
+    Summary,
+    claim,
+    finish,
+    include_kinds,
+    remaining_inputs,
+)
 from chunkdata.optimizing.peers import connect, gather, on_first_rank
 from chunkdata.optimizing.storing import CommonKind
 from chunkdata.optimizing.writer import Plan
 from chunkdata.readers.memory import Indexable
+from chunkdata.readers.optimized import MANIFEST
 from chunkdata.settings import differences
 
 
@@ -51,7 +59,12 @@ def run_job(
                     "order; they divide them by themselves."
                 )
         earlier = on_first_rank(peers, lambda: claim(folder, job, overwrite))
-        remaining = np.flatnonzero(times_done(earlier, len(inputs)) == 0)
+        if not all(sees := gather(peers, folder.read(MANIFEST) is not None)):
+            raise ChunkDataError(
+                f"Rank {sees.index(False)} does not see what rank 0 wrote to the output folder. "
+                "Choose a bucket or a network file system, so that all ranks share it."
+            )
+        remaining = remaining_inputs(folder, earlier, len(inputs))
         mine = np.array_split(remaining, peers.ranks)[peers.rank]
         kind, receipts = CommonKind(), []
         include_kinds(kind, earlier)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
@@ -127,7 +128,10 @@ def _fingerprint(inputs: Indexable) -> str:
     if isinstance(inputs, np.ndarray | torch.Tensor):
         found = best_digest(inputs)
     elif isinstance(inputs, list | tuple):
-        found = best_digest([os.fspath(x) if isinstance(x, os.PathLike) else x for x in inputs])
+        try:  # many times quicker, for millions of paths
+            found = digest(msgspec.msgpack.encode(inputs, enc_hook=os.fspath, order="sorted"))
+        except (TypeError, ValueError, OverflowError):
+            found = best_digest(inputs)
     else:  # Indexing may be costly, as with a torch Dataset.
         numbers = range(0, count, -(-count // _SAMPLED_INPUTS))
         found = digest([inputs[number] for number in numbers], outline=True)

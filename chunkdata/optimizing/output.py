@@ -105,12 +105,17 @@ def _check_same_job(folder: Folder, old: dict[str, Any], new: dict[str, Any]) ->
         )
 
 
-def times_done(receipts: list[Receipt], inputs: int) -> Ints:
+def remaining_inputs(folder: Folder, receipts: list[Receipt], inputs: int) -> Ints:
     counts = np.zeros(inputs, np.int64)
     for receipt in receipts:
         for first, end in receipt.inputs:
             counts[first:end] += 1
-    return counts
+    if counts.max() > 1:
+        raise ChunkDataError(
+            f"{folder.path} holds input {counts.argmax()} twice, as two jobs wrote to it at once. "
+            "Start one job again, with overwrite=True."
+        )
+    return np.flatnonzero(counts == 0)
 
 
 def include_kinds(common: CommonKind, receipts: list[Receipt]) -> None:
@@ -132,7 +137,7 @@ def finish(folder: Folder, job: dict[str, Any], receipts: list[Receipt]) -> Summ
     if wrong := found.items() ^ {(part.name, part.size) for part in parts}:
         raise ChunkDataError(
             f"{folder.path_of(min(wrong)[0])} is not as this job wrote it. Make sure that no other "
-            "job writes to the folder and that all ranks share it, then pass overwrite=True."
+            "job writes to the folder, then pass overwrite=True."
         )
     tally = Tally()
     for receipt in receipts:

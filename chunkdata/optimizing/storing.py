@@ -46,9 +46,6 @@ def _store(value: Any) -> tuple[Kind, Any, int]:
     if isinstance(value, str):
         text = value.encode()
         return _STR, text, len(text) + 4
-    if isinstance(value, bytes | bytearray | memoryview):
-        data = bytes(value)
-        return _BYTES, data, len(data) + 4
     if isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.itemsize <= 8:
         return Kind("scalar", _dtype_name(value.dtype)), value.item(), value.itemsize
     if isinstance(value, bool):
@@ -61,17 +58,20 @@ def _store(value: Any) -> tuple[Kind, Any, int]:
         return _FLOAT, float(value), 8
     if value is None:
         return NULL, None, 4
-    if isinstance(value, list):
-        return _store_list(value)
-    if isinstance(value, np.ndarray | torch.Tensor):
+    if isinstance(value, (np.ndarray, torch.Tensor)):
         return _store_array(value)
-    if isinstance(value, tuple):
-        return _store_fields("tuple", {str(number): item for number, item in enumerate(value)})
     if isinstance(value, Mapping):
         if value and all(isinstance(key, str) for key in value):
             return _store_fields("dict", value)
         data = _pack(_nest(value))
         return Kind("dict", MIXED), data, len(data) + 4
+    if isinstance(value, list):
+        return _store_list(value)
+    if isinstance(value, tuple):
+        return _store_fields("tuple", {str(number): item for number, item in enumerate(value)})
+    if isinstance(value, bytes | bytearray | memoryview):
+        data = bytes(value)
+        return _BYTES, data, len(data) + 4
     if is_image(value):
         data = compress(value)
         return Kind("image"), data, len(data) + 4

@@ -76,6 +76,8 @@ class Writer:
         self._receipt, self._tally = Receipt(), Tally()
         self._written: list[Receipt] = []
         self._current = 0
+        # Kept apart until its input ends, as a receipt may be written before then.
+        self._input_tally = Tally()
         self._hold([])
 
     def feed(self, inputs: list[tuple[int, Any]]) -> tuple[int, list[Receipt]]:
@@ -99,8 +101,8 @@ class Writer:
         ranges = self._receipt.inputs
         if self._plan.ordered and ranges and ranges[-1][1] != number:
             self._commit()  # An earlier run's files belong in between.
-        self._current, tally, earlier = number, Tally(), len(self._items)
-        for item in self._plan.work.items(source, tally):
+        self._current, earlier = number, len(self._items)
+        for item in self._plan.work.items(source, self._input_tally):
             self._kind.include(item.kind, number)
             if earlier and not self._fits(item):
                 own = self._items[earlier:]
@@ -117,8 +119,9 @@ class Writer:
             ranges[-1][1] += 1
         else:
             ranges.append([number, number + 1])
-        if tally:
-            self._tally.add(tally)
+        if self._input_tally:
+            self._tally.add(self._input_tally)
+            self._input_tally = Tally()
         if len(self._items) >= self._plan.most_samples or self._size >= self._plan.most_bytes:
             self._commit()
 

@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 import torch
 
-from chunkdata.errors import require
+from chunkdata.errors import BadSample, require
 from chunkdata.readers.pieces import Decoder
 from chunkdata.tally import Tally
 
@@ -134,10 +134,20 @@ def restore(kind: Kind, stored: Any) -> Any:
     if kind.name in ARRAYS:
         return _restore_array(kind, *stored)
     if kind.name == "image":
-        image = require("PIL.Image", "images", "Reading images").open(io.BytesIO(stored))
-        image.load()
-        return image
+        return _restore_image(stored)
     return stored
+
+
+def _restore_image(data: bytes) -> Any:
+    images = require("PIL.Image", "images", "Reading images")
+    try:
+        image = images.open(io.BytesIO(data))
+        image.load()
+    except (OSError, SyntaxError, images.DecompressionBombError) as error:
+        raise BadSample(
+            f"an image cannot be decoded ({error}). It was stored as its file was; mend that file."
+        ) from error
+    return image
 
 
 def _restore_array(kind: Kind, shape: list[int], data: bytes) -> Any:
@@ -168,4 +178,7 @@ class StoredDecoder(Decoder):
         return restore(self.kind, msgspec.msgpack.decode(record))
 
     def decode_clean(self, records: list[bytes]) -> list[Any]:
-        return [restore(self.kind, msgspec.msgpack.decode(record)) for record in records]
+        try:
+            return [restore(self.kind, msgspec.msgpack.decode(record)) for record in records]
+        except BadSample as error:
+            raise ValueError(error) from error

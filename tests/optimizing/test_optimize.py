@@ -1,8 +1,10 @@
 """Jobs: their files, their workers, and what happens when they stop."""
 
 import json
+import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -142,6 +144,46 @@ def test_any_chain_of_failures_and_lost_files_gives_each_sample_once(tmp_path, o
             found.sort(key=lambda sample: sample["input"])
         assert found == all_of(range(25)), seed
         assert not list(folder.glob(".*"))
+
+
+def test_two_jobs_in_one_folder_never_give_a_sample_twice(tmp_path):
+    for size in (2, 3):
+        with pytest.raises(cd.ChunkDataError, match="Input 9"):
+            write(Flaky({9}), range(10), tmp_path / str(size), chunk_size=10 * size)
+
+    def beside_another_job(number):
+        for file in tmp_path.glob("2/*.arrow"):
+            shutil.copy(file, tmp_path / "running")
+        return number
+
+    with pytest.raises(cd.ChunkDataError, match="is not as this job wrote it"):
+        write(beside_another_job, range(2), tmp_path / "running")
+    for file in tmp_path.glob("2/*part-*"):
+        if not (tmp_path / "3" / file.name).exists():
+            shutil.copy(file, tmp_path / "3")
+    with pytest.raises(cd.ChunkDataError, match="twice, as two jobs wrote"):
+        write(Flaky(), range(10), tmp_path / "3")
+
+
+def test_other_input_paths_are_another_job(tmp_path):
+    def fn(path):
+        return int(path.name)
+
+    with pytest.raises(cd.ChunkDataError, match="Input 4"):
+        write(fn, [tmp_path / "train" / name for name in "1234x"], tmp_path)
+    with pytest.raises(cd.ChunkDataError, match="another job: inputs"):
+        write(fn, [tmp_path / "test" / name for name in "1234x"], tmp_path)
+
+
+def test_a_script_with_no_main_guard_is_told_so(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("import chunkdata as cd\ncd.optimize(str, [1], 'out', chunk_size=1)")
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    result = subprocess.run(
+        [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 1
+    assert "Put that call under `if __name__ == '__main__':`" in result.stderr
 
 
 def test_a_full_disk_leaves_output_that_is_refused_and_can_be_continued(tmp_path):

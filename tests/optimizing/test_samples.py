@@ -185,6 +185,18 @@ def test_damaged_output_is_refused(tmp_path, damage, message):
         read_back(tmp_path)
 
 
+def test_an_image_that_was_cut_is_named_or_counted_when_it_is_decoded(tmp_path):
+    picture().save(whole := io.BytesIO(), "JPEG")
+    files = [whole.getvalue(), whole.getvalue()[:-60]]
+    write(lambda data: [Image.open(io.BytesIO(data)), 0], files, tmp_path)
+    with pytest.raises(cd.ChunkDataError, match=r"\.arrow, row 1: an image cannot be decoded"):
+        list(cd.load(tmp_path, batch_size=2, collate_fn=list))
+    with cd.load(tmp_path, batch_size=2, collate_fn=len, on_error="skip") as loader:
+        with pytest.warns(cd.ChunkDataWarning):
+            assert list(loader) == [1]
+        assert loader.stats.left_out == {"bad_record": 1}
+
+
 def test_the_manifest_stands_for_all_files_and_a_glob_for_some(tmp_path):
     write(same, range(9), tmp_path)
     assert read_back(tmp_path / "chunkdata.json") == list(range(9))
