@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 import chunkdata as cd
+from tests.support.chat import template as stock_template
 from tests.support.conversations import (
     chat,
     decode,
     load_all,
     runs,
     segments,
-    stock_template,
     tokenizer,
 )
 from tests.support.data import write_jsonl

@@ -5,6 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import chunkdata as cd
+from tests.support.chat import template as stock_template
 from tests.support.conversations import (
     STOP,
     chat,
@@ -14,7 +15,6 @@ from tests.support.conversations import (
     reference_ids,
     runs,
     segments,
-    stock_template,
     tiny_model,
     tokenizer,
 )

@@ -5,6 +5,8 @@ import pickle
 import random
 import re
 
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -14,6 +16,7 @@ from chunkdata.tally import Tally
 from chunkdata.tasks.packing import best_fit
 from chunkdata.tasks.protocol import BlockContext
 from chunkdata.tasks.tight_packing import tight_fit
+from tests.support.chat import template as stock_template
 from tests.support.conversations import (
     STOP,
     chat,
@@ -24,7 +27,6 @@ from tests.support.conversations import (
     reference_tokenizer,
     runs,
     segments,
-    stock_template,
     targets,
     tiny_model,
     tokenizer,
@@ -233,6 +235,18 @@ def test_a_bad_row_is_named_by_file_and_line_or_skipped_and_counted(row, cause, 
     assert segments(batch) == [reference_ids(ROWS[1])]
     assert sum(stats.left_out.values()) == 1
     assert [origin.position for origin in batch.origins[0]] == [0]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_a_table_gives_its_columns_in_any_letter_case_or_by_given_names(suffix, tmp_path):
+    path = tmp_path / f"a.{suffix}"
+    write = pyarrow.csv.write_csv if suffix == "csv" else pyarrow.parquet.write_table
+    write(pyarrow.table({"Question": ["Q"], "My reply": ["A"], "System": ["S"]}), path)
+    (batch,), _ = load_all(path, sft(columns={"response": "My reply"}))
+    assert segments(batch) == [reference_ids(chat("Q", "A", system="S"))]
+    write(pyarrow.table({"ask": ["Q"], "reply": ["A"]}), path)
+    with pytest.raises(cd.ChunkDataError, match=r"\['ask', 'reply'\] has no known shape"):
+        load_all(path, sft())
 
 
 def test_rows_tokenized_ahead_of_time_give_the_same_batches():

@@ -35,6 +35,13 @@ def add_pair(sample: Sample, *sides: Any) -> None:
         shared = next((n for n in range(limit) if chosen[n] != rejected[n]), limit)
         sample.messages, sample.prompt = prompt + chosen[:shared], None
         chosen, rejected = chosen[shared:], rejected[shared:]
+    elif asked[-1]["role"] == "assistant":
+        if asked[-1] not in (chosen[0], rejected[0]):
+            raise BadSample(
+                "this pair's prompt ends with an answer of its own. Name the field that holds only "
+                'the prompt, as in columns={"prompt": "my_question"}.'
+            )
+        sample.messages = prompt[:-1]
     if not chosen[0]["role"] == rejected[0]["role"] == "assistant":
         raise BadSample(
             "the two sides of this pair do not share their prompt: they must first differ at an "

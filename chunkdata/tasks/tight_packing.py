@@ -21,7 +21,8 @@ def tight_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
         return rows
     pool, filled = _Pool(lengths, capacity), []
     while pool.present:
-        row, free = [], capacity
+        row: list[int] = []
+        free = capacity
         chosen: Sequence[int] = [pool.longest(free)]
         while chosen:
             row += map(pool.take, chosen)

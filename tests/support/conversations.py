@@ -1,14 +1,13 @@
 """Conversations, a real chat tokenizer and a tiny real model for the tests of the chat tasks."""
 
 import functools
-from pathlib import Path
 
 import torch
 
 import chunkdata as cd
 from chunkdata.tokenizing.tokenizer import Tokenizer
+from tests.support.chat import SMOL
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STOP = "<|im_end|>"
 
 
@@ -23,12 +22,6 @@ def reference_tokenizer(name=SMOL):
 def tokenizer(name=SMOL):
     """Made once, since wrapping a tokenizer takes a second."""
     return Tokenizer(reference_tokenizer(name))
-
-
-def stock_template(name):
-    from importlib.util import find_spec
-
-    return (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
 
 
 def chat(*texts, system=None):
