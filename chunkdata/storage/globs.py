@@ -88,7 +88,8 @@ class LocalTree:
     def _walk(self, folder: str, above: list[str]) -> Iterator[str]:
         for name in self.names(folder):
             path = os.path.join(folder, name)
-            if name.startswith("."):
+            # Only root may enter lost+found, which the top of a mounted disk has.
+            if name.startswith(".") or name == "lost+found":
                 continue
             if not os.path.isdir(path):
                 yield name

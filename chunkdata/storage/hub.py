@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote
 
-import huggingface_hub
-from huggingface_hub import errors, utils
+import huggingface_hub.utils
+from huggingface_hub import errors
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.storage.stores import Entry, Store, brief, per_process
+
+utils: Any = huggingface_hub.utils  # It declares no exports to type checkers.
 
 _URL = re.compile(
     r"(?P<root>hf://(?:(?P<kind>dataset|space|model)s/|(?!(?:dataset|space|model|bucket)s/))"

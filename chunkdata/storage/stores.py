@@ -57,8 +57,9 @@ class Store(ABC):
 
 
 def brief(message: str) -> str:
-    """A client's message on one line, and without query strings, which may hold signatures."""
-    return " ".join(re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", message).split())[:600].rstrip(".")
+    """A client's message on one line, without the passwords and query strings of its URLs."""
+    message = re.sub(r"(https?://)(?:[^\s/@]*@)?([^\s?]*)\S*", r"\1\2", message)
+    return " ".join(message.split())[:600].rstrip(".")
 
 
 class _ProcessObjects:

@@ -154,7 +154,7 @@ def test_a_mount_is_bypassed_for_its_bucket(tmp_path, bucket):
 
 
 def test_links_are_followed_and_loops_are_not(tmp_path):
-    write(tmp_path, ["data/sub/a.txt", "elsewhere/b.txt"])
+    write(tmp_path, ["data/sub/a.txt", "elsewhere/b.txt", "data/lost+found/c.txt"])
     (tmp_path / "data/linked").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "data/sub/loop").symlink_to(tmp_path / "data")
     (tmp_path / "elsewhere/up").symlink_to(tmp_path)

@@ -4,6 +4,7 @@ import gzip
 import random
 from collections import Counter
 from math import inf
+from pathlib import Path
 
 import pytest
 from torch.utils.data import DataLoader
@@ -12,6 +13,7 @@ import chunkdata as cd
 from tests.support.data import write_jsonl
 from tests.support.ranks import on_loaders
 from tests.support.resume import check_resize_chain, check_restore_at_every_step, plain, run_epoch
+from tests.support.s3 import KEYS
 
 
 def write_rows(folder, files, rows, width=10):
@@ -108,3 +110,14 @@ def test_a_stock_dataloader_forks_after_the_listing(bucket, tmp_path):
     workers = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 120}
     batches = DataLoader(dataset, 7, collate_fn=ids_of, **workers)
     assert sorted(id for batch in batches for id in batch) == list(ids)
+
+
+def test_the_example_in_the_manual_runs(bucket, tmp_path, monkeypatch):
+    ids = write_rows(tmp_path, ["en/a.jsonl"], 20)
+    bucket.upload(tmp_path, "corpus")
+    for name, value in {**KEYS, "endpoint_url": bucket.proxy.url}.items():
+        monkeypatch.setenv(f"AWS_{name.upper()}", value)
+    manual = (Path(__file__).parents[2] / "docs/storage.md").read_text()
+    example, names = manual.split("```python")[1].split("```")[0], {}
+    exec(example.replace("my-bucket", bucket.name), names)
+    assert sorted(id for batch in names["loader"] for id in batch["id"].tolist()) == list(ids)

@@ -12,7 +12,7 @@ import pytest
 from chunkdata.errors import ChunkDataError
 from chunkdata.storage.listing import list_files
 from tests.support.s3 import KEYS, RETRIES
-from tests.support.servers import Reply, Server
+from tests.support.servers import Reply, Server, serve_bytes
 
 DATA = random.Random(0).randbytes(3_000_000)
 EXPIRED = Reply(400, b"<Error><Code>ExpiredToken</Code></Error>")
@@ -138,8 +138,12 @@ def test_an_object_overwritten_in_mid_run_is_never_read(bucket, new):
 
 def test_an_overwrite_is_found_even_if_the_server_ignores_conditions(bucket):
     file = listed(bucket)
-    bucket.put("data/a.bin", DATA[::-1])
-    bucket.inject(lambda request: request.headers.__delitem__("If-Match"))
+
+    def ignore_the_condition(request):
+        del request.headers["If-Match"]
+        return serve_bytes(request, DATA[::-1])
+
+    bucket.inject(ignore_the_condition)
     with pytest.raises(ChunkDataError, match="has changed"):
         file.read(0, 10)
 
@@ -178,6 +182,11 @@ def test_the_option_names_of_s3fs_work_and_options_can_be_given_by_scheme(bucket
     url = bucket.put("a.txt", b"abc")
     for options in (s3fs, {"s3": bucket.options, "hf": {"token": "dummy"}}):
         assert list_files(url, options)[0].read(0, 3) == b"abc"
+    bucket.inject(lambda request: serve_bytes(request, b"abc"), 2)
+    list_files(url, {**s3fs, "token": "dummy-token"})
+    list_files(url, {"endpoint_url": bucket.proxy.url, "anon": True})
+    with_token, anonymous = (request.headers for request in bucket.requests[-2:])
+    assert with_token["X-Amz-Security-Token"] == "dummy-token" and not anonymous["Authorization"]
     with pytest.raises(ChunkDataError, match=r"colour.*storage_options"):
         list_files(url, {**bucket.options, "colour": "red"})
 

@@ -55,7 +55,8 @@ def test_a_web_read_survives_redirects_and_faults(site):
 
 def test_a_signed_url_keeps_its_query_for_the_server_and_out_of_errors(site):
     site.inject(403, inf, when=lambda r: r.method != "GET" or r.query != {"sig": "se/cret"})
-    (file,) = list_files(f"{site.file_url}?sig=se%2Fcret", QUICK)
+    url = site.file_url.replace("://", "://me:secret@")
+    (file,) = list_files(f"{url}?sig=se%2Fcret", QUICK)
     assert file.name == "é.bin" and file.read(0, 9) == DATA[:9]
     site.inject(403, inf)
     with pytest.raises(ChunkDataError, match=r"é\.bin cannot be read.*403") as caught:
