@@ -29,6 +29,8 @@ from tests.support.resume import (
     run_epoch,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:One chunk fills the shuffle cache")
+
 DATA = Path(__file__).parents[2] / "shared" / "data"
 # For each task: its options, and the marks that one row of the data must deliver.
 TASKS = {
