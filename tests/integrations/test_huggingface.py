@@ -19,6 +19,7 @@ from tests.integrations.huggingface_job import (
 )
 from tests.integrations.training import (
     BATCHES,
+    SEQ_LEN,
     TEXTS,
     check_epochs,
     check_resumed,
@@ -30,7 +31,7 @@ from tests.integrations.training import (
     run_job,
     write_corpus,
 )
-from tests.support.data import ids_of, real_tokens
+from tests.support.data import ids_of, real_tokens, write_jsonl
 
 every_trainer = pytest.mark.parametrize("name", ["trainer", "trl", "accelerate"])
 
@@ -62,6 +63,32 @@ def test_a_resume_continues_identically_also_from_the_last_step_of_an_epoch(job,
 def test_the_evaluation_loss_is_the_loss_per_target(job, name):
     run = job[name, 2, None]
     assert run.notes["eval_loss"] == pytest.approx(evaluation_loss(run.weights), rel=1e-5)
+
+
+def test_named_evaluation_loaders_and_predict_see_every_target(tmp_path):
+    def metrics(prediction):
+        return {"targets": int((prediction.label_ids != -100).sum())}
+
+    model, loader = make_model(), make_loader(write_corpus(tmp_path), "best_fit")
+    made = trainer(model, {"output": tmp_path}, eval_dataset={"a": loader}, compute_metrics=metrics)
+    found = made.evaluate() | made.predict(loader).metrics
+    lengths = [len(ids_of([text])) for text in TEXTS]
+    targets = sum(length - math.ceil(length / SEQ_LEN) for length in lengths)
+    assert found["eval_a_targets"] == found["test_targets"] == targets
+    assert found["eval_a_loss"] == pytest.approx(evaluation_loss(model.state_dict()), rel=1e-5)
+
+
+@pytest.mark.parametrize("pack", [True, False])
+def test_sft_trainer_has_the_plain_loss_on_the_rows_of_the_sft_task(tmp_path, pack):
+    chats = [{"prompt": f"Say {'a ' * n}", "completion": "a " * n} for n in range(1, 4)]
+    task = cd.SFT("HuggingFaceTB/SmolLM2-135M-Instruct", 128, pack=pack)
+    loader = cd.load(write_jsonl(tmp_path / "chats.jsonl", chats), task, batch_size=3)
+    model = make_model()
+    model.resize_token_embeddings(49152, mean_resizing=False)
+    (batch,) = loader
+    expected = model(**batch.for_model(model)).loss.item()
+    made = sft_trainer(model, {"output": tmp_path, "save_strategy": "no"}, train_dataset=loader)
+    assert made.train().training_loss == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_logged_epoch_is_the_loaders(job):
