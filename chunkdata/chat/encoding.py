@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +69,9 @@ class Encoder:
         unprotected = {}
         for marker in sorted(set(markers) - set(self.controls)):
             ids = self._ids(marker, control=True)
-            if len(ids) == 1 and tokenizer.decode(ids).strip() == marker:
+            is_token = len(ids) == 1 and tokenizer.decode(ids).strip() == marker
+            # An ordinary piece of the vocabulary would give way to its neighbours.
+            if is_token and all(ids[0] in self._ids(f"a{c}{marker}{c}a") for c in ("", " ", ".")):
                 self.controls[marker] = unprotected[marker] = ids[0]
         self._unprotected_ids = list(unprotected.values())
         self._unprotected = any_of(unprotected)
@@ -82,9 +84,6 @@ class Encoder:
 
     def _ids(self, text: str, control: bool = False) -> list[int]:
         return list(self._tokenizer.encode([text], Tally(), control=control).ids.tolist())
-
-    def _continued(self, text: str) -> list[int]:
-        return self._ids(self.guard + text)[self.guard_tokens :]
 
     def _find_guard(self) -> tuple[str, int]:
         decode, size = self._tokenizer.decode, len(self._ids(_GUARD))
@@ -105,13 +104,17 @@ class Encoder:
     def _seam(self, space: str) -> tuple[int, ...]:
         """Where to cut, counted back from the end of `space`, for the word after it to stand apart
         and the ids to stay those of the whole text. The word's side begins at the last cut."""
-        text = f"a{space}A"
         for cuts in ((0,), (1, 0), (1,)):
-            ends = [len(text) - 1 - back for back in cuts] + [len(text)]
-            rest = [n for start, stop in pairwise(ends) for n in self._continued(text[start:stop])]
-            if self._ids(text[: ends[0]]) + rest == self._ids(text):
+            ends = [1 + len(space) - back for back in cuts]
+            texts = [f"a{space}{word}" for word in ("A", "the", "Hello")]
+            if all(self._in_parts(text, ends) == self._ids(text) for text in texts):
                 return cuts
         return (0,)
+
+    def _in_parts(self, text: str, cuts: list[int]) -> list[int]:
+        first, *others = (text[start:stop] for start, stop in pairwise([0, *cuts, len(text)]))
+        rest = [self._ids(self.guard + part)[self.guard_tokens :] for part in others]
+        return list(chain(self._ids(first), *rest))
 
     def encode(self, rows: Sequence[tuple[Layout, Sequence[str]]], tally: Tally) -> list[Rendered]:
         """Each row is a layout, and the values for its format strings."""
@@ -160,10 +163,8 @@ class Encoder:
             return encoded
         rows = np.split(encoded.ids, encoded.offsets[1:-1])
         for number in set(np.searchsorted(encoded.offsets, forged, "right") - 1):
-            text = texts[number]
-            ends = [match.start() + 1 for match in self._unprotected.finditer(text)] + [len(text)]
-            rest = [n for start, stop in pairwise(ends) for n in self._continued(text[start:stop])]
-            rows[number] = np.array(self._ids(text[: ends[0]]) + rest, np.int32)
+            cuts = [match.start() + 1 for match in self._unprotected.finditer(texts[number])]
+            rows[number] = np.array(self._in_parts(texts[number], cuts), np.int32)
         return Encoded(np.concatenate(rows), np.cumsum([0, *map(len, rows)]))
 
 

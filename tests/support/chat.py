@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation
+from chunkdata.tokenizing.tokenizer import Tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -87,3 +89,13 @@ def mask(rendered):
     for _, start, stop in rendered.spans:
         result[start:stop] = True
     return result
+
+
+@cache
+def stock_renderer(name):
+    return make_renderer(_wrapped_universal_tokenizer(), chat_template=template(name))
+
+
+@cache
+def _wrapped_universal_tokenizer():
+    return Tokenizer(universal_tokenizer())
