@@ -210,6 +210,10 @@ class TmlTokenizer:
         return ids
 
 
+def tml_ids(example):
+    return [number for each in example.input_token_spans for number in each.span.tokens]
+
+
 @pytest.mark.parametrize(
     ("name", "oracle", "cases"),
     [
@@ -235,14 +239,16 @@ def test_ids_and_masks_equal_those_of_tml_renderers_in_real_vocabularies(name, o
         )
         if name == "qwen3_5_think":  # a turn with no reasoning was made with thinking off
             oracle = make() if case == "reasoning" else make.disable_thinking()
-        # It makes several examples where earlier turns are rewritten; the last is the whole.
+        # It may make examples of the earlier turns too; the last is the whole.
         *earlier, example = oracle.render_for_sft(messages)
-        ids = [number for each in example.input_token_spans for number in each.span.tokens]
+        ids = tml_ids(example)
         theirs = np.array(example.per_token_loss_weight_unshifted) > 0
         rendered = renderer.render(conversation)
         assert rendered.ids[: len(ids)].tolist() == ids, case
         assert renderer.tokenizer.decode(rendered.ids[len(ids) :]) in ("", "\n")
-        assert not (earlier and rendered.exact), case
+        kept = case != "reasoning" or "Thought one." in renderer.tokenizer.decode(ids)
+        extends = all(ids[: len(part)] == part for part in map(tml_ids, earlier))
+        assert rendered.exact == (kept and extends), case
         ours, first = mask(rendered)[: len(ids)], np.argmax(theirs) if earlier else 0
         assert ours[first:].tolist() == theirs[first:].tolist(), case
 
