@@ -7,7 +7,7 @@ from typing import Any
 from chunkdata.readers.files import Format, count_ranges, damaged, part_range
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import Needs, Piece
-from chunkdata.readers.streams import Saved, Stream
+from chunkdata.readers.streams import Stream, StreamedFormat
 from chunkdata.readers.tables import RangeFile, arrow, arrow_errors, needed_columns, table_pieces
 from chunkdata.storage.files import File
 
@@ -37,19 +37,11 @@ class ArrowFileFormat(Format):
                 yield piece
 
 
-@dataclass(frozen=True)
-class ArrowStreamFormat(Format):
-    saved: Saved
-    limits: Limits
-
-    def count_parts(self, file: File, chunk_bytes: int) -> int:
-        return 1
-
-    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
-        if not part:
-            with self.saved.open(file) as stream, arrow_errors(file):
-                batches = _stream_batches(file, stream, needs)
-                yield from table_pieces(file, batches, 0, self.limits, needs)
+class ArrowStreamFormat(StreamedFormat):
+    def read(self, file: File, stream: Stream, needs: Needs) -> Iterator[Piece]:
+        with arrow_errors(file):
+            batches = _stream_batches(file, stream, needs)
+            yield from table_pieces(file, batches, 0, self.limits, needs)
 
 
 def _stream_batches(file: File, stream: Stream, needs: Needs) -> Iterator[tuple[Any, float, int]]:

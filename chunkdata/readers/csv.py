@@ -11,10 +11,9 @@ from typing import Any
 
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.delimited import NEWLINE, Scanner
-from chunkdata.readers.files import Format
 from chunkdata.readers.options import Limits, Options
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
-from chunkdata.readers.streams import Saved
+from chunkdata.readers.streams import Saved, Stream, StreamedFormat
 from chunkdata.storage.files import File
 from chunkdata.tally import Tally
 
@@ -51,9 +50,7 @@ class RowDecoder(Decoder):
 
 
 @dataclass(frozen=True)
-class CsvFormat(Format):
-    saved: Saved
-    limits: Limits
+class CsvFormat(StreamedFormat):
     delimiter: str
     quoted: bool
     skip_rows: int = 0
@@ -61,27 +58,21 @@ class CsvFormat(Format):
     spaced: bool = False  # a space follows each delimiter
     title: str = ""  # the first of the skipped rows, if skipping them was our guess
 
-    def count_parts(self, file: File, chunk_bytes: int) -> int:
-        return 1
-
-    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
-        if part:
-            return
-        with self.saved.open(file) as stream:
-            lines = _Lines(file, Scanner.of_stream(file, stream, NEWLINE, self.limits), self.limits)
-            rows = self._rows(file, lines)
-            names = self.column_names or _header(file, next(rows, None))
-            decoder = RowDecoder(tuple(needs.respell(names)))
-            tally = Tally()
-            if self.title:
-                tally.changed["title_above_header"] += 1
-                tally.examples["title_above_header"] = (
-                    f"{file.path}: took {list(names)} for the header, and {self.title!r} for a "
-                    f"title. Confirm it with skip_rows={self.skip_rows}, or pass skip_rows=0."
-                )
-            for piece in stream.gather(rows, "line", decoder, needs.piece_bytes):
-                piece.tally, tally = tally, Tally()
-                yield piece
+    def read(self, file: File, stream: Stream, needs: Needs) -> Iterator[Piece]:
+        lines = _Lines(file, Scanner.of_stream(file, stream, NEWLINE, self.limits), self.limits)
+        rows = self._rows(file, lines)
+        names = self.column_names or _header(file, next(rows, None))
+        decoder = RowDecoder(tuple(needs.respell(names)))
+        tally = Tally()
+        if self.title:
+            tally.changed["title_above_header"] += 1
+            tally.examples["title_above_header"] = (
+                f"{file.path}: took {list(names)} for the header, and {self.title!r} for a "
+                f"title. Confirm it with skip_rows={self.skip_rows}, or pass skip_rows=0."
+            )
+        for piece in stream.gather(rows, "line", decoder, needs.piece_bytes):
+            piece.tally, tally = tally, Tally()
+            yield piece
 
     def parse(self, lines: Iterable[str]) -> Iterator[list[str]]:
         # The module has one limit for the whole process; ours is checked as lines are read.

@@ -5,18 +5,17 @@ Records are cut apart by their brackets alone, and parsed after the shuffle like
 
 import codecs
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.files import Format, damaged
+from chunkdata.readers.files import damaged
 from chunkdata.readers.jsonl import JsonDecoder
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Needs, Piece
-from chunkdata.readers.streams import Saved, Stream
+from chunkdata.readers.streams import Stream, StreamedFormat
 from chunkdata.seeding import Ints
 from chunkdata.storage.files import File
 
@@ -26,25 +25,15 @@ _BETWEEN_RECORDS = b" \t\r\n,"
 _SCAN_BYTES = 256 << 10
 
 
-@dataclass(frozen=True)
-class JsonStreamFormat(Format):
-    saved: Saved
-    limits: Limits
-
-    def count_parts(self, file: File, chunk_bytes: int) -> int:
-        return 1
-
-    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
-        if part:
-            return
+class JsonStreamFormat(StreamedFormat):
+    def read(self, file: File, stream: Stream, needs: Needs) -> Iterator[Piece]:
         decoder = JsonDecoder(self.limits.nesting)
-        with self.saved.open(file) as stream:
-            cutter = _Cutter(file, stream, self.limits)
-            while not cutter.finished:
-                records, lines = cutter.read(needs.piece_bytes)
-                sizes = np.fromiter(map(len, records), np.int64, len(records)) + RECORD_OVERHEAD
-                piece = Piece(records, sizes, file.path, "line", np.array(lines, np.int64), decoder)
-                yield stream.account(piece, cutter.finished)
+        cutter = _Cutter(file, stream, self.limits)
+        while not cutter.finished:
+            records, lines = cutter.read(needs.piece_bytes)
+            sizes = np.fromiter(map(len, records), np.int64, len(records)) + RECORD_OVERHEAD
+            piece = Piece(records, sizes, file.path, "line", np.array(lines, np.int64), decoder)
+            yield stream.account(piece, cutter.finished)
 
 
 class _Marks(NamedTuple):
@@ -128,13 +117,13 @@ class _Cutter:
                 raise damaged(
                     self._file, f"a bracket after line {self._record_line} closes nothing"
                 )
-            return positions[(depths == 0) & (_STEPS[kinds] < 0)] + 1
+            return np.extract((depths == 0) & (_STEPS[kinds] < 0), positions + 1)
         ends = (depths == 0) & (kinds == ord(","))
         if (depths < 0).any():
             closing = (depths < 0).argmax()
             ends[closing:] = False
             ends[closing], self._array_closed, self._depth = True, True, 0
-        return positions[ends]
+        return np.extract(ends, positions)
 
     def _scan(self, data: bytes) -> _Marks:
         if self._escaping:

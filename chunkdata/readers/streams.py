@@ -2,6 +2,7 @@
 
 import codecs
 import io
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
+from chunkdata.readers.files import Format
+from chunkdata.readers.options import Limits
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.storage.codecs import Decompressed, Read
 from chunkdata.storage.files import File
 
@@ -36,6 +39,25 @@ class Saved:
     def open(self, file: File) -> Iterator["Stream"]:
         with file.open() as stored:
             yield Stream(file, stored.read, self)
+
+
+@dataclass(frozen=True)
+class StreamedFormat(Format):
+    """A format that does not split: a file's first chunk is all of it."""
+
+    saved: Saved
+    limits: Limits
+
+    @abstractmethod
+    def read(self, file: File, stream: "Stream", needs: Needs) -> Iterator[Piece]: ...
+
+    def count_parts(self, file: File, chunk_bytes: int) -> int:
+        return 1
+
+    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
+        if part == 0:
+            with self.saved.open(file) as stream:
+                yield from self.read(file, stream, needs)
 
 
 class Head:

@@ -7,11 +7,11 @@ from itertools import groupby
 from typing import Any
 
 from chunkdata.errors import BadSample, ChunkDataError
-from chunkdata.readers.files import Format, damaged
+from chunkdata.readers.files import damaged
 from chunkdata.readers.jsonl import JsonDecoder
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
-from chunkdata.readers.streams import Saved, Stream
+from chunkdata.readers.streams import Stream, StreamedFormat
 from chunkdata.readers.text import decode_utf8
 from chunkdata.storage.files import File
 from chunkdata.tally import Tally
@@ -42,20 +42,10 @@ class MemberDecoder(Decoder):
         return sample
 
 
-@dataclass(frozen=True)
-class WebDatasetFormat(Format):
-    saved: Saved
-    limits: Limits
-
-    def count_parts(self, file: File, chunk_bytes: int) -> int:
-        return 1
-
-    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
-        if not part:
-            decoder = MemberDecoder(JsonDecoder(self.limits.nesting))
-            with self.saved.open(file) as stream:
-                samples = self._samples(file, stream)
-                yield from stream.gather(samples, "sample", decoder, needs.piece_bytes)
+class WebDatasetFormat(StreamedFormat):
+    def read(self, file: File, stream: Stream, needs: Needs) -> Iterator[Piece]:
+        decoder = MemberDecoder(JsonDecoder(self.limits.nesting))
+        return stream.gather(self._samples(file, stream), "sample", decoder, needs.piece_bytes)
 
     def _samples(self, file: File, stream: Stream) -> Iterator[tuple[Any, int, int]]:
         members = _members(file, _Forward(file, stream, self.limits))
