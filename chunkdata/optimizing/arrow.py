@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -41,15 +42,11 @@ def _arrow_file(stem: str, items: list[Item], kind: Kind) -> tuple[Part, bytes]:
 
 
 def _batched(items: list[Item], limit: int) -> Iterator[list[Any]]:
-    values: list[Any] = []
-    size = 0
-    for item in items:
-        if values and size + item.size > limit:
-            yield values
-            values, size = [], 0
-        values.append(item.value)
-        size += item.size
-    yield values
+    """A batch holds the samples that end within the same stretch of `limit` bytes."""
+    stretches = np.cumsum([item.size for item in items]) // limit
+    cuts = np.flatnonzero(np.diff(stretches)) + 1
+    for start, stop in pairwise([0, *cuts.tolist(), len(items)]):
+        yield [item.value for item in items[start:stop]]
 
 
 def _column(pa: Any, kind: Kind, values: list[Any]) -> Any:
