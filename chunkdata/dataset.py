@@ -12,13 +12,13 @@ from chunkdata.misuse import refuse_second_sharding
 from chunkdata.readers.base import as_piece_reader
 from chunkdata.sampler import (
     DistributedChunkSampler,
-    SharedInt,
     chunk_order,
     launched_ranks,
     process_group_started,
 )
 from chunkdata.seeding import derive
 from chunkdata.settings import differences
+from chunkdata.shared import SharedInt
 from chunkdata.shuffling.blocks import BlockBuilder, Mark
 from chunkdata.shuffling.chunks import Reader
 from chunkdata.shuffling.deals import replay_deals

@@ -3,15 +3,14 @@
 import copy
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
 from chunkdata.errors import ChunkDataError, check_int
 from chunkdata.seeding import derive
+from chunkdata.shared import SharedInt
 from chunkdata.shuffling.deals import Deal
 from chunkdata.shuffling.order import NO_CHUNK, Order, SeededOrder
 
@@ -25,26 +24,6 @@ def launched_ranks() -> tuple[int, int]:
     if process_group_started():
         return dist.get_rank(), dist.get_world_size()
     return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
-
-
-class SharedInt:
-    """A number that the workers of a stock DataLoader see change, persistent ones too."""
-
-    def __init__(self, value: int = 0) -> None:
-        self.__setstate__({"cell": torch.tensor([value])})
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"cell": self._cell}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._cell = state["cell"].share_memory_()
-        self._view = self._cell.numpy()
-
-    def get(self) -> int:
-        return int(self._view[0])
-
-    def set(self, value: int) -> None:
-        self._view[0] = value
 
 
 class DistributedChunkSampler(Sampler[int]):

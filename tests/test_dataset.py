@@ -56,6 +56,28 @@ def test_persistent_workers_see_reset(start_method):
     assert [first, second, again] == epochs()
 
 
+def in_a_rank(dataset, results):
+    loader = DataLoader(
+        dataset, None, num_workers=1, persistent_workers=True, multiprocessing_context="fork"
+    )
+    list(loader)
+    dataset.reset(5)
+    results.put(list(loader))
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_a_rank_that_inherits_a_dataset_has_an_epoch_of_its_own(start_method):
+    dataset, context = dataset_of(), torch.multiprocessing.get_context(start_method)
+    results = context.Queue()
+    rank = context.Process(target=in_a_rank, args=(dataset, results))
+    rank.start()
+    seen = results.get(timeout=120)
+    rank.join()
+    assert dataset.epoch == 0
+    dataset.reset(5)
+    assert seen == list(dataset)
+
+
 def test_the_cache_mixes_across_chunks_and_no_shuffle_gives_file_order():
     assert len({sample // 10 for sample in islice(dataset_of(), 20)}) >= 5
     assert list(dataset_of(shuffle=False)) == list(range(70))

@@ -231,3 +231,9 @@ def test_the_padding_of_a_tokenized_row_is_taken_off():
 def test_a_bad_row_is_refused_with_its_cause(row, cause):
     with pytest.raises(cd.ChunkDataError, match=cause):
         read(row)
+
+
+def test_a_completion_marked_as_undesirable_is_not_taken_for_one_to_imitate():
+    assert read({"prompt": "Q", "completion": "A", "label": True}).response == "A"
+    with pytest.raises(cd.ChunkDataError, match="label is false"):
+        read({"prompt": "Q", "completion": "A", "label": False})

@@ -39,6 +39,7 @@ _NAMES = {
     "rejected": ("rejected_messages", "rejected", "rejected_response"),
     "generation_config": ("generation_config", "chat_template_kwargs"),
     "labels": ("labels",),
+    "label": ("label",),
     "text": ("text",),
     **{name: (name,) for name in ("input_ids", "token_types", "attention_mask", "seq_lengths")},
     **{name: (name,) for name in (*MASK_NAMES, *_REQUEST_OPTIONS)},
@@ -108,6 +109,12 @@ class Shapes:
                 f"{f' under columns={self.columns}' if self.columns else ''}. Name its fields, as "
                 'in columns={"prompt": "my_question", "response": "my_answer"}.',
                 "unknown_shape",
+            )
+        if fields.get("label") is False and sample.format == "prompt_completion":
+            raise BadSample(
+                "label is false, which marks this completion as one not to imitate. "
+                "Drop such rows, or their label, in a transform.",
+                "undesirable",
             )
         if "tools" in fields:
             sample.tools = read_tools(fields["tools"])

@@ -181,7 +181,6 @@ class ChunkLoader:
         self.close()
 
     def __iter__(self) -> Iterator[Any]:
-        refuse_lightning_fit()
         lockstep, patience = self._connection.start()
         workers = None
         try:
@@ -319,6 +318,9 @@ class _Batches(Iterator[Any]):
 
     def _fetch(self, producer: Producer) -> None:
         try:
+            if self._journal is None:
+                # Not in iter(), where Lightning would bury the error under one of its own.
+                refuse_lightning_fit()
             deliveries, self._journal, notices = producer.next_round()
         except BaseException:
             producer.close()

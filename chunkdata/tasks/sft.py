@@ -170,7 +170,7 @@ class SFT(ChatTask):
             self._warned_inexact = True
             warn(
                 "This chat template rewrites earlier assistant turns, so they are not trained "
-                'as the model generates them. turns="each" and turns="last" are exact. '
+                'as the model generates them. turns="each" and turns="last" avoid that. '
                 'loader.stats.changed counts such conversations as "inexact_turns".'
             )
 

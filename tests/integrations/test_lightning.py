@@ -89,7 +89,7 @@ def test_a_bare_loader_is_refused_for_fitting_but_not_for_validating(folder):
     with pytest.raises(RuntimeError) as caught:
         make_trainer(max_epochs=1).fit(Module(), make_loader(folder))
     # Lightning's teardown may raise an error of its own on top.
-    assert "reads a batch ahead" in str(caught.value.__context__ or caught.value)
+    assert "reads a batch ahead" in str(caught.value)
     module = Module()
     (metrics,) = make_trainer().validate(module, make_loader(folder, "best_fit"))
     assert metrics["val_loss"] == pytest.approx(
