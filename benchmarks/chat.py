@@ -11,6 +11,7 @@ from typing import Any
 import chunkdata as cd
 from benchmarks.checks import BATCH_SIZE, PAD, SEQ_LEN, expect
 from benchmarks.conversations import ChatData, Totals, chat_data, totals_of, with_masks
+from benchmarks.inputs import lines_of
 from benchmarks.options import Options, run_alone
 from benchmarks.processes import Run, in_turn
 from benchmarks.report import Findings, Target, number, ratio, runs_table, speeds
@@ -22,7 +23,7 @@ COUNTS = {"chat": 20_000, "tools": 5_000, "preference": 5_000}
 def _run(data: ChatData, seconds: float, totals: Totals, packed_rows: int = 0) -> Run:
     expect("The sums of ids and targets", totals, data.totals)
     padding = {"padding": 100 * (1 - data.tokens / packed_rows / SEQ_LEN)} if packed_rows else {}
-    return {"speed": data.rows / seconds, **padding}
+    return {"speed": data.rows / seconds, "seconds": seconds, **padding}
 
 
 def with_chunkdata(kind: str, data: ChatData) -> Run:
@@ -66,6 +67,10 @@ def with_trl(kind: str, data: ChatData) -> Run:
             settings = SFTConfig(packing=True, assistant_only_loss=True, **common)
             make = partial(SFTTrainer, model, settings)
         start = time.perf_counter()
+        few = datasets.Dataset.from_list(list(map(json.loads, lines_of(data.path)[:8])))
+        make(train_dataset=few, processing_class=tokenizer)
+        fixed = {"fixed": time.perf_counter() - start}  # mostly for pickling the tokenizer
+        start = time.perf_counter()
         raw = datasets.Dataset.from_json(str(data.path), cache_dir=folder)
         prepared = make(train_dataset=raw, processing_class=tokenizer).train_dataset
         seconds = time.perf_counter() - start
@@ -74,9 +79,9 @@ def with_trl(kind: str, data: ChatData) -> Run:
         # TRL counts the newline after the stop token as part of the completion.
         sides = ((row, row[side]) for row in rows for side in ("chosen_ids", "rejected_ids"))
         totals = Totals.of((row["prompt_ids"] + ids[:-1], ids[:-1]) for row, ids in sides)
-        return _run(data, seconds, totals)
+        return _run(data, seconds, totals) | fixed
     trained = ((row["input_ids"], [each for each in row["labels"] if each != -100]) for row in rows)
-    return _run(data, seconds, Totals.of(trained), len(rows))
+    return _run(data, seconds, Totals.of(trained), len(rows)) | fixed
 
 
 def with_apply_chat_template(data: ChatData) -> Run:
@@ -108,6 +113,7 @@ def measure(options: Options) -> Findings:
         findings.runs[kind] = runs
         head = f"{title}: {data.rows:,} samples of {number(data.tokens / data.rows)} tokens"
         columns = {"speed": "Samples a second", "padding": "Left unfilled in rows, %"}
+        columns |= {"seconds": "Seconds", "fixed": "Seconds for only 8 samples"}
         findings.markdown += "\n\n" + runs_table(head, runs, **columns)
         speedup = ratio(runs, ["TRL's preparation"])
         findings.targets.append(Target(f"{title} against TRL's preparation", speedup, "x", 8, 20))
