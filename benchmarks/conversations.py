@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.cache import cached
+from benchmarks.checks import SEQ_LEN
 from benchmarks.corpus import read_texts, write_jsonl
 from benchmarks.inputs import derived
 
 Row = dict[str, Any]
+Masked = tuple[list[int], list[int]]  # ids, and which of them are trained
 # SmolLM2's own template drops tool calls. Qwen2.5's uses the same control tokens.
 _TEMPLATES = {"chat": "smollm2", "tools": "qwen2_5", "preference": "smollm2"}
 _TOOL_NAMES = "search_docs", "read_manual", "find_symbol", "open_issue", "list_options", "explain"
@@ -70,9 +72,8 @@ class _Writer:
     """Makes rows from consecutive passages, so that no text comes twice."""
 
     def __init__(self, data: Path) -> None:
-        # Without other scripts, whose many tokens would make some rows too long, and without tags,
-        # which templates act on.
-        self._text = re.sub(r"[^\n -~]|<[|/]", "", "\n\n".join(read_texts(data)))
+        # ASCII with no "<": transformers reads a literal such as <filename> as a control token.
+        self._text = re.sub(r"[^\n -~]|<", "", "\n\n".join(read_texts(data)))
         self._position = 0
         self._random = random.Random(0)
 
@@ -112,9 +113,9 @@ class _Writer:
         return {"prompt": [self._says("user", 600)], **answers}
 
 
-def with_masks(tokenizer: Any, rows: list[Row], template: str) -> list[tuple[list[int], list[int]]]:
+def with_masks(tokenizer: Any, rows: list[Row], template: str) -> list[Masked]:
     """Each conversation's ids and assistant mask. A call takes one list of tools."""
-    results: list[tuple[list[int], list[int]]] = []
+    results: list[Masked] = []
     step = 1 if "tools" in rows[0] else 1000
     for start in range(0, len(rows), step):
         encoded = tokenizer.apply_chat_template(
@@ -128,7 +129,20 @@ def with_masks(tokenizer: Any, rows: list[Row], template: str) -> list[tuple[lis
     return results
 
 
-def totals_of(masked: list[tuple[list[int], list[int]]]) -> Totals:
+def _sides(tokenizer: Any, rows: list[Row], template: str) -> Iterator[tuple[Masked, ...]]:
+    """For each row its one conversation, or the two of a preference pair."""
+    if "messages" in rows[0]:
+        return zip(with_masks(tokenizer, rows, template), strict=True)
+
+    def side(name: str) -> list[Masked]:
+        whole = [{"messages": row["prompt"] + row[name]} for row in rows]
+        # A completion ends with its stop token, not with the newline after it.
+        return [(ids[:-1], mask[:-1]) for ids, mask in with_masks(tokenizer, whole, template)]
+
+    return zip(side("chosen"), side("rejected"), strict=True)
+
+
+def totals_of(masked: list[Masked]) -> Totals:
     return Totals.of(
         (ids, [token for token, trained in zip(ids, mask, strict=True) if trained])
         for ids, mask in masked
@@ -141,18 +155,19 @@ def chat_data(data: Path, kind: str, count: int) -> ChatData:
     def build(folder: Path) -> None:
         from transformers import AutoTokenizer
 
-        make = getattr(_Writer(data), kind)
-        rows = [make() for _ in range(count)]
+        make, reference = getattr(_Writer(data), kind), AutoTokenizer.from_pretrained(tokenizer)
+        rows: list[Row] = []
+        masked: list[Masked] = []
+        while len(rows) < count:
+            more = [make() for _ in range(count - len(rows))]
+            for row, sides in zip(more, _sides(reference, more, template), strict=True):
+                if all(len(ids) <= SEQ_LEN for ids, _ in sides):  # Loaders truncate differently.
+                    rows.append(row)
+                    masked += sides
         write_jsonl(folder / "rows.jsonl", rows)
-        if kind == "preference":
-            sides = "chosen", "rejected"
-            rows = [{"messages": row["prompt"] + row[side]} for row in rows for side in sides]
-        masked = with_masks(AutoTokenizer.from_pretrained(tokenizer), rows, template)
-        if kind == "preference":  # A completion ends with its stop token, not the newline after it.
-            masked = [(ids[:-1], mask[:-1]) for ids, mask in masked]
         tokens = sum(len(ids) for ids, _ in masked)
         (folder / "totals.json").write_text(json.dumps([tokens, totals_of(masked)]))
 
-    folder = derived(data, f"{kind}-{count}", build)
+    folder = derived(data, f"{count}-{kind}", build)
     tokens, totals = json.loads((folder / "totals.json").read_text())
     return ChatData(folder / "rows.jsonl", count, tokens, Totals(*totals), tokenizer, template)

@@ -72,8 +72,8 @@ def datasets_texts(folder: Path) -> Texts:
     import datasets  # noqa: F401 - before the clock starts
 
     def read() -> Iterator[list[str]]:
-        rows = _stream(folder).shuffle(seed=0, buffer_size=SHUFFLE_BUFFER)
-        return (part["text"] for part in rows.iter(TEXTS_PER_CALL))
+        rows = _stream(folder).with_format("arrow").shuffle(seed=0, buffer_size=SHUFFLE_BUFFER)
+        return (part["text"].to_pylist() for part in rows.iter(TEXTS_PER_CALL))
 
     return read
 
