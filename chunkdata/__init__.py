@@ -1,22 +1,32 @@
 """Raw files to shuffled, packed, masked batches: exactly once, and resumable on any ranks."""
 
+from chunkdata.chat.k3 import K3Renderer
+from chunkdata.chat.registry import register_renderer
+from chunkdata.chat.renderer import ConversationRenderer
+from chunkdata.chat.sample import Sample
 from chunkdata.dataset import ChunkDataset
 from chunkdata.errors import ChunkDataError, ChunkDataWarning
 from chunkdata.load import load, open_dataset
 from chunkdata.loading.loader import ChunkLoader
 from chunkdata.mixing.combined import CombinedDataset
 from chunkdata.mixing.parallel import ParallelDataset
+from chunkdata.optimizing.optimize import optimize
+from chunkdata.optimizing.tokenize import tokenize
 from chunkdata.readers.base import ChunkDataReader
 from chunkdata.readers.memory import IterableReader, SequenceReader, TokenArrayReader
 from chunkdata.readers.opening import JsonlReader, TextReader, TokenReader, open_reader
 from chunkdata.readers.subset import split, subsample
 from chunkdata.sampler import DistributedChunkSampler
 from chunkdata.tasks.batch import Batch
+from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.pretrain import Pretrain
+from chunkdata.tasks.prompts import Prompts
+from chunkdata.tasks.sft import SFT
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "SFT",
     "Batch",
     "ChunkDataError",
     "ChunkDataReader",
@@ -24,11 +34,16 @@ __all__ = [
     "ChunkDataset",
     "ChunkLoader",
     "CombinedDataset",
+    "ConversationRenderer",
     "DistributedChunkSampler",
     "IterableReader",
     "JsonlReader",
+    "K3Renderer",
     "ParallelDataset",
+    "Preference",
     "Pretrain",
+    "Prompts",
+    "Sample",
     "SequenceReader",
     "TextReader",
     "TokenArrayReader",
@@ -36,28 +51,9 @@ __all__ = [
     "load",
     "open_dataset",
     "open_reader",
+    "optimize",
+    "register_renderer",
     "split",
     "subsample",
+    "tokenize",
 ]
-
-
-# Names whose modules are loaded when first used.
-_LAZY = {
-    "SFT": "tasks.sft",
-    "Preference": "tasks.preference",
-    "Prompts": "tasks.prompts",
-    "Sample": "chat.sample",
-    "ConversationRenderer": "chat.renderer",
-    "register_renderer": "chat.registry",
-    "K3Renderer": "chat.k3",
-    "optimize": "optimizing.optimize",
-    "tokenize": "optimizing.tokenize",
-}
-
-
-def __getattr__(name: str) -> object:
-    import importlib
-
-    if name not in _LAZY:
-        raise AttributeError(f"module 'chunkdata' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"chunkdata.{_LAZY[name]}"), name)

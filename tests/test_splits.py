@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import chunkdata as cd
-from tests.support.data import ListReader, write_jsonl
+from tests.support.data import ListReader, NumberTokenizer, write_jsonl
 from tests.support.resume import check_resize_chain, count_units, run_epoch
 
 FRACTIONS = {"train": 0.8, "validation": 0.2}
@@ -92,6 +92,24 @@ def test_a_split_resumes_and_refuses_the_other_sides_state(tmp_path):
     check_resize_chain(make_loader, list, read(sides["train"]), random.Random(0))
     with pytest.raises(cd.ChunkDataError, match=r"part 0 to 0\.8.*part 0\.8 to 1"):
         make_loader(1, "validation").load_state_dict(make_loader(1).state_dict())
+
+
+def test_raw_files_keep_their_sides_when_the_folder_moves(tmp_path):
+    def held_out(folder):
+        folder.mkdir()
+        for number in range(30):
+            (folder / f"{number}.jpg").write_bytes(b"image %d" % number)
+        side = cd.split(cd.open_reader(folder, format="raw"), FRACTIONS)["validation"]
+        return [sample["bytes"] for sample in read(side)]
+
+    assert held_out(tmp_path / "here") == held_out(tmp_path / "there") != []
+
+
+def test_a_header_in_another_case_serves_a_split_too(tmp_path):
+    (tmp_path / "a.csv").write_text("id,Text\n1,5 6\n")
+    reader = cd.subsample(cd.open_reader(tmp_path), 1)
+    (batch,) = cd.load(reader, cd.Pretrain(NumberTokenizer(), 3), batch_size=1)
+    assert batch["input_ids"].tolist() == [[5, 6, 0]]
 
 
 def test_bad_fractions_and_unhashable_samples_are_refused():

@@ -243,8 +243,6 @@ def test_a_resume_in_a_compressed_stream_tokenizes_only_from_the_open_block(tmp_
 
 def fixture_loader(folder, batch_size):
     """Never change this: the stored state belongs to it."""
-    lines = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS)
-    (folder / "a.jsonl").write_bytes(lines.encode())
     task = cd.Pretrain(NumberTokenizer(), 8)
     custom = cd.open_dataset(
         ListReader([1] * 70), task, transform=lambda n: [1000 + n] * 3, cache_samples=8, seed=3

@@ -69,7 +69,7 @@ class JinjaRenderer(LayoutRenderer):
         except TypeError as error:
             raise BadSample(
                 f"Tools, tool calls and generation_config must hold JSON values ({error}). Convert "
-                "them in a transform, or pass on_error='skip'."
+                "them in a transform."
             ) from error
 
     def _check_stop_token(self) -> None:

@@ -38,7 +38,7 @@ class PlainRenderer(LayoutRenderer):
         if surplus := _surplus(conversation, generation_prompt):
             raise BadSample(
                 f'renderer="plain" holds one prompt and its response, but this row has {surplus}. '
-                "Use a chat template, mend the row, or pass on_error='skip'.",
+                "Use a chat template, or mend the row.",
                 "chat_template",
             )
         prompt, *responses = (message["content"] for message in conversation.messages)

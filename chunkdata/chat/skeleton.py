@@ -103,7 +103,7 @@ class Splitter:
             if not isinstance(content, str):
                 raise BadSample(
                     "A message holds media, and the Jinja renderer takes only text. Remove the "
-                    "media, give a renderer= that handles them, or pass on_error='skip'.",
+                    "media, or give a renderer= that handles them.",
                     "media",
                 )
             form = self._form(content, values, role == "assistant")
@@ -154,7 +154,7 @@ class Splitter:
             if not isinstance(arguments, dict):
                 raise BadSample(
                     f"The arguments of the call to {name!r} are no JSON object, so a chat template "
-                    "would garble them. Mend the row, or pass on_error='skip'."
+                    "would garble them. Mend the row."
                 )
             values += name, arguments
             call_ids.append(number(call.get("id")))
@@ -165,8 +165,7 @@ class Splitter:
         if isinstance(value, str):
             if _STEM in value:
                 raise BadSample(
-                    f"The row holds {_STEM!r}, which the Jinja renderer reserves. Mend the row, or "
-                    "pass on_error='skip'."
+                    f"The row holds {_STEM!r}, which the Jinja renderer reserves. Mend the row."
                 )
             # Templates write keys as tags, so "|im_end|" is as dangerous as "<|im_end|>".
             as_tag = len(value) < 40 and value not in self._words

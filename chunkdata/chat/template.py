@@ -16,7 +16,7 @@ from chunkdata.errors import BadSample, ChunkDataError
 
 # Today's date in a prompt would change the ids between a run and its resume.
 CLOCK = datetime(2026, 1, 1)
-REMEDY = "Choose another chat_template=, mend the row, or pass on_error='skip'."
+REMEDY = "Choose another chat_template=, or mend the row."
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _SEARCHES = frozenset(
     {"split", "rsplit", "partition", "rpartition", "startswith", "endswith", "replace"}

@@ -80,20 +80,22 @@ class Sieve:
         by = "key" if self.key else "content"
         return f"part {self.low:.9g} to {self.high:.9g} by {by} under {self.salt:x}"
 
-    def keeps(self, records: list[Any], decoder: Decoder | None = None) -> NDArray[np.bool_]:
-        hashes = np.array([self._hash(record, decoder) for record in records], np.uint64)
+    def keeps(
+        self, records: list[Any], decoder: Decoder | None = None, source: str = ""
+    ) -> NDArray[np.bool_]:
+        hashes = np.array([self._hash(record, decoder, source) for record in records], np.uint64)
         points = (scramble(hashes, self.salt) >> np.uint64(11)) / 2**53
         return np.asarray((self.low <= points) & (points < self.high))
 
     def apply(self, piece: Piece) -> Piece:
-        kept = self.keeps(piece.records, piece.decoder)
+        kept = self.keeps(piece.records, piece.decoder, piece.source)
         piece.tally.left_out["other_split"] += int((~kept).sum())
         records = list(compress(piece.records, kept))
         return replace(
             piece, records=records, sizes=piece.sizes[kept], positions=piece.positions[kept]
         )
 
-    def _hash(self, record: Any, decoder: Decoder | None) -> int:
+    def _hash(self, record: Any, decoder: Decoder | None, source: str) -> int:
         if self.key is not None:
             try:
                 record = self.key(decoder.decode(record, Tally()) if decoder else record)
@@ -101,6 +103,12 @@ class Sieve:
                 return 0  # It goes to one side, which reports it.
         elif decoder and isinstance(record, bytes):
             return zlib.crc32(record.strip())
+        elif (
+            isinstance(record, dict)
+            and record.keys() == {"path", "bytes"}
+            and record["path"] == source
+        ):
+            record = record["bytes"]  # A raw file must stay on its side when its folder moves.
         try:
             return int(digest(record), 16)
         except TypeError as error:
@@ -116,7 +124,7 @@ class _PieceSubset(PieceReader):
         self.whole, self.sieve = whole, sieve
 
     @property
-    def concurrency(self) -> int:  # type: ignore[override]
+    def concurrency(self) -> int:
         return self.whole.concurrency
 
     def __len__(self) -> int:

@@ -87,6 +87,8 @@ class DocumentEncoder:
 
     def _field(self, sample: Mapping[str, Any]) -> Any:
         text = sample.get(self.text_field)
+        if text is None:
+            text = {str(name).lower(): each for name, each in sample.items()}.get(self.text_field)
         if text is not None and (self.tokenizer or not isinstance(text, str)):
             return text
         found = sample.get(IDS_FIELD)

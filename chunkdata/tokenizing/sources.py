@@ -6,9 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import huggingface_hub
-import huggingface_hub.errors
-
 from chunkdata.errors import ChunkDataError
 from chunkdata.tokenizing.backends import (
     ObjectReference,
@@ -98,6 +95,8 @@ def _folder_reader(folder: str) -> Callable[[str], str | None]:
 
 
 def _hub_reader(repository: str) -> Callable[[str], str | None]:
+    import huggingface_hub.errors  # slow, and workers never need it
+
     def read(name: str) -> str | None:
         try:
             return _read_text(huggingface_hub.hf_hub_download(repository, name))

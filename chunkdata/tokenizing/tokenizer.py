@@ -80,18 +80,20 @@ class Tokenizer:
     def is_fast(self) -> bool:
         return self._fast is not None
 
-    def encode(self, texts: list[str], tally: Tally, *, control: bool = False) -> Encoded:
+    def encode(
+        self, texts: list[str], tally: Tally | None = None, *, control: bool = False
+    ) -> Encoded:
         """All texts in one flat array, with no BOS or EOS added.
 
         Literals of control tokens stay text unless `control` is set. Lone surrogates, which no
-        tokenizer takes, become U+FFFD and are counted.
+        tokenizer takes, become U+FFFD and are counted in `tally`; without one they are an error.
         """
         try:
             return self._encode(texts, control)
         except (UnicodeEncodeError, TypeError):
             repaired = [_SURROGATE.sub("\ufffd", text) for text in texts]
             changed = sum(new != old for new, old in zip(repaired, texts, strict=True))
-            if not changed:
+            if not changed or tally is None:
                 raise
             tally.changed["lone_surrogate"] += changed
             return self._encode(repaired, control)

@@ -1,0 +1,69 @@
+"""The manual's snippets run, its links lead somewhere, and it names the whole API.
+
+Pages whose snippets need a bucket, a trainer or a chat model are run beside those tests.
+"""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+import chunkdata as cd
+from tests.support.data import write_jsonl
+from tests.support.torchrun import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets_of(page):
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    assert snippets
+    return snippets
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "CONTRIBUTING.md",
+        *(
+            f"docs/{name}.md"
+            for name in ["api", "chat-masks", "distributed", "migrating", "mixing"]
+        ),
+    ],
+)
+def test_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    documents = 4 if page == "README.md" else 200  # it trains a real model
+    for name in ("web", "code"):
+        rows = [{"text": f"This is {name} document {number}. " * 5} for number in range(documents)]
+        write_jsonl(tmp_path / "data" / f"{name}.jsonl", rows)
+    for snippet in snippets_of(page):
+        exec(snippet, {"__name__": "snippet"})
+
+
+def test_the_optimize_snippet_runs_as_a_script(tmp_path):
+    (tmp_path / "script.py").write_text(snippets_of("docs/optimize.md")[0])
+    output = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True)
+    assert output.count("torch.Size([100, 8])") == 10
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), anchor
+
+
+def test_the_api_page_names_every_export():
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    assert [name for name in cd.__all__ if f"`{name}`" not in page] == []
