@@ -113,12 +113,12 @@ def _fast_tokenizer() -> Any:
     return fastokens.Tokenizer.from_file(str(gpt2() / "tokenizer.json"))
 
 
-class FastBatches(IterableDataset[Tensors]):
+class TokenRuns(IterableDataset[NDArray[Any]]):
     def __init__(self, texts: Texts) -> None:
         self._texts, self._tokenizer = texts, _fast_tokenizer()
 
-    def __iter__(self) -> Iterator[Tensors]:
-        return packed(map(self._encode, self._texts()))
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        return map(self._encode, self._texts())
 
     def _encode(self, texts: list[str]) -> NDArray[Any]:
         texts = [text for text in texts if text]
@@ -131,9 +131,10 @@ def with_fastokens(
 ) -> Run:
     if workers:  # The workers take the cores, and a thread pool would not survive their fork.
         os.environ["RAYON_NUM_THREADS"] = "1"
-    batches = FastBatches(source(folder))
-    loader = DataLoader(batches, batch_size=None, num_workers=workers) if workers else batches
-    return timed_epoch(lambda: loader, oracle)
+    runs = TokenRuns(source(folder))
+    # A hop between processes is dear, so workers send long runs of ids rather than batches.
+    loader = DataLoader(runs, batch_size=None, num_workers=workers)
+    return timed_epoch(lambda: packed(run.numpy() for run in loader), oracle)
 
 
 def tokenizer_alone(threads: int, folder: Path, oracle: Oracle) -> Run:

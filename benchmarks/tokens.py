@@ -1,6 +1,6 @@
 """Token files to shuffled, packed batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from benchmarks.checks import BATCH_SIZE, SEQ_LEN, Oracle, timed_epoch
 from benchmarks.inputs import EOS, derived, reference_ids
 from benchmarks.options import Options, run_alone
-from benchmarks.packing import Tensors, tensors_of, token_loader
+from benchmarks.packing import Tensors, packed, tensors_of, token_loader
 from benchmarks.processes import Run, fresh, in_turn
 from benchmarks.report import Findings, Target, ratio, runs_table, speeds
 
@@ -63,13 +63,21 @@ def _ids_only(rows: list[NDArray[Any]]) -> Tensors:
     return {"input_ids": torch.from_numpy(np.array(rows, np.int64))}
 
 
+def _one_run(rows: list[NDArray[Any]]) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate(rows))
+
+
 def with_litdata(folder: Path, oracle: Oracle, workers: int, collate: Any = _all_tensors) -> Run:
     from litdata import StreamingDataset, TokensLoader
 
-    def batches() -> DataLoader[Any]:
+    def batches() -> Iterable[Tensors]:
         rows = StreamingDataset(str(folder), item_loader=TokensLoader(SEQ_LEN), shuffle=True)
         # The stock DataLoader spares it the bookkeeping of its own, which can resume.
-        return DataLoader(rows, BATCH_SIZE, num_workers=workers, collate_fn=collate)
+        if not workers:
+            return DataLoader(rows, BATCH_SIZE, collate_fn=collate)
+        # A hop between processes is dear, so workers send many rows at once, as bare ids.
+        runs = DataLoader(rows, 64 * BATCH_SIZE, num_workers=workers, collate_fn=_one_run)
+        return packed(run.numpy() for run in runs)
 
     return timed_epoch(batches, oracle)
 
@@ -83,8 +91,7 @@ def measure(options: Options) -> Findings:
         **same,
         "litdata, input_ids only": partial(litdata, 0, _ids_only),
     }
-    repeats = dict.fromkeys(calls, options.fewer_repeats)
-    repeats |= {"chunkdata": options.repeats, "litdata, 2 workers": options.fewest_repeats}
+    repeats = dict.fromkeys(calls, options.fewer_repeats) | {"chunkdata": options.repeats}
     runs = in_turn(calls, repeats)
     note = (
         f"{oracle.tokens / 1e6:.0f} million uint16 tokens in the page cache. litdata reads its own "
