@@ -3,6 +3,7 @@
 They talk over pipes, never shared memory, so a small /dev/shm is enough and a kill leaves nothing.
 """
 
+import copyreg
 import io
 import multiprocessing
 import os
@@ -20,21 +21,19 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.loading.threads import ThreadPool
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        # As an array, a tensor pickles many times faster, and without the rest of its storage.
-        if type(value) is torch.Tensor:
-            try:
-                array = value.numpy()
-            except (TypeError, RuntimeError):
-                return NotImplemented
-            return torch.from_numpy, (array,)
-        return NotImplemented
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    """As an array, a tensor pickles many times faster, and without the rest of its storage."""
+    try:
+        return torch.from_numpy, (tensor.numpy(),)
+    except (TypeError, RuntimeError):
+        return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
 def dumps(value: Any) -> bytes:
     buffer = io.BytesIO()
-    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    pickler = pickle.Pickler(buffer, pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = copyreg.dispatch_table | {torch.Tensor: _reduce_tensor}
+    pickler.dump(value)
     return buffer.getvalue()
 
 

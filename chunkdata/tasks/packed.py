@@ -18,8 +18,7 @@ def expand(
 ) -> dict[str, Ints]:
     """The tensors of any number of rows, as arrays. Every row must begin with START."""
     length = ids.shape[1]
-    input_ids = ids.astype(np.int64)
-    labels = input_ids.copy()
+    labels = ids.astype(np.int64)
     marked = np.flatnonzero(flags != 0)
     marks = flags.reshape(-1)[marked]
     labels.reshape(-1)[marked[(marks & IGNORE) != 0]] = IGNORE_INDEX
@@ -30,12 +29,14 @@ def expand(
     order = np.arange(len(starts))
     numbers = order - np.maximum.accumulate(np.where(columns == 0, order, 0)) + 1
     numbers[(flags.reshape(-1)[starts] & PAD) != 0] = 0
-    positions = np.repeat(-columns, lengths).reshape(ids.shape)
-    positions += np.arange(length)
+    # Memory traffic decides the speed here, so each wide array is written once and never read.
+    narrow = np.min_scalar_type(length)
+    positions = np.repeat(columns.astype(narrow), lengths).reshape(ids.shape)
+    np.subtract(np.arange(length, dtype=narrow), positions, out=positions)
     arrays = {
-        "input_ids": input_ids,
+        "input_ids": ids.astype(np.int64),
         "labels": labels,
-        "position_ids": positions,
+        "position_ids": positions.astype(np.int64),
         "segment_ids": np.repeat(numbers, lengths).reshape(ids.shape),
     }
     if attention_mask:
