@@ -59,5 +59,5 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         package = module.partition(".")[0]
         raise ImportError(
             f"{purpose} needs {package}, which could not be imported ({error}). "
-            f"Install chunkdata with its [{extra}] extra."
+            f'Install chunkdata with its [{extra}] extra: pip install ".[{extra}]" in its folder.'
         ) from error

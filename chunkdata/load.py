@@ -1,5 +1,6 @@
 """From paths to a dataset or a loader in one call."""
 
+import difflib
 import inspect
 from collections.abc import Callable, Sized
 from typing import Any
@@ -26,6 +27,7 @@ def open_dataset(
 
     `num_chunks` is only for a reader with no `__len__`.
     """
+    _refuse_misspelt(options)
     dataset_options = _take_options(options, ChunkDataset)
     reader: Any = paths_or_reader
     if not callable(reader):
@@ -64,6 +66,17 @@ def load(
 
 
 def _take_options(options: dict[str, Any], receiver: Callable[..., Any]) -> dict[str, Any]:
+    return {name: options.pop(name) for name in _options_of(receiver) & options.keys()}
+
+
+def _options_of(receiver: Callable[..., Any]) -> set[str]:
     parameters = inspect.signature(receiver).parameters.values()
-    names = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
-    return {name: options.pop(name) for name in names & options.keys()}
+    return {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+
+
+def _refuse_misspelt(options: dict[str, Any]) -> None:
+    """Whatever is left goes to the reader, whose own error would list only a reader's options."""
+    ours = set().union(*map(_options_of, (open_dataset, ChunkDataset, ChunkLoader)))
+    for name in options.keys() - ours - _options_of(open_reader):
+        if close := difflib.get_close_matches(name, ours, 1, cutoff=0.8):
+            raise TypeError(f"There is no option {name!r}. Did you mean {close[0]!r}?")

@@ -205,6 +205,11 @@ def test_impossible_arguments_are_named(options):
         numbers(**options)
 
 
+def test_a_misspelt_option_is_pointed_out():
+    with pytest.raises(TypeError, match="Did you mean 'num_workers'"):
+        cd.load("data", batch_size=1, num_worker=2)
+
+
 def test_progress_rises_evenly_to_one(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in ["1 2 3"] * 400])
     loader = cd.load(path, cd.Pretrain(NumberTokenizer(), 8), batch_size=4, chunk_bytes=500)

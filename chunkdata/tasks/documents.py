@@ -96,7 +96,8 @@ class DocumentEncoder:
             state = "is null" if self.text_field in sample else "is missing"
             raise BadSample(
                 f"the field {self.text_field!r} {state}; the row has {list(sample)}. "
-                "Name the field that holds the text with text_field=.",
+                "Name the field that holds the text with text_field=, or use SFT or Preference "
+                "for conversations.",
                 "missing_field",
             )
         return text if found is None else found

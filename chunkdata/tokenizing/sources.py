@@ -61,7 +61,8 @@ def _from_files(name: str) -> Description:
     if os.path.isfile(path):
         read, spec_name = _folder_reader(os.path.dirname(path)), os.path.basename(path)
     else:
-        read = _folder_reader(path) if os.path.isdir(path) else _hub_reader(name)
+        is_path = os.path.isdir(path) or os.path.isabs(path) or name.startswith(".")
+        read = _folder_reader(path) if is_path else _hub_reader(name)
         spec_name = "tokenizer.json"
     try:
         spec = read(spec_name)
