@@ -184,6 +184,22 @@ def test_inspect_names_the_fields_of_rows_that_it_does_not_know(run, write, byte
     assert mapped.json["task"] == "sft"
 
 
+@pytest.mark.parametrize(
+    ("option", "advice"),
+    [("--task=pretrain", "use --task sft"), ("--text-field=body", "'body' holds no text")],
+)
+def test_inspect_reports_a_wrong_task_or_field_without_a_tokenizer(run, write, option, advice):
+    shown = run("inspect", write([chat("Q", "A")] * 3), option).out
+    assert "Bad rows  3;" in shown and advice in shown
+    assert "guessed" not in shown
+
+
+def test_inspect_says_that_its_token_count_leaves_out_bad_rows(run, write, bytewise):
+    rows = [{"text": "abc"}] * 2
+    assert "Tokens    8\n" in run("inspect", write(rows), bytewise).out
+    assert "8, not counting the bad rows" in run("inspect", write([*rows, "{"]), bytewise).out
+
+
 def test_preview_marks_trained_tokens_and_boundaries_without_colour(run, write, bytewise):
     path = write([chat("Hi", "Héllo\nyou"), chat("+ | x", "B")])
     assert run("preview", path, bytewise, "--seq-len=64").out.splitlines()[2:] == [
@@ -235,6 +251,12 @@ def test_preview_names_the_sides_of_pairs(run, write, bytewise, options):
         for number in "12"
         for side, word in (("chosen", "good"), ("rejected", "bad"))
     ]
+
+
+def test_a_chat_template_is_a_file_or_text_as_in_python(run, write, bytewise):
+    path, template = write([chat("Q", "A")]), TEMPLATE.replace("<s>", "<s>role ")
+    for given in (template, write(template.encode(), "template.jinja")):
+        assert "<s>role user" in run("preview", path, bytewise, "--chat-template", given).out
 
 
 def test_token_files_need_no_tokenizer(run, write):
@@ -338,7 +360,7 @@ def test_check_fails_if_nothing_is_left_to_train_on(run, write, bytewise):
         (["preview", "data.jsonl"], 2, "--tokenizer"),
         (["preview", "data.jsonl", "--tokenizer=."], 1, "cannot be loaded"),
         (["preview", "data.jsonl", "TOKENIZER", "--task=preference"], 1, "not a pair"),
-        (["preview", "data.jsonl", "TOKENIZER", "--chat-template=absent"], 1, "absent"),
+        (["preview", "data.jsonl", "TOKENIZER", "--chat-template=no"], 1, "--chat-template no is"),
         (["preview", "data.jsonl", "TOKENIZER", "--renderer=kimi-k3"], 2, "--trust-remote-code"),
         (["inspect", "data.jsonl", "--packing=best_fit"], 2, "does not apply to the task sft"),
         (["inspect", "data.jsonl", "--columns=promt=q"], 2, "The fields are"),
@@ -361,6 +383,25 @@ def test_each_command_has_help(run, command):
     result = run(command, "--help")
     assert result.code == 0 and "--seq-len" in result.out
     assert run(command).code == 2
+
+
+def test_no_command_shows_the_commands(run):
+    result = run()
+    assert result.code == 2 and "chunkdata check data/" in result.err
+
+
+@pytest.mark.parametrize(
+    ("typo", "advice"),
+    [
+        (["--seq_len", "512"], "Did you mean --seq-len?"),
+        (["--tokeniser=a/long/name/of/a/tokenizer"], "Did you mean --tokenizer?"),
+        (["--verbose"], "--help lists the options."),
+    ],
+)
+def test_a_mistyped_flag_is_refused_with_advice(run, write, typo, advice):
+    result = run("inspect", write([{"text": "a"}]), *typo)
+    assert (result.code, result.out) == (2, "")
+    assert "usage: chunkdata inspect" in result.err and advice in result.err
 
 
 def test_progress_shows_on_a_terminal(run, write, monkeypatch):

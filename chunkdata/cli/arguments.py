@@ -2,7 +2,9 @@
 
 import argparse
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 import chunkdata
@@ -20,7 +22,20 @@ _EXAMPLES = """examples:
 exit codes: 0 done, 1 bad data or another failure, 2 wrong arguments"""
 
 
-def make_parser() -> argparse.ArgumentParser:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _make_parser()
+    args, unknown = parser.parse_known_args(argv)
+    if "command" not in args:
+        parser.exit(2, parser.format_help())
+    if unknown:
+        flags = re.findall(r"--[a-z-]+", args.command.format_help())
+        close = get_close_matches(unknown[0].partition("=")[0], flags, 1, cutoff=0.7)
+        advice = f"Did you mean {close[0]}?" if close else "--help lists the options."
+        args.command.error(f"unrecognized arguments: {' '.join(unknown)}. {advice}")
+    return args
+
+
+def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="chunkdata",
         description="See, check and tokenize training data before it reaches a GPU.",
@@ -28,7 +43,7 @@ def make_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=chunkdata.__version__)
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     def add(name: str, module: Any, summary: str) -> argparse.ArgumentParser:
         command = commands.add_parser(
@@ -38,7 +53,7 @@ def make_parser() -> argparse.ArgumentParser:
             usage=f"chunkdata {name} PATHS... {'OUT ' * (module is tokenize)}[options]",
             prog=f"chunkdata {name}",
         )
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, command=command)
         _add_common(command, needs_tokenizer=module is tokenize)
         return command
 
@@ -98,8 +113,8 @@ def _add_common(command: argparse.ArgumentParser, needs_tokenizer: bool) -> None
         metavar="FIELD=NAME",
         help="the data's name for a field, as in prompt=my_question; may be repeated",
     )
-    option("--chat-template", metavar="FILE", help="a Jinja template in place of the tokenizer's")
-    option("--renderer", metavar="NAME", help="a renderer by name, such as kimi-k3")
+    option("--chat-template", metavar="TEMPLATE", help="a Jinja file or text, or a template's name")
+    option("--renderer", metavar="NAME", help="plain (for base models) or kimi-k3")
     option("--turns", choices=("all", "last", "each"), help="the assistant turns to train")
     option("--overflow", choices=("truncate", "drop", "error"), help="for rows over --seq-len")
     option("--pack", action=argparse.BooleanOptionalAction, help="put several samples in a row")

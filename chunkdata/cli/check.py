@@ -125,21 +125,8 @@ class _Checker:
         if self.task:
             findings.build(self.task, found)
         elif self.name:
-            for each in found:
-                try:
-                    self._check_shape(each.sample)
-                except BadSample as error:
-                    findings.bad.append((each.origin, error))
+            findings.bad += self._setup.misfits(self.name, found)
         return sorted(findings.bad, key=lambda bad: bad[0].position)
-
-    def _check_shape(self, row: Any) -> None:
-        shape = self._setup.shape_of(row)
-        if self.name not in shape.tasks:
-            raise BadSample(
-                f"this row has the shape {shape.name}, which the task {self.name} cannot use. "
-                "Remove it, or choose another task with --task.",
-                "missing_field",
-            )
 
 
 def _pieces_and_damage(

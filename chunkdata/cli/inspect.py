@@ -56,6 +56,8 @@ def run(args: Namespace) -> int:
     }
     if task:
         report |= _tokens(task, drawn)
+    elif name:
+        drawn.findings.bad += setup.misfits(name, drawn.found)
     bad = drawn.findings.bad
     report |= {"bad_rows": len(bad), **output.tally_fields(drawn.findings.tally)}
     if bad:
@@ -63,7 +65,7 @@ def run(args: Namespace) -> int:
     if args.json:
         output.print_json(report)
     else:
-        _show(report, guessed=not args.task)
+        _show(report, guessed=not (args.task or args.text_field))
     return 0
 
 
@@ -195,8 +197,11 @@ def _show(report: dict[str, Any], guessed: bool) -> None:
         line("Shapes", output.listing(report["shapes"]))
     if report["task"]:
         line("Task", report["task"] + " (guessed; --task chooses another)" * guessed)
-        tokens = report.get("tokens")
-        line("Tokens", "unknown without --tokenizer" if tokens is None else f"{about}{tokens:,}")
+        if "tokens" in report:
+            note = ", not counting the bad rows" * bool(report["bad_rows"])
+            line("Tokens", f"{about}{report['tokens']:,}{note}")
+        else:
+            line("Tokens", "unknown without --tokenizer")
     elif report["shapes"]:
         line("Task", NO_SHAPE)
     if "trained_share" in report:

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from chunkdata.cli.arguments import make_parser
+from chunkdata.cli.arguments import parse
 from chunkdata.cli.output import complain, print_json, with_flags
 from chunkdata.cli.setup import UsageError
 from chunkdata.errors import ChunkDataError, ChunkDataWarning
@@ -15,7 +15,7 @@ _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser().parse_args(argv)
+    args = parse(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -17,7 +17,7 @@ from chunkdata.tally import Tally
 # Controls, invisible and direction-changing characters, surrogates, and line separators.
 _UNSAFE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
 _JOINERS = "\u200c\u200d"  # needed by emoji and by several scripts
-_OPTION = re.compile(r"""(?<=\s)(\w+)=("[^"]*"|'[^']*'|\{[^}]*\}|True|(?=[.,]?(?:\s|$)))""")
+_OPTION = re.compile(r"""(?<!\S)(\w+)=("[^"]*"|'[^']*'|\{[^}]*\}|True|(?=[.,]?(?:\s|$)))""")
 
 
 def printable(text: str) -> str:

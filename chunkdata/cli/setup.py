@@ -7,16 +7,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import fields
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from chunkdata.chat.shapes import Shapes
-from chunkdata.cli.reading import Findings, spread_chunks
+from chunkdata.cli.reading import Findings, Found, spread_chunks
 from chunkdata.errors import BadSample, ChunkDataError, require
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.opening import open_reader
 from chunkdata.readers.options import Options
-from chunkdata.readers.pieces import Needs
+from chunkdata.readers.pieces import Needs, Origin
 from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.prompts import Prompts
@@ -32,7 +31,7 @@ TASKS: dict[str, Any] = {
 UNLIMITED = 2**31 - 1
 NO_SHAPE = (
     "Found no row of a known shape. Name the fields with --text-field NAME, or "
-    "with --columns prompt=NAME --columns response=NAME; `chunkdata inspect` lists them."
+    "with --columns prompt=NAME --columns response=NAME."
 )
 
 _PRETRAIN_SEQ_LEN = 2048
@@ -102,6 +101,20 @@ class Setup:
             return Shape("prompt", ("prompts",))
         return Shape(sample.format, tasks + ("pretrain",) * has_text)
 
+    def misfits(self, name: str, found: list[Found]) -> Iterator[tuple[Origin, BadSample]]:
+        """The rows that the named task will refuse, as far as that shows without a tokenizer."""
+        for row, origin, _ in found:
+            try:
+                shape = self.shape_of(row)
+                if name not in shape.tasks:
+                    raise BadSample(
+                        f"this row has the shape {shape.name}, which the task {name} cannot use. "
+                        f"Remove it, or use --task {shape.tasks[0]}.",
+                        "missing_field",
+                    )
+            except BadSample as error:
+                yield origin, error
+
     def choose(self, readers: list[FileReader]) -> tuple[str | None, bool]:
         """The task, asked for or fitting most rows; and whether the rows need no tokenizer."""
         shapes: list[Shape] = []
@@ -133,8 +146,6 @@ class Setup:
             return None
         if args.columns:
             options["columns"] = dict(args.columns)
-        if args.chat_template:
-            options["chat_template"] = Path(args.chat_template).read_text("utf-8-sig")
         if "pack" in known and not args.seq_len:
             options["pack"] = False
         if kind is Pretrain and not args.tokenizer and args.eos_token_id is None:
@@ -153,7 +164,7 @@ class Setup:
     def needed_task(self, reader: FileReader) -> tuple[str, Task]:
         name, tokenized = self.choose([reader])
         if name is None:
-            raise ChunkDataError(NO_SHAPE)
+            raise ChunkDataError(f"{NO_SHAPE} `chunkdata inspect` lists them.")
         task = self.task(name, tokenized)
         if task is None:
             raise UsageError("These rows are not tokenized. Name a tokenizer with --tokenizer.")
