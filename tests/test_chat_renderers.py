@@ -292,6 +292,10 @@ def test_a_call_with_no_content_is_kept_whole_and_escaped_once(body, arguments):
         "m.content.replace('$', 'USD')",
         "'Think. ' ~ m.content if '/think' in m.content else m.content",
         "'Bye' if m.content == 'quit' else m.content",
+        "'JSON: ' ~ m.content if m.content.startswith('é') else m.content",
+        "m.content if m.content.endswith('\\\\') else m.content ~ '!'",
+        "'Lines: ' ~ m.content if '\\n' in m.content else m.content",
+        "'Field ' ~ m.content if ': ' in m.content else m.content",
     ],
 )
 def test_a_template_that_rewrites_content_has_its_way(expression):

@@ -55,6 +55,9 @@ def answered(**message):
         ),
         ({"prompt": "Q", "response": "A", "messages": None}, "prompt_response", PLAIN),
         ({"input": "Q", "output": "A"}, "prompt_response", PLAIN),
+        ({"prompt": "", "query": "Q", "response": "", "output": "A"}, "prompt_response", PLAIN),
+        ({"problem": "Q", "solution": "other", "messages": PLAIN}, "messages", PLAIN),
+        ({"prompt": "Q", "reasoning": "R", "response": PLAIN[1:]}, "prompt_response", REASONED),
         ({"prompt": "Q", "completion": "A"}, "prompt_completion", PLAIN),
         ({"prompt": PLAIN[:1], "completion": PLAIN[1:]}, "prompt_completion", PLAIN),
         ({"Question": "Q", "ANSWER": "A"}, "question_answer", PLAIN),
@@ -89,6 +92,23 @@ def test_columns_name_fields_and_win_over_other_forms():
     assert read("Q", {"prompt": "text"}).prompt == "Q"
     with pytest.raises(ValueError, match="The fields are messages"):
         read(row, {"ask": "prompt"})
+
+
+def test_a_named_field_is_not_overruled_by_fields_that_were_not_named():
+    alpaca = {"instruction": "Q", "input": "I", "output": "A", "text": "whole"}
+    assert read(alpaca, {"text": "text"}) == read("whole")
+    pair = {"prompt": "Q", "chosen": "good", "rejected": "bad", "gold": "A"}
+    sample = read(pair, {"response": "gold"})
+    assert (sample.conversation(), sample.chosen) == (PLAIN, None)
+    with pytest.raises(cd.ChunkDataError, match="'gold' would be lost"):
+        read({"messages": chat("Q", "other"), "gold": "A"}, {"response": "gold"})
+
+
+def test_two_different_prompts_are_joined_once_they_are_named():
+    row = {"instruction": "Solve.", "question": "Q", "answer": "A"}
+    with pytest.raises(cd.ChunkDataError, match="'question' would be lost.*columns="):
+        read(row)
+    assert read(row, {"input": "question"}).conversation() == chat("Solve.\n\nQ", "A")
 
 
 def test_typed_parts_become_content_reasoning_and_calls():
@@ -219,6 +239,12 @@ def test_the_padding_of_a_tokenized_row_is_taken_off():
         ({"prompt": "Q", "response": ["A", "B"]}, "the response must be text"),
         ({"prompt": "Q", "response": float("nan")}, "the response must be text"),
         ({"messages": PLAIN, "chosen": "yes", "rejected": "no"}, "ends with an answer"),
+        ({"prompt": PLAIN, "completion": "more"}, "'completion' would be lost"),
+        ({"messages": chat("q", "a"), "prompt": "Q", "response": "A"}, "'prompt' would be lost"),
+        ({"messages": SYSTEM[:1], "prompt": "Q", "response": "A"}, "'prompt' would be lost"),
+        ({"prompt": "Q", "input": "I", "context": "C", "output": "A"}, "'context' would be lost"),
+        ({"text": "Q", "response": "A"}, "'response' would be lost"),
+        ({"messages": PLAIN, "label": False}, "label is false"),
         ({"chosen": "yes", "rejected": "no"}, "no prompt"),
         ({"chosen": chat("Q", "A"), "rejected": chat("P", "A")}, "do not share their prompt"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "unshifted"),

@@ -180,9 +180,8 @@ class LayoutRenderer(ConversationRenderer):
 
     def render(self, conversation: Conversation, *, generation_prompt: bool = False) -> Rendered:
         tally = Tally()
-        return self._encoder.encode([self._lay_out(conversation, generation_prompt, tally)], tally)[
-            0
-        ]
+        row = self._lay_out(conversation, generation_prompt, tally)
+        return self._encoder.encode([row], tally)[0]
 
     def render_all(
         self,

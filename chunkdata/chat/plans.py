@@ -49,7 +49,7 @@ class Planner:
         self._template, self._encoder = template, encoder
         self._marker = re.compile(f"{encoder.control.pattern}|{TAG}")
         self._splitter = skeleton.Splitter(template, encoder.control)
-        self._copies = probing.copies_long_content(template)
+        self._copies = probing.stand_ins_suffice(template)
         self._plan = lru_cache(_CACHED_SHAPES)(self._plan_or_refusal)
         self._long_plan = lru_cache(_CACHED_LONG_SHAPES)(self._plan_or_refusal)
         self.grammar = lru_cache(64)(self._grammar)
@@ -90,7 +90,7 @@ class Planner:
                 return False
             value = function["name"]
         is_word = isinstance(value, str) and bool(value) and value == value.strip()
-        return is_word and value not in self._template.words
+        return is_word and value not in self._template.literals.words
 
     def _grammar(self, config: str) -> probing.Grammar:
         return probing.Grammar(self._template, json.loads(config), self._marker)

@@ -49,9 +49,8 @@ def sketch(
     values = [stand_in(number, slot) for number, slot in enumerate(slots)]
     has_calls = any(slot.kind == "arguments" for slot in slots)
     required = [n for n, slot in enumerate(slots) if slot.kind not in ("reasoning", "name", "id")]
-    faults: list[
-        tuple[int, BadSample]
-    ] = []  # the one with the lowest rank explains the matter best
+    # The fault with the lowest rank explains the matter best.
+    faults: list[tuple[int, BadSample]] = []
     for dialect in _DIALECTS:
         if (dialect.arguments_as_text or dialect.null_content) and not has_calls:
             continue
@@ -95,8 +94,10 @@ def turn_markers(template: Template) -> set[str]:
     return markers - {THINK_OPEN, THINK_CLOSE}
 
 
-def copies_long_content(template: Template) -> bool:
-    """False if the template cuts long messages, which a short stand-in would not show."""
+def stand_ins_suffice(template: Template) -> bool:
+    """False if the template tests for something that every stand-in holds, or cuts long text."""
+    if any(text in PROBE for text in template.literals.tested):
+        return False
     shape = Shape((_USER, _ANSWER), 0)
     try:
         dialect = sketch(template, shape, {}).dialect

@@ -1,4 +1,4 @@
-"""Recognising the shape of a row, by the names of its fields."""
+"""Recognising the shape of a row, by the fields that it has."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from chunkdata.chat.fields import REQUEST_OPTIONS, FieldFinder, differ, would_be_lost
 from chunkdata.chat.messages import (
     Message,
     is_messages,
@@ -19,45 +20,11 @@ from chunkdata.chat.messages import (
 )
 from chunkdata.chat.pairs import add_pair
 from chunkdata.chat.sample import Sample
-from chunkdata.chat.tokenized import MASK_NAMES, read_tokenized
+from chunkdata.chat.tokenized import read_tokenized
 from chunkdata.errors import BadSample
 
-# Logged requests have these beside their messages.
-_REQUEST_OPTIONS = ("tool_choice", "response_format")
-# For each field, the names that it goes by. Where a row has several, the first counts.
-_NAMES = {
-    "messages": ("messages", "conversations", "conversation"),
-    "prompt": ("instruction", "prompt", "question", "problem", "query"),
-    "input": ("input", "context"),
-    "response": ("response", "completion", "output", "solution"),
-    "answer": ("answer", "ground_truth"),
-    "reasoning": ("reasoning", "reasoning_content", "thinking", "rationale", "complex_cot"),
-    "system": ("system", "system_prompt"),
-    "history": ("history",),
-    "tools": ("tools", "functions"),
-    "chosen": ("chosen_messages", "chosen", "chosen_response"),
-    "rejected": ("rejected_messages", "rejected", "rejected_response"),
-    "generation_config": ("generation_config", "chat_template_kwargs"),
-    "labels": ("labels",),
-    "label": ("label",),
-    "text": ("text",),
-    **{name: (name,) for name in ("input_ids", "token_types", "attention_mask", "seq_lengths")},
-    **{name: (name,) for name in (*MASK_NAMES, *_REQUEST_OPTIONS)},
-}
-# A row may hold the same sample in several of these forms.
-_FORMS = ("input_ids", "messages", "prompt", "text")
-# An empty cell of a table means that the row has no such field.
-_BLANK_IS_ABSENT = frozenset(_NAMES) - {
-    "prompt",
-    "response",
-    "chosen",
-    "rejected",
-    "text",
-    "labels",
-}
-_MOST_PLANS = 1024
-
-Plan = list[tuple[str, str]]  # (a row's key, its field), the preferred keys last
+# In these, a label that is false marks a bad answer. Elsewhere it may be a class.
+_KTO_SHAPES = ("prompt_completion", "messages", "sharegpt")
 
 
 class Shapes:
@@ -65,74 +32,39 @@ class Shapes:
 
     def __init__(self, columns: Mapping[str, str] | None = None) -> None:
         self.columns = dict(columns or {})
-        for field, name in self.columns.items():
-            if field not in _NAMES or not isinstance(name, str):
-                raise ValueError(
-                    'columns maps a field to its name in the data, as in {"prompt": "my_column"}, '
-                    f"but has {field!r}: {name!r}. The fields are {', '.join(_NAMES)}."
-                )
-        chosen_forms = self.columns.keys() & _FORMS
-        passed_over = set(_FORMS) - chosen_forms if chosen_forms else set()
-        taken = {name.lower() for name in self.columns.values()}
-        usual = [
-            (name, field)
-            for field, names in _NAMES.items()
-            if field not in self.columns and field not in passed_over
-            for name in reversed(names)
-            if name not in taken
-        ]
-        self._names = usual + [(name, field) for field, name in self.columns.items()]
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._finder = FieldFinder(self.columns)
 
     @property
     def column_names(self) -> frozenset[str]:
-        return frozenset(name for name, _ in self._names)
+        return frozenset(name for name, _ in self._finder.names)
 
     def read(self, row: Any) -> Sample:
         if type(row) is not dict:
             if isinstance(row, Sample):
                 return _checked(row)
             row = _as_mapping(row)
-        keys = tuple(row)
-        plan = self._plans.get(keys) or self._plan(keys)
-        fields, names = {}, {}
-        for key, field in plan:
-            value = row[key]
-            if value is None or (type(value) is str and not value and field in _BLANK_IS_ABSENT):
-                continue
-            fields[field], names[field] = value, key
-        sample = _recognise(fields, names)
+        fields, names = self._finder.find(row)
+        sample = _recognise(fields, names, "response" in self.columns)
         if sample is None:
-            present = [key for key in keys if row[key] is not None]
+            present = [key for key in row if row[key] is not None]
             raise BadSample(
                 f"a row with the fields {present} has no known shape"
                 f"{f' under columns={self.columns}' if self.columns else ''}. Name its fields, as "
                 'in columns={"prompt": "my_question", "response": "my_answer"}.',
                 "unknown_shape",
             )
-        if fields.get("label") is False and sample.format == "prompt_completion":
+        if fields.get("label") is False and sample.format in _KTO_SHAPES:
             raise BadSample(
-                "label is false, which marks this completion as one not to imitate. "
+                "label is false, which marks this answer as one not to imitate. "
                 "Drop such rows, or their label, in a transform.",
                 "undesirable",
             )
         if "tools" in fields:
             sample.tools = read_tools(fields["tools"])
-        if not fields.keys().isdisjoint(("generation_config", *_REQUEST_OPTIONS)):
+        if not fields.keys().isdisjoint(("generation_config", *REQUEST_OPTIONS)):
             sample.generation_config = _read_config(fields)
         sample.answer, sample.labels = fields.get("answer"), fields.get("labels")
         return sample
-
-    def _plan(self, keys: tuple[Any, ...]) -> Plan:
-        lowered = {str(key).lower(): key for key in keys}
-        plan = [
-            (name if name in keys else lowered[name.lower()], field)
-            for name, field in self._names
-            if name.lower() in lowered
-        ]
-        if len(self._plans) < _MOST_PLANS:
-            self._plans[keys] = plan
-        return plan
 
 
 def _as_mapping(row: Any) -> Mapping[str, Any]:
@@ -167,13 +99,20 @@ def _checked(sample: Sample) -> Sample:
     return sample
 
 
-def _recognise(fields: dict[str, Any], names: dict[str, str]) -> Sample | None:
+def _recognise(
+    fields: dict[str, Any], names: dict[str, str], wants_response: bool
+) -> Sample | None:
     if "input_ids" in fields:
         tokenized = read_tokenized(fields)
         if tokenized.loss_mask is not None or not fields.keys() & {"messages", "prompt"}:
             return tokenized
     if "messages" in fields:
         sample = _read_conversation(fields, "messages")
+        if "response" in fields and "prompt" in fields:
+            # Usually a copy. If not, the messages may be the history before this prompt.
+            said = (message["content"] for message in sample.messages or ())
+            if all(differ(fields["prompt"], text) for text in said if text):
+                raise would_be_lost(names["prompt"], names["messages"])
     elif "prompt" in fields and is_messages(fields["prompt"]):
         sample = _read_conversation(fields, "prompt")
     elif "prompt" in fields or (
@@ -183,6 +122,8 @@ def _recognise(fields: dict[str, Any], names: dict[str, str]) -> Sample | None:
     elif "chosen" in fields and "rejected" in fields:
         sample = Sample(messages=[])
     elif "text" in fields:
+        if differ(fields["text"], fields.get("response")):
+            raise would_be_lost(names["response"], names["text"])
         return Sample(text=read_text(fields["text"], "text"), format="text")
     else:
         return None
@@ -194,6 +135,8 @@ def _recognise(fields: dict[str, Any], names: dict[str, str]) -> Sample | None:
         add_pair(sample, fields["chosen"], fields["rejected"])
     elif sample.prompt is not None or not messages or messages[-1]["role"] != "assistant":
         _add_response(sample, fields)
+    elif "response" in fields and (wants_response or "messages" not in fields):
+        raise would_be_lost(names["response"], names.get("messages") or names["prompt"])
     return sample
 
 
@@ -253,6 +196,8 @@ def _add_response(sample: Sample, fields: dict[str, Any]) -> None:
     if is_messages(response):
         sample.messages = sample.conversation() + read_turns(response, "assistant")
         sample.prompt = None
+        if sample.reasoning and sample.messages[-1]["role"] == "assistant":
+            sample.messages[-1].setdefault("reasoning_content", sample.reasoning)
     else:
         sample.response = read_text(response, "the response")
         if sample.reasoning:
@@ -263,4 +208,4 @@ def _read_config(fields: dict[str, Any]) -> dict[str, Any] | None:
     config = parsed(fields.get("generation_config"), "generation_config") or {}
     if not isinstance(config, Mapping):
         raise unexpected("generation_config", "an object", config)
-    return {**config, **{name: fields[name] for name in _REQUEST_OPTIONS if name in fields}} or None
+    return {**config, **{name: fields[name] for name in REQUEST_OPTIONS if name in fields}} or None

@@ -79,16 +79,14 @@ class Dialect(NamedTuple):
 
 class Splitter:
     def __init__(self, template: Template, control: re.Pattern[str]) -> None:
+        words, rewritten, tested = template.literals
+        # PROBE shows what becomes of its single characters and of whitespace.
+        unseen = {each for each in rewritten if each.strip() and each not in set(PROBE)}
         # A control token must never reach a shape, where it would count as the template's own.
-        # Single characters and whitespace are left to PROBE.
-        kept = {
-            text
-            for text in template.searched
-            if not control.search(text) and text.strip() and (len(text) > 1 or text not in PROBE)
-        }
+        kept = {text for text in unseen | tested if not control.search(text)}
         self._others = self._finder(kept)
         self._assistant = self._finder(kept | {THINK_OPEN, THINK_CLOSE})
-        self._control, self._words = control, template.words
+        self._control, self._words = control, words
 
     @staticmethod
     def _finder(literals: set[str]) -> tuple[list[str], re.Pattern[str]]:

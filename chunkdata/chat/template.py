@@ -1,7 +1,7 @@
 """A chat template, compiled in a sandbox that offers what transformers' does."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any, ClassVar
 
@@ -12,16 +12,13 @@ import jinja2.utils
 from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
+from chunkdata.chat.literals import find_literals
 from chunkdata.errors import BadSample, ChunkDataError
 
 # Today's date in a prompt would change the ids between a run and its resume.
 CLOCK = datetime(2026, 1, 1)
 REMEDY = "Choose another chat_template=, or mend the row."
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_SEARCHES = frozenset(
-    {"split", "rsplit", "partition", "rpartition", "startswith", "endswith", "replace"}
-    | {"find", "rfind", "index", "count", "removeprefix", "removesuffix"}
-)
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -112,8 +109,7 @@ class Template:
         try:
             tree = sandbox.parse(source)
             self.variables = {name.name for name in tree.find_all(nodes.Name)}
-            self.words = {*_strings(tree), *(node.attr for node in tree.find_all(nodes.Getattr))}
-            self.searched = set(_searched(tree))
+            self.literals = find_literals(tree)
             self._compiled = sandbox.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
             raise ChunkDataError(
@@ -138,40 +134,3 @@ class Template:
 
 def refusal(cause: str) -> BadSample:
     return BadSample(f"The chat template {cause}. {REMEDY}", "chat_template")
-
-
-def _strings(node: nodes.Node) -> Iterator[str]:
-    for constant in [node, *node.find_all(nodes.Const)]:
-        if isinstance(constant, nodes.Const) and isinstance(constant.value, str):
-            yield constant.value
-
-
-def _searched(tree: nodes.Template) -> Iterator[str]:
-    """The strings that the template looks for in text, such as "</think>"."""
-    assigned: dict[str, list[str]] = {}
-    for statement in tree.find_all(nodes.Assign):
-        if isinstance(statement.target, nodes.Name) and isinstance(statement.node, nodes.Const):
-            assigned.setdefault(statement.target.name, []).extend(_strings(statement.node))
-
-    def values(node: nodes.Node) -> list[str]:
-        if isinstance(node, nodes.Name):
-            return assigned.get(node.name, [])
-        return list(_strings(node)) if isinstance(node, nodes.Const | nodes.Tuple) else []
-
-    def is_text(node: nodes.Node) -> bool:
-        return "content" in repr(node) or "text" in repr(node)
-
-    for call in tree.find_all(nodes.Call):
-        if isinstance(call.node, nodes.Getattr) and call.node.attr in _SEARCHES and call.args:
-            yield from values(call.args[0])
-    for applied in tree.find_all(nodes.Filter):
-        if applied.name == "replace" and applied.args:
-            yield from values(applied.args[0])
-    for test in tree.find_all(nodes.Compare):
-        other = test.ops[0]
-        if other.op in ("in", "notin"):
-            # Not the keys in tests like `"tool_calls" in message`.
-            found = values(test.expr)
-            yield from (text for text in found if is_text(other.expr) or not text.isidentifier())
-        elif "attr='content'" in repr(test.expr) or "value='content'" in repr(test.expr):
-            yield from () if "type" in repr(test.expr) else values(other.expr)
