@@ -307,6 +307,29 @@ def test_a_template_that_rewrites_content_has_its_way(expression):
     assert text_of(custom(source), conversation) == expected
 
 
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "m.content[:200] if m.role == 'tool' else m.content",
+        "m.content[:200] if m.role == 'system' else m.content",
+        "(m.reasoning_content or '')[:200] ~ m.content",
+        "(m.reasoning_content or '')[:20] ~ m.content",
+    ],
+)
+def test_a_row_that_the_template_would_cut_short_is_refused(expression):
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}"
+    long = "word " * 60 + "end"
+    conversation = chat(
+        say("system", long),
+        say("user", "Q"),
+        say("assistant", "", tool_calls=[call("f", {"x": 1})]),
+        say("tool", long),
+        say("assistant", "A", reasoning_content=long),
+    )
+    with pytest.raises(BadSample, match="would lose"):
+        custom(turns(f"{{{{ {expression} }}}}{calls}")).render(conversation)
+
+
 def test_call_ids_reach_a_template_that_writes_them():
     calls = CALLS.replace("ARGUMENTS", "{{ c.function.arguments | tojson }}{{ c.id }}")
     source = turns("{{ m.content }}{{ m.tool_call_id }}" + calls, head="{{ tools | tojson }}")

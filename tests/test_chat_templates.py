@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -90,7 +91,7 @@ def harmless(conversation):
 
 
 def check_refusal(name, conversation, error):
-    assert "chat template" in str(error) and "on_error" in str(error)
+    assert "chat template" in str(error) and "chat_template=" in str(error)
     text = apply(name, conversation, tokenize=False)
     needed = [message["content"] for message in conversation.messages]
     if conversation.tools:
@@ -294,6 +295,24 @@ def test_a_block_of_random_conversations_gets_transformers_ids(name):
         assert without_appended_stop(name, rendered.ids.tolist()) == expected
         check_spans(renderer, conversation, rendered)
         check_prompts(name, conversation, rendered)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss"])
+def test_a_row_does_not_depend_on_what_its_renderer_saw_before_or_sees_meanwhile(name):
+    def results(renderer, conversations):
+        return [
+            (each.ids.tolist(), each.spans, each.token_types.tolist(), each.exact)
+            for each in renderer.render_all(conversations, Tally())
+        ]
+
+    rng, warm = random.Random(name), stock_renderer(name)
+    conversations = [random_conversation(rng) for _ in range(20)]
+    expected = results(warm, conversations)
+    fresh = make_renderer(warm.tokenizer, chat_template=template(name))
+    order = rng.choices(range(20), k=60)
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(lambda number: results(fresh, [conversations[number]])[0], order)
+        assert list(found) == [expected[number] for number in order]
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_6"])

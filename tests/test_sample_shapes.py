@@ -106,7 +106,7 @@ def test_a_named_field_is_not_overruled_by_fields_that_were_not_named():
 
 def test_two_different_prompts_are_joined_once_they_are_named():
     row = {"instruction": "Solve.", "question": "Q", "answer": "A"}
-    with pytest.raises(cd.ChunkDataError, match="'question' would be lost.*columns="):
+    with pytest.raises(cd.ChunkDataError, match=r"'question' would be lost.*columns="):
         read(row)
     assert read(row, {"input": "question"}).conversation() == chat("Solve.\n\nQ", "A")
 
@@ -133,6 +133,13 @@ def test_null_content_and_arguments_as_a_string_are_kept_whole():
     assert message["content"] == ""
     assert message["tool_calls"] == [call("f", x='say "hi"', y=None) | {"id": "1"}]
     assert answered(tool_calls=[call("f", y=None)])["tool_calls"] == [call("f", y=None)]
+
+
+def test_a_call_keeps_arguments_under_another_name_and_the_text_beside_it():
+    calls = [{"name": "f", "args": {"x": 1}}]
+    expected = {"role": "assistant", "content": "Wait.", "tool_calls": [call("f", x=1)]}
+    assert answered(content="Wait.", tool_calls=calls) == expected
+    assert answered(role="function_call", content="Wait.", tool_calls=calls) == expected
 
 
 def test_null_keys_that_arrow_adds_are_taken_out():
@@ -245,6 +252,8 @@ def test_the_padding_of_a_tokenized_row_is_taken_off():
         ({"prompt": "Q", "input": "I", "context": "C", "output": "A"}, "'context' would be lost"),
         ({"text": "Q", "response": "A"}, "'response' would be lost"),
         ({"messages": PLAIN, "label": False}, "label is false"),
+        ([{"role": "assistant", "content": None, "refusal": "No."}], "under 'refusal'"),
+        ([{"role": "assistant", "tool_calls": [{"name": "f", "with": {"x": 1}}]}], "and arguments"),
         ({"chosen": "yes", "rejected": "no"}, "no prompt"),
         ({"chosen": chat("Q", "A"), "rejected": chat("P", "A")}, "do not share their prompt"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "unshifted"),

@@ -2,10 +2,11 @@
 
 The template never tells us what the model generates, so we ask it:
 
+    literals.py   finds the strings that the template looks for in text
     skeleton.py   splits a conversation into a shape and values, and makes stand-ins for the values
     probing.py    renders the stand-ins, refuses losses, and learns the stop tokens
     turns.py      compares the result with the generation prompts to find the assistant turns
-    layout.py     cuts it into control tokens and texts
+    cutting.py    cuts it into control tokens and texts
     plans.py      caches all that by shape
     encoding.py   fills in the values, and tokenizes a whole block with control tokens switched off
 """

@@ -20,6 +20,9 @@ _ROLES = {
 _CALL_ROLES = ("function_call", "tool_call")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _WEIGHT_KEYS = ("weight", "train", "training", "loss")
+_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
+# Where some formats put what a message says, in place of its content.
+_UNREAD_KEYS = ("refusal", "function_calls", "audio", "parts", "text")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "video_url")
 
@@ -117,8 +120,14 @@ def _append(messages: list[Message], raw: Any, siblings: Any) -> None:
     content = given.get("content", given.get("value", ""))
     reasoning = [given[key] for key in _REASONING_KEYS if given.get(key)][:1]
     calls = _listed(given.get("tool_calls") or given.get("function_call") or [])
-    if name in _CALL_ROLES:
-        content, calls = "", calls or _listed(content)
+    is_empty = isinstance(content, str) and not content and not calls
+    if is_empty and (unread := [key for key in _UNREAD_KEYS if given.get(key)]):
+        raise BadSample(
+            f"a message has no content, but something under {unread[0]!r}, which would be lost. "
+            "Move it to content or tool_calls with a transform."
+        )
+    if name in _CALL_ROLES and not calls:
+        content, calls = "", _listed(content)
     elif isinstance(content, list | tuple | np.ndarray) and (role != "tool" or _typed(content)):
         content = _read_parts(content, reasoning, calls)
     elif not isinstance(content, str):
@@ -141,7 +150,7 @@ def _append(messages: list[Message], raw: Any, siblings: Any) -> None:
         message["weight"] = 0
     last = messages[-1] if messages else {}
     alike = last.get("role") == role and last.get("weight") == message.get("weight")
-    if name in _CALL_ROLES and calls and alike and not reasoning:
+    if name in _CALL_ROLES and calls and alike and not reasoning and not content:
         # ShareGPT has no other way to put text and calls, or several calls, in one turn.
         last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
     else:
@@ -190,7 +199,9 @@ def _read_call(raw: Any, padded: bool) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise unexpected("a tool call", "an object with name and arguments", raw)
-    given = function.get("arguments") or function.get("parameters") or function.get("input") or {}
+    given: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
+    if not given and any(value and isinstance(value, Mapping) for value in function.values()):
+        raise unexpected("a tool call", "an object with name and arguments", raw)
     arguments = parsed(given, "a tool call's arguments")
     if not isinstance(arguments, dict):
         raise unexpected("a tool call's arguments", "an object", given)

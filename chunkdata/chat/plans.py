@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import Any
 
 from chunkdata.chat import probing, skeleton
+from chunkdata.chat.cutting import Cutter
 from chunkdata.chat.encoding import Encoder, Layout
-from chunkdata.chat.layout import Cutter
 from chunkdata.chat.renderer import Conversation, Span
 from chunkdata.chat.skeleton import SPOKEN, Dialect, Shape, Slot, bracket, collapse
 from chunkdata.chat.template import Template, refusal
@@ -49,7 +49,7 @@ class Planner:
         self._template, self._encoder = template, encoder
         self._marker = re.compile(f"{encoder.control.pattern}|{TAG}")
         self._splitter = skeleton.Splitter(template, encoder.control)
-        self._copies = probing.stand_ins_suffice(template)
+        self._stand_ins_suffice = probing.stand_ins_suffice(template)
         self._plan = lru_cache(_CACHED_SHAPES)(self._plan_or_refusal)
         self._long_plan = lru_cache(_CACHED_LONG_SHAPES)(self._plan_or_refusal)
         self.grammar = lru_cache(64)(self._grammar)
@@ -119,7 +119,7 @@ class Planner:
             for number, slot in enumerate(plan.slots)
             if slot.kind not in (*SPOKEN, "id")
         ]
-        if self._copies:
+        if self._stand_ins_suffice and not skeleton.cuts_a_value(output):
             self._add_layout(plan, values, output)
         return plan
 
@@ -156,7 +156,8 @@ class Planner:
         ids = (value for value, slot in zip(values, plan.slots, strict=True) if slot.kind == "id")
         if not located or any(identifier in text for identifier in ids):
             return
-        fields, conversions = [], []
+        fields: list[int] = []
+        conversions: list[tuple[int, Callable[[Any], str]]] = []
         for (number, _, _), written in zip(places.found, held, strict=True):
             if isinstance(values[number], dict) != written.startswith("JSON"):
                 return
@@ -184,6 +185,8 @@ class Planner:
         places = Places(text, plan.slots)
         if lost := probing.find_loss(plan.shape, places, plan.words):
             raise refusal(f"would lose {lost}")
+        if skeleton.cuts_a_value(output):
+            raise refusal("would lose a part of a message or of its reasoning")
         for tool in tools or ():
             name = tool.get("function", tool).get("name") if isinstance(tool, dict) else None
             if (

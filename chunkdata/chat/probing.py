@@ -30,6 +30,7 @@ _SYSTEM, _USER, _ANSWER, _RESULT = (
     for role in ("system", "user", "assistant", "tool")
 )
 _CALL = ("assistant", ("",), Extras(None, False, None, (0,)))
+_REASONED = ("assistant", ("", ""), Extras(("", ""), False, None, ()))
 # A template has printed a Python object where it expected a string.
 _MISPRINTS = ("'limits': [", "'type': 'text'", '"type": "text"')
 
@@ -95,17 +96,21 @@ def turn_markers(template: Template) -> set[str]:
 
 
 def stand_ins_suffice(template: Template) -> bool:
-    """False if the template tests for something that every stand-in holds, or cuts long text."""
+    """False if the template tests for something that every stand-in holds, or acts on length."""
     if any(text in PROBE for text in template.literals.tested):
         return False
-    shape = Shape((_USER, _ANSWER), 0)
-    try:
-        dialect = sketch(template, shape, {}).dialect
-        values = [bracket(number, PROBE * 4000) for number in range(2)]
-        output = template.render(*join(shape, values, dialect), {}, False)
-    except BadSample:
-        return False
-    return all(value in output for value in values)
+    plain, reasoned = (_USER, _ANSWER), (_USER, _REASONED)
+    for messages in (plain, reasoned, (_SYSTEM, *plain), (_USER, _CALL, _RESULT, _ANSWER)):
+        shape = Shape(messages, 0)
+        with suppress(BadSample):  # rows like this one will be refused
+            dialect, values, _, places = sketch(template, shape, {})
+            for number, slot in enumerate(places.slots):
+                if slot.kind in SPOKEN:
+                    values[number] = bracket(number, PROBE * 4000)
+            output = template.render(*join(shape, values, dialect), {}, False)
+            if collapse(output)[0] != places.text:
+                return False
+    return True
 
 
 class Grammar:

@@ -1,24 +1,19 @@
 """Renderers by name."""
 
-import importlib
 import os
 from collections.abc import Callable
 from typing import Any
 
 from chunkdata.chat.jinja import JinjaRenderer
+from chunkdata.chat.k3 import K3Renderer
 from chunkdata.chat.plain import PlainRenderer
 from chunkdata.chat.renderer import ConversationRenderer
 from chunkdata.errors import check_choice
 
-
-def _kimi_k3(tokenizer: Any) -> Any:
-    return importlib.import_module("chunkdata.chat.k3").K3Renderer(tokenizer)
-
-
 _FACTORIES: dict[str, Callable[[Any], ConversationRenderer]] = {
     "jinja": JinjaRenderer,
     "plain": PlainRenderer,
-    "kimi-k3": _kimi_k3,
+    "kimi-k3": K3Renderer,
 }
 _BUILT_IN = frozenset(_FACTORIES)
 

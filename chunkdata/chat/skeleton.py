@@ -27,13 +27,11 @@ _BRACKETS = re.compile(rf"(\d+)~(.*){_CLOSE}", re.DOTALL)
 SLOT = re.compile(rf"{_SLOT}(\d+)~")
 # Shows whether, and how, a template escapes or rewrites a value.
 PROBE = "Ab \"c\" 'd' \\ \t \r\n \n\n\n  <é&> {e} [f], g: h/i_j-k."
-ESCAPES: dict[str, Callable[[Any], str]] = {
-    escape(PROBE): escape
-    for escape in (
-        lambda text: json.dumps(text)[1:-1],
-        lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
-    )
-}
+_ESCAPERS: list[Callable[[Any], str]] = [
+    lambda text: json.dumps(text)[1:-1],
+    lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
+]
+ESCAPES = {escape(PROBE): escape for escape in _ESCAPERS}
 TOOL_DETAILS = ("Looks it up", "lookup_key")
 JSON_STYLES: list[Callable[[Any], str]] = [
     json.JSONEncoder(ensure_ascii=False).encode,
@@ -267,3 +265,8 @@ def collapse(output: str) -> tuple[str, list[str]]:
             pieces += _SLOT, match[1], "~", part[match.end() :]
             held.append(match[2])
     return "".join(pieces), held
+
+
+def cuts_a_value(output: str) -> bool:
+    """If so, the collapsed output lacks that value and the text after it."""
+    return output.count(_OPEN) != output.count(_CLOSE)

@@ -10,14 +10,15 @@ import jinja2.ext
 import jinja2.parser
 import jinja2.utils
 from jinja2 import nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.exceptions import SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from chunkdata.chat.literals import find_literals
 from chunkdata.errors import BadSample, ChunkDataError
 
 # Today's date in a prompt would change the ids between a run and its resume.
 CLOCK = datetime(2026, 1, 1)
-REMEDY = "Choose another chat_template=, or mend the row."
+_REMEDY = "Mend the row, or use the tokenizer or chat_template= of a model made for such data."
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
@@ -133,4 +134,4 @@ class Template:
 
 
 def refusal(cause: str) -> BadSample:
-    return BadSample(f"The chat template {cause}. {REMEDY}", "chat_template")
+    return BadSample(f"The chat template {cause}. {_REMEDY}", "chat_template")

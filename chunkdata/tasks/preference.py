@@ -95,7 +95,7 @@ class Preference(ChatTask):
     def _check(self, sample: Sample) -> None:
         if not sample.chosen or not sample.rejected:
             raise BadSample(
-                f"this is a {sample.format} row, not a pair. Name both answers, as in "
+                f"this {sample.format} row is not a pair. Use SFT, or name both answers, as in "
                 'columns={"chosen": "my_better", "rejected": "my_worse"}.',
                 "missing_field",
             )
