@@ -1,7 +1,6 @@
 """S3, Google Cloud Storage and Azure through obstore, which signs and retries the requests."""
 
 import os
-import pathlib
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -82,7 +81,7 @@ class Bucket(Store):
         return None
 
     @fork_safe
-    def put(self, key: str, content: bytes | pathlib.Path) -> None:
+    def put(self, key: str, content: bytes) -> None:
         with self._asking(key, "written") as client:
             client.put(key, content)
 

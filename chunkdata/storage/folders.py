@@ -3,11 +3,10 @@
 import errno
 import os
 import pathlib
-import shutil
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from chunkdata.errors import ChunkDataError
@@ -20,17 +19,12 @@ class Folder(ABC):
     """It pickles. Names are relative to it, and may hold slashes."""
 
     path: str
-    is_local: bool
 
     def path_of(self, name: str) -> str:
         return f"{self.path.rstrip('/')}/{name}"
 
     @abstractmethod
     def put(self, name: str, data: bytes) -> None: ...
-
-    @abstractmethod
-    def put_file(self, name: str, source: Path) -> None:
-        """Move a finished local file here."""
 
     @abstractmethod
     def read(self, name: str) -> bytes | None:
@@ -58,28 +52,18 @@ def open_folder(path: Path, storage_options: Mapping[str, Any] | None = None) ->
 
 
 class _LocalFolder(Folder):
-    is_local = True
-
     def __init__(self, path: str) -> None:
         self.path = path
 
     def put(self, name: str, data: bytes) -> None:
-        with self._publishing(name) as scratch:
-            scratch.write_bytes(data)
-
-    def put_file(self, name: str, source: Path) -> None:
-        with self._publishing(name) as scratch:
-            shutil.move(source, scratch)
-
-    @contextmanager
-    def _publishing(self, name: str) -> Iterator[pathlib.Path]:
         target = pathlib.Path(self.path_of(name))
         # A dot file, which no listing takes for data if the writer is killed.
         scratch = target.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            yield scratch
-            with open(scratch, "rb+") as stream:
+            with open(scratch, "wb") as stream:
+                stream.write(data)
+                stream.flush()
                 os.fsync(stream.fileno())
             scratch.replace(target)
         except OSError as error:
@@ -115,8 +99,6 @@ class _LocalFolder(Folder):
 
 
 class _BucketFolder(Folder):
-    is_local = False
-
     def __init__(self, bucket: Bucket, prefix: str) -> None:
         self.path = bucket.url(prefix)
         self._bucket = bucket
@@ -124,10 +106,6 @@ class _BucketFolder(Folder):
 
     def put(self, name: str, data: bytes) -> None:
         self._bucket.put(self._prefix + name, data)
-
-    def put_file(self, name: str, source: Path) -> None:
-        self._bucket.put(self._prefix + name, pathlib.Path(source).absolute())
-        os.remove(source)
 
     def read(self, name: str) -> bytes | None:
         return self._bucket.get(self._prefix + name)

@@ -20,12 +20,11 @@ def test_files_are_put_read_listed_and_deleted(bucket, tmp_path, remote):
     path = f"{bucket.url if remote else tmp_path}/out [1]"
     folder = pickle.loads(pickle.dumps(open_folder(path + "/", bucket.options)))
     assert folder.list() == {} and folder.read("a") is None
-    (tmp_path / "finished").write_bytes(LARGE)
-    folder.put_file("parts/0.bin", tmp_path / "finished")
+    folder.put("parts/0.bin", LARGE)
     folder.put(".a", b"first")
     folder.put(".a", b"new")
     assert folder.list() == {".a": 3, "parts/0.bin": len(LARGE)}
-    assert folder.read(".a") == b"new" and not (tmp_path / "finished").exists()
+    assert folder.read(".a") == b"new"
     assert folder.path_of("parts/0.bin") == f"{path}/parts/0.bin"
     key = "out [1]/parts/0.bin"
     assert (bucket.get(key) if remote else (tmp_path / key).read_bytes()) == LARGE
@@ -37,11 +36,10 @@ def test_files_are_put_read_listed_and_deleted(bucket, tmp_path, remote):
 def test_a_failed_upload_leaves_the_old_object_and_the_local_file(bucket, tmp_path):
     folder = open_folder(bucket.url, bucket.options)
     folder.put("a.bin", b"old")
-    (tmp_path / "finished").write_bytes(LARGE)
     bucket.inject(503, inf, when=lambda request: request.query.get("partNumber") == "2")
     with pytest.raises(ChunkDataError, match=f"{bucket.url}/a.bin cannot be written"):
-        folder.put_file("a.bin", tmp_path / "finished")
-    assert bucket.get("a.bin") == b"old" and (tmp_path / "finished").exists()
+        folder.put("a.bin", LARGE)
+    assert bucket.get("a.bin") == b"old"
 
 
 def test_a_failed_local_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
