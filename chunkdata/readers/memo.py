@@ -25,7 +25,7 @@ class Memo(Generic[T]):
     def get(self, file: File, compute: Callable[[], T]) -> T:
         if self._process != os.getpid():
             self._reset()  # A fork may have copied a lock that was held.
-        key = file.path, f"{file.size} {file.version}"
+        key = file.identity or file.path, f"{file.size} {file.version}"
         with self._guard:
             lock, cell = self._entries[key] = self._entries.pop(key, (threading.Lock(), []))
             if len(self._entries) > self._most:

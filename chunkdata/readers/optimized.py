@@ -116,7 +116,7 @@ def resolve_optimized(files: list[File]) -> tuple[list[File], dict[str, Format]]
     """
     listed = {file.path: file for file in files}
     outputs: dict[str, dict[str, Part] | None] = {}
-    found: dict[str, File] = {}
+    found: dict[str, File] = {}  # a manifest and a listing may both bring a part along
     formats: dict[str, Format] = {}
 
     def admit(file: File, parts: dict[str, Part]) -> None:
@@ -128,22 +128,20 @@ def resolve_optimized(files: list[File]) -> tuple[list[File], dict[str, Format]]
             )
         if file.size != part.size:
             raise _damaged(file.path, f"it has {file.size} bytes instead of {part.size}")
-        found[file.path] = file
-        if part.kind:
+        found[file.identity or file.path] = file
+        if part.kind and file.path not in formats:
             formats[file.path] = OptimizedFormat.of(part)
 
     for file in files:
-        if file.path in found:
-            continue
         if file.name != MANIFEST and not PART_NAME.fullmatch(file.name):
-            found[file.path] = file
+            found[file.identity or file.path] = file
             continue
         folder = file.path.removesuffix(file.name)
         if folder not in outputs:
             outputs[folder] = _finished_parts(file)
         parts = outputs[folder]
         if parts is None:
-            found[file.path] = file
+            found[file.identity or file.path] = file
         elif file.name != MANIFEST:
             admit(file, parts)
         else:

@@ -4,7 +4,7 @@ import io
 import os
 import stat
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from chunkdata.errors import ChunkDataError
@@ -22,6 +22,9 @@ class File:
     version: str
     # False for a file that a folder or glob brought along, which may be clutter.
     named: bool = True
+    # Of a remote file. `path` leaves out a URL's query, which may be a secret but may also be all
+    # that tells two files apart.
+    identity: str = field(default="", repr=False)
 
     @property
     def name(self) -> str:

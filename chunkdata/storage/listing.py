@@ -12,7 +12,7 @@ from chunkdata.storage.cache import DEFAULT_CACHE_BYTES, DiskCache
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import File, Path, Paths
 from chunkdata.storage.globs import LocalTree, Tree, expand, has_wildcard
-from chunkdata.storage.remote import Downloads, RemoteFile, RemoteTree
+from chunkdata.storage.remote import Downloads, RemoteTree
 from chunkdata.storage.urls import is_url, open_store, resolve, split_url
 
 
@@ -91,7 +91,7 @@ def _refuse_repeats(files: list[File]) -> None:
     seen: dict[object, File] = {}
     for file in files:
         folder, name = os.path.split(file.path)
-        place = file.identity if isinstance(file, RemoteFile) else (real_folder(folder), name)
+        place = file.identity or (real_folder(folder), name)
         if (first := seen.setdefault(place, file)) is not file:
             also = "" if first.path == file.path else f" (also as {first.path})"
             raise ChunkDataError(

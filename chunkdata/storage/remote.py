@@ -70,9 +70,7 @@ class RemoteTree:
         if (entry := self._entries.get(path)) is None:
             return None
         url, identity = self.store.url(path), self.store.identity(path)
-        return RemoteFile(
-            url, entry.size, entry.version, named, tree=self, key=path, identity=identity
-        )
+        return RemoteFile(url, entry.size, entry.version, named, identity, tree=self, key=path)
 
     def _knows(self, key: str) -> bool:
         is_root = not key and self.store.can_list
@@ -105,8 +103,6 @@ class RemoteTree:
 class RemoteFile(File):
     tree: RemoteTree = field(compare=False, repr=False)
     key: str = field(compare=False, repr=False)
-    # `path` leaves out a URL's query, which may be a secret but may also tell two files apart.
-    identity: str = field(repr=False)
 
     @property
     def is_local(self) -> bool:

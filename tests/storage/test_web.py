@@ -16,6 +16,7 @@ from huggingface_hub import HfApi, close_session, constants, hf_hub_url
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.storage.listing import list_files
+from tests.readers.support import parquet_bytes, read
 from tests.support.s3 import QUICK_RETRIES
 from tests.support.servers import Reply, Server, serve_bytes
 
@@ -200,3 +201,12 @@ def test_a_hub_download_is_retried(hub, fault):
     (file,) = list_files("hf://datasets/me/set/data/a.bin")
     hub.downloads.inject(fault)
     assert file.read(0, 100_000) == DATA[:100_000]
+
+
+def test_urls_that_differ_only_in_their_query_are_all_read(loopback):
+    rows = {key: [{"text": key}] for key in "ab"}
+    files = {key: parquet_bytes(rows[key]) for key in "ab"} | {"c": b'{"text": "c"}'}
+    files["c"] = files["c"].ljust(len(files["a"]))  # nor does the size tell them apart
+    with Server(lambda request: serve_bytes(request, files[request.query["id"]], None)) as server:
+        urls = [f"{server.url}/download?id={key}" for key in files]
+        assert read(urls, storage_options=QUICK) == [{"text": key} for key in "abc"]
