@@ -1,11 +1,13 @@
 """Parquet. A chunk is a run of row groups, of which only the needed columns are read."""
 
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from chunkdata.errors import ChunkDataError
 from chunkdata.readers.files import Format, count_ranges, part_range
 from chunkdata.readers.memo import Memo
 from chunkdata.readers.options import Limits
@@ -21,6 +23,9 @@ _BUFFER_BYTES = 1 << 20
 _COLUMN_BYTES = 5 << 20
 _SHORT = 8  # pieces
 _MOST_BATCH_ROWS = 1024
+_TAIL_BYTES = 8 << 10
+# Real columns shrink far less. gzip cannot do much better than 1,000 times.
+_BOMB_RATIO = 500
 
 
 class _Footer(NamedTuple):
@@ -72,7 +77,7 @@ class ParquetFormat(Format):
                 page_checksum_verification=True,
             )
             names = needed_columns(parquet.schema_arrow.names, needs)
-            groups = [_group(footer.metadata, number, names) for number in range(first, end)]
+            groups = [self._group(file, footer.metadata, each, names) for each in range(first, end)]
             groups = [group for group in groups if group.rows]
             # An open reader takes more memory than the rows of a short chunk, so that is one piece.
             if sum(sum(group.decoded_bytes) for group in groups) <= _SHORT * needs.piece_bytes:
@@ -94,11 +99,30 @@ class ParquetFormat(Format):
                 file, batches(), int(footer.first_rows[first]), self.limits, needs
             )
 
+    def _group(self, file: File, metadata: Any, number: int, names: list[str]) -> _Group:
+        group = metadata.row_group(number)
+        prefixes = tuple(f"{name}." for name in names)
+        ranges, decoded = [], []
+        for column in map(group.column, range(group.num_columns)):
+            if f"{column.path_in_schema}.".startswith(prefixes):
+                stored, size = column.total_compressed_size, column.total_uncompressed_size
+                if size > max(self.limits.record_bytes, _BOMB_RATIO * stored):
+                    raise ChunkDataError(
+                        f"{file.path}, row group {number}: the column {column.path_in_schema!r} "
+                        f"expands from {stored} to {size} bytes, like a decompression bomb. If "
+                        "that is intended, raise max_record_bytes above that size."
+                    )
+                start = column.data_page_offset
+                start = min(start, column.dictionary_page_offset or start)
+                ranges.append((start, start + stored))
+                decoded.append(size)
+        return _Group(number, group.num_rows if ranges else 0, ranges, decoded)
+
 
 def _footer(file: File) -> _Footer:
     def read() -> _Footer:
         with arrow_errors(file):
-            metadata = arrow("pyarrow.parquet").read_metadata(RangeFile(file))
+            metadata = arrow("pyarrow.parquet").read_metadata(io.BytesIO(_tail(file)))
         groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
         first_rows = np.cumsum([0, *(group.num_rows for group in groups)])
         return _Footer(metadata, first_rows, sum(group.total_byte_size for group in groups))
@@ -106,17 +130,15 @@ def _footer(file: File) -> _Footer:
     return _footers.get(file, read)
 
 
-def _group(metadata: Any, number: int, names: list[str]) -> _Group:
-    group = metadata.row_group(number)
-    prefixes = tuple(f"{name}." for name in names)
-    ranges, decoded = [], []
-    for column in map(group.column, range(group.num_columns)):
-        if f"{column.path_in_schema}.".startswith(prefixes):
-            start = column.data_page_offset
-            start = min(start, column.dictionary_page_offset or start)
-            ranges.append((start, start + column.total_compressed_size))
-            decoded.append(column.total_uncompressed_size)
-    return _Group(number, group.num_rows if ranges else 0, ranges, decoded)
+def _tail(file: File) -> bytes:
+    """Enough to hold the footer. Every rank reads it, and pyarrow would take 64 KiB of any file."""
+    start = max(0, file.size - _TAIL_BYTES)
+    tail = file.read(start, file.size)
+    # The file ends with the footer, the footer's length and a magic, and begins with the magic.
+    needed = file.size - int.from_bytes(tail[-8:-4], "little") - 12
+    return (
+        file.read(needed, start) + tail if tail.endswith(b"PAR1") and 0 <= needed < start else tail
+    )
 
 
 def _fetched(groups: list[_Group], source: RangeFile) -> Iterator[_Group]:

@@ -143,3 +143,26 @@ def test_without_pyarrow_csv_works_and_parquet_names_the_extra(tmp_path, monkeyp
     assert read(paths[0]) == [{"a": "b"}]
     with pytest.raises(ImportError, match=r"\[arrow\] extra"):
         cd.open_reader(paths[1])
+
+
+def test_a_parquet_bomb_is_refused_before_it_is_read(tmp_path, monkeypatch):
+    rows = [{"text": "a" * 8_000_000}] + [{"text": ""}] * 10_000
+    options = {"compression": "zstd", "use_dictionary": False}
+    path = write(tmp_path, "a.parquet", parquet_bytes(rows, len(rows), **options))
+    assert read(path) == rows
+    monkeypatch.delattr(pq.ParquetFile, "iter_batches")
+    with pytest.raises(cd.ChunkDataError, match=r"row group 0.*'text' expands.*max_record_bytes"):
+        read(path, max_record_bytes="4MB")
+
+
+@pytest.mark.parametrize("groups", [2, 500], ids=["short footer", "long footer"])
+def test_opening_parquet_reads_little_more_than_its_footer(tmp_path, monkeypatch, groups):
+    rng = random.Random(0)
+    rows = [{"id": number, "data": rng.randbytes(1000)} for number in range(1000)]
+    path = write(
+        tmp_path, "a.parquet", parquet_bytes(rows, len(rows) // groups, write_statistics=False)
+    )
+    reads = record_reads(monkeypatch)
+    reader = cd.open_reader(path)
+    assert sum(size for _, _, size in reads) <= pq.read_metadata(path).serialized_size + 17_000
+    assert samples_of(pieces_of(reader)) == rows
