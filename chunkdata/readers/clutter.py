@@ -1,6 +1,8 @@
 """Telling data from what lies beside it in a folder, by name alone."""
 
+import os
 import re
+from collections.abc import Callable
 
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.sniffing import format_by_name, split_name
@@ -25,26 +27,38 @@ _BESIDE_DATA = re.compile(
 )
 _NOTES = re.compile(r".*\.(md|markdown|rst)|metadata\.(csv|jsonl|parquet)", re.IGNORECASE)
 _LEFTOVER = re.compile(r".*(~|\.(bak|orig|old|tmp|part|partial|incomplete|crdownload))", re.I)
+# Any of these could also be one of a folder's JSON data files.
+_COMMON_WORD = re.compile(r"(state|meta|index|manifest|config|(\d+_)?stats)\.json", re.IGNORECASE)
+_LARGE_BYTES = 1_000_000
+_OFTEN_LARGE = re.compile(r"tokenizer\.json|(merges|vocab)\.txt|cache-.*\.arrow|_metadata")
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 
 
 def without_clutter(files: list[File], format: str | None) -> tuple[list[File], list[str]]:
     """The data, and the paths of the rest. A file that the user has named is always data."""
     _refuse_mixed_splits(files)
-    kept = [file for file in files if file.named or not _never_data(file)]
-    if not kept:
+    if all(not file.named and _never_data(file) for file in files):
         raise ChunkDataError(
             f"Found only files that usually lie beside data, such as {files[0].path}. Check the "
             "path; to read such a file, name it in full."
         )
-    kept = _without(kept, [_LEFTOVER.fullmatch(file.name) for file in kept], "Backup or partial")
+    kept, usual = _split(files, _never_data)
+    kept, leftovers = _split(kept, lambda file: _LEFTOVER.fullmatch(file.name))
+    _warn_unread("Backup or partial files", leftovers)
     # Source code, logs and images are data to someone who asks for text or raw files.
     if format not in ("text", "raw"):
-        kept = _without(kept, [_BESIDE_DATA.fullmatch(file.name) for file in kept])
+        kept, scripts = _split(kept, lambda file: _BESIDE_DATA.fullmatch(file.name))
+        usual += scripts
     if format != "raw":
-        kept = _without(kept, [format_by_name(file.name) == "raw" for file in kept], "Media")
+        kept, media = _split(kept, lambda file: format_by_name(file.name) == "raw")
+        _warn_unread("Media files", media)
         _refuse_unpacked_copies(kept)
     if format not in ("text", "raw") and any(format_by_name(file.name) != "text" for file in kept):
-        kept = _without(kept, [_NOTES.fullmatch(file.name) for file in kept], "Note or metadata")
+        kept, notes = _split(kept, lambda file: _NOTES.fullmatch(file.name))
+        _warn_unread("Note or metadata files", notes)
+    _warn_of_doubts(kept, usual)
+    _warn_of_held_out([file.path for file in kept if not file.named])
     paths = {file.path for file in kept}
     return kept, [file.path for file in files if file.path not in paths]
 
@@ -53,18 +67,50 @@ def _never_data(file: File) -> bool:
     return bool(_NEVER_DATA.fullmatch(file.name) or _NEVER_DATA_FOLDERS.search(file.path))
 
 
-def _without(files: list[File], matches: list[object], noteworthy: str = "") -> list[File]:
-    """Drops the matching files, unless they are all that there is."""
-    pairs = list(zip(files, matches, strict=True))
-    dropped = [file for file, match in pairs if match and not file.named]
-    if len(dropped) == len(files):
-        return files
-    if dropped and noteworthy:
+def _split(files: list[File], matches: Callable[[File], object]) -> tuple[list[File], list[File]]:
+    """The files to keep, and those that match. All are kept if all match."""
+    kept: list[File] = []
+    dropped: list[File] = []
+    for file in files:
+        (dropped if not file.named and matches(file) else kept).append(file)
+    return (kept, dropped) if kept else (files, [])
+
+
+def _warn_unread(kind: str, files: list[File]) -> None:
+    if files:
         warn(
-            f"{noteworthy} files beside other data are not read: {len(dropped)}, such as "
-            f"{dropped[0].path}. Choose the files to read with a glob."
+            f"{kind} beside other data are not read: {len(files)}, such as {files[0].path}. "
+            "Choose the files to read with a glob, or name them in full."
         )
-    return [file for file, match in pairs if file.named or not match]
+
+
+def _warn_of_doubts(kept: list[File], usual: list[File]) -> None:
+    """Speaks of the usual clutter only where it may be data after all."""
+    if unfinished := [file for file in usual if "_temporary" in re.split(r"[/\\]", file.path)]:
+        warn(
+            f"{unfinished[0].path} is from a Spark or Hadoop job that has not finished, so the "
+            "data beside it may be incomplete. Finish the job, or remove its _temporary folder."
+        )
+    among_json = any(format_by_name(file.name) == "json" for file in kept)
+    doubtful = [
+        file
+        for file in usual
+        if (among_json and _COMMON_WORD.fullmatch(file.name))
+        or (file.size > _LARGE_BYTES and not _OFTEN_LARGE.fullmatch(file.name))
+    ]
+    _warn_unread("Files named like metadata, logs or code", doubtful)
+
+
+def _warn_of_held_out(paths: list[str]) -> None:
+    # `commonpath` cannot take URLs.
+    shared = len(os.path.dirname(os.path.commonprefix(paths)))  # noqa: RUF071
+    training = next((path for path in paths if _TRAINING.search(path, shared)), None)
+    others = (path for path in paths if not _TRAINING.search(path, shared))
+    if training and (held_out := next((p for p in others if _HELD_OUT.search(p, shared)), None)):
+        warn(
+            f"{held_out} is read together with {training}. If it is held-out data, choose the "
+            "training files with a glob."
+        )
 
 
 def _refuse_mixed_splits(files: list[File]) -> None:

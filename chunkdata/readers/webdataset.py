@@ -18,6 +18,8 @@ from chunkdata.tally import Tally
 
 _KEY = "__key__"
 _SKIP_BYTES = 1 << 20
+# The first keys of a shard are enough to show that it was written in no order.
+_WATCHED_KEYS = 2000
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class WebDatasetFormat(StreamedFormat):
 
     def _samples(self, file: File, stream: Stream) -> Iterator[tuple[Any, int, int]]:
         members = _members(file, _Forward(file, stream, self.limits))
+        watched: dict[str, tuple[str, ...]] = {}
         for number, (key, group) in enumerate(groupby(members, lambda member: member[0])):
             sample: dict[str, Any] = {_KEY: key}
             size = 0
@@ -60,6 +63,13 @@ class WebDatasetFormat(StreamedFormat):
                 sample[field] = data
                 size += len(data) + 2 * RECORD_OVERHEAD
                 self.limits.check_record(size, f"{file.path}, sample {key}")
+            if key in watched and sample.keys().isdisjoint(watched[key]):
+                raise ChunkDataError(
+                    f"{file.path}: the members of {key} are not next to each other, so samples "
+                    "would come in parts. Write the shard again with tar --sort=name."
+                )
+            if len(watched) < _WATCHED_KEYS:
+                watched[key] = tuple(sample)[1:]
             yield sample, size, number
 
 

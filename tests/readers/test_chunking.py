@@ -1,9 +1,11 @@
 """However a file is divided, its records are those of a plain read, and resuming keeps them."""
 
+import gc
 import json
 import pickle
 import random
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -145,3 +147,19 @@ def test_each_format_resumes_at_every_step_and_on_other_ranks(tmp_path, kind):
 
     check_restore_at_every_step(make_loader)
     check_resize_chain(make_loader, list, range(14), random.Random(kind))
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv", "rows.parquet"])
+def test_small_files_are_not_kept_in_memory_once_read(tmp_path, name):
+    data = WRITERS[name]([{"id": "1", "text": random.Random(0).randbytes(100_000).hex()}])
+    for number in range(50):
+        write(tmp_path, f"{number}{name}", data)
+    reader = cd.open_reader(tmp_path)
+    assert len(list(reader(0))) == 1
+    tracemalloc.start()
+    try:
+        assert len(read_all(reader)) == 50
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 5 * len(data)
+    finally:
+        tracemalloc.stop()

@@ -146,3 +146,44 @@ def test_public_sample_files_open_with_no_options():
         assert read(path) == rows
         expected += rows
     assert read(SAMPLES) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"), [("state.json", 1), ("2024_stats.json", 1), ("events.log", 100_000)]
+)
+def test_a_file_that_may_be_data_is_not_passed_over_in_silence(tmp_path, name, rows):
+    write(tmp_path, "city.json", '{"text": "a"}')
+    write(tmp_path, name, '{"text": "b"}\n' * rows)
+    with pytest.warns(cd.ChunkDataWarning, match=name):
+        assert read(tmp_path) == [{"text": "a"}]
+
+
+@pytest.mark.filterwarnings("error")
+def test_plain_clutter_causes_no_warning(tmp_path):
+    for name in ("train.jsonl", "latest.jsonl", "state.json", "run.log"):
+        write(tmp_path, name, '{"text": "a"}')
+    write(tmp_path, "tokenizer.json", " " * 2_000_000)
+    assert len(read(tmp_path)) == 2
+
+
+def test_the_output_of_an_unfinished_spark_job_causes_a_warning(tmp_path):
+    for name in ("part-0.jsonl", "_temporary/0/part-1.jsonl"):
+        write(tmp_path, name, '{"text": "a"}')
+    with pytest.warns(cd.ChunkDataWarning, match="has not finished"):
+        assert len(read(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("pattern", ["{}.jsonl", "data/{}-00000-of-00001.jsonl", "x/{}/0.jsonl"])
+def test_held_out_data_beside_training_data_causes_a_warning(tmp_path, pattern):
+    for split in ("train", "validation"):
+        write(tmp_path, pattern.format(split), '{"text": "a"}')
+    with pytest.warns(cd.ChunkDataWarning, match="validation.* is read together with .*train"):
+        assert len(read(tmp_path)) == 2
+
+
+def test_a_tar_whose_samples_are_scattered_is_refused(tmp_path):
+    members = [(name, b"1") for name in ("a.jpg", "b.jpg", "a.txt", "b.txt")]
+    with pytest.raises(cd.ChunkDataError, match=r"members of a are not.*--sort=name"):
+        read(write(tmp_path, "a.tar", tar_bytes(members)))
+    # Joined shards may repeat whole samples' keys.
+    assert len(read(write(tmp_path, "b.tar", tar_bytes(sorted(members) * 2)))) == 4
