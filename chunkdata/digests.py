@@ -4,7 +4,10 @@ import dataclasses
 import hashlib
 import os
 from collections.abc import Iterator, Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import torch
@@ -47,6 +50,8 @@ def _parts(value: Any, outline: bool) -> Iterator[bytes]:
         yield from _parts([getattr(value, f.name) for f in dataclasses.fields(value)], outline)
     elif outline:
         yield type(value).__name__.encode()
+    elif isinstance(value, date | time | timedelta | Decimal | UUID):
+        yield str(value).encode()
     elif isinstance(value, torch.Tensor):
         yield value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
     elif isinstance(value, np.ndarray):

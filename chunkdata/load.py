@@ -29,6 +29,7 @@ def open_dataset(
     """
     _refuse_misspelt(options)
     dataset_options = _take_options(options, ChunkDataset)
+    shuffle_cache = options.pop("shuffle_cache", shuffle)
     reader: Any = paths_or_reader
     if not callable(reader):
         on_error = dataset_options.get("on_error") or "raise"
@@ -44,7 +45,7 @@ def open_dataset(
             )
         num_chunks = len(reader)
     sampler = DistributedChunkSampler(None, num_chunks=num_chunks, shuffle=shuffle, seed=seed)
-    return ChunkDataset(sampler, reader, shuffle, task=task, **dataset_options)
+    return ChunkDataset(sampler, reader, shuffle_cache, task=task, **dataset_options)
 
 
 def load(
@@ -76,7 +77,8 @@ def _options_of(receiver: Callable[..., Any]) -> set[str]:
 
 def _refuse_misspelt(options: dict[str, Any]) -> None:
     """Whatever is left goes to the reader, whose own error would list only a reader's options."""
-    ours = set().union(*map(_options_of, (open_dataset, ChunkDataset, ChunkLoader)))
+    ours = _options_of(open_dataset) | _options_of(ChunkDataset) | _options_of(ChunkLoader)
+    ours.add("shuffle_cache")
     for name in options.keys() - ours - _options_of(open_reader):
         if close := difflib.get_close_matches(name, ours, 1, cutoff=0.8):
             raise TypeError(f"There is no option {name!r}. Did you mean {close[0]!r}?")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch.distributed as dist
-from torch.utils.data import Sampler
+from torch.utils.data import Sampler, get_worker_info
 
 from chunkdata.errors import ChunkDataError, check_int
 from chunkdata.seeding import derive
@@ -92,8 +92,8 @@ def chunk_order(sampler: DistributedChunkSampler, epoch: int, ranks: int) -> Ord
         return _seeded_order(sampler, epoch)
     twin = copy.copy(sampler)
     twin._epoch, twin.num_replicas = SharedInt(epoch), ranks
-    # The sampler's own epoch has been through its set_epoch already.
-    if epoch != sampler.epoch:
+    # The sampler's own epoch has been through its set_epoch already, but not in a worker's copy.
+    if epoch != sampler.epoch or get_worker_info():
         twin.set_epoch(epoch)
     if not has_own_order(sampler):
         return _seeded_order(twin, twin.epoch)

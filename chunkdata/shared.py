@@ -4,6 +4,7 @@ import os
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
@@ -14,20 +15,29 @@ class SharedInt:
     """Persistent workers see it change. Ranks that inherit it, by fork or spawn, get their own."""
 
     def __init__(self, value: int = 0) -> None:
-        self.__setstate__({"cell": torch.tensor([value]), "owner": os.getpid()})
+        self._cell: torch.Tensor | None = None
+        self._view = np.array([value])
+        self._owner = os.getpid()
+        _all.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._claim()
-        return {"cell": self._cell, "owner": self._owner}
+        return {"cell": self.share(), "owner": self._owner}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._cell, self._owner = state["cell"].share_memory_(), state["owner"]
-        self._view = self._cell.numpy()
+        self._view = state["cell"].numpy()
         _all.add(self)
+
+    def share(self) -> torch.Tensor | None:
+        """Only once workers may start, since each cell takes a file descriptor."""
+        value = self.get()
+        if self._cell is None:
+            self.__setstate__({"cell": torch.tensor([value]), "owner": os.getpid()})
+        return self._cell
 
     def _claim(self) -> None:
         if self._owner != os.getpid() and get_worker_info() is None:
-            self.__setstate__({"cell": self._cell.clone(), "owner": os.getpid()})
+            self._view, self._cell, self._owner = self._view.copy(), None, os.getpid()
 
     def get(self) -> int:
         self._claim()
@@ -38,11 +48,10 @@ class SharedInt:
         self._view[0] = value
 
 
-def _claim_all() -> None:
+def _share_all() -> None:
     for number in list(_all):
-        number.get()
+        number.share()
 
 
 if hasattr(os, "register_at_fork"):
-    # A rank must have its own cell before it forks workers, or they would watch its parent's.
-    os.register_at_fork(before=_claim_all)
+    os.register_at_fork(before=_share_all)

@@ -1,10 +1,12 @@
 """ChunkDataset on its own and in stock loaders."""
 
+import os
 import sqlite3
 import threading
 import time
 from itertools import islice
 
+import pyarrow
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -169,6 +171,50 @@ def test_a_wrong_number_of_chunks_is_refused():
 def test_a_reader_that_returns_one_sample_is_refused():
     with pytest.raises(cd.ChunkDataError, match=r"chunk 0: .*returned dict"):
         list(cd.open_dataset(lambda index: {"text": "a"}, num_chunks=1))
+
+
+def test_a_reader_that_returns_a_table_is_refused():
+    with pytest.raises(cd.ChunkDataError, match="iterates over its columns"):
+        list(cd.open_dataset(lambda index: pyarrow.table({"text": ["a"]}), num_chunks=1))
+
+
+def test_a_transform_that_edits_in_place_leaves_the_data_alone():
+    rows = [{"n": 1}]
+    dataset = cd.open_dataset(cd.SequenceReader(rows), transform=lambda r: r.update(n=2) or r)
+    assert (list(dataset), rows) == ([{"n": 2}], [{"n": 1}])
+
+
+def test_a_forked_worker_does_not_inherit_a_transforms_lock():
+    inside, release, parent = threading.Event(), threading.Event(), os.getpid()
+
+    def transform(sample):
+        if os.getpid() == parent:
+            inside.set()
+            release.wait()
+        return sample
+
+    batches = iter(cd.ChunkLoader(dataset_of(transform=transform), 70))
+    inside.wait()
+    try:
+        assert len(list(DataLoader(dataset_of(transform=transform), num_workers=1, timeout=60))) == 70
+    finally:
+        release.set()
+    assert len(next(batches)) == 70
+
+
+def test_persistent_workers_follow_an_order_that_set_epoch_computes():
+    class Rotating(cd.DistributedChunkSampler):
+        first = 0
+
+        def set_epoch(self, epoch):
+            self.first = epoch
+
+        def __iter__(self):
+            return iter([*range(self.first, 3), *range(self.first)])
+
+    dataset = cd.ChunkDataset(Rotating(1, 0, 3), ListReader([1, 1, 1]), False)
+    loader = DataLoader(dataset, None, num_workers=1, persistent_workers=True)
+    assert [dataset.reset(epoch) or list(loader) for epoch in (0, 1)] == [[0, 1, 2], [1, 2, 0]]
 
 
 def test_packed_rows_work_in_a_stock_dataloader():

@@ -1,3 +1,4 @@
+import datetime
 import random
 
 import numpy as np
@@ -110,6 +111,20 @@ def test_a_header_in_another_case_serves_a_split_too(tmp_path):
     reader = cd.subsample(cd.open_reader(tmp_path), 1)
     (batch,) = cd.load(reader, cd.Pretrain(NumberTokenizer(), 3), batch_size=1)
     assert batch["input_ids"].tolist() == [[5, 6, 0]]
+
+
+def test_a_subsample_is_mixed_by_its_own_size(path):
+    whole, part = cd.open_reader(path), cd.subsample(cd.open_reader(path), 0.1)
+    loader = cd.ChunkLoader(cd.CombinedDataset([cd.open_dataset(r) for r in (whole, part)]), 110)
+    next(iter(loader))
+    assert sum(loader.source_ids) == 10
+
+
+def test_timestamps_split_and_a_failing_key_is_named(path):
+    days = [{"day": datetime.date(2020, 1, day)} for day in range(1, 30)]
+    assert 0 < len(read(cd.subsample(cd.SequenceReader(days), 0.5))) < 29
+    with pytest.raises(cd.ChunkDataError, match=r"numbers\.jsonl: the split's key failed"):
+        list(cd.open_dataset(cd.subsample(cd.open_reader(path), 0.5, key=lambda row: row["url"])))
 
 
 def test_bad_fractions_and_unhashable_samples_are_refused():

@@ -17,7 +17,7 @@ def check_loader(name: str, loader: object) -> None:
 
 
 def check_ranks(loader: ChunkLoader, data_parallel_ranks: int) -> None:
-    ranks = loader._connection.find_ranks()[1]
+    ranks = loader.num_replicas
     if ranks != data_parallel_ranks:
         raise ChunkDataError(
             f"The loader shares its data among {ranks} ranks, but the trainer has "

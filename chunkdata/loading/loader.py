@@ -70,7 +70,9 @@ class ChunkLoader:
         self.dataset = dataset
         self.batch_size = check_int("batch_size", batch_size)
         self.num_workers = check_int("num_workers", num_workers, 0)
-        self.collate_fn = collate_fn
+        # A task's own is what the loader does anyway, and that way it adds filler rows.
+        own = [source.task.collate for source in self._blend.sources.values() if source.task]
+        self.collate_fn = None if collate_fn in own else collate_fn
         self.drop_last = bool(drop_last)
         self.accumulation_steps = check_int("accumulation_steps", accumulation_steps)
         self._prefetch_factor = check_int("prefetch_factor", prefetch_factor)
@@ -96,6 +98,11 @@ class ChunkLoader:
     @property
     def epoch(self) -> int:
         return self.dataset.epoch
+
+    @property
+    def num_replicas(self) -> int:
+        """The number of data-parallel ranks that share the data."""
+        return self._connection.find_ranks()[1]
 
     @property
     def step(self) -> int:
@@ -137,7 +144,7 @@ class ChunkLoader:
         `exact` reads and tokenizes everything. Once the process group has started, the ranks share
         that work, so all of them must call it.
         """
-        blend, ranks = self._blend, self._connection.find_ranks()[1]
+        blend, ranks = self._blend, self.num_replicas
         if blend.until == "never":
             raise ChunkDataError("With cycle=True an epoch has no end. Choose a number of steps.")
         sources = list(zip(blend.sources.values(), blend.cache_shares(), strict=True))
@@ -169,6 +176,7 @@ class ChunkLoader:
         self._connection.stop()
         self.dataset.reset(ledger.epoch)
         self._position, self._resets, self._restored = ledger, self.dataset.resets, True
+        self._delivery = Delivery(None, ends_group=not ledger.into_group)
 
     def close(self) -> None:
         """Stop all threads and workers. The position stays, and the loader can be used again."""
@@ -258,7 +266,7 @@ class ChunkLoader:
         return as_saved
 
     def _shape(self) -> tuple[int, int, int]:
-        return self._connection.find_ranks()[1], self.batch_size, self.accumulation_steps
+        return self.num_replicas, self.batch_size, self.accumulation_steps
 
     def _check_group(self, ledger: Ledger) -> None:
         names = "ranks", "batch_size", "accumulation_steps"

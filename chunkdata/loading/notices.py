@@ -33,8 +33,8 @@ def notices(
     harmed = dropped + tally.changed["truncated"]
     if harmed > _LARGE_SHARE * samples and (after.finished or samples >= _ENOUGH_TO_JUDGE):
         found["large share"] = (
-            f"{harmed} of {samples} samples so far were dropped or cut. {tally.describe()} "
-            "Check the data, and that seq_len leaves room for it."
+            f"{harmed} of {samples} samples so far were dropped or cut. Left out: "
+            f"{dict(+tally.left_out)}. Changed: {dict(+tally.changed)}. `chunkdata inspect` shows why."
         )
     if supply.rows_handed_over > max(supply.rows_taken // 4, _ENOUGH_TO_JUDGE):
         found["hand-over"] = (

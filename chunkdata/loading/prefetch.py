@@ -98,4 +98,5 @@ class Lane:
             ready = fill.done() and not fill.exception()
             if not (ready or (wait and not self._building)):
                 return
-            self._jobs, self._next_fill = self._patience.result(fill), None
+            # Each read within it has the timeout.
+            self._jobs, self._next_fill = self._patience.result(fill, timed=False), None

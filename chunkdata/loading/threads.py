@@ -32,10 +32,10 @@ class Patience:
         if self._cancelled.done():
             raise Cancelled
 
-    def result(self, future: "Future[T]") -> T:
+    def result(self, future: "Future[T]", *, timed: bool = True) -> T:
         if not future.done():
             either: list[Future[Any]] = [future, self._cancelled]
-            futures.wait(either, self.timeout, futures.FIRST_COMPLETED)
+            futures.wait(either, self.timeout if timed else None, futures.FIRST_COMPLETED)
         self.check()
         if not future.done():
             raise ChunkDataError(

@@ -32,7 +32,7 @@ class Workers:
         self.fillers = ThreadPool("fill", _FILL_THREADS)
         self._builders = ThreadPool("build", self.build_slots)
         self._readers = ThreadPool("read", max(map(self.reads_ahead, range(len(recipes)))))
-        # Always the same thread, as database connections and the like demand.
+        # One thread for a whole epoch, as an iterator over a database cursor demands.
         self._user_reader = ThreadPool("user-read", 1)
 
     def _payload(self) -> bytes:

@@ -17,6 +17,7 @@ from chunkdata.mixing.blend import (
     source_size,
 )
 from chunkdata.mixing.schedule import Floats, quotas
+from chunkdata.readers.subset import kept_fraction
 from chunkdata.seeding import Ints
 
 Weights = Sequence[float] | Mapping[str, float]
@@ -74,9 +75,12 @@ class CombinedDataset(MixedDataset):
     def _sizes(self) -> list[float]:
         datasets = self.datasets.values()
         # Bytes and a custom reader's chunks have no common unit, but every source has chunks.
-        if any(dataset.recipe().is_custom for dataset in datasets):
-            return [dataset.chunk_sampler.num_chunks for dataset in datasets]
-        return [source_size(dataset) for dataset in datasets]
+        by_chunks = any(dataset.recipe().is_custom for dataset in datasets)
+        return [
+            kept_fraction(each.chunk_reader)
+            * (each.chunk_sampler.num_chunks if by_chunks else source_size(each))
+            for each in datasets
+        ]
 
     def _check_layouts(self) -> None:
         layouts = {name: each.task and each.task.layout for name, each in self.datasets.items()}

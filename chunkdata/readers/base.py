@@ -17,7 +17,8 @@ class ChunkDataReader(ABC):
 
     Only `__call__` is required. A subclass may add `__len__` (the number of chunks), and
     `fingerprint()` (a string that changes when the data does, checked on a resume). It is called
-    from one thread at a time unless it sets `thread_safe = True`.
+    from one thread at a time unless it sets `thread_safe = True`. The iterators of several chunks
+    are open at once and take turns, so each needs its own file handle or cursor.
     """
 
     thread_safe: bool = False

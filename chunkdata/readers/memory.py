@@ -39,8 +39,13 @@ class SequenceReader(ChunkDataReader):
     def fingerprint(self) -> str:
         count = len(self.samples)
         # Indexing anything else may be costly or random, as with a torch Dataset.
-        plain = self.samples[:: max(1, count // 64)] if isinstance(self.samples, list) else []
-        return f"{count} samples, chunks of {self.chunk_size}, hash {digest(plain, outline=True)}"
+        stored = isinstance(self.samples, list | tuple | np.ndarray | torch.Tensor)
+        chosen = [self.samples[n] for n in range(0, count, max(1, count // 64))] if stored else []
+        try:
+            content = digest(chosen)
+        except TypeError:
+            content = digest(chosen, outline=True)
+        return f"{count} samples, chunks of {self.chunk_size}, hash {content}"
 
 
 class TokenArrayReader(PieceReader):

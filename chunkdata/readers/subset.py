@@ -66,6 +66,13 @@ def _subset(
     return (_SizedCustomSubset if isinstance(reader, Sized) else CustomSubset)(reader, sieve)
 
 
+def kept_fraction(reader: object) -> float:
+    """How much of the data that it reads a reader delivers."""
+    if not isinstance(reader, CustomSubset | _PieceSubset):
+        return 1
+    return (reader.sieve.high - reader.sieve.low) * kept_fraction(reader.whole)
+
+
 @dataclass(frozen=True)
 class Sieve:
     """Keeps the records whose hash, as a number from 0 to 1, is from `low` up to `high`."""
@@ -90,7 +97,11 @@ class Sieve:
     def apply(self, piece: Piece) -> Piece:
         kept = self.keeps(piece.records, piece.decoder, piece.source)
         piece.tally.left_out["other_split"] += int((~kept).sum())
-        records = list(compress(piece.records, kept))
+        # A view would keep the whole piece in memory, uncounted.
+        records = [
+            record.copy() if isinstance(record, np.ndarray) else record
+            for record in compress(piece.records, kept)
+        ]
         return replace(
             piece, records=records, sizes=piece.sizes[kept], positions=piece.positions[kept]
         )
@@ -101,6 +112,11 @@ class Sieve:
                 record = self.key(decoder.decode(record, Tally()) if decoder else record)
             except BadSample:
                 return 0  # It goes to one side, which reports it.
+            except Exception as error:
+                raise ChunkDataError(
+                    f"{source}: the split's key failed on {repr(record)[:80]} with "
+                    f"{type(error).__name__}: {error}. Let it handle every sample."
+                ) from error
         elif decoder and isinstance(record, bytes):
             return zlib.crc32(record.strip())
         elif (

@@ -220,7 +220,8 @@ class BlockBuilder:
                 locks.enter_context(lock_for(owner))
             for index, sample in zip(indices, samples, strict=True):
                 try:
-                    result = transform(sample, **options)
+                    # A reader may keep its samples, and transforms often edit a dict in place.
+                    result = transform(sample.copy() if type(sample) is dict else sample, **options)
                 except Exception as error:
                     raise ChunkDataError(
                         f"{job.origin(index).with_line()}: the transform failed with "

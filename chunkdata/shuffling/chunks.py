@@ -1,5 +1,6 @@
 """Reading the chunks of any reader, ours or the user's, piece by piece."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,6 +20,11 @@ Reader = Callable[[int], Iterable[Any]]
 
 _locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _locks_guard = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    # A forked worker must not inherit a lock that one of our threads holds.
+    os.register_at_fork(before=_locks_guard.acquire, after_in_parent=_locks_guard.release)
+    os.register_at_fork(after_in_child=_locks.clear)
+    os.register_at_fork(after_in_child=_locks_guard.release)
 
 
 def lock_for(user_code: object) -> AbstractContextManager[Any]:
@@ -84,6 +90,11 @@ def _check_result(result: Any) -> Iterable[Any]:
     if result is None or isinstance(result, str | bytes | Mapping):
         raise TypeError(
             f"the reader returned {type(result).__name__}. Return a list or iterator of samples."
+        )
+    if hasattr(result, "columns") and hasattr(result, "shape"):
+        raise TypeError(
+            f"the reader returned a {type(result).__name__}, which iterates over its columns. "
+            'Return its rows, as from to_dict("records"), to_dicts() or to_pylist().'
         )
     samples: Iterable[Any] = result
     return samples
