@@ -196,7 +196,9 @@ def test_a_forked_worker_does_not_inherit_a_transforms_lock():
     batches = iter(cd.ChunkLoader(dataset_of(transform=transform), 70))
     inside.wait()
     try:
-        assert len(list(DataLoader(dataset_of(transform=transform), num_workers=1, timeout=60))) == 70
+        assert (
+            len(list(DataLoader(dataset_of(transform=transform), num_workers=1, timeout=60))) == 70
+        )
     finally:
         release.set()
     assert len(next(batches)) == 70

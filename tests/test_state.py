@@ -151,7 +151,9 @@ def test_changed_data_of_the_same_size_is_refused(folder):
 
 
 def test_other_tensors_in_memory_are_refused():
-    first, second = (cd.load(cd.SequenceReader(torch.full((9, 2), n)), batch_size=2) for n in (0, 1))
+    first, second = (
+        cd.load(cd.SequenceReader(torch.full((9, 2), n)), batch_size=2) for n in (0, 1)
+    )
     with pytest.raises(cd.ChunkDataError, match="data is '9 samples"):
         second.load_state_dict(first.state_dict())
 

@@ -44,11 +44,12 @@ class Assembler:
         """A delivery for each step of a round, and this rank's totals for each."""
         tasks = [dataset.task for dataset in self.blend.sources.values()]
         totals = np.zeros((len(step_sources), 5), np.int64)
-        for part in parts:
-            counts = np.concatenate([rows.counts for rows in part.rows])
-            # The padding starts out as minus the filled positions; batches add all of theirs.
-            values = counts[:, [SAMPLES, TOKENS, FILLED, TARGETS]] * [1, 1, -1, 1]
-            np.add.at(totals[:, SAMPLE_TOTAL:], part.steps, values)
+        if parts:
+            counts = np.concatenate([rows.counts for part in parts for rows in part.rows])
+            row_steps = np.concatenate([part.steps for part in parts])
+            for total, count in enumerate((SAMPLES, TOKENS, FILLED, TARGETS), SAMPLE_TOTAL):
+                totals[:, total] = np.bincount(row_steps, counts[:, count], len(totals))
+            totals[:, PADDING_TOTAL] *= -1  # minus the filled positions; batches add all of theirs
         if self.blend.method == "parallel":
             parts, tasks = self._join(parts, tasks, epoch, first_step), [None]
         # Each source of "per_stream" has batches of its own; else the first task makes them all.
@@ -61,9 +62,13 @@ class Assembler:
             made = self._deliver(tasks[maker], chosen, steps)
             for step, delivery in zip(steps.tolist(), made, strict=True):
                 deliveries[step] = delivery
-        for step, delivery in enumerate(deliveries):
-            ours = isinstance(delivery.batch, Batch)
-            totals[step, PADDING_TOTAL] += delivery.batch["input_ids"].numel() if ours else 0
+        totals[:, PADDING_TOTAL] += np.array(
+            [
+                each.batch["input_ids"].numel() if isinstance(each.batch, Batch) else 0
+                for each in deliveries
+            ],
+            np.int64,
+        )
         return deliveries, np.maximum(totals, 0)
 
     def _deliver(self, task: Task | None, parts: list[Part], steps: Ints) -> list[Delivery]:
@@ -89,7 +94,7 @@ class Assembler:
             if self.blend.is_mixture and self.blend.method != "parallel":
                 delivery.source_ids = sources[span].tolist() + [-1] * filler
                 if isinstance(batch, Batch):
-                    batch["source_ids"] = torch.tensor(delivery.source_ids)
+                    batch["source_ids"] = torch.from_numpy(np.array(delivery.source_ids))
             if self.pin_memory:
                 delivery.batch = _pinned(batch)
             deliveries.append(delivery)

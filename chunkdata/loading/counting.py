@@ -63,7 +63,9 @@ def _probed_bytes(extents: Floats) -> Floats:
     """How much of each chunk lies under the probes, if all chunks are laid end to end."""
     edges = np.append(0, np.cumsum(extents))
     periods, within = np.divmod(edges, edges[-1] / _PROBES)
-    return np.diff(periods * _PROBE_BYTES + np.minimum(within, _PROBE_BYTES))
+    return np.asarray(
+        np.diff(periods * _PROBE_BYTES + np.minimum(within, _PROBE_BYTES)), np.float64
+    )
 
 
 def _probe(chunks: OpenChunks, quotas: Floats, piece_size: int) -> Iterator[Piece]:

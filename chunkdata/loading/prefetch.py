@@ -24,7 +24,12 @@ class Lane:
     ) -> None:
         self._source, self._workers, self._patience, self._depth = source, workers, patience, depth
 
+        self._in_place = in_place = workers.reads_in_place(source)
+
         def start_read(ticket: int, index: int) -> Callable[[], Piece]:
+            if in_place:
+                patience.check()
+                return partial(workers.read_now, source, ticket, index, route.geometry.piece)
             future = workers.read(source, ticket, index, route.geometry.piece)
             return partial(patience.result, future)
 
@@ -33,6 +38,7 @@ class Lane:
         self._jobs: Jobs | None = iter(())  # None after the last fill
         self._building: deque[tuple[Mark, Future[Built]]] = deque()
         self._rows: deque[Rows] = deque()
+        self._block_rows: int | None = None  # of the last block
         self.held = 0
         self.failure: Exception | None = None
         self._request_fill()
@@ -57,9 +63,13 @@ class Lane:
                 if len(block.rows):
                     self._rows.append(block.rows)
                     self.held += len(block.rows)
+                self._block_rows = len(block.rows)
+            # One of many sources lasts long on a block, and saves memory by building the next late.
+            if self._depth > 1 or 2 * self.held <= (self._block_rows or 0):
+                self._submit(wait=False)
                 # Not before the first block is done, which the next fill would slow down.
-                self._request_fill()
-            self._submit(wait=False)
+                if self._block_rows is not None:
+                    self._request_fill()
         except Exception as error:  # raised on every rank, at the step that needs these rows
             self.failure = error
         return marks
@@ -98,5 +108,5 @@ class Lane:
             ready = fill.done() and not fill.exception()
             if not (ready or (wait and not self._building)):
                 return
-            # Each read within it has the timeout.
-            self._jobs, self._next_fill = self._patience.result(fill, timed=False), None
+            # Reads in other threads have the timeout each.
+            self._jobs, self._next_fill = self._patience.result(fill, timed=self._in_place), None

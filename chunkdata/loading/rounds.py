@@ -8,6 +8,7 @@ The last exchange comes after all that can fail, so ranks deliver a round togeth
 
 import pickle
 import threading
+from collections import deque
 from collections.abc import Iterator
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -108,11 +109,13 @@ class Producer:
         self._room = threading.Semaphore(depth)
         self.closed = False
         self.thread = threading.Thread(
-            None, self._produce, "chunkdata-rounds", (rounds, cuda_device), daemon=True
+            None, self._produce, "chunkdata-rounds", (rounds, depth, cuda_device), daemon=True
         )
         self.thread.start()
 
-    def _produce(self, rounds: Iterator[Round], cuda_device: int | None) -> None:
+    def _produce(self, rounds: Iterator[Round], depth: int, cuda_device: int | None) -> None:
+        # Freeing a round takes a millisecond, which is better spent here than in the trainer.
+        recent: deque[Round] = deque(maxlen=depth + 1)
         try:
             if cuda_device is not None:
                 # Or pinning memory would create a context on GPU 0 for every rank.
@@ -120,7 +123,8 @@ class Producer:
             while not self._lockstep.over:
                 self._room.acquire()
                 self._patience.check()
-                self._ready.put(next(rounds))
+                recent.append(next(rounds))
+                self._ready.put(recent[-1])
         except BaseException as error:  # the consumer raises it
             self._lockstep.leave(None if isinstance(error, Cancelled) else error)
             self._ready.put(error)

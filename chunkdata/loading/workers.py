@@ -28,8 +28,9 @@ class Workers:
         payload = self._payload() if processes else b""
         self._processes = [WorkerProcess(n, payload, start_method) for n in range(processes)]
         self._turns = itertools.cycle(self._processes)
-        self.build_slots = processes or min(_BUILD_THREADS, os.cpu_count() or 1)
-        self.fillers = ThreadPool("fill", _FILL_THREADS)
+        self.build_slots = processes or (_BUILD_THREADS if (os.cpu_count() or 1) > 2 else 1)
+        waiting = sum(not self.reads_in_place(source) for source in range(len(recipes)))
+        self.fillers = ThreadPool("fill", min(1 + waiting, _FILL_THREADS))
         self._builders = ThreadPool("build", self.build_slots)
         self._readers = ThreadPool("read", max(map(self.reads_ahead, range(len(recipes)))))
         # One thread for a whole epoch, as an iterator over a database cursor demands.
@@ -57,6 +58,13 @@ class Workers:
             return 2 * len(self._processes)
         return _THREAD_SAFE_READS if getattr(recipe.reader, "thread_safe", False) else 1
 
+    def reads_in_place(self, source: int) -> bool:
+        """Local files are read by the thread that fills the cache: a hop costs more than a read."""
+        return not self.recipes[source].is_custom and self.recipes[source].concurrency == 1
+
+    def read_now(self, source: int, ticket: int, index: int, piece_size: int) -> Piece:
+        return self._chunks[source].next_piece(ticket, index, piece_size)
+
     def read(self, source: int, ticket: int, index: int, piece_size: int) -> "Future[Piece]":
         arguments = ticket, index, piece_size
         if self._processes and self.recipes[source].is_custom:
@@ -65,7 +73,7 @@ class Workers:
             return process.submit(("read", source), "next_piece", *arguments)
         shared = not self.recipes[source].is_custom or self.reads_ahead(source) > 1
         pool = self._readers if shared else self._user_reader
-        return pool.submit(partial(self._chunks[source].next_piece, *arguments))
+        return pool.submit(partial(self.read_now, source, *arguments))
 
     def build(self, source: int, job: Job) -> "Future[Built]":
         recipe = self.recipes[source]

@@ -1,5 +1,6 @@
 """Readers of files: each file has a format, and the format divides it into chunks."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -18,7 +19,7 @@ from chunkdata.storage.files import File
 # still spreads over many ranks.
 _LARGEST_CHUNK = 1_000_000
 _SMALLEST_CHUNK = 32_000
-_WANTED_CHUNKS = 256
+_CHUNK_GROWTH = 2000  # 1 MB of data has chunks of 45 kB, and 500 MB has the largest
 _FINGERPRINTED_FILES = 8
 _FINGERPRINTED_BYTES = 4096
 
@@ -57,7 +58,9 @@ class FileReader(PieceReader):
         super().__init__(on_error)
         self.files = list(files)
         if chunk_bytes is None:
-            chunk_bytes = min(max(self.size // _WANTED_CHUNKS, _SMALLEST_CHUNK), _LARGEST_CHUNK)
+            chunk_bytes = min(
+                max(math.isqrt(self.size * _CHUNK_GROWTH), _SMALLEST_CHUNK), _LARGEST_CHUNK
+            )
         self.chunk_bytes = check_bytes("chunk_bytes", chunk_bytes)
         parts = [form.count_parts(file, self.chunk_bytes) for file, form in self.files]
         self._first_chunks = np.cumsum([0, *parts])

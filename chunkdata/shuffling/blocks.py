@@ -87,7 +87,7 @@ def cut_jobs(fill: Fill, geometry: Geometry, shuffle: bool, key: int) -> Iterato
     """The jobs of a fill from its resume point on, each with a mark for `finish_block`."""
     pieces = fill.pieces
     key = derive(key, *fill.window, fill.number)
-    records = objects(list(chain.from_iterable(piece.records for piece in pieces)))
+    records = list(chain.from_iterable(piece.records for piece in pieces))
     order = permutation(len(records), key) if shuffle else np.arange(len(records))
     owners = np.repeat(np.arange(len(pieces)), [len(piece.records) for piece in pieces])
     positions = np.concatenate([piece.positions for piece in pieces])
@@ -113,7 +113,8 @@ def cut_jobs(fill: Fill, geometry: Geometry, shuffle: bool, key: int) -> Iterato
             tally=Tally() if block else tally,
         )
         block_key = derive(key, block)
-        job = Job(records[chosen].tolist(), owners[chosen], positions[chosen], headers, block_key)
+        taken = [records[index] for index in chosen.tolist()]
+        job = Job(taken, owners[chosen], positions[chosen], headers, block_key)
         yield mark, job
 
 

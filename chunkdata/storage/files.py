@@ -43,9 +43,28 @@ class File:
 
     def read(self, start: int, stop: int) -> bytes:
         """The bytes from `start` to `stop`, or to the end of the file."""
-        with self.open() as stream:
-            stream.seek(start)
-            return stream.read(max(0, min(stop, self.size) - start))
+        size = max(0, min(stop, self.size) - start)
+        if not hasattr(os, "pread"):
+            with self.open() as stream:
+                stream.seek(start)
+                return stream.read(size)
+        # Each system call gives up the GIL, and a stream makes twice as many.
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                data = os.pread(descriptor, size, start)
+                while len(data) < size and (
+                    more := os.pread(descriptor, size - len(data), start + len(data))
+                ):
+                    data += more
+                version = _version(os.fstat(descriptor))
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+        if version != self.version:
+            raise changed(self.path)
+        return data
 
     def sibling(self, name: str) -> "File | None":
         """The file of that name in the same folder, if there is one."""

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from chunkdata.errors import BadSample
 from chunkdata.readers.spans import TokenSpan
 from chunkdata.seeding import Ints
+from chunkdata.tasks.packing import join_arrays
 from chunkdata.tasks.protocol import BlockContext
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
@@ -22,7 +23,7 @@ Ids = NDArray[Any]
 
 
 class Documents(NamedTuple):
-    ids: Ids  # int32, or uint16 if the data was
+    ids: Ids  # uint16 where that is known to be enough, else int32
     offsets: Ints  # one more than there are documents
     samples: Ints  # the sample that each document came from
 
@@ -49,9 +50,12 @@ class DocumentEncoder:
         texts = [index for index, content in contents.items() if isinstance(content, str)]
         given_ids = len(texts) < len(contents)
         if self.tokenizer and texts:
+            ids: Ids
             ids, offsets = self.tokenizer.encode(
                 [contents[index] for index in texts], context.tally, control=self.control
             )
+            if self._limit <= 2**16:
+                ids = ids.astype(np.uint16)  # Every later copy is half the size.
             rows = (ids[start:stop] for start, stop in pairwise(offsets.tolist()))
             contents.update(zip(texts, rows, strict=True))
         present = {index: ids for index, ids in contents.items() if len(ids)}
@@ -117,7 +121,9 @@ class DocumentEncoder:
             if closed:
                 parts.append(eos)
             offsets.append(offsets[-1] + opened + len(ids) + closed)
-        joined = np.concatenate(parts if tail is None else [*parts, tail]).view(np.ndarray)
+        if tail is not None:
+            parts.append(tail)
+        joined = join_arrays(parts, np.result_type(*{part.dtype for part in parts}))
         return Documents(joined, np.array(offsets), np.array(list(contents), np.int64))
 
     @property

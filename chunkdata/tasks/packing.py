@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from chunkdata.seeding import Ints
 
@@ -49,18 +49,24 @@ def lay_out(
     pad_id: int,
 ) -> tuple[NDArray[np.int32], Flags, Ints]:
     """Ids, flags and used length of rows that hold the sequences `members` end to end."""
-    row_ids = np.empty((len(members), seq_len), np.int32)
-    row_flags = np.empty(row_ids.shape, np.uint8)
-    used = np.empty(len(members), np.int64)
-    for row, indices in enumerate(members):
-        end = 0
-        for index in indices:
-            start, end = end, end + len(ids[index])
-            row_ids[row, start:end] = ids[index]
-            row_flags[row, start:end] = flags[index]
-        pad_tail(row_ids[row], row_flags[row], end, pad_id)
-        used[row] = end
-    return row_ids, row_flags, used
+    pad_ids, pad_flags = np.empty(seq_len, np.int32), np.empty(seq_len, np.uint8)
+    pad_tail(pad_ids, pad_flags, 0, pad_id)
+    id_parts, flag_parts, used = [], [], []
+    for indices in members:
+        used.append(sum(len(ids[index]) for index in indices))
+        id_parts += [*(ids[index] for index in indices), pad_ids[: seq_len - used[-1]]]
+        flag_parts += [*(flags[index] for index in indices), pad_flags[: seq_len - used[-1]]]
+    return (
+        join_arrays(id_parts, np.int32).reshape(-1, seq_len),
+        join_arrays(flag_parts, np.uint8).reshape(-1, seq_len),
+        np.array(used, np.int64),
+    )
+
+
+def join_arrays(parts: Sequence[NDArray[Any]], dtype: DTypeLike) -> NDArray[Any]:
+    """np.concatenate gives up the GIL for each part, and may wait 5 ms each time to get it back."""
+    buffers: list[Any] = [np.ascontiguousarray(part, dtype) for part in parts]
+    return np.frombuffer(bytearray().join(buffers), dtype)
 
 
 def pad_tail(ids: NDArray[Any], flags: Flags, used: int, pad_id: int) -> None:
