@@ -27,18 +27,21 @@ def epoch(combined: bool, folder: Path, oracle: Oracle) -> Run:
 
 
 def measure(options: Options) -> Findings:
-    data, copies = options.data, 2 * options.copies
-    inputs = repeated(data, copies, files=SOURCES), Oracle(reference_ids(data), copies)
-    one, many = "one source", f"{SOURCES} sources"
-    calls = {one: partial(epoch, False, *inputs), many: partial(epoch, True, *inputs)}
-    runs = in_turn(calls, options.fewer_repeats, spawned)
-    targets = [
-        Target(f"Speed of {many} against one", 100 * ratio(runs, [one], many), "%", 70),
-        Target(f"Peak memory with {many}", median(runs[many], "peak"), " MB", 2000, None, True),
-    ]
-    note = f"The same {SOURCES} JSONL files, {size_name(data, copies)} in all, for a whole epoch."
+    """At two sizes, since every source must fill its cache and build a block before the start."""
+    data, one, many = options.data, "one source", f"{SOURCES} sources"
     columns = {"speed": "Million tokens a second", "peak": "Peak MB", "padding": "Padding, %"}
-    return Findings(f"{note}\n\n{runs_table('Read as', runs, **columns)}", targets, runs)
+    findings = Findings(f"The same {SOURCES} JSONL files, for a whole epoch.")
+    for copies in (2 * options.copies, 6 * options.copies):
+        inputs = repeated(data, copies, files=SOURCES), Oracle(reference_ids(data), copies)
+        calls = {one: partial(epoch, False, *inputs), many: partial(epoch, True, *inputs)}
+        runs, size = in_turn(calls, options.fewer_repeats, spawned), size_name(data, copies)
+        findings.markdown += f"\n\n{runs_table(f'{size} read as', runs, **columns)}"
+        share, peak = 100 * ratio(runs, [one], many), median(runs[many], "peak")
+        findings.targets += [
+            Target(f"Speed of {many} against one, {size}", share, "%", 70),
+            Target(f"Peak memory with {many}, {size}", peak, " MB", 2000, None, True),
+        ]
+    return findings
 
 
 if __name__ == "__main__":

@@ -34,7 +34,8 @@ def notices(
     if harmed > _LARGE_SHARE * samples and (after.finished or samples >= _ENOUGH_TO_JUDGE):
         found["large share"] = (
             f"{harmed} of {samples} samples so far were dropped or cut. Left out: "
-            f"{dict(+tally.left_out)}. Changed: {dict(+tally.changed)}. `chunkdata inspect` shows why."
+            f"{dict(+tally.left_out)}. Changed: {dict(+tally.changed)}. "
+            "`chunkdata inspect` shows why."
         )
     if supply.rows_handed_over > max(supply.rows_taken // 4, _ENOUGH_TO_JUDGE):
         found["hand-over"] = (

@@ -26,7 +26,8 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     try:
         return torch.from_numpy, (tensor.numpy(),)
     except (TypeError, RuntimeError):
-        return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        usual: Any = tensor.__reduce_ex__
+        return usual(pickle.HIGHEST_PROTOCOL)
 
 
 def dumps(value: Any) -> bytes:
