@@ -272,3 +272,7 @@ def test_a_completion_marked_as_undesirable_is_not_taken_for_one_to_imitate():
     assert read({"prompt": "Q", "completion": "A", "label": True}).response == "A"
     with pytest.raises(cd.ChunkDataError, match="label is false"):
         read({"prompt": "Q", "completion": "A", "label": False})
+
+
+def test_a_mistyped_response_column_does_not_fall_back_to_the_answer():
+    assert read({"question": "Q", "answer": "4"}, {"response": "soluton"}).response is None

@@ -134,7 +134,7 @@ def _recognise(
     if "chosen" in fields and "rejected" in fields:
         add_pair(sample, fields["chosen"], fields["rejected"])
     elif sample.prompt is not None or not messages or messages[-1]["role"] != "assistant":
-        _add_response(sample, fields)
+        _add_response(sample, fields, wants_response)
     elif "response" in fields and (wants_response or "messages" not in fields):
         raise would_be_lost(names["response"], names.get("messages") or names["prompt"])
     return sample
@@ -183,9 +183,9 @@ def _read_history(value: Any) -> list[Message]:
     return read_messages(messages)
 
 
-def _add_response(sample: Sample, fields: dict[str, Any]) -> None:
+def _add_response(sample: Sample, fields: dict[str, Any], is_named: bool) -> None:
     response = fields.get("response")
-    if response is None and isinstance(fields.get("answer"), str | int | float):
+    if response is None and not is_named and isinstance(fields.get("answer"), str | int | float):
         response = fields["answer"]
     sample.reasoning = read_text(fields.get("reasoning"), "reasoning")
     if sample.format == "prompt_completion":

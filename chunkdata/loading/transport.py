@@ -1,16 +1,20 @@
 """How ranks talk: over a gloo group of their own, so that the trainer's collectives never wait."""
 
 import contextlib
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.sampler import process_group_started
+
+_FRAME_BYTES = 1024
 
 
 class Transport(ABC):
@@ -61,10 +65,21 @@ class GlooTransport(Transport):
         self._sorted_places = [sorted(self._members).index(member) for member in self._members]
 
     def gather(self, message: Any) -> list[Any]:
-        messages = [None] * self.ranks
+        """One collective if all messages fit in a frame; `all_gather_object` always takes two."""
+        data = pickle.dumps(message)
+        frames = self._gather_bytes(len(data).to_bytes(8, "little") + data, _FRAME_BYTES)
+        longest = max(int.from_bytes(frame[:8], "little") for frame in frames)
+        if 8 + longest > _FRAME_BYTES:
+            return list(map(pickle.loads, self._gather_bytes(data, longest)))
+        return [pickle.loads(frame[8:]) for frame in frames]
+
+    def _gather_bytes(self, data: bytes, size: int) -> list[bytes]:
+        """Each rank's data, cut or padded to `size`. Unpickling stops before the padding."""
+        mine = torch.frombuffer(bytearray(data[:size].ljust(size, b"\0")), dtype=torch.uint8)
+        frames = np.empty((self.ranks, size), np.uint8)
         with self._watching():
-            dist.all_gather_object(messages, message, self._group)
-        return [messages[place] for place in self._sorted_places]
+            dist.all_gather(list(map(torch.from_numpy, frames)), mine, self._group)
+        return [frames[place].tobytes() for place in self._sorted_places]
 
     def swap(self, outgoing: Mapping[int, bytes], senders: Collection[int]) -> dict[int, bytes]:
         with self._watching():
