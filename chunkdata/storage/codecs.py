@@ -36,13 +36,18 @@ class Decompressed:
 
     def __init__(self, path: str, read_stored: Read, codec: str | None) -> None:
         self._path = path
-        self._read_stored = read_stored
+        # Not a method of this object: zstandard's reader hides that cycle from the collector.
+        self._stored = _CountedInput(read_stored)
         self._codec = codec
         self._decoder: _Members | _Zstd | None = None
         if codec:
-            self._decoder = _Zstd(self._input) if codec == "zstd" else _Members(self._input, codec)
-        # Stored bytes read so far.
-        self.consumed = 0
+            read = self._stored.read
+            self._decoder = _Zstd(read) if codec == "zstd" else _Members(read, codec)
+
+    @property
+    def consumed(self) -> int:
+        """Stored bytes read so far."""
+        return self._stored.consumed
 
     @property
     def held(self) -> int:
@@ -50,7 +55,7 @@ class Decompressed:
         return self._decoder.window + _BUFFER_BYTES if self._decoder else 0
 
     def read(self, size: int) -> bytes:
-        read = self._decoder.read if self._decoder else self._input
+        read = self._decoder.read if self._decoder else self._stored.read
         parts = []
         try:
             while size > 0 and (data := read(size)):
@@ -63,8 +68,14 @@ class Decompressed:
             ) from error
         return b"".join(parts)
 
-    def _input(self, size: int) -> bytes:
-        data = self._read_stored(size)
+
+class _CountedInput:
+    def __init__(self, read: Read) -> None:
+        self._read = read
+        self.consumed = 0
+
+    def read(self, size: int) -> bytes:
+        data = self._read(size)
         self.consumed += len(data)
         return data
 

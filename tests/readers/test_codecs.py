@@ -1,13 +1,16 @@
+import io
 import lzma
 import random
 import struct
 import tracemalloc
+import weakref
 
 import pytest
 import zstandard
 
 import chunkdata as cd
 from chunkdata.readers.pieces import Needs
+from chunkdata.storage.codecs import Decompressed, codec_of
 from tests.readers.support import CODECS, WRITERS, jsonl_bytes, random_rows, read, write
 
 ROWS = random_rows(random.Random(0), 12)
@@ -82,3 +85,13 @@ def test_a_decoder_is_charged_for_the_window_in_its_header(tmp_path, window_log)
         reader = cd.open_reader(write(tmp_path, "a.jsonl", data))
         held = next(reader.pieces(0, Needs(piece_bytes=100))).held
         assert 0 < held - (1 << window_log) < 2 << 20
+
+
+@pytest.mark.parametrize("suffix", CODECS)
+def test_a_decoder_is_freed_as_soon_as_it_is_dropped(suffix):
+    data = CODECS[suffix](DATA)
+    stream = Decompressed("rows", io.BytesIO(data).read, codec_of(data))
+    assert stream.read(9) == DATA[:9]
+    decoder = weakref.ref(stream._decoder)
+    del stream
+    assert decoder() is None
