@@ -54,7 +54,7 @@ class DocumentEncoder:
             ids, offsets = self.tokenizer.encode(
                 [contents[index] for index in texts], context.tally, control=self.control
             )
-            if self._limit <= 2**16:
+            if ids.max(initial=0) < 2**16:
                 ids = ids.astype(np.uint16)  # Every later copy is half the size.
             rows = (ids[start:stop] for start, stop in pairwise(offsets.tolist()))
             contents.update(zip(texts, rows, strict=True))
