@@ -10,6 +10,7 @@ from itertools import islice
 
 import pytest
 import torch
+import zstandard
 
 import chunkdata as cd
 from tests.support.data import ListReader, NumberTokenizer, numbered_documents, write_jsonl
@@ -240,6 +241,15 @@ def test_estimated_steps_weigh_files_by_their_bytes(tmp_path):
     lines = [b'"%s"\n' % rng.randbytes(500).hex().encode() for _ in range(20_000)]
     (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(b"".join(lines), 1))
     assert cd.load(tmp_path, batch_size=1).estimate_steps() == pytest.approx(32_000, rel=0.02)
+
+
+def test_estimated_steps_allow_for_a_decoders_read_ahead(tmp_path):
+    rng = random.Random(0)
+    lines = [b'"%s"\n' % rng.randbytes(500).hex().encode() for _ in range(3000)]
+    (tmp_path / "0.jsonl.zst").write_bytes(zstandard.compress(b"".join(lines)))
+    for number in range(1, 200):
+        os.link(tmp_path / "0.jsonl.zst", tmp_path / f"{number}.jsonl.zst")
+    assert cd.load(tmp_path, batch_size=100).estimate_steps() == pytest.approx(6000, rel=0.02)
 
 
 def test_the_exact_count_equals_the_steps_of_packed_data():

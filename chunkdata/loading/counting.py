@@ -18,6 +18,7 @@ from chunkdata.shuffling.windows import Fill
 
 _PROBES = 384
 _PROBE_BYTES = 128 << 10
+_STREAM_PROBE_BYTES = 4 << 20
 _PROBED_CHUNKS = 128
 
 
@@ -73,10 +74,21 @@ def _probe(chunks: OpenChunks, quotas: Floats, piece_size: int) -> Iterator[Piec
     for index in np.flatnonzero(quotas > 0).tolist():
         # Pieces are coarse, so what one chunk gives too much is taken off the next.
         owed += quotas[index]
+        if owed <= 0:
+            continue
         pieces = chunks.pieces(index, piece_size)
-        while owed > 0 and (piece := next(pieces, None)):
-            owed -= piece.extent
+        first = piece = next(pieces, Piece.empty())
+        read = first.extent
+        # A stream compresses worse at its start, so a short probe of it misleads.
+        least = _STREAM_PROBE_BYTES if first.held else 0
+        while not piece.last and read < max(owed, least):
+            piece = next(pieces, Piece.empty())
+            read += piece.extent
             yield piece
+        owed -= read
+        # A stream's first piece is charged for the read-ahead, which only its end repays.
+        if piece.last or piece is first or not first.held:
+            yield first
 
 
 def _in_fills(pieces: Iterator[Piece], budget: int) -> Iterator[list[Piece]]:
