@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from torch.utils.data import default_collate
 
 import chunkdata as cd
 from tests.support.data import NumberTokenizer, numbered_documents, write_jsonl
@@ -66,3 +67,10 @@ def test_a_stored_state_resumes_with_the_stored_rows(case, tmp_path):
     loader = make_loader(case, tmp_path)
     loader.load_state_dict(stored["state"])
     assert summary_of(list(loader)) == stored["rest"]
+
+
+def test_a_stored_state_of_a_stateful_dataloader_resumes_with_the_stored_rows(tmp_path):
+    stored = json.loads(FIXTURE.with_name("iterator_state_v1.json").read_text())
+    rows = iter(make_loader("txt", tmp_path).dataset)
+    rows.load_state_dict(stored["state"])
+    assert summary_of([default_collate([row]) for row in rows]) == stored["rest"]
