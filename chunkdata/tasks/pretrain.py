@@ -159,6 +159,7 @@ class Pretrain(Task):
 
     def _best_fit(self, documents: Documents, flags: Flags, context: BlockContext) -> Rows:
         overlap = self.seq_len - self.stride
+        ids = documents.ids.astype(np.int32, copy=False)  # once, or lay_out would for each part
         part_ids, part_flags, owners, continues = [], [], [], []
         for number, (low, high) in enumerate(pairwise(documents.offsets.tolist())):
             for start in self._row_starts(high - low):
@@ -168,7 +169,7 @@ class Pretrain(Task):
                     marks = marks.copy()
                     marks[0] = flags[low] | IGNORE
                     marks[:overlap] |= IGNORE
-                part_ids.append(documents.ids[part])
+                part_ids.append(ids[part])
                 part_flags.append(marks)
                 owners.append(documents.samples[number])
                 continues.append(start > 0)
