@@ -1,6 +1,7 @@
 import json
 import pickle
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -346,7 +347,10 @@ class Remote(PreTrainedTokenizer):
 
 
 def test_the_command_line_loads_a_remote_code_tokenizer(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", tmp_path / "modules")
+    # transformers appends this folder to sys.path, where a Path would break the fork server.
+    modules = str(tmp_path / "modules")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", modules)
+    monkeypatch.setattr("sys.path", sys.path.copy())
     (tmp_path / "remote.py").write_text(REMOTE_CODE)
     settings = {"tokenizer_class": "Remote", "auto_map": {"AutoTokenizer": ["remote.Remote", None]}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -20,9 +20,6 @@ import torch
 from chunkdata.errors import ChunkDataError
 from chunkdata.loading.threads import ThreadPool
 
-# Starting a process polls all the others, which is unsafe beside another start or a join.
-_lifecycle = threading.RLock()
-
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     """As an array, a tensor pickles many times faster, and without the rest of its storage."""
@@ -56,8 +53,7 @@ class WorkerProcess:
         self._process = context.Process(
             target=_serve, args=(theirs,), name=f"chunkdata-worker-{number}", daemon=True
         )
-        with _lifecycle:
-            self._process.start()
+        self._process.start()
         theirs.close()
         self.thread = ThreadPool(f"worker-{number}", 1)
 
@@ -86,9 +82,8 @@ class WorkerProcess:
 
     def close(self) -> None:
         self.thread.close()
-        with _lifecycle:
-            self._process.kill()
-            self._process.join()
+        self._process.kill()
+        self._process.join()
 
 
 def _serve(pipe: Connection) -> None:
