@@ -25,7 +25,7 @@ from huggingface_hub import hf_hub_download
 import chunkdata as cd
 from benchmarks.cache import cached
 from benchmarks.corpus import default_corpus, read_texts, write_jsonl
-from chunkdata.digests import digest
+from chunkdata.common.digests import digest
 from tests.support.ranks import on_loaders
 
 TOKENIZER = "openai-community/gpt2"

@@ -1,11 +1,12 @@
 """Raw files to shuffled, packed, masked batches: exactly once, and resumable on any ranks."""
 
 from chunkdata.chat.k3 import K3Renderer
-from chunkdata.chat.registry import register_renderer
-from chunkdata.chat.renderer import ConversationRenderer
+from chunkdata.chat.registry import make_renderer, register_renderer
+from chunkdata.chat.renderer import TOKEN_TYPES, Conversation, ConversationRenderer, Rendered, Span
 from chunkdata.chat.sample import Sample
+from chunkdata.chat.shapes import as_sample
 from chunkdata.dataset import ChunkDataset
-from chunkdata.errors import ChunkDataError, ChunkDataWarning
+from chunkdata.errors import BadSample, ChunkDataError, ChunkDataWarning
 from chunkdata.load import load, open_dataset
 from chunkdata.loading.loader import ChunkLoader
 from chunkdata.mixing.combined import CombinedDataset
@@ -27,6 +28,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "SFT",
+    "TOKEN_TYPES",
+    "BadSample",
     "Batch",
     "ChunkDataError",
     "ChunkDataReader",
@@ -34,6 +37,7 @@ __all__ = [
     "ChunkDataset",
     "ChunkLoader",
     "CombinedDataset",
+    "Conversation",
     "ConversationRenderer",
     "DistributedChunkSampler",
     "IterableReader",
@@ -43,12 +47,16 @@ __all__ = [
     "Preference",
     "Pretrain",
     "Prompts",
+    "Rendered",
     "Sample",
     "SequenceReader",
+    "Span",
     "TextReader",
     "TokenArrayReader",
     "TokenReader",
+    "as_sample",
     "load",
+    "make_renderer",
     "open_dataset",
     "open_reader",
     "optimize",

@@ -1,31 +1,27 @@
 """The dataset: a sampler's chunks, read, shuffled and made into samples."""
 
-import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence, Sized
+from functools import cache, partial
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from chunkdata.errors import ChunkDataError, check_bytes, check_choice, check_int, warn
-from chunkdata.misuse import refuse_second_sharding
+from chunkdata.common.checks import check_bytes, check_choice, check_int
+from chunkdata.common.launch import launched_ranks, process_group_started
+from chunkdata.common.misuse import refuse_second_sharding
+from chunkdata.common.seeding import derive
+from chunkdata.common.shared import SharedInt
+from chunkdata.errors import warn
 from chunkdata.readers.base import as_piece_reader
-from chunkdata.sampler import (
-    DistributedChunkSampler,
-    chunk_order,
-    launched_ranks,
-    process_group_started,
-)
-from chunkdata.seeding import derive
-from chunkdata.settings import differences
-from chunkdata.shared import SharedInt
-from chunkdata.shuffling.blocks import BlockBuilder, Mark
+from chunkdata.sampler import DistributedChunkSampler, chunk_order
+from chunkdata.shuffling.building import BlockBuilder
 from chunkdata.shuffling.chunks import Reader
 from chunkdata.shuffling.deals import replay_deals
+from chunkdata.shuffling.iteration import LaneIterator
 from chunkdata.shuffling.places import ALGORITHM, Geometry, Place
 from chunkdata.shuffling.recipe import Recipe, Route
-from chunkdata.tally import INTENDED, Tally
-from chunkdata.tasks.protocol import Task, items_of
+from chunkdata.tasks.protocol import Task
 
 
 class EpochDataset(IterableDataset[Any]):
@@ -126,10 +122,10 @@ class ChunkDataset(EpochDataset):
         self.chunk_sampler.epoch = epoch
         self.chunk_sampler.set_epoch(epoch)
 
-    def _iterate(self) -> "LaneIterator":
+    def _iterate(self) -> LaneIterator:
         return self.lane_iterator(0)
 
-    def lane_iterator(self, lap: int, share: float = 1) -> "LaneIterator":
+    def lane_iterator(self, lap: int, share: float = 1) -> LaneIterator:
         """This rank's share, or this worker's part of it, with no lockstep."""
         sampler, worker = self.chunk_sampler, get_worker_info()
         if sampler.follows_group and process_group_started():
@@ -142,8 +138,16 @@ class ChunkDataset(EpochDataset):
                 "the first runs out. Use ChunkLoader, or torch's Join."
             )
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        lane = sampler.rank + sampler.num_replicas * number
-        return LaneIterator(self, lap, lane, sampler.num_replicas * workers, share)
+        ranks, recipe = sampler.num_replicas, self.recipe()
+        lane, lanes = sampler.rank + ranks * number, ranks * workers
+
+        @cache
+        def settings() -> dict[str, Any]:
+            own = {"ranks times workers": lanes, "rank and worker": lane, "algorithm": ALGORITHM}
+            return self.data_settings() | self.row_settings() | own
+
+        route = partial(self.route, recipe, ranks=ranks, lanes=lanes, lane=lane)
+        return LaneIterator(route, settings, recipe.geometry(share), self.epoch, lap)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker cannot see what wraps its DataLoader, but the pickling for it can.
@@ -199,79 +203,3 @@ class ChunkDataset(EpochDataset):
     def row_settings(self) -> dict[str, Any]:
         """What decides the rows that those samples become."""
         return {"cache": self.recipe().cache} | (self.task.settings() if self.task else {})
-
-
-class LaneIterator(Iterator[Any]):
-    """Iterates a dataset outside a ChunkLoader. Its state serves `StatefulDataLoader`."""
-
-    def __init__(
-        self, dataset: ChunkDataset, lap: int, lane: int, lanes: int, share: float
-    ) -> None:
-        self._dataset = dataset
-        self._recipe = dataset.recipe()
-        self._geometry = self._recipe.geometry(share)
-        self._epoch, self._lap, self._lane, self._lanes = dataset.epoch, lap, lane, lanes
-        self._place = Place()
-        self._mark: Mark | None = None
-        self._taken = 0
-        self._settings: dict[str, Any] = {}
-        self._items = self._generate()
-
-    def __next__(self) -> Any:
-        return next(self._items)
-
-    def _generate(self) -> Iterator[Any]:
-        task, total = self._dataset.task, Tally()
-        route = self._dataset.route(
-            self._recipe,
-            self._geometry,
-            self._epoch,
-            self._lap,
-            ranks=self._dataset.chunk_sampler.num_replicas,
-            lanes=self._lanes,
-            lane=self._lane,
-            place=self._place,
-        )
-        for mark, rows in route.blocks():
-            self._place, self._mark, self._taken = self._current_place(), mark, 0
-            total.add(mark.tally or Tally())
-            for start in range(0, len(rows), 64):
-                for item in items_of(task, rows[start : start + 64]):
-                    self._taken += 1
-                    yield item
-        # There is no `stats` here to hold the counts.
-        if total.changed or set(total.left_out) - INTENDED:
-            warn(total.describe())
-
-    def _current_place(self) -> Place:
-        if self._mark is None:
-            return self._place
-        return self._mark.advance(self._place, self._taken, deal=0)
-
-    def _current_settings(self) -> dict[str, Any]:
-        if not self._settings:
-            self._settings = self._dataset.data_settings() | self._dataset.row_settings()
-            self._settings["ranks times workers"] = self._lanes
-            self._settings["rank and worker"] = self._lane
-            self._settings["algorithm"] = ALGORITHM
-        return self._settings
-
-    def state_dict(self) -> dict[str, Any]:
-        position = [self._epoch, self._lap, self._geometry, self._current_place()]
-        return {"version": 1, "state": json.dumps([self._current_settings(), *position])}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("version") != 1:
-            raise ChunkDataError(
-                f"The state has version {state.get('version')!r}, and this chunkdata reads 1. "
-                "Upgrade chunkdata."
-            )
-        saved, epoch, lap, geometry, place = json.loads(state["state"])
-        if found := differences(saved, self._current_settings(), ("in the state", "here")):
-            raise ChunkDataError(
-                f"The state does not fit this dataset: {found}. Restore the settings. To resume "
-                "on other ranks or workers, use ChunkLoader."
-            )
-        self._epoch, self._lap, self._geometry = epoch, lap, Geometry(*geometry)
-        self._place, self._mark = Place.from_json(place), None
-        self._items = self._generate()

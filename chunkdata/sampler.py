@@ -1,29 +1,18 @@
 """The sampler: which chunks each rank reads in each epoch."""
 
 import copy
-import os
 from collections.abc import Iterator
 
 import numpy as np
-import torch.distributed as dist
 from torch.utils.data import Sampler, get_worker_info
 
-from chunkdata.errors import ChunkDataError, check_int
-from chunkdata.seeding import derive
-from chunkdata.shared import SharedInt
+from chunkdata.common.checks import check_int
+from chunkdata.common.launch import launched_ranks
+from chunkdata.common.seeding import derive
+from chunkdata.common.shared import SharedInt
+from chunkdata.errors import ChunkDataError
 from chunkdata.shuffling.deals import Deal
 from chunkdata.shuffling.order import NO_CHUNK, Order, SeededOrder
-
-
-def process_group_started() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def launched_ranks() -> tuple[int, int]:
-    """This process's rank and the number of ranks, also before the process group has started."""
-    if process_group_started():
-        return dist.get_rank(), dist.get_world_size()
-    return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
 
 
 class DistributedChunkSampler(Sampler[int]):

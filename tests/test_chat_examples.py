@@ -7,7 +7,8 @@ import pytest
 
 from tests.support.conversations import chat, tiny_model
 from tests.support.data import write_jsonl
-from tests.support.torchrun import ROOT, torchrun
+from tests.support.docs import snippets_of
+from tests.support.torchrun import torchrun
 
 
 def losses(output):
@@ -37,7 +38,4 @@ def test_the_snippets_in_the_docs_run(page, monkeypatch):
     from transformers import AutoModelForCausalLM
 
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda name: tiny_model())
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    snippets = re.findall(r"(?s)```python\n(.*?)```", text)
-    assert len(snippets) > 1
-    exec("".join(snippets), {})
+    exec("".join(snippets_of(f"docs/{page}")), {})

@@ -18,8 +18,8 @@ from chunkdata.chat import registry
 from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation
 from chunkdata.chat.template import Template
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
-from chunkdata.tally import Tally
 from chunkdata.tokenizing.tokenizer import Tokenizer
 from tests.support.chat import (
     SMOL,

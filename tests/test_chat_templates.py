@@ -14,8 +14,8 @@ from transformers.utils import chat_template_utils
 from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation
 from chunkdata.chat.template import CLOCK
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
-from chunkdata.tally import Tally
 from tests.support.chat import (
     FOLDER,
     STOCK,

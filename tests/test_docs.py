@@ -11,15 +11,10 @@ import pytest
 
 import chunkdata as cd
 from tests.support.data import write_jsonl
+from tests.support.docs import snippets_of
 from tests.support.torchrun import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def snippets_of(page):
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert snippets
-    return snippets
 
 
 @pytest.mark.parametrize(
@@ -29,7 +24,7 @@ def snippets_of(page):
         "CONTRIBUTING.md",
         *(
             f"docs/{name}.md"
-            for name in ["api", "chat-masks", "distributed", "migrating", "mixing"]
+            for name in ["api", "chat-masks", "distributed", "migrating", "mixing", "readers"]
         ),
     ],
 )

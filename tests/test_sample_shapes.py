@@ -11,7 +11,7 @@ import torch
 import chunkdata as cd
 from tests.support.conversations import chat
 
-read = cd.Sample.from_row
+read = cd.as_sample
 PLAIN = chat("Q", "A")
 SYSTEM = chat("Q", "A", system="S")
 REASONED = [PLAIN[0], PLAIN[1] | {"reasoning_content": "R"}]

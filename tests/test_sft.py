@@ -12,10 +12,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import chunkdata as cd
-from chunkdata.tally import Tally
-from chunkdata.tasks.packing import best_fit
+from chunkdata.common.tally import Tally
+from chunkdata.tasks.fitting import best_fit, tight_fit
 from chunkdata.tasks.protocol import BlockContext
-from chunkdata.tasks.tight_packing import tight_fit
 from tests.support.chat import template as stock_template
 from tests.support.conversations import (
     STOP,

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import chunkdata as cd
-from chunkdata.tally import Tally
+from chunkdata.common.tally import Tally
 from chunkdata.tokenizing.backends import FastBackend
 from chunkdata.tokenizing.tokenizer import Tokenizer
 from tests.support.data import real_tokens

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 from itertools import pairwise
 
-from chunkdata.chat.encoding import CONSTANT, CONTROL, FORMAT, Edges, Encoder, Layout, Piece
+from chunkdata.chat.encoding import CONSTANT, CONTROL, FORMAT, Edges, Encoder, Fragment, Layout
 from chunkdata.chat.renderer import TOKEN_TYPES, Span
 from chunkdata.chat.skeleton import BREAK, SLOT
 
@@ -63,11 +63,11 @@ class Cutter:
     def layout(self, fields: Iterable[int], exact: bool) -> Layout:
         """`fields` says which of a row's values goes into each slot, from left to right."""
         cuts = sorted(self._cuts)
-        piece_at = {cut: number for number, cut in enumerate(cuts)}
-        spans = [Span(message, piece_at[a], piece_at[b]) for message, a, b in self._spans]
-        return Layout(self._pieces(cuts, iter(fields)), spans, exact, self._encoder)
+        fragment_at = {cut: number for number, cut in enumerate(cuts)}
+        spans = [Span(message, fragment_at[a], fragment_at[b]) for message, a, b in self._spans]
+        return Layout(self._fragments(cuts, iter(fields)), spans, exact, self._encoder)
 
-    def _pieces(self, cuts: list[int], fields: Iterator[int]) -> Iterator[Piece]:
+    def _fragments(self, cuts: list[int], fields: Iterator[int]) -> Iterator[Fragment]:
         encoder, token_type = self._encoder, TOKEN_TYPES["system"]
         behind = _AT_START
         for start, stop in pairwise(cuts):
@@ -75,7 +75,7 @@ class Cutter:
             text = self._text[start:stop]
             if start in self._controls:
                 behind = encoder.edges(text)
-                yield Piece(CONTROL, encoder.controls[text], token_type)
+                yield Fragment(CONTROL, encoder.controls[text], token_type)
                 continue
             if behind.strips_after:
                 text = text.lstrip()
@@ -85,6 +85,6 @@ class Cutter:
             if SLOT.search(text):
                 text = text.replace("{", "{{").replace("}", "}}")
                 text, kind = SLOT.sub(lambda _: f"{{{next(fields)}}}", text), FORMAT
-            yield Piece(kind, text, token_type, behind.continues_after)
+            yield Fragment(kind, text, token_type, behind.continues_after)
             if text:
                 behind = _AFTER_TEXT

@@ -1,4 +1,4 @@
-"""From pieces of text and control tokens to ids, for a whole block at once."""
+"""From fragments of text and control tokens to ids, for a whole block at once."""
 
 import re
 from abc import abstractmethod
@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chunkdata.chat.renderer import Conversation, ConversationRenderer, Rendered, Span
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
-from chunkdata.tally import Tally
 from chunkdata.tokenizing.backends import Encoded
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
@@ -20,7 +20,7 @@ CONTROL, CONSTANT, FORMAT = range(3)
 _GUARD = "\ue000"
 
 
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
     """A control token's id, a constant text, or a format string for a row's values."""
 
     kind: int
@@ -38,16 +38,16 @@ class Edges(NamedTuple):
 
 
 class Layout:
-    """The pieces of a conversation. Its `spans` count pieces."""
+    """The fragments of a conversation. Its `spans` count fragments."""
 
     def __init__(
-        self, pieces: Iterable[Piece], spans: Sequence[Span], exact: bool, encoder: "Encoder"
+        self, fragments: Iterable[Fragment], spans: Sequence[Span], exact: bool, encoder: "Encoder"
     ) -> None:
         self.spans, self.exact = spans, exact
         self.constants: list[str] = []
         self.formats: list[str] = []
         table = []
-        for kind, value, token_type, continues in pieces:
+        for kind, value, token_type, continues in fragments:
             if isinstance(value, int):
                 table.append((kind, value, token_type, 0))
                 continue
@@ -58,7 +58,7 @@ class Layout:
 
 
 class Encoder:
-    """Encodes pieces so that they get the ids which they would have in the whole text."""
+    """Encodes fragments so that they get the ids which they would have in the whole text."""
 
     def __init__(self, tokenizer: Tokenizer, markers: Iterable[str] = ()) -> None:
         """Those `markers` that are single tokens count as control tokens too."""

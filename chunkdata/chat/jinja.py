@@ -16,13 +16,13 @@ from contextlib import suppress
 from typing import Any
 
 from chunkdata.chat.encoding import Encoder, Layout, LayoutRenderer
-from chunkdata.chat.plans import Planner
+from chunkdata.chat.plans import LayoutPlanner
 from chunkdata.chat.probing import turn_markers
 from chunkdata.chat.renderer import Conversation
 from chunkdata.chat.template import Template
-from chunkdata.digests import digest
+from chunkdata.common.digests import digest
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError, warn
-from chunkdata.tally import Tally
 
 
 class JinjaRenderer(LayoutRenderer):
@@ -59,7 +59,9 @@ class JinjaRenderer(LayoutRenderer):
         tokens = self.tokenizer.named_tokens
         templates = {name: Template(source, tokens) for name, source in self._sources.items()}
         self._encoder = Encoder(self.tokenizer, set().union(*map(turn_markers, templates.values())))
-        self._planners = {name: Planner(each, self._encoder) for name, each in templates.items()}
+        self._planners = {
+            name: LayoutPlanner(each, self._encoder) for name, each in templates.items()
+        }
 
     def _lay_out(
         self, conversation: Conversation, generation_prompt: bool, tally: Tally

@@ -15,8 +15,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from chunkdata.chat.k3_config import Options, read_options
 from chunkdata.chat.renderer import TOKEN_TYPES, Conversation, ConversationRenderer, Rendered, Span
-from chunkdata.digests import digest
-from chunkdata.errors import BadSample, ChunkDataError, check_int
+from chunkdata.common.checks import check_int
+from chunkdata.common.digests import digest
+from chunkdata.errors import BadSample, ChunkDataError
 
 _CONTROL = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
 _QUESTION = {"role": "user", "content": "question"}

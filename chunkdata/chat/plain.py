@@ -3,10 +3,10 @@
 from itertools import pairwise
 from typing import Any
 
-from chunkdata.chat.encoding import CONTROL, FORMAT, Encoder, Layout, LayoutRenderer, Piece
+from chunkdata.chat.encoding import CONTROL, FORMAT, Encoder, Fragment, Layout, LayoutRenderer
 from chunkdata.chat.renderer import TOKEN_TYPES, Conversation, Span
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
-from chunkdata.tally import Tally
 
 _USER, _ASSISTANT = TOKEN_TYPES["user"], TOKEN_TYPES["assistant"]
 
@@ -21,13 +21,15 @@ class PlainRenderer(LayoutRenderer):
                 "Set its eos_token."
             )
         self._encoder = encoder = Encoder(self.tokenizer)
-        start = [Piece(CONTROL, bos, _USER)] if bos is not None and self.tokenizer.adds_bos else []
-        prompt = [*start, Piece(FORMAT, "{0}", _USER)]
+        start = (
+            [Fragment(CONTROL, bos, _USER)] if bos is not None and self.tokenizer.adds_bos else []
+        )
+        prompt = [*start, Fragment(FORMAT, "{0}", _USER)]
         whole = [
             *prompt,
-            Piece(FORMAT, "{1}", _USER, True),  # a last space that is a token of its own
-            Piece(FORMAT, "{2}", _ASSISTANT, True),
-            Piece(CONTROL, eos, _ASSISTANT),
+            Fragment(FORMAT, "{1}", _USER, True),  # a last space that is a token of its own
+            Fragment(FORMAT, "{2}", _ASSISTANT, True),
+            Fragment(CONTROL, eos, _ASSISTANT),
         ]
         self._prompt = Layout(prompt, [], True, encoder)
         self._whole = Layout(whole, [Span(1, len(whole) - 2, len(whole))], True, encoder)

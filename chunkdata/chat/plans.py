@@ -15,8 +15,8 @@ from chunkdata.chat.renderer import Conversation, Span
 from chunkdata.chat.skeleton import SPOKEN, Dialect, Shape, Slot, bracket, collapse
 from chunkdata.chat.template import Template, refusal
 from chunkdata.chat.turns import TAG, THINKING_MODES, Opening, Places, Prompter, Stops, locate
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
-from chunkdata.tally import Tally
 
 _CACHED_SHAPES, _CACHED_LONG_SHAPES = 2048, 128
 _LONG = 32  # values
@@ -44,7 +44,7 @@ class Plan:
     to_check: list[tuple[int, str]] = field(default_factory=list)
 
 
-class Planner:
+class LayoutPlanner:
     def __init__(self, template: Template, encoder: Encoder) -> None:
         self._template, self._encoder = template, encoder
         self._marker = re.compile(f"{encoder.control.pattern}|{TAG}")

@@ -8,7 +8,7 @@ from chunkdata.chat.jinja import JinjaRenderer
 from chunkdata.chat.k3 import K3Renderer
 from chunkdata.chat.plain import PlainRenderer
 from chunkdata.chat.renderer import ConversationRenderer
-from chunkdata.errors import check_choice
+from chunkdata.common.checks import check_choice
 
 _FACTORIES: dict[str, Callable[[Any], ConversationRenderer]] = {
     "jinja": JinjaRenderer,

@@ -1,6 +1,5 @@
 """The one sample type of the chat tasks."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,13 +38,6 @@ class Sample:
     loss_mask: NDArray[np.bool_] | None = None
     token_types: NDArray[np.uint8] | None = None
     format: str = "sample"
-
-    @classmethod
-    def from_row(cls, row: Any, columns: Mapping[str, str] | None = None) -> "Sample":
-        """Recognise a row's shape. `columns` maps fields to the row's own names for them."""
-        from chunkdata.chat.shapes import Shapes  # which imports this class
-
-        return Shapes(columns).read(row)
 
     def conversation(self) -> list[Message]:
         """All messages in order. Of a pair, only those that both sides share."""

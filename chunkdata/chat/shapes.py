@@ -27,8 +27,13 @@ from chunkdata.errors import BadSample
 _KTO_SHAPES = ("prompt_completion", "messages", "sharegpt")
 
 
+def as_sample(row: Any, columns: Mapping[str, str] | None = None) -> Sample:
+    """Recognise a row's shape. `columns` maps fields to the row's own names for them."""
+    return Shapes(columns).read(row)
+
+
 class Shapes:
-    """Reads rows as samples. `columns` maps fields to the data's own names for them."""
+    """Reads many rows as `as_sample` does."""
 
     def __init__(self, columns: Mapping[str, str] | None = None) -> None:
         self.columns = dict(columns or {})

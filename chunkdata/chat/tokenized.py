@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from chunkdata.chat.messages import unexpected
 from chunkdata.chat.renderer import TOKEN_TYPES
 from chunkdata.chat.sample import Sample
+from chunkdata.common.arrays import IGNORE_INDEX
 from chunkdata.errors import BadSample
 
-IGNORE_INDEX = -100
 MASK_NAMES = ("completion_mask", "assistant_masks", "loss_mask")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import chunkdata
 from chunkdata.cli import check, inspect, preview, tokenize
 from chunkdata.cli.setup import TASKS
-from chunkdata.errors import check_bytes
+from chunkdata.common.checks import check_bytes
 from chunkdata.readers.options import FORMATS
 
 _EXAMPLES = """examples:

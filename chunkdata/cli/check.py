@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from chunkdata.cli import output
 from chunkdata.cli.reading import Findings
 from chunkdata.cli.setup import NO_SHAPE, Setup
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.clutter import without_clutter
 from chunkdata.readers.files import FileReader, Format
@@ -16,7 +17,6 @@ from chunkdata.readers.pieces import Needs, Origin, Piece
 from chunkdata.readers.tokens import without_indexes
 from chunkdata.storage.files import File
 from chunkdata.storage.listing import list_files
-from chunkdata.tally import Tally
 
 _COUNTED_BYTES = 4 << 20
 

@@ -13,11 +13,11 @@ from chunkdata.cli import output
 from chunkdata.cli.reading import Findings
 from chunkdata.cli.sampling import Drawn, draw
 from chunkdata.cli.setup import NO_SHAPE, UNLIMITED, Setup
+from chunkdata.common.arrays import Ints
 from chunkdata.errors import BadSample
 from chunkdata.readers.detection import DetectedFormat
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.sniffing import split_name
-from chunkdata.seeding import Ints
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.protocol import Task
 from chunkdata.tasks.rows import FILLED, SAMPLES, TARGETS, TOKENS

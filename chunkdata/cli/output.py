@@ -11,8 +11,8 @@ from typing import Any
 
 from tqdm import tqdm  # type: ignore[import-untyped]
 
+from chunkdata.common.tally import Tally
 from chunkdata.readers.pieces import Origin
-from chunkdata.tally import Tally
 
 # Controls, invisible and direction-changing characters, surrogates, and line separators.
 _UNSAFE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})

@@ -12,10 +12,10 @@ import numpy as np
 from chunkdata.cli import output
 from chunkdata.cli.reading import Findings, Found, all_pieces
 from chunkdata.cli.setup import Setup
+from chunkdata.common.arrays import IGNORE_INDEX
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.pieces import Needs
-from chunkdata.tasks.batch import IGNORE_INDEX
 from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.protocol import Task
 from chunkdata.tasks.rows import Rows

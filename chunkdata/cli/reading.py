@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.pieces import Needs, Origin, Piece
-from chunkdata.tally import Tally
 from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tasks.rows import Rows
 

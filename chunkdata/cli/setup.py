@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from chunkdata.chat.shapes import Shapes
 from chunkdata.cli.reading import Findings, Found, spread_chunks
-from chunkdata.errors import BadSample, ChunkDataError, require
+from chunkdata.common.checks import require
+from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.opening import open_reader
 from chunkdata.readers.options import Options

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from chunkdata.errors import require
+from chunkdata.common.checks import require
 from chunkdata.integrations.feeding import (
     Feed,
     check_loader,

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
-from chunkdata.errors import ChunkDataError, require
+from chunkdata.common.arrays import IGNORE_INDEX
+from chunkdata.common.checks import require
+from chunkdata.errors import ChunkDataError
 from chunkdata.integrations.feeding import (
     Feed,
     check_loader,
@@ -16,7 +18,7 @@ from chunkdata.integrations.feeding import (
     unfinished_epoch,
 )
 from chunkdata.loading.loader import ChunkLoader
-from chunkdata.tasks.batch import IGNORE_INDEX, Batch
+from chunkdata.tasks.batch import Batch
 
 require("accelerate", "transformers", "ChunkTrainer")
 require("transformers", "transformers", "ChunkTrainer")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from chunkdata.errors import require
+from chunkdata.common.checks import require
 from chunkdata.integrations.transformers import ChunkTrainer
 
 require("trl", "trl", "ChunkSFTTrainer")

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from chunkdata.common.arrays import Ints, objects, slices_of
+from chunkdata.common.seeding import Rngs
 from chunkdata.errors import ChunkDataError
 from chunkdata.loading.supply import Part
 from chunkdata.mixing.blend import Blend
-from chunkdata.seeding import Ints, Rngs
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.protocol import Task, items_of
-from chunkdata.tasks.rows import FILLED, SAMPLES, TARGETS, TOKENS, Rows, objects
+from chunkdata.tasks.rows import FILLED, SAMPLES, TARGETS, TOKENS, Rows
 
 # The columns of a round's totals.
 STEP_TOTAL, SAMPLE_TOTAL, TOKEN_TOTAL, PADDING_TOTAL, TARGET_TOTAL = range(5)
@@ -76,7 +76,7 @@ class Assembler:
         if rows is None:
             rows = task.no_rows() if task else Rows.of({"sample": objects([])})
         sizes = np.bincount(row_steps, minlength=steps[-1] + 1)[steps].tolist()
-        spans = [slice(*span) for span in pairwise(accumulate(sizes, initial=0))]
+        spans = slices_of(sizes)
         if task and not self.collate_fn:
             batches: list[Any] = task.batches(rows, sizes, self.batch_size)
         else:

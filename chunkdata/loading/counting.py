@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from chunkdata.common.arrays import Floats
 from chunkdata.dataset import ChunkDataset
 from chunkdata.errors import ChunkDataError
 from chunkdata.mixing.blend import Blend, source_size
-from chunkdata.mixing.schedule import Floats
 from chunkdata.readers.base import as_piece_reader
 from chunkdata.readers.memory import IterableReader
 from chunkdata.readers.pieces import Piece

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkdata.seeding import Ints
+from chunkdata.common.arrays import Ints
+from chunkdata.common.tally import Tally
 from chunkdata.shuffling.blocks import Mark
 from chunkdata.shuffling.places import Geometry, Place
-from chunkdata.tally import Tally
 
 
 @dataclass(frozen=True)

@@ -10,24 +10,27 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from chunkdata.common.checks import check_choice, check_int
+from chunkdata.common.settings import differences
 from chunkdata.dataset import EpochDataset
-from chunkdata.errors import ChunkDataError, check_choice, check_int, warn
+from chunkdata.errors import ChunkDataError, warn
 from chunkdata.loading.assembly import Assembler, Delivery
+from chunkdata.loading.batches import Batches
+from chunkdata.loading.bookmark import Bookmark
 from chunkdata.loading.counting import count_rows, count_steps, estimate_rows
-from chunkdata.loading.ledger import Journal, Ledger, SourceLedger
+from chunkdata.loading.ledger import Ledger, SourceLedger
 from chunkdata.loading.lockstep import Lockstep
 from chunkdata.loading.planner import Planner
 from chunkdata.loading.prefetch import Lane
+from chunkdata.loading.producer import Producer
 from chunkdata.loading.ranks import Connection
-from chunkdata.loading.rounds import Producer, make_rounds
+from chunkdata.loading.rounds import make_rounds
 from chunkdata.loading.state import Settings, decode_state, encode_state
 from chunkdata.loading.stats import Stats, epoch_progress
 from chunkdata.loading.supply import Supply
 from chunkdata.loading.threads import Patience
 from chunkdata.loading.workers import Workers
-from chunkdata.misuse import refuse_lightning_fit
 from chunkdata.mixing.blend import blend_of
-from chunkdata.settings import differences
 from chunkdata.shuffling.recipe import Route
 
 
@@ -89,10 +92,7 @@ class ChunkLoader:
         weakref.finalize(self, self._connection.close)
 
         sources = dict.fromkeys(self._blend.sources, SourceLedger())
-        self._position: Ledger | tuple[Journal, int] = Ledger(sources, dataset.epoch)
-        self._resets = dataset.resets
-        self._restored = False
-        self._delivery = Delivery(None)
+        self._bookmark = Bookmark(dataset, Ledger(sources, dataset.epoch), self._connection.stop)
         self._said: set[str] = set()
 
     @property
@@ -107,36 +107,33 @@ class ChunkLoader:
     @property
     def step(self) -> int:
         """The number of batches handed out in this epoch."""
-        position = self._position
-        if isinstance(position, tuple) and not self._was_rewound(position[0].before):
-            return position[0].before.step + position[1]
-        return self._ledger().step
+        return self._bookmark.step
 
     @property
     def ends_optimizer_step(self) -> bool:
         """Whether the batch just handed out is the last of its accumulation group."""
-        return self._delivery.ends_group
+        return self._bookmark.delivery.ends_group
 
     @property
     def origins(self) -> list[list[Any]]:
         """For each row of the batch just handed out, where its documents came from."""
         if not self._track_origins:
             raise ChunkDataError("Origins are recorded only with track_origins=True.")
-        return self._delivery.origins or []
+        return self._bookmark.delivery.origins or []
 
     @property
     def source_ids(self) -> list[int]:
         """For each row of the batch just handed out, the index of its source; -1 for filler."""
-        return self._delivery.source_ids or [0] * self._delivery.rows
+        return self._bookmark.delivery.source_ids or [0] * self._bookmark.delivery.rows
 
     @property
     def stats(self) -> Stats:
-        return Stats.of(self._ledger(), self._blend)
+        return Stats.of(self._bookmark.ledger(), self._blend)
 
     @property
     def progress(self) -> float:
         """The fraction of the epoch that all ranks together have done, for progress bars."""
-        return epoch_progress(self._ledger(), self._blend)
+        return epoch_progress(self._bookmark.ledger(), self._blend)
 
     def estimate_steps(self, *, exact: bool = False) -> int:
         """Each rank's batches in the current epoch, from a sample of the data. Equal on all ranks.
@@ -154,12 +151,12 @@ class ChunkLoader:
             )
         else:
             rows = [estimate_rows(*source, ranks) for source in sources]
-        first_step = self._ledger().first_step
+        first_step = self._bookmark.ledger().first_step
         return count_steps(blend, rows, ranks, self.batch_size, self.drop_last, first_step)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batch just handed out. Equal on all ranks; no communication."""
-        return encode_state(self._ledger(), self._settings)
+        return encode_state(self._bookmark.ledger(), self._settings)
 
     def load_state_dict(
         self, state: Mapping[str, Any], *, force_override_state_dict: bool = False
@@ -175,8 +172,8 @@ class ChunkLoader:
         self._check_group(ledger)
         self._connection.stop()
         self.dataset.reset(ledger.epoch)
-        self._position, self._resets, self._restored = ledger, self.dataset.resets, True
-        self._delivery = Delivery(None, ends_group=not ledger.into_group)
+        self._bookmark.put(ledger, restored=True)
+        self._bookmark.delivery = Delivery(None, ends_group=not ledger.into_group)
 
     def close(self) -> None:
         """Stop all threads and workers. The position stays, and the loader can be used again."""
@@ -192,15 +189,15 @@ class ChunkLoader:
         lockstep, patience = self._connection.start()
         workers = None
         try:
-            ledger = self._ledger()
-            if not self._restored:
+            ledger = self._bookmark.ledger()
+            if not self._bookmark.restored:
                 ledger = ledger.rewound(ledger.epoch)
             self._check_group(ledger)
             self._agree(ledger, lockstep)
             ledger = replace(ledger, shape=self._shape())
             if ledger.finished:
-                self._position, self._resets, self._restored = ledger, self.dataset.resets, False
-                return _Batches(self, None)
+                self._bookmark.put(ledger)
+                return Batches(None, self._bookmark, ledger.epoch, self._tell)
             recipes = [each.recipe(self._track_origins) for each in self._blend.sources.values()]
             workers = Workers(recipes, self.num_workers, self._start_method)
             producer = self._start(ledger, workers, lockstep, patience)
@@ -212,8 +209,7 @@ class ChunkLoader:
                 lockstep.leave(error)
             raise
         self._connection.producer = producer
-        self._resets, self._restored = self.dataset.resets, False
-        return _Batches(self, producer)
+        return Batches(producer, self._bookmark, ledger.epoch, self._tell)
 
     def _start(
         self, ledger: Ledger, workers: Workers, lockstep: Lockstep, patience: Patience
@@ -232,10 +228,15 @@ class ChunkLoader:
         assembler = Assembler(
             blend, self.batch_size, self.collate_fn, self._pin_memory, lockstep.rank
         )
-        self._position = supply.ledger
+        self._bookmark.put(supply.ledger)
         rounds = make_rounds(supply, planner, assembler, lockstep)
         device = torch.cuda.current_device() if self._pin_memory else None
         return Producer(rounds, self._prefetch_factor, lockstep, patience, workers, device)
+
+    def _tell(self, notices: dict[str, str]) -> None:
+        for kind in notices.keys() - self._said:
+            self._said.add(kind)
+            warn(notices[kind])
 
     def _agree(self, ledger: Ledger, lockstep: Lockstep) -> None:
         self._connection.check_samplers()
@@ -278,75 +279,3 @@ class ChunkLoader:
                 f"{differences(saved, own, ('in the state', 'here'))}. "
                 "Save only when loader.ends_optimizer_step is true."
             )
-
-    def _was_rewound(self, ledger: Ledger) -> bool:
-        was_reset = self._resets != self.dataset.resets
-        return ledger.epoch != self.dataset.epoch or (was_reset and not self._restored)
-
-    def _ledger(self) -> Ledger:
-        position = self._position
-        ledger = position if isinstance(position, Ledger) else position[0].ledger(position[1])
-        if self._was_rewound(ledger):
-            self._connection.stop()
-            self._position = ledger = ledger.rewound(self.dataset.epoch)
-            self._resets, self._restored = self.dataset.resets, False
-        return ledger
-
-
-class _Batches(Iterator[Any]):
-    """One epoch of a loader. Dropping it, as `break` does, stops the threads and workers."""
-
-    def __init__(self, loader: ChunkLoader, producer: Producer | None) -> None:
-        self._loader, self._producer = loader, producer
-        self._epoch = loader.epoch
-        self._journal: Journal | None = None
-        self._waiting: list[Delivery] = []  # in reverse
-        self._done = False
-        if producer:
-            weakref.finalize(self, producer.close)
-
-    def __next__(self) -> Any:
-        if self._done:
-            raise StopIteration
-        loader = self._loader
-        if self._producer and self._producer.closed:
-            raise ChunkDataError(
-                "This iterator was ended by an error, or by close(), reset(), load_state_dict() or "
-                "a newer iter() of its loader. Call iter(loader) again."
-            )
-        while not self._waiting:
-            if not self._producer or (self._journal and self._journal.ends_epoch):
-                self._finish()
-                raise StopIteration
-            self._fetch(self._producer)
-        assert self._journal is not None
-        loader._delivery = delivery = self._waiting.pop()
-        loader._position = self._journal, len(self._journal.totals) - len(self._waiting)
-        return delivery.batch
-
-    def _fetch(self, producer: Producer) -> None:
-        try:
-            if self._journal is None:
-                # Not in iter(), where Lightning would bury the error under one of its own.
-                refuse_lightning_fit()
-            deliveries, self._journal, notices = producer.next_round()
-        except BaseException:
-            producer.close()
-            raise
-        self._waiting = deliveries[::-1]
-        if not deliveries:
-            self._loader._position = self._journal, 0
-        for kind in notices.keys() - self._loader._said:
-            self._loader._said.add(kind)
-            warn(notices[kind])
-
-    def _finish(self) -> None:
-        self._done = True
-        self.close()
-        if self._loader.epoch == self._epoch:
-            self._loader.dataset.reset(self._epoch + 1)
-        self._loader._ledger()
-
-    def close(self) -> None:
-        if self._producer:
-            self._producer.close()

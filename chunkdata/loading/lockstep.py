@@ -3,12 +3,11 @@
 import contextlib
 from typing import Any
 
-from chunkdata.digests import digest
-from chunkdata.errors import ChunkDataError
-from chunkdata.loading.processes import describe_failure
+from chunkdata.common.digests import digest
+from chunkdata.common.settings import differences
+from chunkdata.errors import ChunkDataError, describe_failure
 from chunkdata.loading.threads import Patience
 from chunkdata.loading.transport import Transport
-from chunkdata.settings import differences
 
 
 class Lockstep:

@@ -1,11 +1,11 @@
 """What a loader tells its user about an epoch while it runs."""
 
+from chunkdata.common.tally import INTENDED
 from chunkdata.errors import ChunkDataError
 from chunkdata.loading.assembly import SAMPLE_TOTAL, Delivery
 from chunkdata.loading.ledger import Ledger
 from chunkdata.loading.planner import Planner
 from chunkdata.loading.supply import Supply
-from chunkdata.tally import INTENDED
 
 _LARGE_SHARE = 0.1
 _ENOUGH_TO_JUDGE = 1000

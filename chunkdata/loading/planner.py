@@ -10,10 +10,10 @@ ranks, batches of 3, and 9 and 4 rows:
 
 import numpy as np
 
+from chunkdata.common.arrays import Floats, Ints
 from chunkdata.loading.supply import Supply
 from chunkdata.mixing.blend import Blend
-from chunkdata.mixing.schedule import Floats, spread
-from chunkdata.seeding import Ints
+from chunkdata.mixing.schedule import spread
 
 
 class Planner:

@@ -9,7 +9,8 @@ from itertools import chain
 from chunkdata.loading.threads import Patience
 from chunkdata.loading.workers import Workers
 from chunkdata.readers.pieces import Piece
-from chunkdata.shuffling.blocks import Built, Job, Mark, finish_block
+from chunkdata.shuffling.blocks import Mark, finish_block
+from chunkdata.shuffling.building import Built, Job
 from chunkdata.shuffling.recipe import Route
 from chunkdata.tasks.rows import Rows
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from chunkdata.errors import ChunkDataError
+from chunkdata.errors import ChunkDataError, describe_failure
 from chunkdata.loading.threads import ThreadPool
 
 
@@ -36,10 +36,6 @@ def dumps(value: Any) -> bytes:
     pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
     pickler.dump(value)
     return buffer.getvalue()
-
-
-def describe_failure(error: BaseException) -> str:
-    return str(error) if isinstance(error, ChunkDataError) else f"{type(error).__name__}: {error}"
 
 
 class WorkerProcess:

@@ -5,12 +5,13 @@ from contextlib import closing
 
 import torch.distributed as dist
 
+from chunkdata.common.launch import launched_ranks, process_group_started
 from chunkdata.errors import ChunkDataError
 from chunkdata.loading.lockstep import Lockstep
-from chunkdata.loading.rounds import Producer
+from chunkdata.loading.producer import Producer
 from chunkdata.loading.threads import Patience
 from chunkdata.loading.transport import Alone, GlooTransport, Transport
-from chunkdata.sampler import DistributedChunkSampler, launched_ranks, process_group_started
+from chunkdata.sampler import DistributedChunkSampler
 
 
 class Connection:

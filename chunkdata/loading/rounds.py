@@ -1,4 +1,4 @@
-"""One epoch's batches, made a round of steps at a time in a background thread.
+"""One epoch's batches, made a round of steps at a time.
 
     offer rows -> plan steps -> hand rows over -> make batches -> add up counts -> queue
     (exchange)                  (if needed)                       (exchange)
@@ -7,10 +7,7 @@ The last exchange comes after all that can fail, so ranks deliver a round togeth
 """
 
 import pickle
-import threading
-from collections import deque
 from collections.abc import Iterator
-from queue import SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
@@ -24,12 +21,7 @@ from chunkdata.loading.notices import notices
 from chunkdata.loading.planner import Planner
 from chunkdata.loading.processes import dumps
 from chunkdata.loading.supply import Moves, Supply
-from chunkdata.loading.threads import Cancelled, Patience
-from chunkdata.loading.workers import Workers
 from chunkdata.tasks.batch import Batch
-
-# How long closing waits for a reader, or for other ranks to close too.
-_GRACE_SECONDS = 10
 
 
 class Round(NamedTuple):
@@ -90,59 +82,3 @@ def _hand_over(moves: Moves, lockstep: Lockstep) -> None:
             part.rows.append(rows)
     if failure:
         raise failure
-
-
-class Producer:
-    """Runs the rounds in a thread, at most `depth` of them ahead of the one being handed out."""
-
-    def __init__(
-        self,
-        rounds: Iterator[Round],
-        depth: int,
-        lockstep: Lockstep,
-        patience: Patience,
-        workers: Workers,
-        cuda_device: int | None,
-    ) -> None:
-        self._lockstep, self._patience, self._workers = lockstep, patience, workers
-        self._ready: SimpleQueue[Round | BaseException] = SimpleQueue()
-        self._room = threading.Semaphore(depth)
-        self.closed = False
-        self.thread = threading.Thread(
-            None, self._produce, "chunkdata-rounds", (rounds, depth, cuda_device), daemon=True
-        )
-        self.thread.start()
-
-    def _produce(self, rounds: Iterator[Round], depth: int, cuda_device: int | None) -> None:
-        # Freeing a round takes a millisecond, which is better spent here than in the trainer.
-        recent: deque[Round] = deque(maxlen=depth + 1)
-        try:
-            if cuda_device is not None:
-                # Or pinning memory would create a context on GPU 0 for every rank.
-                torch.cuda.set_device(cuda_device)
-            while not self._lockstep.over:
-                self._room.acquire()
-                self._patience.check()
-                recent.append(next(rounds))
-                self._ready.put(recent[-1])
-        except BaseException as error:  # the consumer raises it
-            self._lockstep.leave(None if isinstance(error, Cancelled) else error)
-            self._ready.put(error)
-
-    def next_round(self) -> Round:
-        result = self._ready.get()
-        if isinstance(result, BaseException):
-            raise result
-        self._room.release()
-        return result
-
-    def close(self) -> None:
-        if self.closed:
-            return
-        self.closed = True
-        self._patience.cancel()
-        self._room.release()
-        if self.thread is not threading.current_thread():
-            self.thread.join(_GRACE_SECONDS)
-        self._workers.close(_GRACE_SECONDS)
-        self._ready = SimpleQueue()

@@ -10,12 +10,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from chunkdata.digests import digest
+from chunkdata.common.digests import digest
+from chunkdata.common.settings import differences
+from chunkdata.common.tally import Tally
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.loading.ledger import Ledger, SourceLedger
-from chunkdata.settings import differences
 from chunkdata.shuffling.places import ALGORITHM, LENIENT, Geometry, Place
-from chunkdata.tally import Tally
 
 FORMAT_VERSION = 1
 _KEYS = ("format_version", "epoch", "step", "position", "checksum")

@@ -10,16 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkdata.digests import digest
-from chunkdata.errors import ChunkDataError
+from chunkdata.common.arrays import Ints
+from chunkdata.common.digests import digest
+from chunkdata.errors import ChunkDataError, describe_failure
 from chunkdata.loading.ledger import Event, Ledger, Offered, PassEnded, SourceLedger, Taken
 from chunkdata.loading.lockstep import Lockstep
 from chunkdata.loading.prefetch import Lane
-from chunkdata.loading.processes import describe_failure
 from chunkdata.mixing.blend import Blend, empty_source
 from chunkdata.mixing.schedule import spread
 from chunkdata.sampler import has_own_order
-from chunkdata.seeding import Ints
 from chunkdata.shuffling.blocks import Mark
 from chunkdata.shuffling.recipe import Recipe, Route
 from chunkdata.tasks.rows import Rows

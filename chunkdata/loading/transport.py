@@ -11,8 +11,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from chunkdata.common.launch import process_group_started
 from chunkdata.errors import ChunkDataError
-from chunkdata.sampler import process_group_started
 
 _FRAME_BYTES = 1024
 

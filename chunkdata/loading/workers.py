@@ -1,7 +1,6 @@
 """Where reading and building run: one pool of threads or processes for all sources."""
 
 import itertools
-import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -9,11 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from chunkdata.common.launch import usable_cores
 from chunkdata.errors import ChunkDataError
 from chunkdata.loading.processes import WorkerProcess, dumps
 from chunkdata.loading.threads import ThreadPool
 from chunkdata.readers.pieces import Piece
-from chunkdata.shuffling.blocks import Built, Job
+from chunkdata.shuffling.building import Built, Job
 from chunkdata.shuffling.recipe import Recipe
 
 _BUILD_THREADS = 2
@@ -28,7 +28,7 @@ class Workers:
         payload = self._payload() if processes else b""
         self._processes = [WorkerProcess(n, payload, start_method) for n in range(processes)]
         self._turns = itertools.cycle(self._processes)
-        self.build_slots = processes or (_BUILD_THREADS if (os.cpu_count() or 1) > 2 else 1)
+        self.build_slots = processes or (_BUILD_THREADS if usable_cores() > 2 else 1)
         waiting = sum(not self.reads_in_place(source) for source in range(len(recipes)))
         self.fillers = ThreadPool("fill", min(1 + waiting, _FILL_THREADS))
         self._builders = ThreadPool("build", self.build_slots)

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from chunkdata.common.arrays import Floats, Ints
 from chunkdata.dataset import ChunkDataset, EpochDataset
 from chunkdata.errors import ChunkDataError
-from chunkdata.mixing.schedule import Floats, quotas
+from chunkdata.mixing.schedule import quotas
 from chunkdata.readers.base import as_piece_reader
-from chunkdata.seeding import Ints
 
 Datasets = Sequence[ChunkDataset] | Mapping[str, ChunkDataset]
 

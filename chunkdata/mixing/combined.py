@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from chunkdata.errors import check_choice, check_int
+from chunkdata.common.arrays import Floats, Ints
+from chunkdata.common.checks import check_choice, check_int
 from chunkdata.mixing.blend import (
     Blend,
     Datasets,
@@ -16,9 +17,8 @@ from chunkdata.mixing.blend import (
     empty_source,
     source_size,
 )
-from chunkdata.mixing.schedule import Floats, quotas
+from chunkdata.mixing.schedule import quotas
 from chunkdata.readers.subset import kept_fraction
-from chunkdata.seeding import Ints
 
 Weights = Sequence[float] | Mapping[str, float]
 _RAN_OUT = object()

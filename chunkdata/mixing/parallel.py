@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from chunkdata.common.seeding import Rngs, derive
 from chunkdata.errors import ChunkDataError
 from chunkdata.mixing.blend import Blend, Datasets, FixedWeights, MixedDataset
-from chunkdata.seeding import Rngs, derive
 
 
 class ParallelDataset(MixedDataset):

@@ -10,11 +10,9 @@ every run of steps close to the weights:
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
-from chunkdata.seeding import Ints, derive
-
-Floats = NDArray[np.float64]
+from chunkdata.common.arrays import Floats, Ints
+from chunkdata.common.seeding import derive
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from chunkdata.errors import require
+from chunkdata.common.checks import require
 from chunkdata.optimizing.storing import Item
 from chunkdata.optimizing.writer import Work
 from chunkdata.readers.optimized import Part

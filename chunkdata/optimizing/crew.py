@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from chunkdata.errors import ChunkDataError
-from chunkdata.loading.processes import WorkerProcess, describe_failure, dumps
+from chunkdata.common.arrays import Ints
+from chunkdata.errors import ChunkDataError, describe_failure
+from chunkdata.loading.processes import WorkerProcess, dumps
 from chunkdata.loading.threads import ThreadPool
 from chunkdata.optimizing.writer import Plan, Receipt, Writer
 from chunkdata.readers.memory import Indexable
-from chunkdata.seeding import Ints
 
 Inputs = list[tuple[int, Any]]
 Turn = tuple[int, list[Receipt]]

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
-from chunkdata.digests import digest
+from chunkdata.common.digests import best_digest, digest
+from chunkdata.common.settings import differences
 from chunkdata.errors import ChunkDataError
 from chunkdata.optimizing.crew import check_pickles, run_writers
 from chunkdata.optimizing.output import (
@@ -27,7 +28,6 @@ from chunkdata.optimizing.storing import CommonKind
 from chunkdata.optimizing.writer import Plan
 from chunkdata.readers.memory import Indexable
 from chunkdata.readers.optimized import MANIFEST
-from chunkdata.settings import differences
 
 
 def run_job(
@@ -99,10 +99,3 @@ def describe_function(function: Callable[..., Any] | None) -> dict[str, Any]:
     except (OSError, TypeError):  # built in, or typed at a prompt
         code = None
     return {"function": named.__qualname__, "arguments": best_digest(arguments), CODE: code}
-
-
-def best_digest(value: Any) -> str:
-    try:
-        return digest(value)
-    except TypeError:
-        return digest(value, outline=True)

@@ -10,17 +10,19 @@ import msgspec
 import numpy as np
 import torch
 
-from chunkdata.digests import digest
-from chunkdata.errors import BadSample, check_bytes, check_int, require
+from chunkdata.common.checks import check_bytes, check_int, require
+from chunkdata.common.digests import best_digest, digest
+from chunkdata.common.launch import usable_cores
+from chunkdata.common.tally import Tally
+from chunkdata.errors import BadSample
 from chunkdata.optimizing.arrow import ArrowWork
-from chunkdata.optimizing.job import best_digest, describe_function, run_job
+from chunkdata.optimizing.job import describe_function, run_job
 from chunkdata.optimizing.output import Summary
 from chunkdata.optimizing.storing import Item, store
 from chunkdata.optimizing.writer import Plan
 from chunkdata.readers.memory import Indexable
 from chunkdata.storage.files import Path
 from chunkdata.storage.folders import open_folder
-from chunkdata.tally import Tally
 
 _SAMPLED_INPUTS = 16
 
@@ -63,7 +65,7 @@ def optimize(
         math.inf if chunk_size is None else check_int("chunk_size", chunk_size),
         keep_data_ordered,
     )
-    workers = _cores() if num_workers is None else check_int("num_workers", num_workers, 0)
+    workers = usable_cores() if num_workers is None else check_int("num_workers", num_workers, 0)
     require("pyarrow", "arrow", "optimize")
     inputs = _indexable(inputs)
     job = describe_function(fn) | {"inputs": _fingerprint(inputs), "ordered": keep_data_ordered}
@@ -99,11 +101,6 @@ class _FunctionWork(ArrowWork):
                 f"fn failed with {type(error).__name__}: {error}. Mend it, or return None to leave "
                 "the input out. The same call then continues where it stopped."
             ) from error
-
-
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
 
 
 def _indexable(inputs: Any) -> Indexable:

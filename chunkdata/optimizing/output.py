@@ -1,21 +1,22 @@
 """The output folder: claiming it, finding what an earlier run left, and declaring it whole."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from chunkdata.common.arrays import Ints
+from chunkdata.common.settings import differences
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError, warn
 from chunkdata.optimizing.storing import CommonKind
 from chunkdata.optimizing.writer import Receipt
 from chunkdata.readers.optimized import MANIFEST, PART_NAME, VERSION, Manifest, parse_manifest
-from chunkdata.seeding import Ints
-from chunkdata.settings import differences
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.folders import Folder
-from chunkdata.tally import INTENDED, Tally
 
 # The one entry of a job that may change between runs, since a failing function needs mending.
 CODE = "code"
@@ -36,13 +37,9 @@ class Summary:
 
     def __str__(self) -> str:
         tokens = f" of {self.tokens:,} tokens" if self.tokens else ""
-        counts = (("Left out", self.left_out), ("Changed", self.changed))
-        return " ".join(
-            [
-                f"{self.samples:,} samples{tokens} in {self.files} files of {self.bytes:,} bytes.",
-                *(f"{verb}: {found}." for verb, found in counts if found),
-            ]
-        )
+        counts = Tally(Counter(self.left_out), Counter(self.changed)).describe()
+        held = f"{self.samples:,} samples{tokens} in {self.files} files of {self.bytes:,} bytes."
+        return f"{held} {counts}".strip()
 
 
 def claim(folder: Folder, job: dict[str, Any], overwrite: bool) -> list[Receipt]:
@@ -148,7 +145,7 @@ def finish(folder: Folder, job: dict[str, Any], receipts: list[Receipt]) -> Summ
     left_out, changed = dict(tally.left_out), dict(tally.changed)
     _put_manifest(folder, Manifest(VERSION, True, job, left_out, changed, parts))
     overlapped(folder.delete, [receipt.name for receipt in receipts])
-    if changed or set(left_out) - INTENDED:
+    if tally.is_unexpected:
         warn(tally.describe())
     samples, size = sum(part.samples for part in parts), sum(part.size for part in parts)
     tokens = sum(receipt.tokens for receipt in receipts)

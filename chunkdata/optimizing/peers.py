@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from chunkdata.common.launch import launched_ranks, process_group_started
 from chunkdata.errors import ChunkDataError
 from chunkdata.loading.transport import Alone, GlooTransport, Transport
-from chunkdata.sampler import launched_ranks, process_group_started
 
 T = TypeVar("T")
 

@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from chunkdata.errors import ChunkDataError, check_bytes, check_int, require
+from chunkdata.common.checks import check_bytes, check_int, require
+from chunkdata.common.seeding import derive
+from chunkdata.common.tally import Tally
+from chunkdata.errors import ChunkDataError
 from chunkdata.load import open_dataset
 from chunkdata.optimizing.arrow import ArrowWork
 from chunkdata.optimizing.job import describe_function, run_job
@@ -19,12 +22,10 @@ from chunkdata.readers.base import ChunkDataReader, as_piece_reader
 from chunkdata.readers.optimized import Part
 from chunkdata.readers.spans import TokenSpan
 from chunkdata.readers.stored import Kind
-from chunkdata.seeding import derive
-from chunkdata.shuffling.blocks import Job
+from chunkdata.shuffling.building import Job
 from chunkdata.shuffling.recipe import Recipe
 from chunkdata.storage.files import Path, Paths
 from chunkdata.storage.folders import open_folder
-from chunkdata.tally import Tally
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.protocol import BlockContext, Task, items_of
 from chunkdata.tasks.sft import SFT

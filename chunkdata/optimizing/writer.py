@@ -18,12 +18,12 @@ from typing import Any
 
 import msgspec
 
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.optimizing.storing import CommonKind, Item
 from chunkdata.readers.optimized import Part
 from chunkdata.readers.stored import Kind
 from chunkdata.storage.folders import Folder
-from chunkdata.tally import Tally
 
 # A worker reports back this often, so that progress shows and other workers can take its inputs.
 _TURN_SECONDS = 0.2

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.errors import BadSample, check_choice, warn
+from chunkdata.common.checks import check_choice
+from chunkdata.common.tally import Tally
+from chunkdata.errors import BadSample, warn
 from chunkdata.readers.pieces import Needs, Piece, reject
-from chunkdata.tally import Tally
 
 
 class ChunkDataReader(ABC):

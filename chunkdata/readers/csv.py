@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.delimited import NEWLINE, Scanner
 from chunkdata.readers.options import Limits, Options
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.streams import Saved, Stream, StreamedFormat
 from chunkdata.storage.files import File
-from chunkdata.tally import Tally
 
 SAMPLE_BYTES = 64 << 10
 _DELIMITERS = ",\t;|"

@@ -8,8 +8,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.digests import digest
-from chunkdata.errors import ChunkDataError, check_bytes
+from chunkdata.common.checks import check_bytes
+from chunkdata.common.digests import digest
+from chunkdata.errors import ChunkDataError
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.storage.concurrency import overlapped

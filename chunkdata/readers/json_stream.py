@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chunkdata.common.arrays import Ints
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.files import damaged
 from chunkdata.readers.jsonl import JsonDecoder
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Needs, Piece
 from chunkdata.readers.streams import Stream, StreamedFormat
-from chunkdata.seeding import Ints
 from chunkdata.storage.files import File
 
 _MARKS = bytes(byte in b'"{}[],\n' for byte in range(256))

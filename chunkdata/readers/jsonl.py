@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 from chunkdata.readers.delimited import DelimitedFormat
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import Decoder
 from chunkdata.readers.text import decode_utf8
-from chunkdata.tally import Tally
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

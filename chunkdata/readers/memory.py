@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from chunkdata.digests import digest
-from chunkdata.errors import ChunkDataError, check_bytes, check_int
+from chunkdata.common.checks import check_bytes, check_int
+from chunkdata.common.digests import best_digest, digest
+from chunkdata.errors import ChunkDataError
 from chunkdata.readers.base import ChunkDataReader, PieceReader
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.spans import count_span_parts, span_pieces
@@ -41,11 +42,7 @@ class SequenceReader(ChunkDataReader):
         # Indexing anything else may be costly or random, as with a torch Dataset.
         stored = isinstance(self.samples, list | tuple | np.ndarray | torch.Tensor)
         chosen = [self.samples[n] for n in range(0, count, max(1, count // 64))] if stored else []
-        try:
-            content = digest(chosen)
-        except TypeError:
-            content = digest(chosen, outline=True)
-        return f"{count} samples, chunks of {self.chunk_size}, hash {content}"
+        return f"{count} samples, chunks of {self.chunk_size}, hash {best_digest(chosen)}"
 
 
 class TokenArrayReader(PieceReader):

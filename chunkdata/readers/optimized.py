@@ -10,11 +10,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from chunkdata.errors import ChunkDataError, require
+from chunkdata.common.arrays import Ints
+from chunkdata.common.checks import require
+from chunkdata.errors import ChunkDataError
 from chunkdata.readers.files import Format, part_range
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Needs, Piece
 from chunkdata.readers.stored import Kind, StoredDecoder, batch_values
-from chunkdata.seeding import Ints
 from chunkdata.storage.files import File
 
 MANIFEST = "chunkdata.json"

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from chunkdata.errors import ChunkDataError, check_bytes, check_choice, check_int
+from chunkdata.common.checks import check_bytes, check_choice, check_int
+from chunkdata.errors import ChunkDataError
 
 FORMATS = ("jsonl", "json", "text", "csv", "parquet", "arrow", "tokens", "webdataset", "raw")
 

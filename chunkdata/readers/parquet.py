@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from chunkdata.common.arrays import Ints
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.files import Format, count_ranges, part_range
 from chunkdata.readers.memo import Memo
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.tables import RangeFile, arrow, arrow_errors, needed_columns, table_pieces
-from chunkdata.seeding import Ints
 from chunkdata.storage.files import File
 
 # Columns up to this size in all are fetched at once; larger ones stream through a buffer each.

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from chunkdata.common.arrays import Ints
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
-from chunkdata.seeding import Ints
-from chunkdata.tally import Tally
 
 # Python's own memory for one cached record.
 RECORD_OVERHEAD = 64

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 from chunkdata.readers.files import Format
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.sniffing import is_web_page, refuse_pointer
 from chunkdata.storage.files import File
-from chunkdata.tally import Tally
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,10 @@ import msgspec
 import numpy as np
 import torch
 
-from chunkdata.errors import BadSample, require
+from chunkdata.common.checks import require
+from chunkdata.common.tally import Tally
+from chunkdata.errors import BadSample
 from chunkdata.readers.pieces import Decoder
-from chunkdata.tally import Tally
 
 ARRAYS = ("ndarray", "tensor")
 # A list of unlike or nested items, or a dict whose keys cannot name columns, is MessagePack.

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.digests import digest
+from chunkdata.common.digests import digest
+from chunkdata.common.seeding import derive, scramble
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.base import ChunkDataReader, PieceReader, as_piece_reader
 from chunkdata.readers.pieces import Decoder, Needs, Piece
-from chunkdata.seeding import derive, scramble
-from chunkdata.tally import Tally
 
 Key = Callable[[Any], Any]
 

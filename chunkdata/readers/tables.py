@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkdata.errors import require
+from chunkdata.common.checks import require
 from chunkdata.readers.files import damaged
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Needs, Piece

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 from chunkdata.readers.delimited import NEWLINE, DelimitedFormat
 from chunkdata.readers.pieces import Decoder
-from chunkdata.tally import Tally
 
 _SEPARATORS = {
     "line": NEWLINE,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.files import damaged
 from chunkdata.readers.jsonl import JsonDecoder
@@ -14,7 +15,6 @@ from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.streams import Stream, StreamedFormat
 from chunkdata.readers.text import decode_utf8
 from chunkdata.storage.files import File
-from chunkdata.tally import Tally
 
 _KEY = "__key__"
 _SKIP_BYTES = 1 << 20

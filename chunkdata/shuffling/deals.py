@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from chunkdata.seeding import Ints
+from chunkdata.common.arrays import Ints
 from chunkdata.shuffling.order import Order
 
 

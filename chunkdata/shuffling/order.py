@@ -13,7 +13,8 @@ from typing import Protocol
 
 import numpy as np
 
-from chunkdata.seeding import Ints, derive, permutation, scramble
+from chunkdata.common.arrays import Ints
+from chunkdata.common.seeding import derive, permutation, scramble
 
 STRATA = 64
 # Near 64 / golden ratio, so that neighbours within a round lie far apart in the corpus.

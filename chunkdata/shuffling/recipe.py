@@ -8,7 +8,8 @@ from typing import Any
 
 from chunkdata.readers.base import as_piece_reader
 from chunkdata.readers.pieces import Needs
-from chunkdata.shuffling.blocks import Block, BlockBuilder, Job, Mark, cut_jobs, finish_block
+from chunkdata.shuffling.blocks import Block, Mark, cut_jobs, finish_block
+from chunkdata.shuffling.building import BlockBuilder, Job
 from chunkdata.shuffling.chunks import OpenChunks, Reader
 from chunkdata.shuffling.deals import Deal
 from chunkdata.shuffling.places import Geometry, Place

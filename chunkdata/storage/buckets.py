@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from chunkdata.errors import ChunkDataError, require
+from chunkdata.common.checks import require
+from chunkdata.errors import ChunkDataError
 from chunkdata.storage.files import changed
 from chunkdata.storage.forks import fork_safe
 from chunkdata.storage.settings import client_settings

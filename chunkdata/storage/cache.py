@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from chunkdata.errors import ChunkDataError, check_bytes, warn
+from chunkdata.common.checks import check_bytes
+from chunkdata.errors import ChunkDataError, warn
 
 DEFAULT_CACHE_BYTES = "10GB"
 

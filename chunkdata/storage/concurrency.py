@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from torch.utils.data import get_worker_info
 
-from chunkdata.errors import check_int
+from chunkdata.common.checks import check_int
 from chunkdata.storage.files import File
 
 T = TypeVar("T")

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from chunkdata.errors import ChunkDataError, check_int
+from chunkdata.common.checks import check_int
+from chunkdata.errors import ChunkDataError
 from chunkdata.storage.cache import DEFAULT_CACHE_BYTES, DiskCache
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import File, Path, Paths

@@ -5,7 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from chunkdata.errors import ChunkDataError, require
+from chunkdata.common.checks import require
+from chunkdata.errors import ChunkDataError
 
 # What s3fs calls them, and so pandas and datasets.
 _S3_ALIASES = {

@@ -10,8 +10,6 @@ from chunkdata.errors import ChunkDataError
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
-IGNORE_INDEX = -100
-
 _MODEL_INPUTS = ("input_ids", "labels", "position_ids", "attention_mask", "num_items_in_batch")
 # These carry state along the row, or ignore position_ids.
 _LEAKING_MODELS = frozenset({

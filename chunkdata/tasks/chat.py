@@ -11,9 +11,10 @@ from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation, ConversationRenderer, Rendered
 from chunkdata.chat.sample import Sample
 from chunkdata.chat.shapes import Shapes
-from chunkdata.errors import BadSample, check_int
+from chunkdata.common.checks import check_int
+from chunkdata.common.tally import Tally
+from chunkdata.errors import BadSample
 from chunkdata.readers.pieces import Needs
-from chunkdata.tally import Tally
 from chunkdata.tasks.packing import IGNORE, Flags
 from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tokenizing.tokenizer import Tokenizer

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from chunkdata.common.arrays import Ints, join_arrays
 from chunkdata.errors import BadSample
 from chunkdata.readers.spans import TokenSpan
-from chunkdata.seeding import Ints
-from chunkdata.tasks.packing import join_arrays
 from chunkdata.tasks.protocol import BlockContext
 from chunkdata.tokenizing.tokenizer import Tokenizer
 

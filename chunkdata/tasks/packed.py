@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from chunkdata.seeding import Ints
-from chunkdata.tasks.batch import IGNORE_INDEX, Batch
+from chunkdata.common.arrays import IGNORE_INDEX, Ints
+from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.packing import IGNORE, PAD, START, TYPE_SHIFT, Flags, pad_tail
 from chunkdata.tasks.rows import Rows
 

@@ -1,4 +1,4 @@
-"""Packing sequences into rows of a fixed length.
+"""Laying sequences out in rows of a fixed length.
 
 A packed row is two arrays, ids and flags, which is a sixth of the size of its tensors:
 
@@ -6,14 +6,13 @@ A packed row is two arrays, ids and flags, which is a sixth of the size of its t
     flags   S         S          SP   P        S: START | IGNORE     P: PAD | IGNORE
 """
 
-from bisect import bisect_left, insort
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from chunkdata.seeding import Ints
+from chunkdata.common.arrays import Ints, join_arrays
 
 Flags = NDArray[np.uint8]
 
@@ -21,24 +20,6 @@ START = 1  # begins a segment
 IGNORE = 2  # is no target
 PAD = 4
 TYPE_SHIFT = 3  # the bits from here up hold the token type
-
-
-def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """Best-fit decreasing: for each row, the indices of its sequences. Both are in input order."""
-    rows: list[list[int]] = []
-    spaces: list[tuple[int, int]] = []  # (free positions, row), sorted
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        length = lengths[index]
-        tightest = bisect_left(spaces, (length, 0))
-        if tightest < len(spaces):
-            free, row = spaces.pop(tightest)
-        else:
-            free, row = capacity, len(rows)
-            rows.append([])
-        rows[row].append(index)
-        if free > length:
-            insort(spaces, (free - length, row))
-    return sorted(sorted(row) for row in rows)
 
 
 def lay_out(
@@ -61,12 +42,6 @@ def lay_out(
         join_arrays(flag_parts, np.uint8).reshape(-1, seq_len),
         np.array(used, np.int64),
     )
-
-
-def join_arrays(parts: Sequence[NDArray[Any]], dtype: DTypeLike) -> NDArray[Any]:
-    """np.concatenate gives up the GIL for each part, and may wait 5 ms each time to get it back."""
-    buffers: list[Any] = [np.ascontiguousarray(part, dtype) for part in parts]
-    return np.frombuffer(bytearray().join(buffers), dtype)
 
 
 def pad_tail(ids: NDArray[Any], flags: Flags, used: int, pad_id: int) -> None:

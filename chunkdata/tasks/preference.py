@@ -1,7 +1,6 @@
 """Preference pairs, for DPO and its relatives."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,17 @@ from numpy.typing import NDArray
 
 from chunkdata.chat.renderer import Conversation
 from chunkdata.chat.sample import Sample
-from chunkdata.errors import BadSample, check_choice
-from chunkdata.tasks.batch import IGNORE_INDEX, Batch
+from chunkdata.common.arrays import IGNORE_INDEX, objects, slices_of
+from chunkdata.common.checks import check_choice
+from chunkdata.errors import BadSample
+from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.chat import ChatTask, conversation_of, has_target
+from chunkdata.tasks.fitting import tight_fit
 from chunkdata.tasks.packed import expand
 from chunkdata.tasks.packing import lay_out
 from chunkdata.tasks.protocol import BlockContext
-from chunkdata.tasks.rows import Rows, objects
+from chunkdata.tasks.rows import Rows
 from chunkdata.tasks.sides import Pair, as_item, from_item, rendered_pair, text_pair
-from chunkdata.tasks.tight_packing import tight_fit
 
 
 class PreferenceBatch(Batch):
@@ -178,9 +179,8 @@ class Preference(ChatTask):
         return Pair(chosen, rejected, prompt_len)
 
     def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> list[Batch]:
-        spans = pairwise(accumulate(sizes, initial=0))
         column = rows.columns["pairs"].tolist()
-        return [self._batch(column[start:stop], batch_size) for start, stop in spans]
+        return [self._batch(column[span], batch_size) for span in slices_of(sizes)]
 
     def _batch(self, rows: list[list[Pair]], batch_size: int) -> Batch:
         pairs = [pair for row in rows for pair in row]
@@ -189,8 +189,8 @@ class Preference(ChatTask):
         ids, flags = [side.ids for side in sides], [side.flags for side in sides]
         filler: list[list[int]] = [[]] * (batch_size - len(rows))
         if self.pack:
-            spans = pairwise(accumulate(map(len, rows), initial=0))
-            members = [[s for n in range(*span) for s in (n, count + n)] for span in spans] + filler
+            by_row = (range(count)[span] for span in slices_of(map(len, rows)))
+            members = [[side for n in row for side in (n, count + n)] for row in by_row] + filler
         else:
             members = [[n] for n in range(count)] + filler
             members += [[count + n] for n in range(count)] + filler
@@ -199,10 +199,8 @@ class Preference(ChatTask):
         arrays: dict[str, NDArray[Any]] = expand(row_ids, row_flags, attention_mask=not self.pack)
         arrays["completion_mask"] = (arrays.pop("labels") != IGNORE_INDEX).astype(np.int64)
         if self.pack:
-            by_row = zip(members, arrays["segment_ids"], strict=True)
-            arrays["side_ids"] = np.stack(
-                [np.array([0, *row])[segments] for row, segments in by_row]
-            )
+            laid = zip(members, arrays["segment_ids"], strict=True)
+            arrays["side_ids"] = np.stack([np.array([0, *row])[segments] for row, segments in laid])
         slots = max(count, 1) if self.pack else batch_size
         arrays["pair_weight"] = (np.arange(slots) < count).astype(np.float32)
         return PreferenceBatch({name: torch.from_numpy(array) for name, array in arrays.items()})

@@ -8,21 +8,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from chunkdata.errors import check_choice, check_int
+from chunkdata.common.arrays import Ints
+from chunkdata.common.checks import check_choice, check_int
 from chunkdata.readers.pieces import Needs
-from chunkdata.seeding import Ints
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.documents import IDS_FIELD, DocumentEncoder, Documents, narrowest
+from chunkdata.tasks.fitting import best_fit
 from chunkdata.tasks.packed import cut_batches, cut_items, expand, stack_items, with_filler
-from chunkdata.tasks.packing import (
-    IGNORE,
-    START,
-    Flags,
-    best_fit,
-    count_targets,
-    lay_out,
-    pad_tail,
-)
+from chunkdata.tasks.packing import IGNORE, START, Flags, count_targets, lay_out, pad_tail
 from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tasks.rows import Rows
 from chunkdata.tokenizing.tokenizer import Tokenizer

@@ -1,7 +1,6 @@
 """Prompts to generate from, for GRPO and evaluation."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,13 @@ import torch
 from chunkdata.chat.messages import Message
 from chunkdata.chat.renderer import Conversation
 from chunkdata.chat.sample import Sample
-from chunkdata.errors import BadSample, check_choice
+from chunkdata.common.arrays import objects, slices_of
+from chunkdata.common.checks import check_choice
+from chunkdata.errors import BadSample
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.chat import ChatTask, Ids, conversation_of
 from chunkdata.tasks.protocol import BlockContext
-from chunkdata.tasks.rows import Rows, objects
+from chunkdata.tasks.rows import Rows
 
 
 class PromptBatch(Batch):
@@ -116,8 +117,7 @@ class Prompts(ChatTask):
 
     def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> list[Batch]:
         items = self.items(rows)
-        spans = pairwise(accumulate(sizes, initial=0))
-        return [self._batch(items[start:stop], batch_size) for start, stop in spans]
+        return [self._batch(items[span], batch_size) for span in slices_of(sizes)]
 
     def _batch(self, items: list[dict[str, Any]], batch_size: int) -> Batch:
         width = self._width([item["input_ids"] for item in items])

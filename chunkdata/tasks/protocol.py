@@ -7,11 +7,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from chunkdata.common.arrays import objects
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 from chunkdata.readers.pieces import Needs, Origin, reject
-from chunkdata.tally import Tally
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.rows import Rows, objects
+from chunkdata.tasks.rows import Rows
 
 # Each block pads its last row: half a row in about 350 at 2,048 tokens, and in 60 at 32k.
 _LEAST_BLOCK_BYTES = 3 << 20

@@ -7,15 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from chunkdata.seeding import Ints
+from chunkdata.common.arrays import Ints
 
 # The columns of `Rows.counts`.
 SAMPLES, TOKENS, FILLED, TARGETS = range(4)
-
-
-def objects(values: Sequence[Any]) -> NDArray[Any]:
-    """A column of arbitrary values, such as arrays of unequal length."""
-    return np.fromiter(values, object, len(values))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Supervised fine-tuning: conversations to rows in which only the assistant is trained."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +10,12 @@ from numpy.typing import NDArray
 
 from chunkdata.chat.renderer import TOKEN_TYPES, Conversation, Rendered
 from chunkdata.chat.sample import Sample
-from chunkdata.errors import BadSample, check_choice, warn
-from chunkdata.tasks.batch import IGNORE_INDEX, Batch
+from chunkdata.common.arrays import IGNORE_INDEX, objects, slices_of
+from chunkdata.common.checks import check_choice
+from chunkdata.errors import BadSample, warn
+from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.chat import ChatTask, Ids, conversation_of, has_target, trained_turns
+from chunkdata.tasks.fitting import tight_fit
 from chunkdata.tasks.packed import cut_batches, cut_items, expand, stack_items, with_filler
 from chunkdata.tasks.packing import (
     IGNORE,
@@ -23,8 +26,7 @@ from chunkdata.tasks.packing import (
     lay_out,
 )
 from chunkdata.tasks.protocol import BlockContext
-from chunkdata.tasks.rows import Rows, objects
-from chunkdata.tasks.tight_packing import tight_fit
+from chunkdata.tasks.rows import Rows
 
 # From a token's type to its flags.
 _TRAINED = bytes((kind << TYPE_SHIFT) % 256 for kind in range(256))
@@ -230,8 +232,7 @@ class SFT(ChatTask):
         if self.pack:
             ids, flags = with_filler(rows, sizes, batch_size, self.pad_token_id)
             return cut_batches(expand(ids, flags, token_types=True), batch_size)
-        spans = pairwise(accumulate(sizes, initial=0))
-        return [self._padded(rows[start:stop], batch_size) for start, stop in spans]
+        return [self._padded(rows[span], batch_size) for span in slices_of(sizes)]
 
     def _padded(self, rows: Rows, batch_size: int) -> Batch:
         ids, flags = rows.columns["ids"].tolist(), rows.columns["flags"].tolist()

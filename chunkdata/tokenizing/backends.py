@@ -15,7 +15,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from chunkdata.seeding import Ints
+from chunkdata.common.arrays import Ints
 
 
 class Encoded(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from chunkdata.digests import digest
+from chunkdata.common.digests import digest
+from chunkdata.common.tally import Tally
 from chunkdata.errors import warn
-from chunkdata.tally import Tally
 from chunkdata.tokenizing.backends import Encoded, FastBackend
 from chunkdata.tokenizing.sources import describe
 

@@ -1,7 +1,5 @@
 """The snippets of docs/trainers.md run as they stand, on one rank."""
 
-import re
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,10 +7,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from tests.integrations.training import VOCABULARY, make_model, write_corpus
-from tests.support.torchrun import ROOT
+from tests.support.docs import snippets_of
 
-PAGE = (ROOT / "docs" / "trainers.md").read_text()
-LOADERS, *SNIPPETS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+LOADERS, *SNIPPETS = snippets_of("docs/trainers.md")
 
 
 @pytest.mark.parametrize("snippet", SNIPPETS, ids=range(len(SNIPPETS)))

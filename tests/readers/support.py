@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import zstandard
 
 import chunkdata as cd
+from chunkdata.common.tally import Tally
 from chunkdata.readers.pieces import Needs
 from chunkdata.storage.files import File
-from chunkdata.tally import Tally
 
 CODECS = {
     ".gz": gzip.compress,

@@ -4,13 +4,13 @@ import gzip
 import random
 from collections import Counter
 from math import inf
-from pathlib import Path
 
 import pytest
 from torch.utils.data import DataLoader
 
 import chunkdata as cd
 from tests.support.data import write_jsonl
+from tests.support.docs import snippets_of
 from tests.support.ranks import on_loaders
 from tests.support.resume import check_resize_chain, check_restore_at_every_step, plain, run_epoch
 from tests.support.s3 import KEYS
@@ -117,7 +117,6 @@ def test_the_example_in_the_manual_runs(bucket, tmp_path, monkeypatch):
     bucket.upload(tmp_path, "corpus")
     for name, value in {**KEYS, "endpoint_url": bucket.proxy.url}.items():
         monkeypatch.setenv(f"AWS_{name.upper()}", value)
-    manual = (Path(__file__).parents[2] / "docs/storage.md").read_text()
-    example, names = manual.split("```python")[1].split("```")[0], {}
+    example, names = snippets_of("docs/storage.md")[0], {}
     exec(example.replace("my-bucket", bucket.name), names)
     assert sorted(id for batch in names["loader"] for id in batch["id"].tolist()) == list(ids)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+from chunkdata.common.arrays import Ints
 
 
 def derive(*parts: int | str) -> int:

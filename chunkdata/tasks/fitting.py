@@ -1,21 +1,38 @@
-"""Packing whole sequences tighter than best-fit decreasing does.
+"""Choosing which sequences share a row."""
 
-Best fit relies on short sequences to plug its gaps. Where all are of similar length, as with a long
-system prompt, it leaves a twentieth of each row empty. Ending each row with one or two sequences
-that fill it exactly avoids that.
-"""
-
+from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Sequence
-
-from chunkdata.tasks.packing import best_fit
 
 # How far short of a full row to look for two sequences, before settling for one.
 _MOST_SLACK = 32
 
 
+def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """Best-fit decreasing: for each row, the indices of its sequences. Both are in input order."""
+    rows: list[list[int]] = []
+    spaces: list[tuple[int, int]] = []  # (free positions, row), sorted
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        length = lengths[index]
+        tightest = bisect_left(spaces, (length, 0))
+        if tightest < len(spaces):
+            free, row = spaces.pop(tightest)
+        else:
+            free, row = capacity, len(rows)
+            rows.append([])
+        rows[row].append(index)
+        if free > length:
+            insort(spaces, (free - length, row))
+    return sorted(sorted(row) for row in rows)
+
+
 def tight_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """As `best_fit`, and never in more rows. Lengths are from 1 to `capacity`."""
+    """As `best_fit`, and never in more rows. Lengths are from 1 to `capacity`.
+
+    Best fit relies on short sequences to plug its gaps. Where all are of similar length, as with a
+    long system prompt, it leaves a twentieth of each row empty. Ending each row with one or two
+    sequences that fill it exactly avoids that.
+    """
     rows = best_fit(lengths, capacity)
     if (len(rows) - 1) * capacity < sum(lengths):
         return rows

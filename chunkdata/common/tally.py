@@ -22,6 +22,11 @@ class Tally:
     def copy(self) -> "Tally":
         return Tally(self.left_out.copy(), self.changed.copy(), self.examples.copy())
 
+    @property
+    def is_unexpected(self) -> bool:
+        """Whether it holds anything that the user has not asked for."""
+        return bool(self.changed or self.left_out.keys() - INTENDED)
+
     def describe(self) -> str:
         parts = (("Left out", self.left_out), ("Changed", self.changed))
         counts = [f"{verb}: {dict(counter)}." for verb, counter in parts if counter]

@@ -26,6 +26,14 @@ def digest(value: Any, *, outline: bool = False) -> str:
     return hasher.hexdigest()
 
 
+def best_digest(value: Any) -> str:
+    """By content where all of it can be hashed, and else by outline."""
+    try:
+        return digest(value)
+    except TypeError:
+        return digest(value, outline=True)
+
+
 def _parts(value: Any, outline: bool) -> Iterator[bytes]:
     if isinstance(value, np.generic):
         value = value.item()

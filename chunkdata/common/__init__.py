@@ -1,0 +1,1 @@
+"""What every stage uses: checks, counts, hashes and array types."""

@@ -1,0 +1,21 @@
+"""What the launcher and the machine give this process: a rank, and a share of the cores."""
+
+import os
+
+import torch.distributed as dist
+
+
+def process_group_started() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def launched_ranks() -> tuple[int, int]:
+    """This process's rank and the number of ranks, also before the process group has started."""
+    if process_group_started():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
