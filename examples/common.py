@@ -1,5 +1,6 @@
-"""What the examples share: starting the ranks, and a model small enough for a laptop."""
+"""What the examples share: starting and stopping ranks, and a model small enough for a laptop."""
 
+import gc
 import os
 
 import torch
@@ -21,6 +22,12 @@ def start_ranks():
         store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
     return device
+
+
+def stop_ranks():
+    """Call it once the DDP model is out of scope: one that outlives a gloo group can deadlock."""
+    gc.collect()
+    dist.destroy_process_group()
 
 
 def say(message):

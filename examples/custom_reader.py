@@ -5,7 +5,7 @@ torchrun --nproc-per-node=2 examples/custom_reader.py
 
 import torch
 import torch.distributed as dist
-from common import say, start_ranks
+from common import say, start_ranks, stop_ranks
 from torch.nn.parallel import DistributedDataParallel
 
 import chunkdata as cd
@@ -51,8 +51,8 @@ def main():
             optimizer.zero_grad()
 
     say(f"y = {line.weight.item():.2f}x + {line.bias.item():.2f}, from {loader.stats.rows} samples")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    stop_ranks()

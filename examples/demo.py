@@ -14,7 +14,7 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
-from common import mean_over_ranks, say, small_llama, start_ranks
+from common import mean_over_ranks, say, small_llama, start_ranks, stop_ranks
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 from torch.distributed.run import main as torchrun
@@ -68,6 +68,7 @@ def train(loader, model, expected_tokens):
 
 
 def run_rank(args):
+    """Whether the audit passed."""
     device = start_ranks()
     documents = paragraphs(args.documents)
     # The audit encodes the documents by itself, without chunkdata.
@@ -94,9 +95,7 @@ def run_rank(args):
     say(f"tokens delivered: {delivered.total():,}")
     say(f"tokens repeated:  {(delivered - expected).total():,}")
     say(f"tokens lost:      {(expected - delivered).total():,}")
-    dist.destroy_process_group()
-    if delivered != expected:
-        sys.exit("The ranks did not see each token exactly once.")
+    return delivered == expected
 
 
 def main():
@@ -106,7 +105,10 @@ def main():
     parser.add_argument("--corpus", help=argparse.SUPPRESS)  # how the ranks learn the folder
     args = parser.parse_args()
     if args.corpus:
-        run_rank(args)
+        passed = run_rank(args)
+        stop_ranks()
+        if not passed:
+            sys.exit("The ranks did not see each token exactly once.")
         return
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     with tempfile.TemporaryDirectory() as folder:

@@ -10,8 +10,7 @@ import argparse
 import copy
 
 import torch
-import torch.distributed as dist
-from common import mean_over_ranks, say, small_llama, start_ranks
+from common import mean_over_ranks, say, small_llama, start_ranks, stop_ranks
 from torch.nn.functional import cross_entropy, logsigmoid
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoTokenizer
@@ -76,8 +75,8 @@ def main():
 
     stats = loader.stats
     say(f"{stats.samples} pairs; left out: {stats.left_out}; changed: {stats.changed}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    stop_ranks()

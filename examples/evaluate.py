@@ -8,7 +8,7 @@ import math
 
 import torch
 import torch.distributed as dist
-from common import say, start_ranks
+from common import say, start_ranks, stop_ranks
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import chunkdata as cd
@@ -38,8 +38,8 @@ def main():
     targets = loader.stats.targets  # over all ranks
 
     say(f"perplexity {math.exp(total.item() / targets):.4f} over {targets:,} targets")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    stop_ranks()

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from common import say, start_ranks
+from common import say, start_ranks, stop_ranks
 from PIL import Image, ImageDraw, ImageOps
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -98,8 +98,8 @@ def main():
     say(summary)
     with cd.load(args.output, batch_size=16, transform=augment) as loader:
         train(loader, args.epochs, device)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":  # Worker processes import this file.
     main()
+    stop_ranks()

@@ -7,8 +7,7 @@ import argparse
 from itertools import islice
 
 import torch
-import torch.distributed as dist
-from common import mean_over_ranks, say, small_llama, start_ranks
+from common import mean_over_ranks, say, small_llama, start_ranks, stop_ranks
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoTokenizer
 
@@ -48,8 +47,8 @@ def main():
 
     for name, source in loader.stats.sources.items():
         say(f"{name}: {source.share:.1%} of rows, {source.passes + source.progress:.2f} passes")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    stop_ranks()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from common import mean_over_ranks, say, small_llama, start_ranks
+from common import mean_over_ranks, say, small_llama, start_ranks, stop_ranks
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoTokenizer
 
@@ -90,8 +90,8 @@ def main():
         llama.save_pretrained(args.output / "model")
         tokenizer.save_pretrained(args.output / "model")
     say(f"trained on {loader.stats.tokens:,} tokens; the model is in {args.output / 'model'}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    stop_ranks()

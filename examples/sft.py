@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from common import mean_over_ranks, say, small_llama, start_ranks
+from common import mean_over_ranks, say, small_llama, start_ranks, stop_ranks
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoTokenizer
 
@@ -66,8 +66,8 @@ def main():
     if args.output and dist.get_rank() == 0:
         llama.save_pretrained(args.output)
         tokenizer.save_pretrained(args.output)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    stop_ranks()

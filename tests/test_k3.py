@@ -13,6 +13,7 @@ from chunkdata.chat.renderer import Conversation
 from chunkdata.cli.main import main
 from chunkdata.errors import BadSample, ChunkDataError
 from tests.support.data import write_jsonl
+from tests.support.docs import snippets_of
 from tests.support.k3 import K3Tokenizer
 
 END, MEDIA_PAD = 163586, 163605
@@ -358,3 +359,13 @@ def test_the_command_line_loads_a_remote_code_tokenizer(tmp_path, capsys, monkey
     options = [f"--tokenizer={tmp_path}", "--trust-remote-code", "--renderer=kimi-k3"]
     assert main(["preview", str(data), *options, "--traceback"]) == 0
     assert "\n+ | R1<|close|>think<|sep|><|open|>response<|sep|>A1" in capsys.readouterr().out
+
+
+def test_the_snippets_in_the_docs_run(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", lambda *_, **__: tokenizer)
+    (tmp_path / "chats").mkdir()
+    write_jsonl(tmp_path / "chats" / "a.jsonl", [{"messages": TWO_TURNS}])
+    names = {}
+    exec("".join(snippets_of("docs/kimi-k3.md")), names)
+    assert END in next(iter(names["loader"]))["labels"]

@@ -1,6 +1,7 @@
 """What the trainers' tests share: a corpus, a model, a recorder and a plain reference."""
 
 import contextlib
+import gc
 import random
 from collections import Counter
 from dataclasses import dataclass, field
@@ -89,6 +90,7 @@ def finish_job(folder, results):
     if dist.get_rank() == 0:
         torch.save(results, folder / "results.pt")
     dist.barrier()
+    gc.collect()  # A DDP model that outlives its gloo group can deadlock.
     dist.destroy_process_group()
 
 

@@ -1,5 +1,6 @@
 """Run under torchrun: several scenarios in one job. Each rank saves what it saw."""
 
+import gc
 import sys
 import threading
 from itertools import islice
@@ -87,6 +88,7 @@ def main():
     # An iterator that is still open when the process group goes, and the process exits.
     results["open"] = iter(cd.load(ListReader([500] * 9), batch_size=1))
     next(results["open"])
+    gc.collect()  # A DDP model that outlives its gloo group can deadlock.
     dist.destroy_process_group()
 
 
