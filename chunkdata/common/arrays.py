@@ -28,3 +28,11 @@ def join_arrays(parts: Sequence[NDArray[Any]], dtype: DTypeLike) -> NDArray[Any]
 def slices_of(sizes: Iterable[int]) -> list[slice]:
     """For parts of these sizes that lie end to end."""
     return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+def keep_runs(
+    values: NDArray[Any], offsets: Ints, kept: NDArray[np.bool_]
+) -> tuple[NDArray[Any], Ints]:
+    """Of the runs `values[offsets[i] : offsets[i + 1]]`, the kept ones and their new offsets."""
+    lengths = np.diff(offsets)
+    return values[np.repeat(kept, lengths)], np.append(0, np.cumsum(lengths[kept]))

@@ -56,7 +56,7 @@ def estimate_rows(dataset: ChunkDataset, share: float, ranks: int) -> int:
     for pieces in _in_fills(probed, geometry.cache):
         extent += sum(piece.extent for piece in pieces)
         jobs = cut_jobs(Fill(Window(0, 0, 0, 0), 0, pieces, True), geometry, True, 0)
-        rows += sum(len(recipe.builder.build(job).rows) for _, job in jobs)
+        rows += sum(len(recipe.builder.build(job()).rows) for _, job in jobs)
     return round(rows * size / extent)
 
 

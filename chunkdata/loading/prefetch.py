@@ -1,7 +1,7 @@
 """One rank's rows of one source, built ahead of need."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from itertools import chain
@@ -9,12 +9,10 @@ from itertools import chain
 from chunkdata.loading.threads import Patience
 from chunkdata.loading.workers import Workers
 from chunkdata.readers.pieces import Piece
-from chunkdata.shuffling.blocks import Mark, finish_block
-from chunkdata.shuffling.building import Built, Job
+from chunkdata.shuffling.blocks import Jobs, Mark, finish_block
+from chunkdata.shuffling.building import Built
 from chunkdata.shuffling.recipe import Route
 from chunkdata.tasks.rows import Rows
-
-Jobs = Iterator[tuple[Mark, Job]]
 
 
 class Lane:

@@ -2,13 +2,13 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from chunkdata.common.launch import usable_cores
+from chunkdata.common.buffers import release_idle
 from chunkdata.errors import ChunkDataError
 from chunkdata.loading.processes import WorkerProcess, dumps
 from chunkdata.loading.threads import ThreadPool
@@ -28,7 +28,7 @@ class Workers:
         payload = self._payload() if processes else b""
         self._processes = [WorkerProcess(n, payload, start_method) for n in range(processes)]
         self._turns = itertools.cycle(self._processes)
-        self.build_slots = processes or (_BUILD_THREADS if usable_cores() > 2 else 1)
+        self.build_slots = processes or _BUILD_THREADS
         waiting = sum(not self.reads_in_place(source) for source in range(len(recipes)))
         self.fillers = ThreadPool("fill", min(1 + waiting, _FILL_THREADS))
         self._builders = ThreadPool("build", self.build_slots)
@@ -75,11 +75,11 @@ class Workers:
         pool = self._readers if shared else self._user_reader
         return pool.submit(partial(self.read_now, source, *arguments))
 
-    def build(self, source: int, job: Job) -> "Future[Built]":
-        recipe = self.recipes[source]
-        if self._processes and (recipe.builder.task or recipe.builder.transform):
-            return next(self._turns).submit(("build", source), "build", job)
-        return self._builders.submit(partial(recipe.builder.build, job))
+    def build(self, source: int, gather: Callable[[], Job]) -> "Future[Built]":
+        builder = self.recipes[source].builder
+        if self._processes and (builder.task or builder.transform):
+            return next(self._turns).submit(("build", source), "build", gather())
+        return self._builders.submit(lambda: builder.build(gather()))
 
     def close(self, grace: float) -> None:
         pools: list[Any] = [self.fillers, self._builders, self._readers, self._user_reader]
@@ -88,3 +88,4 @@ class Workers:
         deadline = time.monotonic() + grace
         for pool in [*pools, *(process.thread for process in self._processes)]:
             pool.join(deadline)
+        release_idle()

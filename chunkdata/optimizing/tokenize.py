@@ -19,8 +19,8 @@ from chunkdata.optimizing.output import Summary
 from chunkdata.optimizing.storing import NULL, Item, store
 from chunkdata.optimizing.writer import Plan, Work
 from chunkdata.readers.base import ChunkDataReader, as_piece_reader
+from chunkdata.readers.ids import TokenSpan
 from chunkdata.readers.optimized import Part
-from chunkdata.readers.spans import TokenSpan
 from chunkdata.readers.stored import Kind
 from chunkdata.shuffling.building import Job
 from chunkdata.shuffling.recipe import Recipe

@@ -32,11 +32,6 @@ class RowDecoder(Decoder):
 
     names: tuple[str, ...]
 
-    def decode_clean(self, records: list[Any]) -> list[Any]:
-        if any(isinstance(cells, str) for cells in records):
-            raise ValueError("A row is not text.")
-        return [dict(zip(self.names, cells, strict=True)) for cells in records]
-
     def decode(self, record: list[str] | str, tally: Tally) -> Any:
         if isinstance(record, str):
             raise BadSample(record)

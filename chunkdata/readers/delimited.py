@@ -9,18 +9,19 @@ holds the bytes between the boundaries for its two ends, so neighbours agree wit
 """
 
 import codecs
-import io
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import compress
 
 import numpy as np
+from numpy.typing import NDArray
 
+from chunkdata.common.arrays import Ints
 from chunkdata.readers.files import Format, count_ranges, part_range
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.records import RawRecords
 from chunkdata.readers.streams import Saved, Stream
 from chunkdata.storage.files import File
 
@@ -45,9 +46,9 @@ class DelimitedFormat(Format):
     def splittable(self) -> bool:
         return self.saved.is_plain
 
-    def split(self, data: bytes) -> list[bytes]:
-        """Cut whole records apart, keeping every byte."""
-        return io.BytesIO(data).readlines()
+    def cuts(self, data: bytes) -> Ints:
+        """Where the records of `data` begin, and its length. They keep every byte."""
+        return np.concatenate([[0], _newlines(memoryview(data)[:-1]) + 1, [len(data)]])
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
         return count_ranges(file.size, chunk_bytes) if self.splittable else 1
@@ -88,22 +89,35 @@ class DelimitedFormat(Format):
     def _piece(self, file: File, data: bytes, offset: int, line: int | None) -> Piece:
         if offset == 0 and data.startswith(codecs.BOM_UTF8):
             data, offset = data[3:], 3
-        records = [] if data.isspace() else self.split(data)
-        sizes = np.fromiter(map(len, records), np.int64, len(records))
+        cuts = self.cuts(data) if data and not data.isspace() else np.zeros(1, np.int64)
+        records = RawRecords(np.frombuffer(data, np.uint8)[: cuts[-1]], cuts)
+        starts, sizes = cuts[:-1], np.diff(cuts)
         if line is None:
-            unit, positions = "byte", offset + np.cumsum(sizes) - sizes
+            unit, positions = "byte", offset + starts
         elif self.separator is NEWLINE:
-            unit, positions = "line", line + np.arange(len(records))
+            unit, positions = "line", line + np.arange(len(starts))
         else:
-            lines = np.array([record.count(b"\n") for record in records], np.int64)
-            unit, positions = "line", line + np.cumsum(lines) - lines
-        if records:
+            unit, positions = "line", line + np.searchsorted(_newlines(data), starts)
+        if len(sizes):
             longest = sizes.argmax()
             self.limits.check_record(sizes[longest], f"{file.path}, {unit} {positions[longest]}")
-        if any(map(bytes.isspace, records)):
-            kept = np.array([not record.isspace() for record in records])
-            records, sizes, positions = list(compress(records, kept)), sizes[kept], positions[kept]
-        return Piece(records, sizes + RECORD_OVERHEAD, file.path, unit, positions, self.decoder)
+        kept = _not_blank(records)
+        if not kept.all():
+            records, sizes, positions = records.only(kept), sizes[kept], positions[kept]
+        sizes += RECORD_OVERHEAD
+        return Piece(records.cached(), sizes, file.path, unit, positions, self.decoder)
+
+
+def _newlines(data: bytes | memoryview) -> Ints:
+    return np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+
+
+def _not_blank(records: RawRecords) -> NDArray[np.bool_]:
+    data, starts = records.data, records.cuts[:-1]
+    if (begin_with_text := data[starts] > ord(" ")).all():
+        return begin_with_text
+    is_text = (data != ord(" ")) & ((data < ord("\t")) | (data > ord("\r")))
+    return np.logical_or.reduceat(is_text, starts)
 
 
 def _bytes_in(piece: Piece) -> int:

@@ -13,6 +13,7 @@ from chunkdata.errors import BadSample
 from chunkdata.readers.delimited import DelimitedFormat
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import Decoder
+from chunkdata.readers.records import RawRecords, Records
 from chunkdata.readers.text import decode_utf8
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -22,12 +23,14 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class JsonDecoder(Decoder):
     max_nesting: int = Limits.nesting
 
-    def decode_clean(self, records: list[bytes]) -> list[Any]:
+    def decode_clean(self, records: Records) -> list[Any] | None:
         decode = msgspec.json.Decoder().decode
-        values = [decode(record) for record in records]
-        if _deeper_than(values, self.max_nesting):
-            raise ValueError("A record is nested too deeply.")
-        return values
+        raw = records.views() if isinstance(records, RawRecords) else records
+        try:
+            values = [decode(record) for record in raw]
+        except (ValueError, RecursionError):
+            return None
+        return None if _deeper_than(values, self.max_nesting) else values
 
     def decode(self, record: bytes, tally: Tally) -> Any:
         try:

@@ -11,8 +11,9 @@ import numpy as np
 from chunkdata.common.arrays import Ints
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
+from chunkdata.readers.records import Records
 
-# Python's own memory for one cached record.
+# The memory for one cached record beyond its bytes: an object, or its bounds and its place.
 RECORD_OVERHEAD = 64
 _LINE_COUNT_LIMIT = 1 << 30
 
@@ -50,16 +51,21 @@ class Decoder(ABC):
     def decode(self, record: Any, tally: Tally) -> Any:
         """One sample. Raises BadSample, and counts whatever it repairs."""
 
-    @abstractmethod
-    def decode_clean(self, records: list[Any]) -> list[Any]:
-        """All samples, quickly. Raises ValueError if any record needs `decode`."""
+    def decode_clean(self, records: Records) -> Sequence[Any] | None:
+        """All samples at once, which is quicker. None if any is bad or needs repair."""
+        repairs = Tally()
+        try:
+            samples = [self.decode(record, repairs) for record in records]
+        except BadSample:
+            return None
+        return None if repairs else samples
 
 
 @dataclass
 class Piece:
     """Consecutive records of one chunk."""
 
-    records: list[Any]
+    records: Records
     sizes: Ints  # of each record in the cache: bytes, or 1 for a custom reader's samples
     source: str
     unit: str

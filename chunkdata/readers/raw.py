@@ -19,11 +19,6 @@ from chunkdata.storage.files import File
 class MediaDecoder(Decoder):
     """Crawled images often include a few error pages, which `on_error="skip"` can pass over."""
 
-    def decode_clean(self, records: list[Any]) -> list[Any]:
-        if any(is_web_page(record["bytes"]) for record in records):
-            raise ValueError("A file is a web page.")
-        return records
-
     def decode(self, record: Any, tally: Tally) -> Any:
         if is_web_page(record["bytes"]):
             raise BadSample("this is an HTML or XML page, as a failed download leaves. Replace it.")

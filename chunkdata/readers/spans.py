@@ -5,22 +5,18 @@ Each point of a fixed grid moves forward to the next end of a document, or to th
 """
 
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkdata.readers.files import part_range
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Needs, Piece
+from chunkdata.readers.ids import IdRuns, id_piece
+from chunkdata.readers.pieces import Needs, Piece
 
 _GRID = 2048
 _LONGEST = 32768
 _REACH = 8192
-
-
-class TokenSpan(np.ndarray[Any, Any]):
-    """A run of a token stream. Unlike a document, it already holds any EOS that it should."""
 
 
 def count_span_parts(tokens: int, itemsize: int, chunk_bytes: int) -> int:
@@ -53,10 +49,8 @@ def span_pieces(
         following = ends[np.searchsorted(ends, grid)]
         cuts = np.where((following < fallback + _REACH) & (grid > 0), following, fallback)
         cuts = np.unique(np.minimum(cuts, tokens))
-        spans = ids.view(TokenSpan)
-        yield Piece(
-            [spans[low:high] for low, high in pairwise((cuts - base).tolist())],
-            np.diff(cuts) * itemsize + RECORD_OVERHEAD,
+        yield id_piece(
+            IdRuns(ids, cuts - base, are_spans=True),
             source,
             "token",
             cuts[:-1],

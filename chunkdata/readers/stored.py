@@ -177,9 +177,3 @@ class StoredDecoder(Decoder):
 
     def decode(self, record: bytes, tally: Tally) -> Any:
         return restore(self.kind, msgspec.msgpack.decode(record))
-
-    def decode_clean(self, records: list[bytes]) -> list[Any]:
-        try:
-            return [restore(self.kind, msgspec.msgpack.decode(record)) for record in records]
-        except BadSample as error:
-            raise ValueError(error) from error

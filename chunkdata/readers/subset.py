@@ -88,7 +88,7 @@ class Sieve:
         return f"part {self.low:.9g} to {self.high:.9g} by {by} under {self.salt:x}"
 
     def keeps(
-        self, records: list[Any], decoder: Decoder | None = None, source: str = ""
+        self, records: Iterable[Any], decoder: Decoder | None = None, source: str = ""
     ) -> NDArray[np.bool_]:
         hashes = np.array([self._hash(record, decoder, source) for record in records], np.uint64)
         points = (scramble(hashes, self.salt) >> np.uint64(11)) / 2**53
@@ -97,11 +97,7 @@ class Sieve:
     def apply(self, piece: Piece) -> Piece:
         kept = self.keeps(piece.records, piece.decoder, piece.source)
         piece.tally.left_out["other_split"] += int((~kept).sum())
-        # A view would keep the whole piece in memory, uncounted.
-        records = [
-            record.copy() if isinstance(record, np.ndarray) else record
-            for record in compress(piece.records, kept)
-        ]
+        records = list(compress(piece.records, kept))
         return replace(
             piece, records=records, sizes=piece.sizes[kept], positions=piece.positions[kept]
         )

@@ -59,7 +59,7 @@ def table_pieces(
                 piece, used = None, 0
             if piece is None:
                 piece = Piece([], np.zeros(0, np.int64), file.path, "row", np.zeros(0, np.int64))
-            piece.records += batch.slice(start, count).to_pylist()
+            piece.records = [*piece.records, *batch.slice(start, count).to_pylist()]
             piece.sizes = np.append(piece.sizes, np.full(count, row_bytes))
             piece.positions = np.append(piece.positions, np.arange(row, row + count))
             piece.extent += extent * count / batch.num_rows

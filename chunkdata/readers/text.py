@@ -2,9 +2,11 @@
 
 import re
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
+from chunkdata.common.arrays import Ints
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 from chunkdata.readers.delimited import NEWLINE, DelimitedFormat
@@ -33,9 +35,6 @@ def decode_utf8(record: bytes) -> str:
 class TextDecoder(Decoder):
     document: str
 
-    def decode_clean(self, records: list[bytes]) -> list[Any]:
-        return [self._tidy(record.decode()) for record in records]
-
     def decode(self, record: bytes, tally: Tally) -> Any:
         return self._tidy(decode_utf8(record))
 
@@ -63,9 +62,8 @@ class TextFormat(DelimitedFormat):
     def splittable(self) -> bool:
         return self.document != "file" and self.saved.is_plain
 
-    def split(self, data: bytes) -> list[bytes]:
+    def cuts(self, data: bytes) -> Ints:
         if self.document == "line":
-            return super().split(data)
+            return super().cuts(data)
         ends = _PARAGRAPH_END.finditer(data) if self.document == "paragraph" else ()
-        cuts = [0, *(match.end() for match in ends), len(data)]
-        return [data[start:stop] for start, stop in pairwise(cuts) if stop > start]
+        return np.array(sorted({0, *(match.end() for match in ends), len(data)}))

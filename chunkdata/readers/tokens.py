@@ -14,7 +14,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.files import Format, count_ranges, damaged, part_range
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Needs, Piece
+from chunkdata.readers.ids import IdRuns, id_piece
+from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.spans import count_span_parts, span_pieces
 from chunkdata.storage.files import File
 
@@ -70,9 +71,8 @@ class TokenRowsFormat(Format):
             stop = min(start + step, end)
             span = start * self.width, stop * self.width
             ids = _read_array(file, self.dtype, self.header_bytes, *span)
-            yield Piece(
-                list(ids.reshape(-1, self.width)),
-                np.full(stop - start, row_bytes + RECORD_OVERHEAD),
+            yield id_piece(
+                IdRuns(ids, np.arange(stop - start + 1) * self.width, are_spans=False),
                 file.path,
                 "row",
                 np.arange(start, stop),
@@ -104,10 +104,8 @@ class MegatronFormat(Format):
         for low, high in pairwise(cuts):
             bounds = offsets[low : high + 1]
             ids = np.frombuffer(file.read(int(bounds[0]), int(bounds[-1])), self.dtype)
-            edges = ((bounds - bounds[0]) // ids.itemsize).tolist()
-            yield Piece(
-                [ids[start:stop] for start, stop in pairwise(edges)],
-                np.diff(bounds) + RECORD_OVERHEAD,
+            yield id_piece(
+                IdRuns(ids, (bounds - bounds[0]) // ids.itemsize, are_spans=False),
                 file.path,
                 "document",
                 first + np.arange(low, high),

@@ -28,9 +28,6 @@ class MemberDecoder(Decoder):
 
     json: JsonDecoder
 
-    def decode_clean(self, records: list[Any]) -> list[Any]:
-        raise ValueError("Members are parsed one by one.")
-
     def decode(self, record: dict[str, Any], tally: Tally) -> Any:
         sample = dict(record)
         for name, data in record.items():

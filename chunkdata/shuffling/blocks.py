@@ -1,7 +1,7 @@
 """Blocks: a fill's shuffled records in portions, and the marks that the ledger keeps of them."""
 
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from chunkdata.common.arrays import Ints
 from chunkdata.common.seeding import derive, permutation
 from chunkdata.common.tally import Tally
 from chunkdata.errors import ChunkDataError, warn
+from chunkdata.readers.records import gatherer
 from chunkdata.shuffling.building import Built, Job
 from chunkdata.shuffling.places import LENIENT, Cursor, Geometry, Place
 from chunkdata.shuffling.windows import Fill
@@ -52,13 +53,17 @@ class Block(NamedTuple):
     rows: Rows
 
 
-def cut_jobs(fill: Fill, geometry: Geometry, shuffle: bool, key: int) -> Iterator[tuple[Mark, Job]]:
+# Whoever builds a block calls the function, which copies its records out of the cache.
+Jobs = Iterator[tuple[Mark, Callable[[], Job]]]
+
+
+def cut_jobs(fill: Fill, geometry: Geometry, shuffle: bool, key: int) -> Jobs:
     """The jobs of a fill from its resume point on, each with a mark for `finish_block`."""
     pieces = fill.pieces
     key = derive(key, *fill.window, fill.number)
-    records = list(chain.from_iterable(piece.records for piece in pieces))
-    order = permutation(len(records), key) if shuffle else np.arange(len(records))
     owners = np.repeat(np.arange(len(pieces)), [len(piece.records) for piece in pieces])
+    order = permutation(len(owners), key) if shuffle else np.arange(len(owners))
+    gather = gatherer([piece.records for piece in pieces])
     positions = np.concatenate([piece.positions for piece in pieces])
     headers = [(piece.source, piece.unit, piece.decoder) for piece in pieces]
     cuts = _cuts(np.concatenate([piece.sizes for piece in pieces])[order], geometry)
@@ -69,11 +74,14 @@ def cut_jobs(fill: Fill, geometry: Geometry, shuffle: bool, key: int) -> Iterato
         if piece.tally:
             tally.add(piece.tally)
 
+    def job(block: int) -> Job:
+        chosen = order[cuts[block] : cuts[block + 1]]
+        return Job(gather(chosen), owners[chosen], positions[chosen], headers, derive(key, block))
+
     resume = fill.resume_at
     if resume and resume.block >= count:
         raise _changed(resume, f"{count} blocks", f"more than {resume.block}")
     for block in range(resume.block if resume else 0, count):
-        chosen = order[cuts[block] : cuts[block + 1]]
         cursor = Cursor(fill.window, fill.number, block, 0, "")
         mark = Mark(
             resume if resume and block == resume.block else cursor,
@@ -81,10 +89,7 @@ def cut_jobs(fill: Fill, geometry: Geometry, shuffle: bool, key: int) -> Iterato
             extent=extent,
             tally=Tally() if block else tally,
         )
-        block_key = derive(key, block)
-        taken = [records[index] for index in chosen.tolist()]
-        job = Job(taken, owners[chosen], positions[chosen], headers, block_key)
-        yield mark, job
+        yield mark, partial(job, block)
 
 
 def _cuts(sizes: Ints, geometry: Geometry) -> list[int]:

@@ -3,7 +3,7 @@
 import inspect
 import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from chunkdata.common.seeding import Rngs, permutation
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.pieces import Decoder, Origin, reject
+from chunkdata.readers.records import Records
 from chunkdata.shuffling.chunks import lock_for
 from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tasks.rows import Rows
@@ -28,7 +29,7 @@ _TENSOR_BYTES_PER_POSITION = 32
 class Job(NamedTuple):
     """All that a thread or worker process needs to build one block."""
 
-    records: list[Any]
+    records: Records
     pieces: Ints  # of each record
     positions: Ints
     headers: list[tuple[str, str, Decoder | None]]  # source, unit and decoder of each piece
@@ -75,15 +76,14 @@ class BlockBuilder:
             rows = rows[permutation(len(rows), job.key)]
         return Built(rows, tally, check, self.task.seq_len * _TENSOR_BYTES_PER_POSITION)
 
-    def _decode(self, job: Job, tally: Tally) -> tuple[list[Any], list[int] | range]:
+    def _decode(self, job: Job, tally: Tally) -> tuple[Sequence[Any], Sequence[int]]:
+        """The samples, and the number of each one's record."""
         decoders = {decoder for source, _, decoder in job.headers if source}
         if len(decoders) == 1:
             decoder = decoders.pop()
-            try:
-                samples = decoder.decode_clean(job.records) if decoder else job.records
-                return samples, range(len(samples))
-            except (ValueError, RecursionError):
-                pass  # Some record needs repair or an error of its own, as follows.
+            clean = decoder.decode_clean(job.records) if decoder else list(job.records)
+            if clean is not None:
+                return clean, range(len(clean))
         samples, kept = [], []
         for index, (record, piece) in enumerate(zip(job.records, job.pieces.tolist(), strict=True)):
             decoder = job.headers[piece][2]
@@ -97,8 +97,8 @@ class BlockBuilder:
     def _transform(
         self,
         transform: Callable[..., Any],
-        samples: list[Any],
-        indices: list[int] | range,
+        samples: Sequence[Any],
+        indices: Sequence[int],
         job: Job,
         tally: Tally,
     ) -> tuple[list[Any], list[int]]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from chunkdata.readers.base import as_piece_reader
 from chunkdata.readers.pieces import Needs
-from chunkdata.shuffling.blocks import Block, Mark, cut_jobs, finish_block
-from chunkdata.shuffling.building import BlockBuilder, Job
+from chunkdata.shuffling.blocks import Block, Jobs, cut_jobs, finish_block
+from chunkdata.shuffling.building import BlockBuilder
 from chunkdata.shuffling.chunks import OpenChunks, Reader
 from chunkdata.shuffling.deals import Deal
 from chunkdata.shuffling.places import Geometry, Place
@@ -73,7 +73,7 @@ class Route:
     geometry: Geometry
     key: int
 
-    def jobs(self, start_read: StartRead, ahead: int = 1) -> Iterator[Iterator[tuple[Mark, Job]]]:
+    def jobs(self, start_read: StartRead, ahead: int = 1) -> Iterator[Jobs]:
         """For each fill, which is read when it is asked for, the jobs of its blocks."""
         shuffle = self.recipe.builder.shuffle
         reader = FillReader(self.deals, self.lane, self.geometry, shuffle, start_read, ahead)
@@ -92,6 +92,6 @@ class Route:
         try:
             for jobs in self.jobs(start_read, ahead):
                 for mark, job in jobs:
-                    yield finish_block(mark, self.recipe.builder.build(job))
+                    yield finish_block(mark, self.recipe.builder.build(job()))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)

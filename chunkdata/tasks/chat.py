@@ -77,7 +77,7 @@ class ChatTask(Task):
     def needs(self) -> Needs:
         return Needs(columns=self.shapes.column_names)
 
-    def _read(self, rows: list[Any], context: BlockContext) -> Iterator[tuple[int, Sample]]:
+    def _read(self, rows: Sequence[Any], context: BlockContext) -> Iterator[tuple[int, Sample]]:
         """The rows that this task can use, with their indices."""
         for index, row in enumerate(rows):
             try:

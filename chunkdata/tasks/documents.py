@@ -1,17 +1,16 @@
 """From pretraining samples, as text or as ids, to one flat array of documents."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from chunkdata.common.arrays import Ints, join_arrays
+from chunkdata.common.arrays import Ints, join_arrays, keep_runs
 from chunkdata.errors import BadSample
-from chunkdata.readers.spans import TokenSpan
+from chunkdata.readers.ids import IdRuns, TokenSpan
 from chunkdata.tasks.protocol import BlockContext
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
@@ -22,9 +21,23 @@ Ids = NDArray[Any]
 
 
 class Documents(NamedTuple):
-    ids: Ids  # uint16 where that is known to be enough, else int32
+    ids: Ids  # uint16 where that is enough, else int32
     offsets: Ints  # one more than there are documents
     samples: Ints  # the sample that each document came from
+
+
+class _Runs(NamedTuple):
+    """A run of ids for each usable sample, as in `Documents`."""
+
+    ids: Ids
+    offsets: Ints
+    samples: Ints
+    is_span: NDArray[np.bool_]
+    given_ids: bool  # if not, all come from the tokenizer and need no check
+
+    def only(self, kept: NDArray[np.bool_]) -> "_Runs":
+        ids, offsets = keep_runs(self.ids, self.offsets, kept)
+        return _Runs(ids, offsets, self.samples[kept], self.is_span[kept], self.given_ids)
 
 
 @dataclass(frozen=True)
@@ -36,41 +49,40 @@ class DocumentEncoder:
     add_eos: bool
     control: bool
 
-    def encode(
-        self, samples: list[Any], context: BlockContext, tail: Ids | None = None
-    ) -> Documents:
-        """`tail` follows the last document, so that rows can be cut from the ids with no copy."""
+    def encode(self, samples: Sequence[Any], context: BlockContext) -> Documents:
+        runs = self._runs(samples, context)
+        if runs.given_ids:
+            runs = self._without_wrong_ids(runs, context)
+        present = np.diff(runs.offsets) > 0
+        if not present.all():
+            context.tally.left_out["empty_document"] += int((~present).sum())
+            runs = runs.only(present)
+        runs = self._framed(runs)
+        return self._split_spans(runs) if runs.is_span.any() else Documents(*runs[:3])
+
+    def _runs(self, samples: Sequence[Any], context: BlockContext) -> _Runs:
+        if isinstance(samples, IdRuns):
+            is_span = np.full(len(samples), samples.are_spans)
+            return _Runs(samples.ids, samples.offsets, np.arange(len(samples)), is_span, True)
         contents: dict[int, Any] = {}
         for index, sample in enumerate(samples):
             try:
                 contents[index] = self._content(sample)
             except BadSample as error:
                 context.reject(index, error)
-        texts = [index for index, content in contents.items() if isinstance(content, str)]
-        given_ids = len(texts) < len(contents)
+        owners = np.array(list(contents), np.int64)
+        texts = {index: text for index, text in contents.items() if isinstance(text, str)}
         if self.tokenizer and texts:
-            ids: Ids
-            ids, offsets = self.tokenizer.encode(
-                [contents[index] for index in texts], context.tally, control=self.control
-            )
-            if ids.max(initial=0) < 2**16:
-                ids = ids.astype(np.uint16)  # Every later copy is half the size.
-            rows = (ids[start:stop] for start, stop in pairwise(offsets.tolist()))
-            contents.update(zip(texts, rows, strict=True))
-        present = {index: ids for index, ids in contents.items() if len(ids)}
-        if len(present) < len(contents):
-            context.tally.left_out["empty_document"] += len(contents) - len(present)
-
-        documents = self._join(present, tail)
-        if given_ids and len(self._wrong_ids(documents.ids[: documents.offsets[-1]])):
-            documents = self._join(self._without_wrong_ids(present, context), tail)
-        if documents.ids.dtype != np.uint16:
-            documents = documents._replace(ids=documents.ids.astype(np.int32, copy=False))
-        return self._split_spans(documents, present) if given_ids else documents
+            encoded = self.tokenizer.encode([*texts.values()], context.tally, control=self.control)
+            if len(texts) == len(contents):
+                return _Runs(*encoded, owners, np.zeros(len(owners), bool), False)
+            contents.update(zip(texts, map(encoded.row, range(len(texts))), strict=True))
+        parts = list(contents.values())
+        ids = join_arrays(parts, np.result_type(np.uint16, *{part.dtype for part in parts}))
+        is_span = np.array([type(part) is TokenSpan for part in parts], bool)
+        return _Runs(ids, np.cumsum([0, *map(len, parts)]), owners, is_span, True)
 
     def _content(self, sample: Any) -> str | Ids:
-        if type(sample) is TokenSpan:
-            return sample
         if type(sample) is dict or isinstance(sample, Mapping):
             sample = self._field(sample)
         if isinstance(sample, str):
@@ -105,58 +117,48 @@ class DocumentEncoder:
             )
         return text if found is None else found
 
-    def _join(self, contents: dict[int, Ids], tail: Ids | None) -> Documents:
-        """One copy, which adds BOS and EOS to the whole documents that do not have them."""
+    def _without_wrong_ids(self, runs: _Runs, context: BlockContext) -> _Runs:
+        ids, limit = runs.ids, (self.tokenizer and self.tokenizer.vocabulary_size) or _ID_LIMIT
+        cannot_be_wrong = ids.dtype == np.uint16 and limit >= 2**16
+        if cannot_be_wrong or 0 <= ids.min(initial=0) <= ids.max(initial=0) < limit:
+            return runs
+        places = np.flatnonzero((ids < 0) | (ids >= limit))
+        faulty, firsts = np.unique(_run_at(runs.offsets, places), return_index=True)
+        for index, wrong in zip(runs.samples[faulty].tolist(), ids[places[firsts]], strict=True):
+            cause = f"the token id {wrong} is not between 0 and {limit - 1}."
+            context.reject(index, BadSample(f"{cause} Check dtype and tokenizer."))
+        return runs.only(~np.isin(np.arange(len(runs.samples)), faulty))
+
+    def _framed(self, runs: _Runs) -> _Runs:
+        """In the narrowest type, with BOS and EOS on the whole documents that do not have them."""
+        ids, offsets, whole = runs.ids, runs.offsets, ~runs.is_span
         bos_id, eos_id = self.bos_id, self.eos_id if self.add_eos else None
-        bos, eos = narrowest([bos_id or 0]), narrowest([eos_id or 0])
-        parts, offsets = [narrowest([])], [0]
-        for ids in contents.values():
-            whole = type(ids) is not TokenSpan
-            opened = whole and bos_id is not None and ids.item(0) != bos_id
-            closed = whole and eos_id is not None and ids.item(-1) != eos_id
-            if opened:
-                parts.append(bos)
-            parts.append(ids)
-            if closed:
-                parts.append(eos)
-            offsets.append(offsets[-1] + opened + len(ids) + closed)
-        if tail is not None:
-            parts.append(tail)
-        joined = join_arrays(parts, np.result_type(*{part.dtype for part in parts}))
-        return Documents(joined, np.array(offsets), np.array(list(contents), np.int64))
+        largest = max(0 if ids.dtype == np.uint16 else ids.max(initial=0), bos_id or 0, eos_id or 0)
+        ids = ids.astype(narrowest(largest), copy=False)
+        opened = whole & (bos_id is not None) & (ids[offsets[:-1]] != (bos_id or 0))
+        closed = whole & (eos_id is not None) & (ids[offsets[1:] - 1] != (eos_id or 0))
+        if not opened.any() and not closed.any():
+            return runs._replace(ids=ids)
+        offsets = offsets + np.append(0, np.cumsum(opened) + np.cumsum(closed))
+        framed, is_own = np.empty(offsets[-1], ids.dtype), np.ones(offsets[-1], bool)
+        for places, token in ((offsets[:-1][opened], bos_id), (offsets[1:][closed] - 1, eos_id)):
+            framed[places], is_own[places] = token or 0, False
+        framed[is_own] = ids
+        return runs._replace(ids=framed, offsets=offsets)
 
-    @property
-    def _limit(self) -> int:
-        return (self.tokenizer and self.tokenizer.vocabulary_size) or _ID_LIMIT
-
-    def _wrong_ids(self, ids: Ids) -> Ids:
-        cannot_be_wrong = ids.dtype == np.uint16 and self._limit >= 2**16
-        if cannot_be_wrong or 0 <= ids.min(initial=0) <= ids.max(initial=0) < self._limit:
-            return ids[:0]
-        wrong: Ids = ids[(ids < 0) | (ids >= self._limit)]
-        return wrong
-
-    def _without_wrong_ids(self, contents: dict[int, Ids], context: BlockContext) -> dict[int, Ids]:
-        kept = {}
-        for index, ids in contents.items():
-            if len(wrong := self._wrong_ids(ids)):
-                cause = f"the token id {wrong[0]} is not between 0 and {self._limit - 1}."
-                context.reject(index, BadSample(f"{cause} Check dtype and tokenizer."))
-            else:
-                kept[index] = ids
-        return kept
-
-    def _split_spans(self, documents: Documents, contents: dict[int, Ids]) -> Documents:
-        ids, offsets, samples = documents
-        is_span = np.array([type(contents[index]) is TokenSpan for index in samples.tolist()], bool)
-        if self.eos_id is None or not is_span.any():
-            return documents
-        ends = np.flatnonzero(ids[: offsets[-1]] == self.eos_id)
-        ends = ends[is_span[np.searchsorted(offsets, ends, "right") - 1]] + 1
-        cuts = np.union1d(offsets, ends)
-        return Documents(ids, cuts, samples[np.searchsorted(offsets, cuts[:-1], "right") - 1])
+    def _split_spans(self, runs: _Runs) -> Documents:
+        ids, offsets, samples, is_span, _ = runs
+        if self.eos_id is None:
+            return Documents(ids, offsets, samples)
+        ends = np.flatnonzero(ids == self.eos_id)
+        cuts = np.union1d(offsets, ends[is_span[_run_at(offsets, ends)]] + 1)
+        return Documents(ids, cuts, samples[_run_at(offsets, cuts[:-1])])
 
 
-def narrowest(ids: list[int]) -> Ids:
-    """So that joining these to 16-bit tokens widens those only if it must."""
-    return np.array(ids, np.uint16 if max(ids, default=0) < 2**16 else np.int32)
+def _run_at(offsets: Ints, places: Ints) -> Ints:
+    return np.searchsorted(offsets, places, "right") - 1
+
+
+def narrowest(largest: int) -> type[np.integer[Any]]:
+    """With 16 bits, every later copy is half the size."""
+    return np.uint16 if largest < 2**16 else np.int32

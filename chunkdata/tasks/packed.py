@@ -8,9 +8,13 @@ import torch
 from numpy.typing import NDArray
 
 from chunkdata.common.arrays import IGNORE_INDEX, Ints
+from chunkdata.common.buffers import Arena
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.packing import IGNORE, PAD, START, TYPE_SHIFT, Flags, pad_tail
 from chunkdata.tasks.rows import Rows
+
+# Small ones stay apart, so that keeping one does not keep a whole slab.
+_tensors = Arena(least_bytes=512 << 10)
 
 
 def expand(
@@ -18,31 +22,31 @@ def expand(
 ) -> dict[str, Ints]:
     """The tensors of any number of rows, as arrays. Every row must begin with START."""
     length = ids.shape[1]
-    labels = ids.astype(np.int64)
     marked = np.flatnonzero(flags != 0)
     marks = flags.reshape(-1)[marked]
-    labels.reshape(-1)[marked[(marks & IGNORE) != 0]] = IGNORE_INDEX
-
     starts = marked[(marks & START) != 0]
     lengths = np.diff(starts, append=ids.size)
     columns = starts % length
     order = np.arange(len(starts))
     numbers = order - np.maximum.accumulate(np.where(columns == 0, order, 0)) + 1
     numbers[(flags.reshape(-1)[starts] & PAD) != 0] = 0
-    # Memory traffic decides the speed here, so each wide array is written once and never read.
+
+    # Memory traffic decides the speed, so all is worked out in narrow types and widened once.
     narrow = np.min_scalar_type(length)
     positions = np.repeat(columns.astype(narrow), lengths).reshape(ids.shape)
     np.subtract(np.arange(length, dtype=narrow), positions, out=positions)
-    arrays = {
-        "input_ids": ids.astype(np.int64),
-        "labels": labels,
-        "position_ids": positions.astype(np.int64),
-        "segment_ids": np.repeat(numbers, lengths).reshape(ids.shape),
+    values = {
+        "input_ids": ids,
+        "labels": ids,
+        "position_ids": positions,
+        "segment_ids": np.repeat(numbers.astype(narrow), lengths).reshape(ids.shape),
     }
     if attention_mask:
-        arrays["attention_mask"] = ((flags & PAD) == 0).astype(np.int64)
+        values["attention_mask"] = (flags & PAD) == 0
     if token_types:
-        arrays["token_types"] = (flags >> TYPE_SHIFT).astype(np.int64)
+        values["token_types"] = flags >> TYPE_SHIFT
+    arrays = {name: _tensors.copy(each, np.int64) for name, each in values.items()}
+    arrays["labels"].reshape(-1)[marked[(marks & IGNORE) != 0]] = IGNORE_INDEX
     return arrays
 
 
@@ -62,17 +66,14 @@ def with_filler(
 
 
 def cut_batches(arrays: dict[str, Ints], batch_size: int) -> list[Batch]:
-    return [
-        Batch({name: torch.from_numpy(a[start : start + batch_size]) for name, a in arrays.items()})
-        for start in range(0, len(arrays["input_ids"]), batch_size)
-    ]
+    stacked = {name: each.reshape(-1, batch_size, each.shape[1]) for name, each in arrays.items()}
+    return list(map(Batch, cut_items(stacked)))
 
 
 def cut_items(arrays: dict[str, Ints]) -> list[dict[str, torch.Tensor]]:
-    return [
-        {name: torch.from_numpy(array[row]) for name, array in arrays.items()}
-        for row in range(len(arrays["input_ids"]))
-    ]
+    """Each tensor has a storage of its own, so that saving one does not save its neighbours."""
+    columns = [map(torch.from_numpy, array) for array in arrays.values()]
+    return [dict(zip(arrays, tensors, strict=True)) for tensors in zip(*columns, strict=True)]
 
 
 def stack_items(items: list[dict[str, torch.Tensor]]) -> Batch:

@@ -102,7 +102,7 @@ class Preference(ChatTask):
             )
         super()._check(sample)
 
-    def build(self, samples: list[Any], context: BlockContext) -> Rows:
+    def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
         owners, pairs = [], []
         for index, whole in self._encode(samples, context):
             try:
@@ -130,7 +130,7 @@ class Preference(ChatTask):
             targets=counts,
         )
 
-    def _encode(self, samples: list[Any], context: BlockContext) -> list[tuple[int, Pair]]:
+    def _encode(self, samples: Sequence[Any], context: BlockContext) -> list[tuple[int, Pair]]:
         """The pairs of a block at their full length, each with its sample's index."""
         read = list(self._read(samples, context))
         texts: list[str] = []

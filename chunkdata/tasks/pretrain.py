@@ -111,10 +111,10 @@ class Pretrain(Task):
         columns = frozenset({self.encoder.text_field, IDS_FIELD})
         return Needs(columns=columns, eos_token_id=self.encoder.eos_id)
 
-    def build(self, samples: list[Any], context: BlockContext) -> Rows:
-        padding = narrowest([self.pad_token_id]).repeat(self.seq_len)
-        documents = self.encoder.encode(samples, context, padding)
-        flags = np.zeros(len(documents.ids), np.uint8)
+    def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
+        documents = self.encoder.encode(samples, context)
+        # With room to pad the last row.
+        flags = np.zeros(len(documents.ids) + self.seq_len, np.uint8)
         if self.isolate_documents:
             flags[documents.offsets[:-1]] = START | IGNORE
         if self.packing == "best_fit" or not len(documents.samples):
@@ -135,7 +135,10 @@ class Pretrain(Task):
             rows: NDArray[Any] = sliding_window_view(stream, self.seq_len)[starts]
             return rows
 
-        row_ids, row_flags = cut(documents.ids), cut(flags)
+        dtype = np.promote_types(documents.ids.dtype, narrowest(self.pad_token_id))
+        ids = np.empty(len(flags), dtype)
+        ids[:tokens] = documents.ids
+        row_ids, row_flags = cut(ids), cut(flags)
         pad_tail(row_ids[-1], row_flags[-1], stops[-1] - starts[-1], self.pad_token_id)
         row_flags[:, 0] |= START | IGNORE
         row_flags[1:, : self.seq_len - self.stride] |= IGNORE

@@ -73,7 +73,7 @@ class Prompts(ChatTask):
     def layout(self) -> Hashable:
         return "prompts", self.seq_len
 
-    def build(self, samples: list[Any], context: BlockContext) -> Rows:
+    def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
         references: dict[int, dict[str, Any]] = {}
         prompts: dict[int, Ids | BadSample] = {}
         texts: dict[int, str] = {}

@@ -45,7 +45,7 @@ class Task(ABC):
     seq_len: int
 
     @abstractmethod
-    def build(self, samples: list[Any], context: BlockContext) -> Rows:
+    def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
         """The rows of one block, which may have no samples. A pure function of `samples`."""
 
     @abstractmethod

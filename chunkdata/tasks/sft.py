@@ -104,7 +104,7 @@ class SFT(ChatTask):
     def layout(self) -> Hashable:
         return ("packed", self.seq_len, True) if self.pack else ("padded", self.seq_len)
 
-    def encode(self, samples: list[Any], context: BlockContext) -> list[Example]:
+    def encode(self, samples: Sequence[Any], context: BlockContext) -> list[Example]:
         """The examples of a block, in order and before packing. Counts what it drops or cuts."""
         # For each sample, its examples at their full length.
         found: dict[int, list[Example]] = {}
@@ -202,7 +202,7 @@ class SFT(ChatTask):
             context.tally.changed.update(truncated=1, truncated_tokens=cut)
         return kept
 
-    def build(self, samples: list[Any], context: BlockContext) -> Rows:
+    def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
         examples = self.encode(samples, context)
         owners = [example.sample for example in examples]
         ids = [example.ids for example in examples]

@@ -16,6 +16,9 @@ import tokenizers
 from numpy.typing import NDArray
 
 from chunkdata.common.arrays import Ints
+from chunkdata.common.launch import usable_cores
+
+_MOST_THREADS = 8
 
 
 class Encoded(NamedTuple):
@@ -35,6 +38,9 @@ class Encoded(NamedTuple):
 
 class FastBackend:
     def __init__(self, tokenizer: fastokens.Tokenizer) -> None:
+        # By default each process spins on all cores, and stalls whenever one of them is taken.
+        threads = min(max(usable_cores() // 2, 1), _MOST_THREADS)
+        os.environ.setdefault("FASTOKENS_BPE_THREADS", str(threads))
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer

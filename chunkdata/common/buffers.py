@@ -1,0 +1,69 @@
+"""Memory for the shuffle cache and for batches, in huge pages and used again and again.
+
+Both are large and short-lived, so malloc keeps handing them back to the system. Faulting them in
+again, page by page, costs several times as much as filling them.
+"""
+
+import math
+import mmap
+import weakref
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Bytes = NDArray[np.uint8]
+
+_SLAB_BYTES = 4 << 20
+_ALIGNMENT = 64
+
+# No locks, which a fork or a finalizer could find held: a deque's methods are atomic.
+_idle: deque[mmap.mmap] = deque(maxlen=24)
+
+
+class Arena:
+    """Cuts arrays from slabs. A slab is used again once all of its arrays and their views are gone.
+
+    So an arena serves arrays that are freed in about the order in which they were made.
+    """
+
+    def __init__(self, least_bytes: int) -> None:
+        self._least_bytes = least_bytes
+        self._room: deque[Bytes] = deque(maxlen=1)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if not self._least_bytes <= size <= _SLAB_BYTES:
+            return np.empty(shape, dtype)
+        try:
+            room = self._room.pop()
+        except IndexError:
+            room = _slab()
+        if len(room) < size:
+            room = _slab()
+        self._room.append(room[size + -size % _ALIGNMENT :])
+        return room[:size].view(dtype).reshape(shape)
+
+    def copy(self, array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
+        copy = self.empty(array.shape, dtype)
+        copy[...] = array
+        return copy
+
+
+def release_idle() -> None:
+    _idle.clear()
+
+
+def _slab() -> Bytes:
+    try:
+        memory = _idle.pop()
+    except IndexError:
+        memory = mmap.mmap(-1, _SLAB_BYTES, access=mmap.ACCESS_COPY)
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            with suppress(OSError):  # a kernel without them
+                memory.madvise(mmap.MADV_HUGEPAGE)
+    slab = np.frombuffer(memory, np.uint8)
+    weakref.finalize(slab, _idle.append, memory).atexit = False
+    return slab
