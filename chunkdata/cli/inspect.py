@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from chunkdata.cli import output
-from chunkdata.cli.reading import Findings
-from chunkdata.cli.sampling import Drawn, draw
-from chunkdata.cli.setup import NO_SHAPE, UNLIMITED, Setup
+from chunkdata.cli.reading import Drawn, Findings, draw
+from chunkdata.cli.setup import UNLIMITED, Setup
+from chunkdata.cli.summary import show
 from chunkdata.common.arrays import Ints
 from chunkdata.errors import BadSample
 from chunkdata.readers.detection import DetectedFormat
@@ -31,8 +31,6 @@ _FORMAT_NAMES = {
     "arrowfile": "arrow",
     "arrowstream": "arrow",
 }
-_MOST_FIELDS = 20
-_BAR_WIDTH = 40
 
 
 def run(args: Namespace) -> int:
@@ -47,8 +45,8 @@ def run(args: Namespace) -> int:
         "chunks": len(reader),
         "formats": _formats(reader),
         "ignored_files": list(getattr(reader, "ignored", ())),
-        "exact": drawn.complete,
-        "rows": round(drawn.estimated_records),
+        "exact": drawn.scale is None,
+        "rows": round(drawn.records * (drawn.scale or 1)),
         "sampled_rows": drawn.records,
         "sampled_bytes": round(drawn.bytes),
         **_shapes(setup, drawn),
@@ -65,7 +63,7 @@ def run(args: Namespace) -> int:
     if args.json:
         output.print_json(report)
     else:
-        _show(report, guessed=not (args.task or args.text_field))
+        show(report, guessed=not (args.task or args.text_field))
     return 0
 
 
@@ -132,9 +130,9 @@ def _tokens(task: Task, drawn: Drawn) -> dict[str, Any]:
         return {"tokens": 0}
     counts = np.concatenate(parts)
     totals = counts.sum(axis=0).tolist()
-    estimate = float(tokens @ np.array(drawn.weights)[owners])
+    scale = drawn.scale or 1
     report = {
-        "tokens": round(estimate),
+        "tokens": round(int(tokens.sum()) * scale),
         "lengths": {
             "min": int(lengths.min()),
             **{
@@ -158,7 +156,7 @@ def _tokens(task: Task, drawn: Drawn) -> dict[str, Any]:
         "cut_share": tally.changed["truncated"] / usable,
         "dropped_share": max(0, usable - totals[SAMPLES]) / usable,
         "lost_token_share": 1 - totals[TOKENS] / int(tokens.sum()),
-        "training_rows": round(len(counts) * estimate / int(tokens.sum())),
+        "training_rows": round(len(counts) * scale),
         "fill": totals[FILLED] / (len(counts) * task.seq_len) if packed else None,
     }
 
@@ -171,63 +169,3 @@ def _histogram(lengths: Ints) -> list[dict[str, int]]:
         {"from": 2**power // 2 + 1, "to": 2**power, "count": counts[power]}
         for power in range(powers.min(), len(counts))
     ]
-
-
-def _show(report: dict[str, Any], guessed: bool) -> None:
-    count, size = output.count, output.size
-    about = "" if report["exact"] else "about "
-
-    def line(label: str, text: str) -> None:
-        output.say(f"{label:<10}{text}")
-
-    line(
-        "Files", f"{report['files']:,}, {size(report['bytes'])}, {count(report['chunks'], 'chunk')}"
-    )
-    for name, entry in report["formats"].items():
-        line("Format", f"{name}: {count(entry['files'], 'file')}, {size(entry['bytes'])}")
-    if ignored := report["ignored_files"]:
-        line("Not data", f"{count(len(ignored), 'file')}, such as {ignored[0]}")
-    line("Rows", f"{about}{report['rows']:,}")
-    if about:
-        sampled = f"{count(report['sampled_rows'], 'row')}, {size(report['sampled_bytes'])}"
-        line("Sample", f"{sampled}. The figures below that are not estimates describe it.")
-    if fields := list(report["fields"]):
-        line("Fields", ", ".join(fields[:_MOST_FIELDS]) + ", ..." * (len(fields) > _MOST_FIELDS))
-    if report["shapes"]:
-        line("Shapes", output.listing(report["shapes"]))
-    if report["task"]:
-        line("Task", report["task"] + " (guessed; --task chooses another)" * guessed)
-        if "tokens" in report:
-            note = ", not counting the bad rows" * bool(report["bad_rows"])
-            line("Tokens", f"{about}{report['tokens']:,}{note}")
-        else:
-            line("Tokens", "unknown without --tokenizer")
-    elif report["shapes"]:
-        line("Task", NO_SHAPE)
-    if "trained_share" in report:
-        line("Trained", f"{report['trained_share']:.1%} of the tokens")
-    if "lengths" in report:
-        line("Lengths", output.listing(report["lengths"]))
-        counts = [entry["count"] for entry in report["histogram"]]
-        for entry, number in zip(report["histogram"], counts, strict=True):
-            bar = "#" * -(-_BAR_WIDTH * number // max(counts))
-            share = f"{number / sum(counts):6.1%}"
-            line("", f"{entry['from']:>7,} to {entry['to']:>7,} {share} {bar}".rstrip())
-    if "seq_len" in report:
-        fill = "not packed" if report["fill"] is None else f"{report['fill']:.1%} full"
-        rows = count(report["training_rows"], "training row")
-        line("Seq len", f"{report['seq_len']:,}: about {rows}, {fill}")
-        if report["task"] == "pretrain":
-            line("Cut", f"{report['longer_share']:.1%} of documents are longer; no token is lost")
-        else:
-            line(
-                "Cut",
-                f"{report['cut_share']:.1%} of samples cut, {report['dropped_share']:.1%} dropped, "
-                f"{report['lost_token_share']:.1%} of tokens lost",
-            )
-    for key, label in (("left_out", "Left out"), ("changed", "Changed")):
-        if report[key]:
-            line(label, output.listing(report[key]))
-    if report["bad_rows"]:
-        line("Bad rows", f"{report['bad_rows']:,}; `chunkdata check` lists all. One of them:")
-        line("", report["first_bad_row"])

@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from chunkdata.cli.output import progress
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.pieces import Needs, Origin, Piece
+from chunkdata.readers.probes import probe
 from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tasks.rows import Rows
+
+_PROBES = 64
+# Data that compresses better than this is sampled less, to bound memory and time.
+_MOST_EXPANSION = 16
 
 
 class Found(NamedTuple):
@@ -61,11 +66,31 @@ def all_pieces(reader: PieceReader, needs: Needs) -> Iterator[Piece]:
         yield from reader.pieces(index, needs)
 
 
-def spread_chunks(reader: PieceReader, places: int) -> dict[int, float]:
-    """The chunks at evenly spaced bytes of the data, each with the share that it stands for."""
-    ends = np.cumsum(reader.chunk_extents())
-    if not len(ends):
-        return {}
-    chunks = np.searchsorted(ends, (np.arange(places) + 0.5) * ends[-1] / places)
-    chosen, hits = np.unique(chunks, return_counts=True)
-    return dict(zip(chosen.tolist(), (hits / places).tolist(), strict=True))
+@dataclass
+class Drawn:
+    """A sample of the data."""
+
+    found: list[Found] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
+    records: int = 0
+    bytes: float = 0  # as stored
+    scale: float | None = None  # how many times it goes into the data; None if it is all of it
+
+
+def draw(reader: PieceReader, budget: int, eos_token_id: int | None) -> Drawn:
+    """Reads about `budget` stored bytes: everything, if there is no more than that."""
+    needs = Needs(max(4096, budget // _PROBES), None, eos_token_id)
+    drawn, room = Drawn(), budget * _MOST_EXPANSION
+    with progress("Sampling", min(budget, reader.size)) as bar:
+        for piece in probe(
+            partial(reader.pieces, needs=needs), reader.chunk_extents(), budget, _PROBES
+        ):
+            drawn.found += drawn.findings.decode(piece)
+            drawn.records += len(piece.records)
+            drawn.bytes += piece.extent
+            bar.update(piece.extent)
+            if (room := room - int(piece.sizes.sum())) < 0:
+                break
+    if room < 0 or reader.size > budget:
+        drawn.scale = reader.size / max(1, drawn.bytes)
+    return drawn

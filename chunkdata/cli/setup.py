@@ -6,17 +6,19 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import fields
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 from chunkdata.chat.shapes import Shapes
-from chunkdata.cli.reading import Findings, Found, spread_chunks
+from chunkdata.cli.reading import Findings, Found
 from chunkdata.common.checks import require
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.opening import open_reader
 from chunkdata.readers.options import Options
-from chunkdata.readers.pieces import Needs, Origin
+from chunkdata.readers.pieces import Needs, Origin, Piece
+from chunkdata.readers.probes import probe
 from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.prompts import Prompts
@@ -40,7 +42,7 @@ _TASK_OPTIONS = (
     *("text_field", "packing", "eos_token_id", "allow_control_tokens", "columns"),
     *("chat_template", "renderer", "turns", "overflow", "pack"),
 )
-_GUESSED_CHUNKS, _GUESSED_BYTES = 8, 32_000
+_GUESSED_CHUNKS, _GUESSED_BYTES, _MOST_GUESSED_PIECES = 8, 32_000, 256
 
 
 class UsageError(Exception):
@@ -183,11 +185,20 @@ def _no_text(row: Mapping[str, Any], field: str) -> BadSample:
 def _some_rows(readers: list[FileReader]) -> Iterator[Any]:
     for reader in readers[:: max(1, len(readers) // _GUESSED_CHUNKS)]:
         # A chunk in the middle of a long record has none of its own, but the first chunk does.
-        for index in sorted({0, *spread_chunks(reader, _GUESSED_CHUNKS)})[: len(reader)]:
-            # Damage is reported by the reading that follows the guess.
-            with suppress(ChunkDataError):
-                for piece in islice(reader.pieces(index, Needs(_GUESSED_BYTES)), 2):
-                    yield from (found.sample for found in Findings().decode(piece))
+        yield from _decoded(islice(_sound_pieces(reader, 0), 1))
+        pieces_of, budget = partial(_sound_pieces, reader), _GUESSED_CHUNKS * _GUESSED_BYTES
+        probed = probe(pieces_of, reader.chunk_extents(), budget, _GUESSED_CHUNKS)
+        yield from _decoded(islice(probed, _MOST_GUESSED_PIECES))
+
+
+def _sound_pieces(reader: FileReader, index: int) -> Iterator[Piece]:
+    """Damage is reported by the reading that follows the guess."""
+    with suppress(ChunkDataError):
+        yield from reader.pieces(index, Needs(_GUESSED_BYTES))
+
+
+def _decoded(pieces: Iterator[Piece]) -> Iterator[Any]:
+    return (found.sample for piece in pieces for found in Findings().decode(piece))
 
 
 @contextmanager

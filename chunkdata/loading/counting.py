@@ -1,24 +1,23 @@
 """How many steps an epoch has: estimated from a sample of the data, or counted."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
-from chunkdata.common.arrays import Floats
 from chunkdata.dataset import ChunkDataset
 from chunkdata.errors import ChunkDataError
 from chunkdata.mixing.blend import Blend, source_size
 from chunkdata.readers.base import as_piece_reader
 from chunkdata.readers.memory import IterableReader
 from chunkdata.readers.pieces import Piece
+from chunkdata.readers.probes import probe
 from chunkdata.shuffling.blocks import cut_jobs
-from chunkdata.shuffling.chunks import OpenChunks
 from chunkdata.shuffling.places import Place, Window
 from chunkdata.shuffling.windows import Fill
 
 _PROBES = 384
 _PROBE_BYTES = 128 << 10
-_STREAM_PROBE_BYTES = 4 << 20
 _PROBED_CHUNKS = 128
 
 
@@ -40,55 +39,23 @@ def estimate_rows(dataset: ChunkDataset, share: float, ranks: int) -> int:
     """Scale up the rows of evenly spaced probes. Data no larger than the probes is counted."""
     _refuse_one_shot(dataset)
     size, reader = source_size(dataset), as_piece_reader(dataset.chunk_reader)
-    if size <= (_PROBED_CHUNKS if reader is None else _PROBES * _PROBE_BYTES):
-        return count_rows(dataset, share, ranks, range(ranks))
-    if reader is None:
-        quotas = np.zeros(size)
-        quotas[(np.arange(_PROBED_CHUNKS) * 2 + 1) * size // (2 * _PROBED_CHUNKS)] = 1
-    else:
-        quotas = _probed_bytes(reader.chunk_extents())
     recipe = dataset.recipe()
     geometry = recipe.geometry(share)
-    probed = _probe(
-        recipe.open_chunks(), quotas, geometry.piece if reader is None else _PROBE_BYTES
-    )
+    if reader is None:
+        extents, probes, width, piece_size = np.ones(size), _PROBED_CHUNKS, 1, geometry.piece
+    else:
+        extents, probes, width = reader.chunk_extents(), _PROBES, _PROBE_BYTES
+        piece_size = width
+    if size <= probes * width:
+        return count_rows(dataset, share, ranks, range(ranks))
+    pieces_of = partial(recipe.open_chunks().pieces, piece_size=piece_size)
+    probed = probe(pieces_of, extents, probes * width, probes)
     rows, extent = 0, 0.0
     for pieces in _in_fills(probed, geometry.cache):
         extent += sum(piece.extent for piece in pieces)
         jobs = cut_jobs(Fill(Window(0, 0, 0, 0), 0, pieces, True), geometry, True, 0)
         rows += sum(len(recipe.builder.build(job()).rows) for _, job in jobs)
     return round(rows * size / extent)
-
-
-def _probed_bytes(extents: Floats) -> Floats:
-    """How much of each chunk lies under the probes, if all chunks are laid end to end."""
-    edges = np.append(0, np.cumsum(extents))
-    periods, within = np.divmod(edges, edges[-1] / _PROBES)
-    return np.asarray(
-        np.diff(periods * _PROBE_BYTES + np.minimum(within, _PROBE_BYTES)), np.float64
-    )
-
-
-def _probe(chunks: OpenChunks, quotas: Floats, piece_size: int) -> Iterator[Piece]:
-    owed = 0.0
-    for index in np.flatnonzero(quotas > 0).tolist():
-        # Pieces are coarse, so what one chunk gives too much is taken off the next.
-        owed += quotas[index]
-        if owed <= 0:
-            continue
-        pieces = chunks.pieces(index, piece_size)
-        first = piece = next(pieces, Piece.empty())
-        read = first.extent
-        # A stream compresses worse at its start, so a short probe of it misleads.
-        least = _STREAM_PROBE_BYTES if first.held else 0
-        while not piece.last and read < max(owed, least):
-            piece = next(pieces, Piece.empty())
-            read += piece.extent
-            yield piece
-        owed -= read
-        # A stream's first piece is charged for the read-ahead, which only its end repays.
-        if piece.last or piece is first or not first.held:
-            yield first
 
 
 def _in_fills(pieces: Iterator[Piece], budget: int) -> Iterator[list[Piece]]:

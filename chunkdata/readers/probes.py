@@ -1,0 +1,45 @@
+"""A sample of the data from evenly spaced places, which stands for all of it.
+
+chunks    |----a----|-b-|-c-|------d------|
+probes    ==        ==        ==        ==      two probes' worth of d is read, from its start
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from chunkdata.common.arrays import Floats
+from chunkdata.readers.pieces import Piece
+
+# A stream compresses worse at its start, so a short probe of it misleads.
+_MOST_STREAMS = 12
+
+
+def probe(
+    pieces_of: Callable[[int], Iterator[Piece]], extents: Floats, budget: float, probes: int
+) -> Iterator[Piece]:
+    """Pieces that cover about `budget` of the chunks' `extents`; all, if there is no more."""
+    if extents.sum() <= budget:
+        for index in range(len(extents)):
+            yield from pieces_of(index)
+        return
+    width, edges = budget / probes, np.append(0, np.cumsum(extents))
+    periods, within = np.divmod(edges, edges[-1] / probes)
+    quotas = np.diff(periods * width + np.minimum(within, width))
+    owed = 0.0
+    for index in np.flatnonzero(quotas > 0).tolist():
+        # Pieces are coarse, so what one chunk gives too much is taken off the next.
+        owed += quotas[index]
+        if owed <= 0:
+            continue
+        pieces = pieces_of(index)
+        first = piece = next(pieces, Piece.empty())
+        read = first.extent
+        while not piece.last and read < max(owed, budget / _MOST_STREAMS if first.held else 0):
+            piece = next(pieces, Piece.empty())
+            read += piece.extent
+            yield piece
+        owed -= read
+        # A stream's first piece is charged for the read-ahead, which only its end repays.
+        if piece.last or piece is first or not first.held:
+            yield first
