@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import subprocess
 import sys
 import time
 import traceback
@@ -13,7 +12,7 @@ from benchmarks import chart, machine
 from benchmarks.cache import FOLDER, ROOT
 from benchmarks.options import Options, make_parser
 from benchmarks.peers import use_peers
-from benchmarks.report import Findings, Target, targets_table
+from benchmarks.report import Target, targets_table
 
 SECTIONS = {
     "jsonl": "Raw JSONL",
@@ -32,29 +31,12 @@ SECTIONS = {
     "storage": "Object storage",
     "optimize": "Preparing data ahead of time",
 }
-# These print their own tables.
-_SCRIPTS = "storage", "optimize"
-
-
-def _run_script(name: str, options: Options) -> Findings:
-    def output(*arguments: str) -> str:
-        command = sys.executable, "-m", f"benchmarks.{name}", *arguments
-        return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-
-    flags = {"--data": [str(options.data)], "--repeats": [str(options.fewer_repeats)]}
-    flags |= {"--quick": []} if options.quick else {}
-    usage = output("--help")
-    given = [word for flag, values in flags.items() if flag in usage for word in (flag, *values)]
-    return Findings(output(*given).strip())
 
 
 def run_section(name: str, options: Options) -> dict[str, Any]:
     print(f"{name}:", file=sys.stderr, flush=True)
     start = time.monotonic()
-    if name in _SCRIPTS:
-        findings = _run_script(name, options)
-    else:
-        findings = importlib.import_module(f"benchmarks.{name}").measure(options)
+    findings = importlib.import_module(f"benchmarks.{name}").measure(options)
     print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
     return asdict(findings)
 

@@ -110,7 +110,10 @@ def plain_texts(folder: Path) -> Texts:
 
 
 def _fast_tokenizer() -> Any:
-    return fastokens.Tokenizer.from_file(str(gpt2() / "tokenizer.json"))
+    """Its first call sets up its tables, which `Pretrain` does before the clock starts too."""
+    tokenizer = fastokens.Tokenizer.from_file(str(gpt2() / "tokenizer.json"))
+    tokenizer.encode_batch_flat(["Hello, world!"])
+    return tokenizer
 
 
 class TokenRuns(IterableDataset[NDArray[Any]]):
@@ -130,7 +133,7 @@ def with_fastokens(
     source: Callable[[Path], Texts], workers: int, folder: Path, oracle: Oracle
 ) -> Run:
     if workers:  # The workers take the cores, and a thread pool would not survive their fork.
-        os.environ["RAYON_NUM_THREADS"] = "1"
+        os.environ["FASTOKENS_BPE_THREADS"] = "1"
     runs = TokenRuns(source(folder))
     # A hop between processes is dear, so workers send long runs of ids rather than batches.
     loader = DataLoader(runs, batch_size=None, num_workers=workers)
@@ -138,11 +141,13 @@ def with_fastokens(
 
 
 def tokenizer_alone(threads: int, folder: Path, oracle: Oracle) -> Run:
+    if threads > 1:
+        os.environ["FASTOKENS_BPE_THREADS"] = "1"
     encode = partial(_fast_tokenizer().encode_batch_flat, split_special_tokens=True)
     parts = [read_texts(path) for path in sorted(folder.iterdir())]
     with ThreadPoolExecutor(threads) as pool:
         start = time.perf_counter()
-        results = list(pool.map(encode, parts))
+        results = list((pool.map if threads > 1 else map)(encode, parts))
         seconds = time.perf_counter() - start
     id_sum = sum(int(np.frombuffer(ids, "<u4").sum()) for ids, _ in results)
     expect("The sum of all ids", id_sum + EOS * sum(map(len, parts)), oracle.id_sum)
@@ -158,7 +163,7 @@ def measure(options: Options) -> Findings:
         "Zephon + fastokens": partial(with_fastokens, zephon_texts, 0),
     }
     alone = {
-        "fastokens alone": partial(tokenizer_alone, 1),
+        "fastokens alone, on its own 2 threads": partial(tokenizer_alone, 1),
         "fastokens alone, called from 2 threads": partial(tokenizer_alone, 2),
     }
     calls: dict[str, Callable[[Path, Oracle], Run]] = {
@@ -169,7 +174,7 @@ def measure(options: Options) -> Findings:
         **alone,
     }
     repeats = dict.fromkeys(calls, options.repeats)
-    repeats |= dict.fromkeys([stock, *peers], options.fewer_repeats)
+    repeats |= dict.fromkeys([stock, "Zephon + fastokens"], options.fewer_repeats)
     runs = in_turn({name: partial(call, folder, oracle) for name, call in calls.items()}, repeats)
     note = (
         f"{size_name(options.data)} in {SHARDS} files, {oracle.tokens / 1e6:.1f} million GPT-2 "

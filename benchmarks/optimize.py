@@ -1,190 +1,111 @@
-"""`optimize` against `litdata.optimize`, and `tokenize` against the stock tokenizer.
+"""`optimize` against `litdata.optimize`, and `tokenize` against the stock tokenizer."""
 
-python -m benchmarks.optimize [--data FILE] [--repeats N] [--quick]
-
-A time covers the whole call, the start of its workers included, but not loading a tokenizer.
-Workers import this module, so it imports neither chunkdata nor litdata at the top.
-"""
-
-import argparse
 import json
 import os
-import statistics
-import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image
+from tokenizers import Tokenizer
 
-WORKERS = 2
-CHUNK_BYTES = "64MB"
+import chunkdata as cd
+from benchmarks.cache import cached
+from benchmarks.checks import expect
+from benchmarks.inputs import EOS, gpt2, reference_ids, size_name
+from benchmarks.optimize_work import draw_photos, features, photo
+from benchmarks.options import Options, run_alone
+from benchmarks.packing import text_task
+from benchmarks.processes import Run, in_turn
+from benchmarks.report import Findings, Target, ratio, runs_table
 
-
-def features(number):
-    values = np.arange(number, number + 512, dtype=np.float32)
-    return {"id": number, "name": f"sample {number}", "values": values}
-
-
-def photo(folder, number):
-    return {"id": number, "image": Image.open(f"{folder}/{number % 100}.jpg")}
-
-
-def draw_photos(folder):
-    rng = np.random.default_rng(0)
-    for number in range(100):
-        blots = Image.fromarray(rng.integers(0, 256, (48, 64, 3), np.uint8))
-        blots.resize((500, 375), Image.Resampling.BICUBIC).save(folder / f"{number}.jpg")
+SETTINGS = {"chunk_bytes": "64MB", "num_workers": 2, "keep_data_ordered": True}
+Function = Callable[[int], dict[str, Any]]
 
 
-@contextmanager
-def printing_to_stderr():
-    """Standard output is for the tables, and litdata's workers print to it."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
-def timed(function, *arguments, **options):
+def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> Run:
     start = time.perf_counter()
     function(*arguments, **options)
-    return time.perf_counter() - start
+    seconds = time.perf_counter() - start
+    return {"speed": 1 / seconds, "seconds": seconds}
 
 
-def check(condition, fault):
-    if not condition:
-        raise SystemExit(f"Wrong output: {fault}.")
+def with_chunkdata(fn: Function, count: int) -> Run:
+    with tempfile.TemporaryDirectory() as folder:
+        run = timed(cd.optimize, fn, list(range(count)), folder, progress=False, **SETTINGS)
+        reader, numbers = cd.open_reader(folder), []
+        for sample in chain.from_iterable(map(reader, range(len(reader)))):
+            numbers.append(number := sample["id"])
+            for key, value in fn(number).items() if number % 97 == 0 else ():
+                expect(
+                    f"{key} of sample {number} is whole", np.array_equal(sample[key], value), True
+                )
+    expect("The samples", numbers, list(range(count)))
+    return run
 
 
-def read_back(folder):
-    import chunkdata as cd
-
-    reader = cd.open_reader(folder)
-    return chain.from_iterable(map(reader, range(len(reader))))
-
-
-def check_samples(name, samples, fn, count):
-    """Every id in order, and the content of some."""
-    found = 0
-    for sample in samples:
-        check(sample["id"] == found, f"{name} gave sample {sample['id']} for {found}")
-        for key, value in fn(found).items() if found % 97 == 0 else ():
-            check(np.array_equal(sample[key], value), f"{name} changed {key} of sample {found}")
-        found += 1
-    check(found == count, f"{name} wrote {found} samples of {count}")
-
-
-def time_optimize(name, fn, count, checked):
+def with_litdata(fn: Function, count: int) -> Run:
     import litdata
 
-    import chunkdata as cd
-
-    optimize = {"chunkdata": cd.optimize, "litdata": litdata.optimize}[name]
-    options = {"chunk_bytes": CHUNK_BYTES, "num_workers": WORKERS, "keep_data_ordered": True}
-    with tempfile.TemporaryDirectory() as scratch, printing_to_stderr():
+    with tempfile.TemporaryDirectory() as scratch:
         for variable in ("DATA_OPTIMIZER_CACHE_FOLDER", "DATA_OPTIMIZER_DATA_CACHE_FOLDER"):
             os.environ[variable] = f"{scratch}/{variable}"
-        folder = f"{scratch}/output"
-        seconds = timed(optimize, fn, list(range(count)), folder, **options)
-        if checked and name == "chunkdata":
-            check_samples(name, read_back(folder), fn, count)
-        elif checked:
-            # It decodes images to tensors, or not, by what is installed: only count its samples.
-            chunks = json.loads(Path(folder, "index.json").read_text())["chunks"]
-            check(sum(chunk["chunk_size"] for chunk in chunks) == count, "litdata lost samples")
-    return seconds
+        run = timed(litdata.optimize, fn, list(range(count)), f"{scratch}/output", **SETTINGS)
+        chunks = json.loads(Path(scratch, "output", "index.json").read_text())["chunks"]
+    # It decodes images to tensors, or not, by what is installed: only count its samples.
+    expect("The samples", sum(chunk["chunk_size"] for chunk in chunks), count)
+    return run
 
 
-def tokenize_with_stock(tokenizer, data, output):
+def _stock_script(tokenizer: Tokenizer, data: Path, folder: str) -> None:
     """The usual script at its best: batches, on all cores, with no offsets."""
-    eos = [tokenizer.token_to_id("<|endoftext|>")]
-    with open(data, "rb") as lines, open(output, "wb") as tokens:
+    with data.open("rb") as lines, Path(folder, "tokens.bin").open("wb") as tokens:
         while batch := list(islice(lines, 1000)):
             texts = [json.loads(line)["text"] for line in batch if line.strip()]
             rows = tokenizer.encode_batch_fast([text for text in texts if text])
-            ids = chain.from_iterable(row.ids + eos for row in rows)
-            np.fromiter(ids, "<u2").tofile(tokens)
+            np.fromiter(chain.from_iterable([*row.ids, EOS] for row in rows), "<u2").tofile(tokens)
 
 
-def time_tokenize(data, repeats):
-    """The seconds of each of our runs and of the stock tokenizer's one, and the tokens."""
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-
-    import chunkdata as cd
-
-    path, ours = hf_hub_download("openai-community/gpt2", "tokenizer.json"), []
-    with tempfile.TemporaryDirectory() as scratch:
-        reference, folder = Path(scratch, "stock.bin"), Path(scratch, "output")
-        stock = Tokenizer.from_file(path)
-        stock.encode_special_tokens = True  # Literals of control tokens stay text, as ours do.
-        theirs = timed(tokenize_with_stock, stock, data, reference)
-        expected = reference.read_bytes()
-        for _ in range(repeats):
-            task = cd.Pretrain(path, 2048)  # a new one, whose cache of words is cold
-            ours.append(timed(cd.tokenize, data, task, folder, overwrite=True, progress=False))
-            written = b"".join(file.read_bytes() for file in sorted(folder.glob("*.bin")))
-            check(written == expected, "our tokens are not the stock tokenizer's")
-    return ours, [theirs], len(expected) // 2
+def tokenize(ours: bool, data: Path, reference: Path) -> Run:
+    with tempfile.TemporaryDirectory() as folder:
+        if ours:
+            run = timed(cd.tokenize, data, text_task(), folder, progress=False)
+        else:
+            tokenizer = Tokenizer.from_file(str(gpt2() / "tokenizer.json"))
+            tokenizer.encode_special_tokens = True  # Literals stay text, as ours do.
+            run = timed(_stock_script, tokenizer, data, folder)
+        written = b"".join(file.read_bytes() for file in sorted(Path(folder).glob("*.bin")))
+    expect("The tokens are the oracle's", written == reference.read_bytes(), True)
+    return run
 
 
-def row(work, rival, ours, theirs, target):
-    def seconds(runs):
-        extremes = f" ({min(runs):.2f} to {max(runs):.2f})" if len(runs) > 1 else ""
-        return f"{statistics.median(runs):.2f}{extremes}"
+def measure(options: Options) -> Findings:
+    findings = Findings(
+        f"A time covers the whole call and the start of its workers ({SETTINGS['num_workers']} for "
+        "`optimize`), but not loading a tokenizer."
+    )
 
-    ratio = statistics.median(theirs) / statistics.median(ours)
-    verdict = f"{target}x: {'reached' if ratio >= target else '**missed**'}"
-    return f"| {work} | {seconds(ours)} | {rival} | {seconds(theirs)} | {ratio:.2f}x | {verdict} |"
+    def race(work: str, rival: str, reach: float, ours: Any, theirs: Any) -> None:
+        runs = in_turn({"chunkdata": ours, rival: theirs}, options.fewer_repeats)
+        findings.markdown += "\n\n" + runs_table(work, runs, seconds="Seconds")
+        findings.targets.append(Target(f"{work} against {rival}", ratio(runs, [rival]), "x", reach))
 
-
-def main():
-    import tokenizers
-
-    from benchmarks.cache import cached
-    from benchmarks.corpus import default_corpus
-    from benchmarks.peers import use_peers
-
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help='JSONL with "text"')
-    parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that all runs")
-    args = parser.parse_args()
-    use_peers()
-    scale, repeats = (100, 1) if args.quick else (1, args.repeats)
-
-    print("| Work | chunkdata, s | Rival | Rival, s | Speed-up | Target |\n" + "| --- " * 6 + "|")
-    for title, fn, count in (
+    scale = 100 if options.quick else 1
+    for title, *work in (
         ("samples of 2 KB", features, 100_000 // scale),
         ("JPEG images", partial(photo, str(cached("photos", draw_photos))), 3000 // scale),
     ):
-        runs = {"chunkdata": [], "litdata": []}
-        for repeat in range(repeats):
-            for name, seconds in runs.items():
-                seconds.append(time_optimize(name, fn, count, checked=repeat == 0))
-        work = f"`optimize`, {count:,} {title}, {WORKERS} workers"
-        print(row(work, "`litdata.optimize`", *runs.values(), 1), flush=True)
-
-    with tempfile.TemporaryDirectory() as scratch:
-        data = args.data or default_corpus()
-        if args.quick:
-            with open(data, "rb") as lines:
-                data = Path(scratch, "head.jsonl")
-                data.write_bytes(b"".join(islice(lines, 500)))
-        ours, theirs, tokens = time_tokenize(data, repeats)
-    work = f"`tokenize`, JSONL to {tokens / 1e6:.1f} million GPT-2 tokens"
-    print(row(work, f"tokenizers {tokenizers.__version__}", ours, theirs, 10))
+        calls = partial(with_chunkdata, *work), partial(with_litdata, *work)
+        race(f"`optimize` of {work[1]:,} {title}", "litdata", 1, *calls)
+    inputs = options.data, reference_ids(options.data)
+    calls = partial(tokenize, True, *inputs), partial(tokenize, False, *inputs)
+    race(f"`tokenize` of {size_name(options.data)}", "tokenizers", 10, *calls)
+    return findings
 
 
 if __name__ == "__main__":
-    main()
+    run_alone(measure, __doc__)

@@ -92,7 +92,7 @@ def measure(options: Options) -> Findings:
         for workers in (0, 2)
         for name in ("chunkdata", "DataLoader")
     }
-    runs = in_turn(calls, options.fewer_repeats)
+    runs = in_turn(calls, options.repeats)
     note = (
         f"{totals[0]:,} samples of {WORDS} hashed words in batches of {BATCH_SIZE}. The time "
         "includes starting the workers, which the DataLoader forks and chunkdata does not."

@@ -91,8 +91,7 @@ def measure(options: Options) -> Findings:
         **same,
         "litdata, input_ids only": partial(litdata, 0, _ids_only),
     }
-    repeats = dict.fromkeys(calls, options.fewer_repeats) | {"chunkdata": options.repeats}
-    runs = in_turn(calls, repeats)
+    runs = in_turn(calls, options.repeats)
     note = (
         f"{oracle.tokens / 1e6:.0f} million uint16 tokens in the page cache. litdata reads its own "
         "format, and the conversion is not timed. NumPy code adds its labels, positions and "
