@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 import chunkdata as cd
-from benchmarks.checks import BATCH_SIZE, Oracle, check_batches, copy_of
+from benchmarks.chat import COUNTS
+from benchmarks.checks import BATCH_SIZE, SEQ_LEN, Oracle, check_batches, copy_of
+from benchmarks.conversations import ChatData, chat_data
 from benchmarks.inputs import reference_ids, repeated
 from benchmarks.options import Options, run_alone
 from benchmarks.packing import text_task
@@ -37,8 +39,17 @@ def calibrate() -> int:
     return int(50_000 * STEP_SECONDS / np.median(times))
 
 
-def train(live: bool, folder: Path, oracle: Oracle, steps: int, rounds: int) -> Run:
-    loader = cd.load(folder, text_task(), batch_size=BATCH_SIZE)
+def text_loader(folder: Path) -> cd.ChunkLoader:
+    return cd.load(folder, text_task(), batch_size=BATCH_SIZE)
+
+
+def chat_loader(data: ChatData, workers: int) -> cd.ChunkLoader:
+    task = cd.SFT(str(data.tokenizer), SEQ_LEN)
+    return cd.load(data.path, task, batch_size=BATCH_SIZE, num_workers=workers)
+
+
+def train(live: bool, make_loader: Any, oracle: Oracle | None, steps: int, rounds: int) -> Run:
+    loader = make_loader()
     batches: Iterator[Any] = iter(loader)
     if not live:
         batches = iter(list(itertools.islice(batches, steps + 1)))
@@ -52,7 +63,8 @@ def train(live: bool, folder: Path, oracle: Oracle, steps: int, rounds: int) -> 
         waits.append(time.perf_counter() - asked)
     seconds, cpu = time.perf_counter() - start, time.thread_time() - cpu_start
     loader.close()
-    check_batches([copy_of(batch)], oracle)
+    if oracle:  # `benchmarks.chat` checks conversations
+        check_batches([copy_of(batch)], oracle)
     return {
         "step": 1000 * seconds / steps,
         "stalled": 100 * (seconds / cpu - 1),
@@ -64,22 +76,27 @@ def train(live: bool, folder: Path, oracle: Oracle, steps: int, rounds: int) -> 
 def measure(options: Options) -> Findings:
     steps = 20 if options.quick else 200
     folder, oracle = repeated(options.data, options.copies), Oracle(reference_ids(options.data))
-    settings = folder, oracle, steps, fresh(calibrate)
+    chats = chat_data(options.data, "chat", COUNTS["chat"] // (20 if options.quick else 1))
+    work = steps, fresh(calibrate)
+    pretraining = partial(text_loader, folder), oracle
     calls = {
-        "from chunkdata": partial(train, True, *settings),
-        "made beforehand": partial(train, False, *settings),
+        "pretraining from raw JSONL": partial(train, True, *pretraining, *work),
+        "made beforehand": partial(train, False, *pretraining, *work),
+        "SFT": partial(train, True, partial(chat_loader, chats, 0), None, *work),
+        "SFT, 1 worker": partial(train, True, partial(chat_loader, chats, 1), None, *work),
     }
     runs = in_turn(calls, options.fewer_repeats)
-    live, ready = runs.values()
-    slowdown = 100 * (median(live, "step") / median(ready, "step") - 1)
+    live, ready, *_ = runs.values()
+    slowdown = median(live, "stalled") - median(ready, "stalled")
     targets = [
         Target("Slow-down of a Python-heavy 50 ms step", slowdown, "%", 3, 1, True),
         Target("99th percentile of the wait for a batch", median(live, "p99"), " ms", 1, 0.2, True),
     ]
     note = (
-        f"The {steps} steps after the first batch from raw JSONL, so the loader's first look-ahead "
-        "is counted too. A step is a fixed amount of pure Python. The time stalled is the loop's "
-        "wall time beyond its own CPU time, which drifts less with the machine than the step does."
+        f"The {steps} steps after the first batch, so the loader's first look-ahead is counted. "
+        "A step is a fixed amount of pure Python. The slow-down is the time stalled: the loop's "
+        "wall time beyond its own CPU time. That leaves out any cost of shared CPU caches, which "
+        "the machine's drift between runs hides."
     )
     columns = {"stalled": "Time stalled, %", "p99": "Wait, p99, ms", "longest": "Longest wait, ms"}
     table = runs_table("Batches", runs, step="Step, ms", **columns)

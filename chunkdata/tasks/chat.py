@@ -20,7 +20,9 @@ from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 Ids = NDArray[np.int32]
+Portion = list[tuple[int, Sample]]  # each with its index in the block
 
+_PORTION_ROWS = 256
 _IGNORED_FLAGS = bytes(flags for flags in range(256) if flags & IGNORE)
 # What a request asked of its own answer. The earlier turns were generated without it.
 _FOR_THE_LAST_ANSWER = ("tool_choice", "response_format", "response_schema")
@@ -77,16 +79,23 @@ class ChatTask(Task):
     def needs(self) -> Needs:
         return Needs(columns=self.shapes.column_names)
 
-    def _read(self, rows: Sequence[Any], context: BlockContext) -> Iterator[tuple[int, Sample]]:
-        """The rows that this task can use, with their indices."""
-        for index, row in enumerate(rows):
-            try:
-                sample = self.shapes.read(row)
-                self._check(sample)
-            except BadSample as error:
-                context.reject(index, error)
-            else:
-                yield index, sample
+    def _read(self, rows: Sequence[Any], context: BlockContext) -> Iterator[Portion]:
+        """The rows that this task can use, in portions.
+
+        What is made of a small portion dies young. A whole block's objects would soon bring on a
+        full garbage collection, which stops the trainer too.
+        """
+        for start in range(0, len(rows), _PORTION_ROWS):
+            portion = []
+            for index, row in enumerate(rows[start : start + _PORTION_ROWS], start):
+                try:
+                    sample = self.shapes.read(row)
+                    self._check(sample)
+                except BadSample as error:
+                    context.reject(index, error)
+                else:
+                    portion.append((index, sample))
+            yield portion
 
     def _check(self, sample: Sample) -> None:
         """Raises BadSample for a sample that this task cannot use."""

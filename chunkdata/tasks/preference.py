@@ -1,6 +1,7 @@
 """Preference pairs, for DPO and its relatives."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from chunkdata.common.arrays import IGNORE_INDEX, objects, slices_of
 from chunkdata.common.checks import check_choice
 from chunkdata.errors import BadSample
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.chat import ChatTask, conversation_of, has_target
+from chunkdata.tasks.chat import ChatTask, Portion, conversation_of, has_target
 from chunkdata.tasks.fitting import tight_fit
 from chunkdata.tasks.packed import expand
 from chunkdata.tasks.packing import lay_out
@@ -104,7 +105,8 @@ class Preference(ChatTask):
 
     def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
         owners, pairs = [], []
-        for index, whole in self._encode(samples, context):
+        encoded = (self._encode(portion, context) for portion in self._read(samples, context))
+        for index, whole in chain.from_iterable(encoded):
             try:
                 pair = self._fit(whole)
             except BadSample as error:
@@ -130,12 +132,11 @@ class Preference(ChatTask):
             targets=counts,
         )
 
-    def _encode(self, samples: Sequence[Any], context: BlockContext) -> list[tuple[int, Pair]]:
-        """The pairs of a block at their full length, each with its sample's index."""
-        read = list(self._read(samples, context))
+    def _encode(self, portion: Portion, context: BlockContext) -> list[tuple[int, Pair]]:
+        """The pairs at their full length, each with its sample's index."""
         texts: list[str] = []
         conversations: list[Conversation] = []
-        for _, sample in read:
+        for _, sample in portion:
             sides = sample.chosen or [], sample.rejected or []
             if sample.text is not None:
                 texts += [sample.text + side[0]["content"] for side in sides]
@@ -145,7 +146,7 @@ class Preference(ChatTask):
         encoded = iter(self._encode_texts(texts, context.tally, add_eos=True))
         rendered = iter(self._render(conversations, context.tally))
         pairs = []
-        for index, sample in read:
+        for index, sample in portion:
             try:
                 if sample.text is not None:
                     pairs.append((index, text_pair(next(encoded), next(encoded))))

@@ -1,6 +1,7 @@
 """Prompts to generate from, for GRPO and evaluation."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class Prompts(ChatTask):
         prompts: dict[int, Ids | BadSample] = {}
         texts: dict[int, str] = {}
         conversations: dict[int, Conversation] = {}
-        for index, sample in self._read(samples, context):
+        for index, sample in chain.from_iterable(self._read(samples, context)):
             references[index] = reference = _reference(sample)
             if sample.input_ids is not None:
                 prompts[index] = _before_last_answer(sample.input_ids, sample)

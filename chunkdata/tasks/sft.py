@@ -14,7 +14,7 @@ from chunkdata.common.arrays import IGNORE_INDEX, objects, slices_of
 from chunkdata.common.checks import check_choice
 from chunkdata.errors import BadSample, warn
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.chat import ChatTask, Ids, conversation_of, has_target, trained_turns
+from chunkdata.tasks.chat import ChatTask, Ids, Portion, conversation_of, has_target, trained_turns
 from chunkdata.tasks.fitting import tight_fit
 from chunkdata.tasks.packed import cut_batches, cut_items, expand, stack_items, with_filler
 from chunkdata.tasks.packing import (
@@ -106,12 +106,16 @@ class SFT(ChatTask):
 
     def encode(self, samples: Sequence[Any], context: BlockContext) -> list[Example]:
         """The examples of a block, in order and before packing. Counts what it drops or cuts."""
+        portions = self._read(samples, context)
+        return [example for portion in portions for example in self._encode(portion, context)]
+
+    def _encode(self, portion: Portion, context: BlockContext) -> list[Example]:
         # For each sample, its examples at their full length.
         found: dict[int, list[Example]] = {}
         texts: dict[int, str] = {}
         conversations: list[Conversation] = []
         wanted: list[tuple[int, list[int]]] = []  # for each conversation: its sample, its turns
-        for index, sample in self._read(samples, context):
+        for index, sample in portion:
             found[index] = []
             if sample.input_ids is not None:
                 marks = _flags(len(sample.input_ids), sample.loss_mask, sample.token_types)
