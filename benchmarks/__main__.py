@@ -15,6 +15,7 @@ from benchmarks.peers import use_peers
 from benchmarks.report import Target, targets_table
 
 SECTIONS = {
+    "stages": "Where the time goes",
     "jsonl": "Raw JSONL",
     "tokens": "Token files",
     "chat": "Fine-tuning",

@@ -9,12 +9,12 @@ import torch
 import chunkdata as cd
 from chunkdata.common.buffers import Arena, release_idle
 
-SLAB = (4 << 20,)
+SLAB = (8 << 20,)
 
 
 def test_a_slab_is_used_again_only_once_its_last_view_is_gone():
     release_idle()
-    arena = Arena(least_bytes=1)
+    arena = Arena(least_bytes=1, most_bytes=SLAB[0])
     first = arena.empty(SLAB, np.uint8)
     first[:] = 7
     tensor = torch.from_numpy(first.view(np.int64)[5:9])[1:]

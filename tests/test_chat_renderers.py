@@ -417,8 +417,11 @@ def test_named_templates_are_chosen_by_tools_or_by_name(tmp_path):
     (tmp_path / "own.jinja").write_text(turns(head="F"))
     assert text_of(make_renderer(tokenizer), chat("Q", "A"))[0] == "D"
     assert text_of(make_renderer(tokenizer), chat("Q", "A", tools=[tool()]))[0] == "T"
-    assert text_of(make_renderer(tokenizer, None, "tool_use"), chat("Q", "A"))[0] == "T"
-    assert text_of(make_renderer(tokenizer, None, tmp_path / "own.jinja"), chat("Q", "A"))[0] == "F"
+    assert text_of(make_renderer(tokenizer, chat_template="tool_use"), chat("Q", "A"))[0] == "T"
+    assert (
+        text_of(make_renderer(tokenizer, chat_template=tmp_path / "own.jinja"), chat("Q", "A"))[0]
+        == "F"
+    )
 
 
 def test_a_stop_marker_that_the_tokenizer_lacks_is_warned_about_and_trained_as_text():

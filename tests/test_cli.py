@@ -167,6 +167,19 @@ def test_inspect_estimates_a_large_corpus_from_part_of_it(run, write, bytewise, 
     assert report["tokens"] == pytest.approx(sum(map(len, texts)) + len(texts), rel=0.06)
 
 
+@pytest.mark.parametrize("budget", ["50kB", "300kB"])
+def test_inspect_estimates_a_file_that_compresses_very_well(run, write, budget):
+    rows = lines({"text": f"{'la ' * 300}{number}"} for number in range(80_000))
+    path = write(gzip.compress(rows), "a.jsonl.gz")
+    report = run("inspect", path, f"--sample-bytes={budget}", "--json").json
+    assert report["rows"] == pytest.approx(80_000, rel=0.1)
+    assert report["sampled_rows"] < 8000
+
+
+def test_a_flag_cannot_be_abbreviated(run, write):
+    assert run("inspect", write(["{}"]), "--seq=8").code == 2
+
+
 def test_inspect_weighs_unlike_files_by_their_size(run, write, tmp_path):
     write([{"text": "a" * 2000}] * 1500, "long.jsonl")
     for number in range(100):
@@ -301,8 +314,8 @@ def test_check_lists_every_bad_row_by_its_line(run, write, suffix):
 
 
 def test_check_reads_a_file_of_bad_rows_only_a_few_times(run, write, bytes_read, monkeypatch):
-    monkeypatch.setattr("chunkdata.cli.check._COUNTED_BYTES", 10_000)
-    monkeypatch.delattr("chunkdata.readers.pieces.Origin.with_line")  # It rereads for each row.
+    monkeypatch.setattr("chunkdata.readers.origins._COUNTED_BYTES", 10_000)
+    monkeypatch.delattr("chunkdata.readers.origins.in_lines")  # It rereads for each row.
     path = write(['{"text": "fine"}', '{"text": ' + "x" * 200] * 3000)
     problems = run("check", path, "--json").json["problems"]
     assert [problem["position"] for problem in problems] == list(range(2, 6001, 2))

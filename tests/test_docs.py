@@ -24,7 +24,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
         "CONTRIBUTING.md",
         *(
             f"docs/{name}.md"
-            for name in ["api", "chat-masks", "distributed", "migrating", "mixing", "readers"]
+            for name in ["api", "chat-masks", "distributed", "migrating", "mixing"]
         ),
     ],
 )
@@ -37,6 +37,12 @@ def test_snippets_run(page, tmp_path, monkeypatch):
         write_jsonl(tmp_path / "data" / f"{name}.jsonl", rows)
     for snippet in snippets_of(page):
         exec(snippet, {"__name__": "snippet"})
+
+
+def test_the_reader_snippets_run_in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for snippet in snippets_of("docs/readers.md"):
+        exec(snippet, {})
 
 
 def test_the_optimize_snippet_runs_as_a_script(tmp_path):

@@ -206,6 +206,16 @@ def test_for_model_refuses_packed_rows_for_a_model_that_leaks():
     assert model(**batch.for_model(model)).loss.isfinite()
 
 
+def test_for_model_refuses_packed_rows_under_an_old_transformers(monkeypatch):
+    model = tiny_llama()
+    monkeypatch.setattr("transformers.__version__", "4.47.1")
+    with pytest.raises(
+        cd.ChunkDataError, match=r"4\.47\.1 may let packed documents see each other"
+    ):
+        next(iter(loader_of(["1 2"], 4))).for_model(model)
+    assert "labels" in next(iter(loader_of(["1 2"], 4, isolate_documents=False))).for_model(model)
+
+
 def attention_by_segment(states, bounds):
     parts = np.split(states, bounds[1:-1], axis=2)
     attend = torch.nn.functional.scaled_dot_product_attention

@@ -87,28 +87,28 @@ def test_request_options_join_the_generation_config():
 
 def test_columns_name_fields_and_win_over_other_forms():
     row = {"ask": "Q", "text": "A", "response": "no", "messages": chat("x", "y"), "kind": 1}
-    sample = read(row, {"prompt": "ask", "response": "text", "labels": "kind"})
+    sample = read(row, columns={"prompt": "ask", "response": "text", "labels": "kind"})
     assert (sample.conversation(), sample.labels) == (PLAIN, 1)
-    assert read("Q", {"prompt": "text"}).prompt == "Q"
+    assert read("Q", columns={"prompt": "text"}).prompt == "Q"
     with pytest.raises(ValueError, match="The fields are messages"):
-        read(row, {"ask": "prompt"})
+        read(row, columns={"ask": "prompt"})
 
 
 def test_a_named_field_is_not_overruled_by_fields_that_were_not_named():
     alpaca = {"instruction": "Q", "input": "I", "output": "A", "text": "whole"}
-    assert read(alpaca, {"text": "text"}) == read("whole")
+    assert read(alpaca, columns={"text": "text"}) == read("whole")
     pair = {"prompt": "Q", "chosen": "good", "rejected": "bad", "gold": "A"}
-    sample = read(pair, {"response": "gold"})
+    sample = read(pair, columns={"response": "gold"})
     assert (sample.conversation(), sample.chosen) == (PLAIN, None)
     with pytest.raises(cd.ChunkDataError, match="'gold' would be lost"):
-        read({"messages": chat("Q", "other"), "gold": "A"}, {"response": "gold"})
+        read({"messages": chat("Q", "other"), "gold": "A"}, columns={"response": "gold"})
 
 
 def test_two_different_prompts_are_joined_once_they_are_named():
     row = {"instruction": "Solve.", "question": "Q", "answer": "A"}
     with pytest.raises(cd.ChunkDataError, match=r"'question' would be lost.*columns="):
         read(row)
-    assert read(row, {"input": "question"}).conversation() == chat("Solve.\n\nQ", "A")
+    assert read(row, columns={"input": "question"}).conversation() == chat("Solve.\n\nQ", "A")
 
 
 def test_typed_parts_become_content_reasoning_and_calls():
@@ -275,4 +275,4 @@ def test_a_completion_marked_as_undesirable_is_not_taken_for_one_to_imitate():
 
 
 def test_a_mistyped_response_column_does_not_fall_back_to_the_answer():
-    assert read({"question": "Q", "answer": "4"}, {"response": "soluton"}).response is None
+    assert read({"question": "Q", "answer": "4"}, columns={"response": "soluton"}).response is None

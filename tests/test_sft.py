@@ -30,7 +30,7 @@ from tests.support.conversations import (
     tiny_model,
     tokenizer,
 )
-from tests.support.data import write_jsonl
+from tests.support.data import NumberTokenizer, write_jsonl
 from tests.support.ranks import on_ranks
 from tests.support.resume import plain
 
@@ -342,3 +342,10 @@ def test_micro_batches_of_1_and_9_targets_give_the_gradient_of_one_batch(pack):
     # The third rank gets nothing but filler.
     ranks = on_ranks(3, lambda: cd.load(cd.SequenceReader(rows), task, batch_size=1), list)
     torch.testing.assert_close(sum(map(gradient, ranks)) / 3, whole)
+
+
+def test_bare_text_is_refused_by_a_tokenizer_with_no_eos():
+    endless = NumberTokenizer()
+    endless.eos_token_id = None
+    with pytest.raises(cd.ChunkDataError, match="names none"):
+        list(cd.load(cd.SequenceReader(["1 2 3"]), cd.SFT(endless, 8), batch_size=1))

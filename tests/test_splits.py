@@ -134,3 +134,22 @@ def test_bad_fractions_and_unhashable_samples_are_refused():
         cd.subsample(ListReader([1]), 10)
     with pytest.raises(cd.ChunkDataError, match="Pass key="):
         read(cd.subsample(cd.SequenceReader([object()]), 0.5))
+
+
+# Never change these: a release that moved records to another side would train on held-out data.
+STORED_SIDES = {
+    "jsonl": [9, 10, 15, 19],
+    "npy": [0, 1, 2, 7, 12, 14, 16, 17],
+    "custom": [0, 3, 8, 9, 11, 16, 17, 23, 24, 27],
+}
+
+
+@pytest.mark.parametrize("kind", STORED_SIDES)
+def test_records_stay_on_the_sides_that_they_had_in_the_first_release(kind, tmp_path):
+    if kind == "npy":
+        np.save(tmp_path / "a.npy", np.arange(30, dtype=np.uint16).repeat(2).reshape(-1, 2))
+    else:
+        write_jsonl(tmp_path / "a.jsonl", [[number] for number in range(30)])
+    reader = cd.open_reader(tmp_path)
+    reader = cd.SequenceReader(read(reader)) if kind == "custom" else reader
+    assert [row[0] for row in read(cd.split(reader, FRACTIONS)["validation"])] == STORED_SIDES[kind]

@@ -55,7 +55,7 @@ def test_ids_equal_the_references_and_a_fallback_is_said_once(name, fast):
         copy = pickle.loads(pickle.dumps(ours))
         expected = [each.ids for each in stock.encode_batch(texts, add_special_tokens=False)]
         assert encode(ours, texts) == encode(copy, texts) == expected
-    assert ours.is_fast == copy.is_fast == fast
+    assert bool(ours._fast) == bool(copy._fast) == fast
     assert sum("fast tokenizer backend" in str(each.message) for each in caught) == (not fast)
 
 
@@ -87,7 +87,7 @@ def test_tiktoken_runs_on_the_fast_backend(gpt2):
     )
     ours, texts = Tokenizer(encoding), [*odd_texts(), "a<|endoftext|>"]
     assert encode(ours, texts) == encoding.encode_ordinary_batch(texts)
-    assert (ours.is_fast, ours.eos_id) == (True, GPT2_EOS)
+    assert (bool(ours._fast), ours.eos_id) == (True, GPT2_EOS)
 
 
 def test_any_object_with_encode_serves_and_an_unknown_eos_is_asked_for():
@@ -109,7 +109,7 @@ def test_a_backend_that_disagrees_on_the_data_is_dropped(gpt2, monkeypatch):
     monkeypatch.setattr(FastBackend, "encode", faulty)
     with pytest.warns(cd.ChunkDataWarning, match="other ids for 'a quokka'"):
         assert encode(ours, ["a quokka"]) == [gpt2.encode("a quokka")]
-    assert not ours.is_fast
+    assert not ours._fast
 
 
 @pytest.mark.filterwarnings("ignore:Not using the fast")
@@ -156,3 +156,10 @@ def test_a_tokenizer_that_is_not_there_is_named(tmp_path):
         cd.Pretrain(tmp_path, 8)
     with pytest.raises(ValueError, match="not a int"):
         cd.Pretrain(5, 8)
+
+
+def test_a_saved_folder_keeps_its_named_chat_templates(tmp_path):
+    saved = AutoTokenizer.from_pretrained(GPT2)
+    saved.chat_template = {"default": "{{ 1 }}", "tool_use": "{{ 2 }}", "rag": "{{ 3 }}"}
+    saved.save_pretrained(tmp_path)
+    assert Tokenizer(tmp_path).chat_templates == saved.chat_template

@@ -87,7 +87,7 @@ class K3Renderer(ConversationRenderer):
         if [role == "assistant" for role in roles] != [bool(each.generated) for each in found]:
             raise BadSample(
                 "the tokenizer did not write one message for each of the row's. Check the roles.",
-                "template_loses_content",
+                "chat_template",
             )
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         if directives:
@@ -169,7 +169,7 @@ class K3Renderer(ConversationRenderer):
             raise BadSample(
                 f"Kimi-K3's tokenizer refuses this conversation ({type(error).__name__}: {error}). "
                 "Correct the row.",
-                "template_error",
+                "chat_template",
             ) from error
         directives = governed[len(ids) :]
         if governed[: len(ids)] != ids or directives.count(self._end) != len(options.directives):
@@ -251,7 +251,7 @@ def _check_messages(messages: list[dict[str, Any]], options: Options) -> None:
             cause = "has reasoning, but thinking is off. Remove it, or turn thinking on."
         else:
             continue
-        raise BadSample(f"message {number} {cause}", "template_loses_content")
+        raise BadSample(f"message {number} {cause}", "chat_template")
     if any(token in prompt for prompt in options.image_prompts or () for token in _CONTROL):
         raise BadSample(
             f"image_prompts hold one of {', '.join(_CONTROL)}. Remove it.", "bad_generation_config"

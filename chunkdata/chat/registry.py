@@ -30,8 +30,10 @@ def register_renderer(name: str, factory: Callable[[Any], ConversationRenderer])
 def make_renderer(
     tokenizer: Any,
     renderer: str | ConversationRenderer | None = None,
+    *,
     chat_template: str | os.PathLike[str] | None = None,
 ) -> ConversationRenderer:
+    """The renderer that a chat task with these arguments would use."""
     if renderer is None or renderer == "jinja":
         return JinjaRenderer(tokenizer, chat_template)
     if chat_template is not None:

@@ -67,7 +67,7 @@ class ConversationRenderer(ABC):
         *,
         generation_prompt: bool = False,
     ) -> list[Rendered | BadSample]:
-        """What tasks call. Override it to tokenize many conversations at once."""
+        """What tasks call. The built-in renderers tokenize all conversations at once."""
         results: list[Rendered | BadSample] = []
         for conversation in conversations:
             try:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from chunkdata.chat.messages import Message
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Sample:
     """A row of any shape. Its conversation is `messages`, then `prompt`, then `response`.
 

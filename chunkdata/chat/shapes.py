@@ -27,7 +27,7 @@ from chunkdata.errors import BadSample
 _KTO_SHAPES = ("prompt_completion", "messages", "sharegpt")
 
 
-def as_sample(row: Any, columns: Mapping[str, str] | None = None) -> Sample:
+def as_sample(row: Any, *, columns: Mapping[str, str] | None = None) -> Sample:
     """Recognise a row's shape. `columns` maps fields to the row's own names for them."""
     return Shapes(columns).read(row)
 

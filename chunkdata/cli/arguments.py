@@ -40,6 +40,7 @@ def _make_parser() -> argparse.ArgumentParser:
         prog="chunkdata",
         description="See, check and tokenize training data before it reaches a GPU.",
         epilog=_EXAMPLES,
+        allow_abbrev=False,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=chunkdata.__version__)
@@ -52,6 +53,7 @@ def _make_parser() -> argparse.ArgumentParser:
             description=module.__doc__,
             usage=f"chunkdata {name} PATHS... {'OUT ' * (module is tokenize)}[options]",
             prog=f"chunkdata {name}",
+            allow_abbrev=False,  # or a later flag could break a script
         )
         command.set_defaults(run=module.run, command=command)
         _add_common(command, needs_tokenizer=module is tokenize)

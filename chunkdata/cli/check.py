@@ -7,18 +7,18 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from chunkdata.cli import output
+from chunkdata.cli.guessing import NO_SHAPE
 from chunkdata.cli.reading import Findings
-from chunkdata.cli.setup import NO_SHAPE, Setup
+from chunkdata.cli.setup import Setup
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.clutter import without_clutter
 from chunkdata.readers.files import FileReader, Format
-from chunkdata.readers.pieces import Needs, Origin, Piece
+from chunkdata.readers.origins import LineCounter, Origin
+from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.tokens import without_indexes
 from chunkdata.storage.files import File
 from chunkdata.storage.listing import list_files
-
-_COUNTED_BYTES = 4 << 20
 
 
 class Problem(NamedTuple):
@@ -95,7 +95,7 @@ class _Checker:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self.readers, self.unopened = _open_what_opens(setup)
-        self.name, tokenized = setup.choose(self.readers)
+        self.name, tokenized = setup.guesser.choose(self.readers)
         if setup.args.tokenizer and not self.name:
             self.name = "pretrain"  # A tokenizer says that there is a task, so every row is bad.
         self.task = setup.task(self.name, tokenized)
@@ -107,7 +107,7 @@ class _Checker:
         needs = Needs(eos_token_id=self.task.needs.eos_token_id if self.task else None)
         for reader in self.readers:
             for file, form in reader.files:
-                lines = _Lines(file)
+                lines = LineCounter(file)
                 for piece in _pieces_and_damage(file, form, reader.chunk_bytes, needs):
                     if isinstance(piece, Problem):
                         yield [piece]
@@ -125,7 +125,7 @@ class _Checker:
         if self.task:
             findings.build(self.task, found)
         elif self.name:
-            findings.bad += self._setup.misfits(self.name, found)
+            findings.bad += self._setup.guesser.misfits(self.name, found)
         return sorted(findings.bad, key=lambda bad: bad[0].position)
 
 
@@ -165,24 +165,3 @@ def _open_what_opens(setup: Setup) -> tuple[list[FileReader], list[Problem]]:
         if not problems:
             raise  # The fault is in no single file.
         return readers, problems
-
-
-class _Lines:
-    """Turns a file's byte offsets, in rising order, into line numbers with one pass over it."""
-
-    def __init__(self, file: File) -> None:
-        self._file = file
-        self._line = 1
-        self._block, self._start, self._counted = b"", 0, 0
-
-    def locate(self, origin: Origin) -> Origin:
-        if origin.unit != "byte":
-            return origin
-        while True:
-            end = min(origin.position - self._start, len(self._block))
-            self._line += self._block.count(b"\n", self._counted, end)
-            self._counted = end
-            if self._start + end >= min(origin.position, self._file.size):
-                return Origin(origin.source, "line", self._line)
-            self._start, self._counted = self._start + end, 0
-            self._block = self._file.read(self._start, self._start + _COUNTED_BYTES)

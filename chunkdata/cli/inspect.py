@@ -15,28 +15,20 @@ from chunkdata.cli.setup import UNLIMITED, Setup
 from chunkdata.cli.summary import show
 from chunkdata.common.arrays import Ints
 from chunkdata.errors import BadSample
-from chunkdata.readers.detection import DetectedFormat
+from chunkdata.readers.detection import FEW_FILES, DetectedFormat
 from chunkdata.readers.files import FileReader
+from chunkdata.readers.origins import in_lines
 from chunkdata.readers.sniffing import split_name
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.protocol import Task
 from chunkdata.tasks.rows import FILLED, SAMPLES, TARGETS, TOKENS
 from chunkdata.tasks.sft import SFT
 
-# Of more files than this, one is opened for each kind of name.
-_FEW_FILES = 64
-_FORMAT_NAMES = {
-    "jsonstream": "json",
-    "tokenstream": "tokens",
-    "arrowfile": "arrow",
-    "arrowstream": "arrow",
-}
-
 
 def run(args: Namespace) -> int:
     setup = Setup(args)
     reader = setup.open(args.paths)
-    name, tokenized = setup.choose([reader])
+    name, tokenized = setup.guesser.choose([reader])
     task = setup.task(name, tokenized)
     drawn = draw(reader, args.sample_bytes, task.needs.eos_token_id if task else None)
     report: dict[str, Any] = {
@@ -55,11 +47,11 @@ def run(args: Namespace) -> int:
     if task:
         report |= _tokens(task, drawn)
     elif name:
-        drawn.findings.bad += setup.misfits(name, drawn.found)
+        drawn.findings.bad += setup.guesser.misfits(name, drawn.found)
     bad = drawn.findings.bad
     report |= {"bad_rows": len(bad), **output.tally_fields(drawn.findings.tally)}
     if bad:
-        report["first_bad_row"] = output.with_flags(f"{output.place(bad[0][0])}: {bad[0][1]}", args)
+        report["first_bad_row"] = output.with_flags(f"{in_lines(bad[0][0])}: {bad[0][1]}", args)
     if args.json:
         output.print_json(report)
     else:
@@ -71,12 +63,11 @@ def _formats(reader: FileReader) -> dict[str, dict[str, int]]:
     names: dict[object, str] = {}
     formats: dict[str, dict[str, int]] = {}
     for file, form in reader.files:
-        key = file.path if len(reader.files) <= _FEW_FILES else split_name(file.name)
+        key = file.path if len(reader.files) <= FEW_FILES else split_name(file.name)
         if key not in names:
             found = form.of(file) if isinstance(form, DetectedFormat) else form
-            name = type(found).__name__.removesuffix("Format").lower()
             codec = getattr(getattr(found, "saved", None), "codec", None)
-            names[key] = _FORMAT_NAMES.get(name, name) + (f"+{codec}" if codec else "")
+            names[key] = found.name + (f"+{codec}" if codec else "")
         entry = formats.setdefault(names[key], {"files": 0, "bytes": 0})
         entry["files"] += 1
         entry["bytes"] += file.size
@@ -90,7 +81,7 @@ def _shapes(setup: Setup, drawn: Drawn) -> dict[str, dict[str, int]]:
         if isinstance(row, Mapping):
             fields.update(str(key) for key, value in row.items() if value is not None)
         try:
-            shapes[setup.shape_of(row).name] += 1
+            shapes[setup.guesser.shape_of(row).name] += 1
         except BadSample:
             shapes["unknown"] += 1
     return {"shapes": dict(shapes.most_common()), "fields": dict(fields.most_common())}

@@ -12,7 +12,6 @@ from typing import Any
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from chunkdata.common.tally import Tally
-from chunkdata.readers.pieces import Origin
 
 # Controls, invisible and direction-changing characters, surrogates, and line separators.
 _UNSAFE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
@@ -67,10 +66,6 @@ def with_flags(message: str, args: Namespace) -> str:
         return " ".join(f"--{name.replace('_', '-')} {each}".strip() for each in values) or match[0]
 
     return _OPTION.sub(flag, message) if "=" in message else message
-
-
-def place(origin: Origin) -> str:
-    return origin.with_line().removesuffix(f" (byte {origin.position})")
 
 
 def count(number: float, noun: str) -> str:

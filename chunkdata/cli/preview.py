@@ -15,6 +15,7 @@ from chunkdata.cli.setup import Setup
 from chunkdata.common.arrays import IGNORE_INDEX
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.base import PieceReader
+from chunkdata.readers.origins import in_lines
 from chunkdata.readers.pieces import Needs
 from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.protocol import Task
@@ -36,7 +37,7 @@ def run(args: Namespace) -> int:
     if findings.bad:
         origin, error = findings.bad[0]
         bad = output.count(len(findings.bad), "bad row")
-        notes += f" Skipped {bad}, such as {output.place(origin)}: {error}"
+        notes += f" Skipped {bad}, such as {in_lines(origin)}: {error}"
     notes = notes and f"{output.count(read, 'sample')} read. {notes.strip()}"
     if not len(rows):
         raise ChunkDataError(f"There is no row to show. {notes}".strip())
@@ -88,7 +89,7 @@ def _describe(task: Task, row: Rows) -> dict[str, Any]:
     ]
     documents = [
         {
-            "origin": output.place(origin),
+            "origin": str(in_lines(origin)),
             **({"side": side} if side else {}),
             "input_ids": ids[part].tolist(),
             "trained_tokens": int(trained[part].sum()),

@@ -9,7 +9,8 @@ from chunkdata.cli.output import progress
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 from chunkdata.readers.base import PieceReader
-from chunkdata.readers.pieces import Needs, Origin, Piece
+from chunkdata.readers.origins import Origin
+from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.probes import probe
 from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tasks.rows import Rows
@@ -81,16 +82,21 @@ def draw(reader: PieceReader, budget: int, eos_token_id: int | None) -> Drawn:
     """Reads about `budget` stored bytes: everything, if there is no more than that."""
     needs = Needs(max(4096, budget // _PROBES), None, eos_token_id)
     drawn, room = Drawn(), budget * _MOST_EXPANSION
+    records, stored = 0, 0.0
     with progress("Sampling", min(budget, reader.size)) as bar:
         for piece in probe(
             partial(reader.pieces, needs=needs), reader.chunk_extents(), budget, _PROBES
         ):
-            drawn.found += drawn.findings.decode(piece)
-            drawn.records += len(piece.records)
-            drawn.bytes += piece.extent
+            if room > 0:
+                drawn.found += drawn.findings.decode(piece)
+                drawn.records += len(piece.records)
+            records, room = records + len(piece.records), room - int(piece.sizes.sum())
+            stored += piece.extent
             bar.update(piece.extent)
-            if (room := room - int(piece.sizes.sum())) < 0:
+            # A stream shows what its records cost only when it next reads ahead.
+            if room <= 0 and piece.extent:
                 break
-    if room < 0 or reader.size > budget:
+    drawn.bytes = stored * drawn.records / records if records else stored
+    if room <= 0 or reader.size > budget:
         drawn.scale = reader.size / max(1, drawn.bytes)
     return drawn

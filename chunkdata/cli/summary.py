@@ -3,7 +3,7 @@
 from typing import Any
 
 from chunkdata.cli import output
-from chunkdata.cli.setup import NO_SHAPE
+from chunkdata.cli.guessing import NO_SHAPE
 
 _MOST_FIELDS = 20
 _BAR_WIDTH = 40

@@ -16,26 +16,27 @@ from numpy.typing import DTypeLike, NDArray
 
 Bytes = NDArray[np.uint8]
 
-_SLAB_BYTES = 4 << 20
+_SLAB_BYTES = 8 << 20
 _ALIGNMENT = 64
 
 # No locks, which a fork or a finalizer could find held: a deque's methods are atomic.
-_idle: deque[mmap.mmap] = deque(maxlen=24)
+_idle: deque[mmap.mmap] = deque(maxlen=12)
 
 
 class Arena:
     """Cuts arrays from slabs. A slab is used again once all of its arrays and their views are gone.
 
-    So an arena serves arrays that are freed in about the order in which they were made.
+    So an arena serves arrays that are freed in about the order in which they were made. Those
+    outside its range of sizes are ordinary arrays.
     """
 
-    def __init__(self, least_bytes: int) -> None:
-        self._least_bytes = least_bytes
+    def __init__(self, least_bytes: int, most_bytes: int) -> None:
+        self._sizes = range(least_bytes, most_bytes + 1)
         self._room: deque[Bytes] = deque(maxlen=1)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if not self._least_bytes <= size <= _SLAB_BYTES:
+        if size not in self._sizes:
             return np.empty(shape, dtype)
         try:
             room = self._room.pop()

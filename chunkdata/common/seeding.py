@@ -5,7 +5,9 @@ that of their generators; a hash does.
 """
 
 import hashlib
+import inspect
 import random
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -38,7 +40,7 @@ def permutation(size: int, key: int) -> Ints:
 class Rngs:
     """Seeded generators for a transform: `rngs.random`, `rngs.numpy` and `rngs.torch`.
 
-    `rngs["numpy"]` works too. They give the same numbers again after a resume.
+    `rngs["numpy"]` works too, as in LitData. They give the same numbers again after a resume.
     """
 
     def __init__(self, *parts: int | str) -> None:
@@ -60,3 +62,10 @@ class Rngs:
     @cached_property
     def torch(self) -> torch.Generator:
         return torch.Generator().manual_seed(derive(*self._parts, "torch"))
+
+
+def takes_rngs(function: Callable[..., Any]) -> bool:
+    try:
+        return "rngs" in inspect.signature(function).parameters
+    except ValueError:  # built-ins may have no signature
+        return False

@@ -1,12 +1,11 @@
 """Several sources, read side by side."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from chunkdata.common.seeding import Rngs, derive
+from chunkdata.common.seeding import Rngs, derive, takes_rngs
 from chunkdata.errors import ChunkDataError
 from chunkdata.mixing.blend import Blend, Datasets, FixedWeights, MixedDataset
 
@@ -15,8 +14,8 @@ class ParallelDataset(MixedDataset):
     """One sample from each dataset at a time. The epoch ends with the shortest.
 
     Args:
-        transform: `transform(samples)` or `transform(samples, rngs)` joins a tuple with one sample
-            of each dataset. Without it, the tuple is the sample.
+        transform: Joins a tuple with one sample of each dataset. Without it, the tuple is the
+            sample. If it has a parameter named `rngs`, it gets seeded generators.
     """
 
     def __init__(self, datasets: Datasets, transform: Callable[..., Any] | None = None) -> None:
@@ -24,7 +23,7 @@ class ParallelDataset(MixedDataset):
         if transform is not None and not callable(transform):
             raise ValueError(f"transform must be a function, not {transform!r}.")
         self.transform = transform
-        self._wants_rngs = transform is not None and _takes_two(transform)
+        self._wants_rngs = transform is not None and takes_rngs(transform)
 
     def blend(self) -> Blend:
         seed = derive(*(dataset.chunk_sampler.seed for dataset in self.datasets.values()))
@@ -35,7 +34,7 @@ class ParallelDataset(MixedDataset):
         if self.transform is None:
             return samples
         try:
-            joined = self.transform(samples, rngs) if self._wants_rngs else self.transform(samples)
+            joined = self.transform(samples, **({"rngs": rngs} if self._wants_rngs else {}))
         except Exception as error:
             raise ChunkDataError(
                 f"Joining samples of {list(self.datasets)} failed with {type(error).__name__}: "
@@ -58,16 +57,3 @@ class ParallelDataset(MixedDataset):
             self._join(samples, Rngs(*key, number))
             for number, samples in enumerate(zip(*lanes, strict=False))
         )
-
-
-def _takes_two(function: Callable[..., Any]) -> bool:
-    try:
-        parameters = inspect.signature(function).parameters
-    except ValueError:  # built-ins may have no signature
-        return False
-    second = list(parameters.values())[1:2]
-    return any(
-        each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
-        and (each.name == "rngs" or each.default is each.empty)
-        for each in second
-    )

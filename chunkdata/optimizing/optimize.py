@@ -49,7 +49,7 @@ def optimize(
         fn: Returns one sample, or yields many. None is left out and counted.
         chunk_bytes: The most that a file holds, such as "64MB". Give this or `chunk_size`.
         chunk_size: The most samples that a file holds.
-        num_workers: Processes; by default one for each core. 0 calls `fn` in this process.
+        num_workers: Processes; by default this rank's share of the cores. 0 uses this process.
         keep_data_ordered: If False, workers share one queue, which balances uneven work.
         overwrite: Discard earlier output, finished or not.
         distributed: False writes everything from this rank alone.

@@ -20,6 +20,7 @@ from chunkdata.optimizing.storing import NULL, Item, store
 from chunkdata.optimizing.writer import Plan, Work
 from chunkdata.readers.base import ChunkDataReader, as_piece_reader
 from chunkdata.readers.ids import TokenSpan
+from chunkdata.readers.opening import open_reader
 from chunkdata.readers.optimized import Part
 from chunkdata.readers.stored import Kind
 from chunkdata.shuffling.building import Job
@@ -66,15 +67,20 @@ def tokenize(
     check_int("num_workers", num_workers, 0)
     most_bytes = check_bytes("file_bytes", file_bytes)
     folder = open_folder(output_dir, storage_options)
-    if storage_options and not callable(paths_or_reader):
-        reader_options["storage_options"] = storage_options
+    num_chunks = reader_options.pop("num_chunks", None)
+    if not callable(paths_or_reader):
+        paths_or_reader = open_reader(
+            paths_or_reader, storage_options=storage_options, **reader_options
+        )
+    elif reader_options:
+        raise TypeError(f"Unknown options {sorted(reader_options)}. Give them to the reader.")
     dataset = open_dataset(
         paths_or_reader,
         task,
         shuffle=False,
+        num_chunks=num_chunks,
         transform=transform,
         on_error=on_error,
-        **reader_options,
     )
     reader, chunks = dataset.chunk_reader, dataset.chunk_sampler.num_chunks
     for file, _ in getattr(as_piece_reader(reader), "files", ()):

@@ -16,6 +16,8 @@ _READ_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class ArrowFileFormat(Format):
+    name = "arrow"
+
     limits: Limits
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
@@ -38,6 +40,8 @@ class ArrowFileFormat(Format):
 
 
 class ArrowStreamFormat(StreamedFormat):
+    name = "arrow"
+
     def read(self, file: File, stream: Stream, needs: Needs) -> Iterator[Piece]:
         with arrow_errors(file):
             batches = _stream_batches(file, stream, needs)
@@ -51,9 +55,9 @@ def _stream_batches(file: File, stream: Stream, needs: Needs) -> Iterator[tuple[
         batch, extent, held = _selected(batch, cost.extent, needs)
         yield batch, extent, held + cost.held
     if source.ran_out:
-        raise damaged(file, "the Arrow stream has no end marker")
+        raise damaged(file.path, "the Arrow stream has no end marker")
     if stream.read(1):
-        raise damaged(file, "more follows the end of the Arrow stream")
+        raise damaged(file.path, "more follows the end of the Arrow stream")
 
 
 def _options() -> Any:

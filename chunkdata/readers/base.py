@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from chunkdata.common.checks import check_choice
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, warn
-from chunkdata.readers.pieces import Needs, Piece, reject
+from chunkdata.readers.origins import reject
+from chunkdata.readers.pieces import Needs, Piece
 
 
 class ChunkDataReader(ABC):

@@ -120,9 +120,10 @@ def _refuse_mixed_splits(files: list[File]) -> None:
             inside = (each.path[len(folder) :] for each in files if each.path.startswith(folder))
             splits = sorted({path.split("/")[0] for path in inside if "/" in path})
             if len(splits) > 1:
+                example = "train" if "train" in splits else splits[0]
                 raise ChunkDataError(
                     f"{folder} holds the splits {splits}, which would be mixed. Name the folder "
-                    f"of one, such as {folder}{splits[-1]}."
+                    f"of one, such as {folder}{example}."
                 )
 
 

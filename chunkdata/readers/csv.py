@@ -46,6 +46,8 @@ class RowDecoder(Decoder):
 
 @dataclass(frozen=True)
 class CsvFormat(StreamedFormat):
+    name = "csv"
+
     delimiter: str
     quoted: bool
     skip_rows: int = 0

@@ -26,7 +26,8 @@ from chunkdata.storage.codecs import codec_of
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import File
 
-_FEW_FILES = 32
+# Of more files than this, one is opened for each kind of name.
+FEW_FILES = 32
 _SAMPLED_SUFFIXES = 8
 _REMEMBERED_FILES = 1 << 16
 _START_BYTES = 4 << 10
@@ -48,7 +49,7 @@ class DetectedFormat(Format):
     def __init__(self, files: Sequence[File], options: Options) -> None:
         self._options = options
         self._formats: Memo[Format] = Memo(_REMEMBERED_FILES)
-        self._few = len(files) <= _FEW_FILES
+        self._few = len(files) <= FEW_FILES
         if not self._few:
             # One file of each kind shows most mistakes before training starts.
             kinds = {sniffing.split_name(file.name): file for file in reversed(files)}
@@ -116,7 +117,7 @@ def detect(file: File, options: Options) -> Format:
         sniffing.refuse_web_page(file, head.stored)
     compressed_name = sniffing.split_name(file.name)[1]
     if not file.size and (compressed_name or kind in ("parquet", "arrow", "webdataset")):
-        raise damaged(file, "it is empty")
+        raise damaged(file.path, "it is empty")
     # Bare tokens can begin with any bytes, a codec's magic included.
     if kind == "tokens" and not compressed_name:
         return token_format(file, head.stored, options.dtype)

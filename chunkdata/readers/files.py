@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,8 @@ _FINGERPRINTED_BYTES = 4096
 class Format(ABC):
     """How to read one kind of file. Its `repr` is part of the data's fingerprint."""
 
+    name: ClassVar[str]  # as `format=` has it
+
     @abstractmethod
     def count_parts(self, file: File, chunk_bytes: int) -> int:
         """How many chunks the file has, from its size or footer alone."""
@@ -41,8 +44,8 @@ def count_ranges(size: int, chunk_bytes: int) -> int:
     return max(1, -(-size // chunk_bytes))
 
 
-def damaged(file: File, cause: str) -> ChunkDataError:
-    return ChunkDataError(f"{file.path} is cut or corrupt: {cause}. Download or write it again.")
+def damaged(path: str, cause: str) -> ChunkDataError:
+    return ChunkDataError(f"{path} is cut or corrupt: {cause}. Download or write it again.")
 
 
 def part_range(size: int, part: int, parts: int) -> tuple[int, int]:

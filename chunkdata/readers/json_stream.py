@@ -26,6 +26,8 @@ _SCAN_BYTES = 256 << 10
 
 
 class JsonStreamFormat(StreamedFormat):
+    name = "json"
+
     def read(self, file: File, stream: Stream, needs: Needs) -> Iterator[Piece]:
         decoder = JsonDecoder(self.limits.nesting)
         cutter = _Cutter(file, stream, self.limits)
@@ -100,7 +102,9 @@ class _Cutter:
                 'pass format="jsonl"; otherwise give each array a file of its own.'
             )
         if self.finished and (self._depth or (self._is_array and not self._array_closed)):
-            raise damaged(self._file, f"its JSON is unfinished from line {self._record_line} on")
+            raise damaged(
+                self._file.path, f"its JSON is unfinished from line {self._record_line} on"
+            )
         if self.finished and not self._is_array:
             yield bytes(self._unfinished)
 
@@ -115,7 +119,7 @@ class _Cutter:
         if not self._is_array:
             if (depths < 0).any():
                 raise damaged(
-                    self._file, f"a bracket after line {self._record_line} closes nothing"
+                    self._file.path, f"a bracket after line {self._record_line} closes nothing"
                 )
             return np.extract((depths == 0) & (_STEPS[kinds] < 0), positions + 1)
         ends = (depths == 0) & (kinds == ord(","))

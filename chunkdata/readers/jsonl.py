@@ -2,7 +2,6 @@
 
 import gc
 import json
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +13,9 @@ from chunkdata.readers.delimited import DelimitedFormat
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import Decoder
 from chunkdata.readers.records import RawRecords, Records
-from chunkdata.readers.text import decode_utf8
+from chunkdata.readers.text import decode_utf8, replace_surrogates
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_NOT_JSON = ValueError, msgspec.DecodeError  # which is no ValueError before msgspec 0.21
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class JsonDecoder(Decoder):
         raw = records.views() if isinstance(records, RawRecords) else records
         try:
             values = [decode(record) for record in raw]
-        except (ValueError, RecursionError):
+        except (*_NOT_JSON, RecursionError):
             return None
         return None if _deeper_than(values, self.max_nesting) else values
 
@@ -48,14 +47,14 @@ class JsonDecoder(Decoder):
 def _parse(record: bytes, tally: Tally) -> Any:
     try:
         return msgspec.json.decode(record)
-    except ValueError:
+    except _NOT_JSON:
         pass  # Python's parser also takes NaN and lone surrogates, which its writer emits.
     try:
         # Files that were joined with `cat` have byte-order marks in the middle too.
         value = json.loads(decode_utf8(record).removeprefix("\ufeff").rstrip())
     except ValueError as error:
         raise BadSample(f"not valid JSON ({_explain(error)}). {_remedy(error)}") from error
-    text, replaced = _SURROGATE.subn("\ufffd", json.dumps(value, ensure_ascii=False))
+    text, replaced = replace_surrogates(json.dumps(value, ensure_ascii=False))
     if not replaced:
         return value
     tally.changed["lone_surrogate"] += 1
@@ -88,6 +87,8 @@ def _deeper_than(values: list[Any], limit: int) -> bool:
 
 @dataclass(frozen=True)
 class JsonlFormat(DelimitedFormat):
+    name = "jsonl"
+
     @property
     def decoder(self) -> Decoder:
         return JsonDecoder(self.limits.nesting)

@@ -37,6 +37,8 @@ class _PathReader(FileReader):
                 f"Unknown options {unknown}. A reader takes chunk_bytes, on_error, "
                 f"storage_options, {', '.join(_FORMAT_OPTIONS + _ACCESS_OPTIONS)}."
             )
+        if self._format and "format" in ours:
+            raise TypeError(f"{type(self).__name__} has a format of its own. Use open_reader.")
         reading = Options(**{"format": self._format, **ours})
         files, known = resolve_optimized(list_files(paths, storage_options, **options))
         # The paths that a folder or glob brought along, and that are not read.

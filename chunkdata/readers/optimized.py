@@ -13,7 +13,7 @@ import numpy as np
 from chunkdata.common.arrays import Ints
 from chunkdata.common.checks import require
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.files import Format, part_range
+from chunkdata.readers.files import Format, count_ranges, damaged, part_range
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Needs, Piece
 from chunkdata.readers.stored import Kind, StoredDecoder, batch_values
 from chunkdata.storage.files import File
@@ -53,20 +53,18 @@ def parse_manifest(data: bytes, path: str) -> Manifest:
         if version == VERSION:
             return msgspec.json.decode(data, type=Manifest)
     except msgspec.DecodeError as error:
-        raise _damaged(path, str(error)) from error
+        raise damaged(path, str(error)) from error
     raise ChunkDataError(
         f"{path} has format version {version}, and this chunkdata reads {VERSION}. "
         "Upgrade chunkdata."
     )
 
 
-def _damaged(place: str, cause: str) -> ChunkDataError:
-    return ChunkDataError(f"{place} is cut or corrupt: {cause}. Copy or write the output again.")
-
-
 @dataclass(frozen=True)
 class OptimizedFormat(Format):
     """A chunk is a range of record batches, which the manifest locates: one read for each."""
+
+    name = "arrow"
 
     decoder: StoredDecoder = field(repr=False)
     batches: Ints = field(repr=False)
@@ -79,7 +77,7 @@ class OptimizedFormat(Format):
         return cls(decoder, batches, f"{zlib.crc32(batches.tobytes()):08x}")
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
-        return min(len(self.batches), -(-file.size // chunk_bytes))
+        return min(len(self.batches), count_ranges(file.size, chunk_bytes))
 
     def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
         kind = self.decoder.kind
@@ -89,7 +87,7 @@ class OptimizedFormat(Format):
             offset, size, rows, check = self.batches[number].tolist()
             data = file.read(offset, offset + size)
             if zlib.crc32(data) != check:
-                raise _damaged(file.path, f"rows {row} to {row + rows - 1} fail their checksum")
+                raise damaged(file.path, f"rows {row} to {row + rows - 1} fail their checksum")
             stored = batch_values(kind, _read_batch(data, kind))
             records = list(map(msgspec.msgpack.encode, stored))
             yield Piece(
@@ -128,7 +126,7 @@ def resolve_optimized(files: list[File]) -> tuple[list[File], dict[str, Format]]
                 "Give each output a folder of its own."
             )
         if file.size != part.size:
-            raise _damaged(file.path, f"it has {file.size} bytes instead of {part.size}")
+            raise damaged(file.path, f"it has {file.size} bytes instead of {part.size}")
         found[file.identity or file.path] = file
         if part.kind and file.path not in formats:
             formats[file.path] = OptimizedFormat.of(part)

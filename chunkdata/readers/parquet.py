@@ -57,6 +57,8 @@ _footers: Memo[_Footer] = Memo(64)
 
 @dataclass(frozen=True)
 class ParquetFormat(Format):
+    name = "parquet"
+
     limits: Limits
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:

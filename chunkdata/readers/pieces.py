@@ -1,47 +1,20 @@
 """What readers hand to the shuffle cache: pieces of a chunk, as records not yet parsed."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from chunkdata.common.arrays import Ints
 from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample, ChunkDataError
+from chunkdata.errors import BadSample
+from chunkdata.readers.origins import Origin
 from chunkdata.readers.records import Records
 
 # The memory for one cached record beyond its bytes: an object, or its bounds and its place.
 RECORD_OVERHEAD = 64
-_LINE_COUNT_LIMIT = 1 << 30
-
-
-class Origin(NamedTuple):
-    """Where a sample came from: a file (or a custom reader's chunk), and a position in it."""
-
-    source: str
-    unit: str  # "byte", "line", "row", "token", "sample", ...; empty for a whole file
-    position: int
-
-    def __str__(self) -> str:
-        return f"{self.source}, {self.unit} {self.position}" if self.unit else self.source
-
-    def with_line(self) -> str:
-        """For errors. A byte range is read with no scan, so its line is counted only now.
-
-        Only plain UTF-8 files have positions in bytes.
-        """
-        if self.unit != "byte" or self.position > _LINE_COUNT_LIMIT:
-            return str(self)
-        if not os.path.isfile(self.source):
-            return str(self)
-        line = 1
-        with open(self.source, "rb") as stream:
-            for start in range(0, self.position, 1 << 20):
-                line += stream.read(min(1 << 20, self.position - start)).count(b"\n")
-        return f"{self.source}, line {line} (byte {self.position})"
 
 
 class Decoder(ABC):
@@ -98,13 +71,3 @@ class Needs:
         lacking = {name.lower(): name for name in sorted(self.columns or ()) if name not in names}
         renamed = [lacking.get(name.lower(), name) for name in names]
         return renamed if len(set(renamed)) == len(names) else list(names)
-
-
-def reject(error: BadSample, origin: Origin, on_error: str, tally: Tally) -> None:
-    """Raise for a bad sample, or count it."""
-    if on_error == "raise":
-        raise ChunkDataError(
-            f'{origin.with_line()}: {error} To skip and count such samples, pass on_error="skip".'
-        ) from error
-    tally.left_out[error.reason] += 1
-    tally.examples.setdefault(error.reason, f"{origin}: {error}")

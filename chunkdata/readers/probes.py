@@ -34,8 +34,10 @@ def probe(
             continue
         pieces = pieces_of(index)
         first = piece = next(pieces, Piece.empty())
-        read = first.extent
-        while not piece.last and read < max(owed, budget / _MOST_STREAMS if first.held else 0):
+        read, wanted = first.extent, owed
+        if first.held:
+            wanted = max(owed, budget / _MOST_STREAMS, first.extent + 1)
+        while not piece.last and read < wanted:
             piece = next(pieces, Piece.empty())
             read += piece.extent
             yield piece

@@ -27,6 +27,8 @@ class MediaDecoder(Decoder):
 
 @dataclass(frozen=True)
 class RawFormat(Format):
+    name = "raw"
+
     limits: Limits
     decoder: Decoder | None
 

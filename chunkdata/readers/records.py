@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from chunkdata.common.arrays import Ints, keep_runs
 from chunkdata.common.buffers import Arena, Bytes
 
-_cache = Arena(least_bytes=16 << 10)
+# Larger ones would leave much of each slab unused.
+_cache = Arena(least_bytes=16 << 10, most_bytes=2 << 20)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from chunkdata.common.seeding import derive, scramble
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.base import ChunkDataReader, PieceReader, as_piece_reader
+from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.pieces import Decoder, Needs, Piece
 
 Key = Callable[[Any], Any]
@@ -113,6 +114,8 @@ class Sieve:
                     f"{source}: the split's key failed on {repr(record)[:80]} with "
                     f"{type(error).__name__}: {error}. Let it handle every sample."
                 ) from error
+        elif isinstance(decoder, IdDecoder):
+            record = decoder.decode(record, Tally())
         elif decoder and isinstance(record, bytes):
             return zlib.crc32(record.strip())
         elif (

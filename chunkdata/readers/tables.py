@@ -25,7 +25,7 @@ def arrow_errors(file: File) -> Iterator[None]:
     try:
         yield
     except (arrow().ArrowException, OSError, ValueError, OverflowError) as error:
-        raise damaged(file, str(error).strip().rstrip(".")) from error
+        raise damaged(file.path, str(error).strip().rstrip(".")) from error
 
 
 def needed_columns(names: list[str], needs: Needs) -> list[str]:

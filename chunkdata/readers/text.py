@@ -19,6 +19,12 @@ _SEPARATORS = {
 }
 _PARAGRAPH_END = re.compile(rb"(?:\A|\n)(?:[ \t\r]*\n)+")
 _BLANK_TAIL = re.compile(r"\n[ \t\r]*(?:\n|\Z)")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def replace_surrogates(text: str) -> tuple[str, int]:
+    """With U+FFFD for each lone surrogate, and their number."""
+    return _SURROGATE.subn("\ufffd", text)
 
 
 def decode_utf8(record: bytes) -> str:
@@ -48,6 +54,8 @@ class TextDecoder(Decoder):
 
 @dataclass(frozen=True)
 class TextFormat(DelimitedFormat):
+    name = "text"
+
     document: str = "line"
 
     @property

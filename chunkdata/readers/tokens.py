@@ -34,6 +34,8 @@ def _read_array(file: File, dtype: str, base: int, start: int, stop: int) -> NDA
 
 @dataclass(frozen=True)
 class TokenStreamFormat(Format):
+    name = "tokens"
+
     dtype: str
     header_bytes: int = 0
 
@@ -54,6 +56,8 @@ class TokenStreamFormat(Format):
 @dataclass(frozen=True)
 class TokenRowsFormat(Format):
     """A two-dimensional array, with a document in each row."""
+
+    name = "tokens"
 
     dtype: str
     header_bytes: int
@@ -84,6 +88,8 @@ class TokenRowsFormat(Format):
 @dataclass(frozen=True)
 class MegatronFormat(Format):
     """A chunk is a range of documents; only that range of the index is read."""
+
+    name = "tokens"
 
     index: File = field(repr=False)
     dtype: str
@@ -118,12 +124,12 @@ class MegatronFormat(Format):
         numbers = _read_array(self.index, "<i8", pointers_at + 8 * self.sequences, first, end + 1)
         low, high = int(numbers[0]), int(numbers[-1])
         if low < 0 or high > self.sequences or (np.diff(numbers) < 0).any():
-            raise damaged(self.index, f"documents {first} to {end} are out of order")
+            raise damaged(self.index.path, f"documents {first} to {end} are out of order")
         pointers = _read_array(self.index, "<i8", pointers_at, low, min(high + 1, self.sequences))
         offsets: NDArray[np.int64] = np.append(pointers, file.size)[numbers - low]
         misaligned = (offsets % np.dtype(self.dtype).itemsize).any()
         if misaligned or (np.diff(offsets, prepend=0, append=file.size) < 0).any():
-            raise damaged(self.index, f"documents {first} to {end} have impossible offsets")
+            raise damaged(self.index.path, f"documents {first} to {end} have impossible offsets")
         return offsets
 
 
@@ -131,9 +137,9 @@ def _megatron_format(file: File, index: File) -> MegatronFormat:
     head = index.read(0, MEGATRON_HEADER.size).ljust(MEGATRON_HEADER.size, b"\0")
     magic, version, code, sequences, entries = MEGATRON_HEADER.unpack(head)
     if magic != MEGATRON_MAGIC or version != 1 or code not in MEGATRON_DTYPES:
-        raise damaged(index, "it does not start like a Megatron index of integer tokens")
+        raise damaged(index.path, "it does not start like a Megatron index of integer tokens")
     if index.size < MEGATRON_HEADER.size + 12 * sequences + 8 * entries:
-        raise damaged(index, f"it is too short for its {sequences} sequences")
+        raise damaged(index.path, f"it is too short for its {sequences} sequences")
     dtype, expected = MEGATRON_DTYPES[code], 0
     if sequences:
         last = sequences - 1, sequences
@@ -141,7 +147,7 @@ def _megatron_format(file: File, index: File) -> MegatronFormat:
         pointer = _read_array(index, "<i8", MEGATRON_HEADER.size + 4 * sequences, *last)[0]
         expected = int(pointer) + int(length) * np.dtype(dtype).itemsize
     if file.size != expected:
-        raise damaged(file, f"it has {file.size} bytes, and its index describes {expected}")
+        raise damaged(file.path, f"it has {file.size} bytes, and its index describes {expected}")
     return MegatronFormat(index, dtype, sequences, max(0, entries - 1))
 
 
@@ -152,7 +158,7 @@ def _npy_format(file: File, head: bytes) -> Format:
         read = np.lib.format.read_array_header_1_0 if short else np.lib.format.read_array_header_2_0
         shape, by_column, dtype = read(stream)
     except (ValueError, SyntaxError, TokenError) as error:
-        raise damaged(file, f"its .npy header cannot be read ({error})") from error
+        raise damaged(file.path, f"its .npy header cannot be read ({error})") from error
     if dtype.kind not in "iu" or len(shape) not in (1, 2) or by_column:
         raise ChunkDataError(
             f"{file.path} holds {dtype} of shape {shape}{' in Fortran order' * by_column}. Token "
@@ -160,7 +166,7 @@ def _npy_format(file: File, head: bytes) -> Format:
         )
     count = math.prod(shape)
     if file.size != stream.tell() + count * dtype.itemsize:
-        raise damaged(file, f"{file.size} bytes do not fit its header's {count} tokens")
+        raise damaged(file.path, f"{file.size} bytes do not fit its header's {count} tokens")
     if len(shape) == 1 or not count:
         return TokenStreamFormat(dtype.str, stream.tell())
     return TokenRowsFormat(dtype.str, stream.tell(), *shape)
@@ -175,7 +181,7 @@ def token_format(file: File, head: bytes, dtype: DTypeLike | None) -> Format:
     magic, version, tokens = struct.unpack("<3I", head[:12].ljust(12, b"\0"))
     if stored := _LLMC_DTYPES.get((magic, version)):
         if file.size != _LLMC_HEADER_BYTES + tokens * np.dtype(stored).itemsize:
-            raise damaged(file, f"{file.size} bytes do not fit its header's {tokens} tokens")
+            raise damaged(file.path, f"{file.size} bytes do not fit its header's {tokens} tokens")
         return TokenStreamFormat(stored, _LLMC_HEADER_BYTES)
     if dtype is None:
         raise ChunkDataError(

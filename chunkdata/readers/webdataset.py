@@ -42,6 +42,8 @@ class MemberDecoder(Decoder):
 
 
 class WebDatasetFormat(StreamedFormat):
+    name = "webdataset"
+
     def read(self, file: File, stream: Stream, needs: Needs) -> Iterator[Piece]:
         decoder = MemberDecoder(JsonDecoder(self.limits.nesting))
         return stream.gather(self._samples(file, stream), "sample", decoder, needs.piece_bytes)
@@ -89,7 +91,7 @@ def _members(file: File, source: "_Forward") -> Iterator[tuple[str, str, bytes]]
                 source.seek(member.offset_data)
                 yield folder + slash + stem, field.lower(), source.read(member.size)
     except tarfile.TarError as error:
-        raise damaged(file, f"it is no whole tar archive ({error})") from error
+        raise damaged(file.path, f"it is no whole tar archive ({error})") from error
     source.check_end()
 
 
@@ -108,7 +110,7 @@ class _Forward:
         self._latest = self._stream.read(size)
         self._position += len(self._latest)
         if len(self._latest) < size:
-            raise damaged(self._file, f"the tar archive stops at byte {self._position}")
+            raise damaged(self._file.path, f"the tar archive stops at byte {self._position}")
         return self._latest
 
     def seek(self, position: int) -> None:
@@ -123,5 +125,5 @@ class _Forward:
         while data:
             padding += len(data)
             if data.strip(b"\0") or padding > Limits.record_bytes:
-                raise damaged(self._file, f"there is no tar header near byte {self._position}")
+                raise damaged(self._file.path, f"there is no tar header near byte {self._position}")
             data = self._stream.read(_SKIP_BYTES)

@@ -1,6 +1,5 @@
 """Building one block: its records parsed, transformed and made into rows."""
 
-import inspect
 import sys
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -12,10 +11,11 @@ import numpy as np
 
 from chunkdata.common.arrays import Ints, objects
 from chunkdata.common.digests import digest
-from chunkdata.common.seeding import Rngs, permutation
+from chunkdata.common.seeding import Rngs, permutation, takes_rngs
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
-from chunkdata.readers.pieces import Decoder, Origin, reject
+from chunkdata.readers.origins import Origin, reject
+from chunkdata.readers.pieces import Decoder
 from chunkdata.readers.records import Records
 from chunkdata.shuffling.chunks import lock_for
 from chunkdata.tasks.protocol import BlockContext, Task
@@ -122,13 +122,6 @@ class BlockBuilder:
                     results.append(result)
                     kept.append(index)
         return results, kept
-
-
-def takes_rngs(function: Callable[..., Any]) -> bool:
-    try:
-        return "rngs" in inspect.signature(function).parameters
-    except ValueError:  # built-ins may have no signature
-        return False
 
 
 def _checksum(rows: Rows) -> int:

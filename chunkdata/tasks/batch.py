@@ -1,5 +1,6 @@
 """The batch, and its way into a model."""
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,9 @@ _LEAKING_MODELS = frozenset({
     "zamba", "zamba2",
 })  # fmt: skip
 _LEAKING_LAYERS = frozenset({"linear_attention", "mamba", "conv", "hybrid"})
+# The first release that was checked. Earlier ones may let packed documents see each other.
+_LEAST_TRANSFORMERS = 5, 27
+_UNPACK = "Pass pack=False to the task, or isolate_documents=False to Pretrain to accept that."
 
 
 class Batch(dict[str, torch.Tensor]):
@@ -49,6 +53,7 @@ class Batch(dict[str, torch.Tensor]):
             inputs["attention_mask"] = mask | ~mask.any(1, keepdim=True)
         else:
             _refuse_leaks(config)
+            _refuse_old_transformers(config)
             if "flash" in str(getattr(config, "_attn_implementation", "")):
                 inputs |= self.varlen_arguments()
         device = next(model.parameters(), self["input_ids"]).device
@@ -97,6 +102,17 @@ def _config_of(model: torch.nn.Module) -> Any:
     return next((config for config in configs if hasattr(config, "model_type")), None)
 
 
+def _refuse_old_transformers(config: Any) -> None:
+    transformers: Any = sys.modules.get("transformers")
+    if transformers is None or not isinstance(config, transformers.PretrainedConfig):
+        return
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < _LEAST_TRANSFORMERS:
+        raise ChunkDataError(
+            f"transformers {transformers.__version__} may let packed documents see each other. "
+            f"Upgrade it to {'.'.join(map(str, _LEAST_TRANSFORMERS))}, or do not pack. {_UNPACK}"
+        )
+
+
 def _refuse_leaks(config: Any) -> None:
     config = getattr(config, "text_config", None) or config
     kind = getattr(config, "model_type", "").removesuffix("_text")
@@ -104,5 +120,5 @@ def _refuse_leaks(config: Any) -> None:
     if kind in _LEAKING_MODELS or _LEAKING_LAYERS.intersection(layers):
         raise ChunkDataError(
             f"A {kind} model lets packed documents see each other, whatever the batch says. "
-            "Pass pack=False to the task, or isolate_documents=False to Pretrain to accept that."
+            + _UNPACK
         )

@@ -13,7 +13,7 @@ from chunkdata.chat.sample import Sample
 from chunkdata.chat.shapes import Shapes
 from chunkdata.common.checks import check_int
 from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample
+from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.pieces import Needs
 from chunkdata.tasks.packing import IGNORE, Flags
 from chunkdata.tasks.protocol import BlockContext, Task
@@ -55,7 +55,7 @@ class ChatTask(Task):
             self.tokenizer = tokenizer = Tokenizer.of(tokenizer)
         # With no template, rows of text or ids can still be served.
         if chosen or (self.tokenizer and "default" in self.tokenizer.chat_templates):
-            self.renderer = make_renderer(tokenizer, renderer, chat_template)
+            self.renderer = make_renderer(tokenizer, renderer, chat_template=chat_template)
             self.tokenizer = self.renderer.tokenizer
         if pad_token_id is None:
             # Padding is masked by position, so any valid id serves.
@@ -131,6 +131,11 @@ class ChatTask(Task):
             return []
         bos = self.tokenizer.bos_id if self.tokenizer.adds_bos else None
         eos = self.tokenizer.eos_id if add_eos else None
+        if add_eos and eos is None:
+            raise ChunkDataError(
+                "Rows of bare text end with EOS, and this tokenizer names none, so the model could "
+                "not learn to stop. Pass a tokenizer that has an eos_token."
+            )
         encoded = self.tokenizer.encode(texts, tally, control=self.allow_control_tokens)
         framed = []
         for ids in map(encoded.row, range(len(texts))):

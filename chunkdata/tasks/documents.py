@@ -125,7 +125,7 @@ class DocumentEncoder:
         places = np.flatnonzero((ids < 0) | (ids >= limit))
         faulty, firsts = np.unique(_run_at(runs.offsets, places), return_index=True)
         for index, wrong in zip(runs.samples[faulty].tolist(), ids[places[firsts]], strict=True):
-            cause = f"the token id {wrong} is not between 0 and {limit - 1}."
+            cause = f"the token id {int(wrong)} is not between 0 and {limit - 1}."
             context.reject(index, BadSample(f"{cause} Check dtype and tokenizer."))
         return runs.only(~np.isin(np.arange(len(runs.samples)), faulty))
 

@@ -14,7 +14,7 @@ from chunkdata.tasks.packing import IGNORE, PAD, START, TYPE_SHIFT, Flags, pad_t
 from chunkdata.tasks.rows import Rows
 
 # Small ones stay apart, so that keeping one does not keep a whole slab.
-_tensors = Arena(least_bytes=512 << 10)
+_tensors = Arena(least_bytes=512 << 10, most_bytes=4 << 20)
 
 
 def expand(

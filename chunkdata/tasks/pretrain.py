@@ -30,7 +30,7 @@ class Pretrain(Task):
             only documents that are longer than a row, and pads a little.
         isolate_documents: Whether attention and positions stop at the ends of documents.
         stride: Start a row every `stride` tokens. The overlap is context, and is not trained twice.
-        add_bos: None adds BOS only if the tokenizer itself does.
+        add_bos: None adds BOS only if the tokenizer itself does, or `bos_token_id` is given.
         allow_control_tokens: Whether a literal such as "<|endoftext|>" in a document becomes that
             token. By default it stays text.
     """

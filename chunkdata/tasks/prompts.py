@@ -28,7 +28,7 @@ class PromptBatch(Batch):
     messages: list[list[Message] | None]
 
     def for_model(self, model: torch.nn.Module) -> dict[str, Any]:
-        """Keyword arguments for the model's `forward`. Nothing is packed, so it may use a cache."""
+        """Keyword arguments for `forward` or `generate`. Nothing is packed, so a cache is safe."""
         inputs = super().for_model(model)
         return {name: inputs[name] for name in ("input_ids", "attention_mask", "position_ids")}
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from chunkdata.common.arrays import objects
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
-from chunkdata.readers.pieces import Needs, Origin, reject
+from chunkdata.readers.origins import Origin, reject
+from chunkdata.readers.pieces import Needs
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.rows import Rows
 

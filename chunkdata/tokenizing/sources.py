@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from chunkdata.errors import ChunkDataError
@@ -15,6 +16,7 @@ from chunkdata.tokenizing.backends import (
 )
 
 ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
+_TEMPLATES_FOLDER = "additional_chat_templates"
 
 
 @dataclass
@@ -58,12 +60,13 @@ def _reference(source: Any) -> Reference:
 
 def _from_files(name: str) -> Description:
     path = os.path.expanduser(name)
+    folder: str | None
     if os.path.isfile(path):
-        read, spec_name = _folder_reader(os.path.dirname(path)), os.path.basename(path)
+        folder, spec_name = os.path.split(path)
     else:
         is_path = os.path.isdir(path) or os.path.isabs(path) or name.startswith(".")
-        read = _folder_reader(path) if is_path else _hub_reader(name)
-        spec_name = "tokenizer.json"
+        folder, spec_name = path if is_path else None, "tokenizer.json"
+    read = _hub_reader(name) if folder is None else _folder_reader(folder)
     try:
         spec = read(spec_name)
         if spec is None:
@@ -73,7 +76,10 @@ def _from_files(name: str) -> Description:
             json.loads(read(file) or "{}")
             for file in ("special_tokens_map.json", "tokenizer_config.json", "config.json")
         )
-        template = read("chat_template.jinja") or settings.get("chat_template")
+        templates = _templates(read("chat_template.jinja") or settings.get("chat_template"))
+        for each in _named_template_files(folder):
+            if template := read(f"{_TEMPLATES_FOLDER}/{each}"):
+                templates[each.removesuffix(".jinja")] = template
     except Exception as error:  # tokenizers raises bare Exceptions, and the hub many kinds
         raise ChunkDataError(
             f"The tokenizer {name!r} cannot be loaded: {error}\nGive a hub name, folder or file "
@@ -83,8 +89,14 @@ def _from_files(name: str) -> Description:
         reference,
         _named_tokens(special) | _named_tokens(settings),
         {f"{role}_token_id": model.get(f"{role}_token_id") for role in ROLES},
-        _templates(template),
+        templates,
     )
+
+
+def _named_template_files(folder: str | None) -> list[str]:
+    if folder is None:  # Listing the hub would fail offline, and only this one is used unasked.
+        return ["tool_use.jinja"]
+    return sorted(path.name for path in Path(folder, _TEMPLATES_FOLDER).glob("*.jinja"))
 
 
 def _folder_reader(folder: str) -> Callable[[str], str | None]:

@@ -9,6 +9,7 @@ import numpy as np
 from chunkdata.common.digests import digest
 from chunkdata.common.tally import Tally
 from chunkdata.errors import warn
+from chunkdata.readers.text import replace_surrogates
 from chunkdata.tokenizing.backends import Encoded, FastBackend
 from chunkdata.tokenizing.sources import describe
 
@@ -25,7 +26,6 @@ _PROBES = [
     "a" * 300 + " " * 70 + "=" * 90,
 ]
 _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _FIRST_CHECKED_TEXTS = 16
 _CHECKED_CHARACTERS = 1000
 _CHARACTERS_PER_CHECK = 8_000_000
@@ -76,10 +76,6 @@ class Tokenizer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = state | {"_fast": state["_reference"].fast() if state["_fast"] else None}
 
-    @property
-    def is_fast(self) -> bool:
-        return self._fast is not None
-
     def encode(
         self, texts: list[str], tally: Tally | None = None, *, control: bool = False
     ) -> Encoded:
@@ -91,12 +87,12 @@ class Tokenizer:
         try:
             return self._encode(texts, control)
         except (UnicodeEncodeError, TypeError):
-            repaired = [_SURROGATE.sub("\ufffd", text) for text in texts]
-            changed = sum(new != old for new, old in zip(repaired, texts, strict=True))
+            repaired, counts = zip(*map(replace_surrogates, texts), strict=True)
+            changed = sum(map(bool, counts))
             if not changed or tally is None:
                 raise
             tally.changed["lone_surrogate"] += changed
-            return self._encode(repaired, control)
+            return self._encode(list(repaired), control)
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._reference.decode([int(number) for number in ids])

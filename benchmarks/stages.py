@@ -1,0 +1,96 @@
+"""Where the CPU time of an epoch goes."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from benchmarks import jsonl, mixing, tokens
+from benchmarks.checks import Oracle
+from benchmarks.inputs import reference_ids, repeated
+from benchmarks.options import Options, run_alone
+from benchmarks.processes import Run, in_turn
+from benchmarks.report import Findings, median, number, table
+from chunkdata.loading.assembly import Assembler
+from chunkdata.loading.batches import Batches
+from chunkdata.loading.ledger import Journal
+from chunkdata.loading.planner import Planner
+from chunkdata.loading.prefetch import Lane
+from chunkdata.readers.jsonl import JsonDecoder
+from chunkdata.shuffling.building import BlockBuilder
+from chunkdata.tokenizing.backends import FastBackend
+
+BUILDING = "Packing and shuffling rows"
+WITHIN_BUILDING = "Parsing JSON", "Tokenizing"
+STAGES = [
+    ("Reading and shuffling records", Lane, "_read_fill"),
+    (WITHIN_BUILDING[0], JsonDecoder, "decode_clean"),
+    (WITHIN_BUILDING[1], FastBackend, "encode"),
+    (BUILDING, BlockBuilder, "build"),
+    ("Planning, and the ledger", Planner, "plan_round"),
+    ("Planning, and the ledger", Journal, "ledger"),
+    ("Making the tensors", Assembler, "assemble"),
+]
+
+
+def profiled(epoch: Callable[..., Run], *inputs: Any) -> Run:
+    """Nanoseconds a token. The last input is the oracle."""
+    spent: list[tuple[str, float]] = []
+    clock: list[float] = []
+
+    def wrap(owner: type, method: str, note: Callable[[float], None]) -> None:
+        function = getattr(owner, method)
+
+        def timed(*arguments: Any) -> Any:
+            start = time.thread_time()
+            try:
+                return function(*arguments)
+            finally:
+                note(time.thread_time() - start)
+
+        setattr(owner, method, timed)
+
+    for stage, owner, method in STAGES:
+        wrap(owner, method, lambda seconds, stage=stage: spent.append((stage, seconds)))
+
+    def note_start(_: float) -> None:
+        if not clock:
+            spent.clear()  # what loading the tokenizer did
+            clock.append(time.process_time())
+
+    wrap(Lane, "_request_fill", note_start)
+    wrap(Batches, "close", lambda _: clock.append(time.process_time()))
+    wall = epoch(*inputs)["seconds"]
+    seconds = Counter[str]()
+    for stage, each in spent:
+        seconds[stage] += each
+    seconds[BUILDING] -= sum(seconds[stage] for stage in WITHIN_BUILDING)
+    run = {stage: seconds[stage] for stage, _, _ in STAGES}
+    cpu = clock[-1] - clock[0]
+    run["Copying records out, freeing, the loop's own check, and the rest"] = cpu - seconds.total()
+    run |= {"All CPU time": cpu, "Wall time": wall}
+    return {stage: each * 1e9 / inputs[-1].tokens for stage, each in run.items()}
+
+
+def measure(options: Options) -> Findings:
+    data, ids, copies = options.data, reference_ids(options.data), 2 * options.copies
+    shards = repeated(data, 1, files=jsonl.SHARDS), Oracle(ids)
+    sources = repeated(data, copies, files=mixing.SOURCES), Oracle(ids, copies)
+    calls = {
+        "Raw JSONL": partial(profiled, jsonl.with_chunkdata, *shards),
+        "Token files": partial(profiled, tokens.with_chunkdata, *tokens.token_files(options)),
+        "One source": partial(profiled, mixing.epoch, False, *sources),
+        f"{mixing.SOURCES} sources": partial(profiled, mixing.epoch, True, *sources),
+    }
+    runs = in_turn(calls, options.fewer_repeats)
+    rows = [
+        [stage, *(number(median(each, stage)) for each in runs.values())]
+        for stage in runs["Raw JSONL"][0]
+    ]
+    note = "CPU time in nanoseconds a token, from `time.thread_time()` around each stage."
+    return Findings(f"{note}\n\n{table(['Stage', *runs], rows)}", runs=runs)
+
+
+if __name__ == "__main__":
+    run_alone(measure, __doc__)
