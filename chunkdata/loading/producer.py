@@ -33,13 +33,13 @@ class Producer:
         self._room = threading.Semaphore(depth)
         self.closed = False
         self.thread = threading.Thread(
-            None, self._produce, "chunkdata-rounds", (rounds, depth, cuda_device), daemon=True
+            None, self._produce, "chunkdata-rounds", (rounds, cuda_device), daemon=True
         )
         self.thread.start()
 
-    def _produce(self, rounds: Iterator[Round], depth: int, cuda_device: int | None) -> None:
+    def _produce(self, rounds: Iterator[Round], cuda_device: int | None) -> None:
         # Freeing a round takes a millisecond, which is better spent here than in the trainer.
-        recent: deque[Round] = deque(maxlen=depth + 1)
+        recent: deque[Round] = deque()
         try:
             if cuda_device is not None:
                 # Or pinning memory would create a context on GPU 0 for every rank.
@@ -47,6 +47,8 @@ class Producer:
             while not self._lockstep.over:
                 self._room.acquire()
                 self._patience.check()
+                while len(recent) > self._ready.qsize() + 1:  # The trainer is past these.
+                    recent.popleft()
                 recent.append(next(rounds))
                 self._ready.put(recent[-1])
         except BaseException as error:  # the consumer raises it
