@@ -38,4 +38,6 @@ def test_the_snippets_in_the_docs_run(page, monkeypatch):
     from transformers import AutoModelForCausalLM
 
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda name: tiny_model())
-    exec("".join(snippets_of(f"docs/{page}")), {})
+    snippets = snippets_of(f"docs/{page}")
+    assert len(snippets) > 1
+    exec("".join(snippets), {})

@@ -41,7 +41,9 @@ def test_snippets_run(page, tmp_path, monkeypatch):
 
 def test_the_reader_snippets_run_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for snippet in snippets_of("docs/readers.md"):
+    snippets = snippets_of("docs/readers.md")
+    assert len(snippets) == 2
+    for snippet in snippets:
         exec(snippet, {})
 
 

@@ -1,4 +1,4 @@
-"""From fragments of text and control tokens to ids, for a whole block at once."""
+"""From fragments of text and control tokens to ids, for many rows at once."""
 
 import re
 from abc import abstractmethod

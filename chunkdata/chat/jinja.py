@@ -8,7 +8,7 @@ The template never tells us what the model generates, so we ask it:
     turns.py      compares the result with the generation prompts to find the assistant turns
     cutting.py    cuts it into control tokens and texts
     plans.py      caches all that by shape
-    encoding.py   fills in the values, and tokenizes a whole block with control tokens switched off
+    encoding.py   fills in the values, and tokenizes many rows with control tokens switched off
 """
 
 import os

@@ -58,8 +58,11 @@ def table_pieces(
                 yield piece
                 piece, used = None, 0
             if piece is None:
-                piece = Piece([], np.zeros(0, np.int64), file.path, "row", np.zeros(0, np.int64))
-            piece.records = [*piece.records, *batch.slice(start, count).to_pylist()]
+                records: list[Any] = []
+                piece = Piece(
+                    records, np.zeros(0, np.int64), file.path, "row", np.zeros(0, np.int64)
+                )
+            records += batch.slice(start, count).to_pylist()
             piece.sizes = np.append(piece.sizes, np.full(count, row_bytes))
             piece.positions = np.append(piece.positions, np.arange(row, row + count))
             piece.extent += extent * count / batch.num_rows
