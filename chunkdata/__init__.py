@@ -3,8 +3,8 @@
 from chunkdata.chat.k3 import K3Renderer
 from chunkdata.chat.registry import make_renderer, register_renderer
 from chunkdata.chat.renderer import TOKEN_TYPES, Conversation, ConversationRenderer, Rendered, Span
-from chunkdata.chat.sample import Sample
-from chunkdata.chat.shapes import as_sample
+from chunkdata.chat.shapes.rows import as_sample
+from chunkdata.chat.shapes.sample import Sample
 from chunkdata.dataset import ChunkDataset
 from chunkdata.errors import BadSample, ChunkDataError, ChunkDataWarning
 from chunkdata.load import load, open_dataset

@@ -15,9 +15,9 @@ from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, proces
 
 import chunkdata as cd
 from chunkdata.chat import registry
+from chunkdata.chat.jinja.template import Template
 from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation
-from chunkdata.chat.template import Template
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 from chunkdata.tokenizing.tokenizer import Tokenizer

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from transformers.utils import chat_template_utils
 
+from chunkdata.chat.jinja.template import CLOCK
 from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation
-from chunkdata.chat.template import CLOCK
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 from tests.support.chat import (

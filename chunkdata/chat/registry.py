@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from chunkdata.chat.jinja import JinjaRenderer
+from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.chat.k3 import K3Renderer
 from chunkdata.chat.plain import PlainRenderer
 from chunkdata.chat.renderer import ConversationRenderer

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from chunkdata.chat.shapes import Shapes
+from chunkdata.chat.shapes.rows import Shapes
 from chunkdata.cli.reading import Findings, Found
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.files import FileReader

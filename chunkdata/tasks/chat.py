@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.chat.messages import Message
 from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation, ConversationRenderer, Rendered
-from chunkdata.chat.sample import Sample
-from chunkdata.chat.shapes import Shapes
+from chunkdata.chat.shapes.messages import Message
+from chunkdata.chat.shapes.rows import Shapes
+from chunkdata.chat.shapes.sample import Sample
 from chunkdata.common.checks import check_int
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError

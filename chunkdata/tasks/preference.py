@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from chunkdata.chat.renderer import Conversation
-from chunkdata.chat.sample import Sample
+from chunkdata.chat.shapes.sample import Sample
 from chunkdata.common.arrays import IGNORE_INDEX, objects, slices_of
 from chunkdata.common.checks import check_choice
 from chunkdata.errors import BadSample

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from chunkdata.chat.messages import Message
 from chunkdata.chat.renderer import Conversation
-from chunkdata.chat.sample import Sample
+from chunkdata.chat.shapes.messages import Message
+from chunkdata.chat.shapes.sample import Sample
 from chunkdata.common.arrays import objects, slices_of
 from chunkdata.common.checks import check_choice
 from chunkdata.errors import BadSample

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from chunkdata.chat.messages import Message
 from chunkdata.chat.renderer import Rendered, Span
-from chunkdata.chat.sample import Sample
+from chunkdata.chat.shapes.messages import Message
+from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample
 from chunkdata.tasks.chat import Ids
 from chunkdata.tasks.packing import IGNORE, START, Flags

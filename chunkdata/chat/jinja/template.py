@@ -13,7 +13,7 @@ from jinja2 import nodes
 from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from chunkdata.chat.literals import find_literals
+from chunkdata.chat.jinja.literals import find_literals
 from chunkdata.errors import BadSample, ChunkDataError
 
 # Today's date in a prompt would change the ids between a run and its resume.

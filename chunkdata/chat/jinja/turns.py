@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from chunkdata.chat.jinja.skeleton import SLOT, SPOKEN, Shape, Slot
+from chunkdata.chat.jinja.template import refusal
 from chunkdata.chat.renderer import Span
-from chunkdata.chat.skeleton import SLOT, SPOKEN, Shape, Slot
-from chunkdata.chat.template import refusal
 from chunkdata.errors import BadSample
 
 # What looks like a token, for templates whose markers the tokenizer does not know.

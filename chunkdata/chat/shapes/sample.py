@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.chat.messages import Message
+from chunkdata.chat.shapes.messages import Message
 
 
 @dataclass(slots=True, kw_only=True)

@@ -16,10 +16,10 @@ from contextlib import suppress
 from typing import Any
 
 from chunkdata.chat.encoding import Encoder, Layout, LayoutRenderer
-from chunkdata.chat.plans import LayoutPlanner
-from chunkdata.chat.probing import turn_markers
+from chunkdata.chat.jinja.plans import LayoutPlanner
+from chunkdata.chat.jinja.probing import turn_markers
+from chunkdata.chat.jinja.template import Template
 from chunkdata.chat.renderer import Conversation
-from chunkdata.chat.template import Template
 from chunkdata.common.digests import digest
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError, warn

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from chunkdata.chat.tokenized import MASK_NAMES
+from chunkdata.chat.shapes.tokenized import MASK_NAMES
 from chunkdata.errors import BadSample
 
 # Logged requests have these beside their messages.

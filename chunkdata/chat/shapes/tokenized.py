@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from chunkdata.chat.messages import unexpected
 from chunkdata.chat.renderer import TOKEN_TYPES
-from chunkdata.chat.sample import Sample
+from chunkdata.chat.shapes.messages import unexpected
+from chunkdata.chat.shapes.sample import Sample
 from chunkdata.common.arrays import IGNORE_INDEX
 from chunkdata.errors import BadSample
 

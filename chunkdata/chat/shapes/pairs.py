@@ -4,8 +4,8 @@ import os
 import re
 from typing import Any
 
-from chunkdata.chat.messages import Message, read_turns, unexpected
-from chunkdata.chat.sample import Sample
+from chunkdata.chat.shapes.messages import Message, read_turns, unexpected
+from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample
 
 _SPEAKERS = {"Human": "user", "Assistant": "assistant"}

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import pairwise
 
 from chunkdata.chat.encoding import CONSTANT, CONTROL, FORMAT, Edges, Encoder, Fragment, Layout
+from chunkdata.chat.jinja.skeleton import BREAK, SLOT
 from chunkdata.chat.renderer import TOKEN_TYPES, Span
-from chunkdata.chat.skeleton import BREAK, SLOT
 
 _AT_START, _AFTER_TEXT = Edges(False, False, False), Edges(False, False, True)
 

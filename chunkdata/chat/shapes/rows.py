@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from chunkdata.chat.fields import REQUEST_OPTIONS, FieldFinder, differ, would_be_lost
-from chunkdata.chat.messages import (
+from chunkdata.chat.shapes.fields import REQUEST_OPTIONS, FieldFinder, differ, would_be_lost
+from chunkdata.chat.shapes.messages import (
     Message,
     is_messages,
     parsed,
@@ -18,9 +18,9 @@ from chunkdata.chat.messages import (
     read_turns,
     unexpected,
 )
-from chunkdata.chat.pairs import add_pair
-from chunkdata.chat.sample import Sample
-from chunkdata.chat.tokenized import read_tokenized
+from chunkdata.chat.shapes.pairs import add_pair
+from chunkdata.chat.shapes.sample import Sample
+from chunkdata.chat.shapes.tokenized import read_tokenized
 from chunkdata.errors import BadSample
 
 # In these, a label that is false marks a bad answer. Elsewhere it may be a class.

@@ -14,8 +14,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from chunkdata.chat.encoding import any_of
+from chunkdata.chat.jinja.template import Template
 from chunkdata.chat.renderer import Conversation
-from chunkdata.chat.template import Template
 from chunkdata.errors import BadSample
 
 SPOKEN = ("content", "reasoning")

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from chunkdata.chat import probing, skeleton
-from chunkdata.chat.cutting import Cutter
 from chunkdata.chat.encoding import Encoder, Layout
+from chunkdata.chat.jinja import probing, skeleton
+from chunkdata.chat.jinja.cutting import Cutter
+from chunkdata.chat.jinja.skeleton import SPOKEN, Dialect, Shape, Slot, bracket, collapse
+from chunkdata.chat.jinja.template import Template, refusal
+from chunkdata.chat.jinja.turns import TAG, THINKING_MODES, Opening, Places, Prompter, Stops, locate
 from chunkdata.chat.renderer import Conversation, Span
-from chunkdata.chat.skeleton import SPOKEN, Dialect, Shape, Slot, bracket, collapse
-from chunkdata.chat.template import Template, refusal
-from chunkdata.chat.turns import TAG, THINKING_MODES, Opening, Places, Prompter, Stops, locate
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
-from chunkdata.chat.skeleton import (
+from chunkdata.chat.jinja.skeleton import (
     PROBE,
     SPOKEN,
     THINK_CLOSE,
@@ -20,8 +20,8 @@ from chunkdata.chat.skeleton import (
     slots_of,
     stand_in,
 )
-from chunkdata.chat.template import Template, refusal
-from chunkdata.chat.turns import TAG, Endings, Places, Stops
+from chunkdata.chat.jinja.template import Template, refusal
+from chunkdata.chat.jinja.turns import TAG, Endings, Places, Stops
 from chunkdata.errors import BadSample
 
 _DIALECTS = [Dialect(*choices) for choices in product((False, True), repeat=3)]

@@ -1,0 +1,1 @@
+"""Ids and masks from any Jinja chat template."""

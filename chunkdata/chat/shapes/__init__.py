@@ -1,0 +1,1 @@
+"""What a row means: its fields, messages and pairs, brought into one sample type."""
