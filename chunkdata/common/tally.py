@@ -19,6 +19,19 @@ class Tally:
         self.changed.update(other.changed)
         self.examples = other.examples | self.examples
 
+    def note(self, reason: str, message: str) -> None:
+        """Count a sample that is trained although something about it is doubtful."""
+        self.changed[reason] += 1
+        self.examples.setdefault(reason, message)
+
+    def warnings(self) -> dict[str, str]:
+        """By reason, what to tell the user once."""
+        skipping = "Skipping bad samples, counted in loader.stats. The first: "
+        return {
+            reason: example if reason in self.changed else skipping + example
+            for reason, example in self.examples.items()
+        }
+
     def copy(self) -> "Tally":
         return Tally(self.left_out.copy(), self.changed.copy(), self.examples.copy())
 

@@ -13,7 +13,14 @@ from chunkdata.readers.files import Format, count_ranges, part_range
 from chunkdata.readers.memo import Memo
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import Needs, Piece
-from chunkdata.readers.tables import RangeFile, arrow, arrow_errors, needed_columns, table_pieces
+from chunkdata.readers.tables import (
+    RangeFile,
+    arrow,
+    arrow_errors,
+    needed_columns,
+    table_pieces,
+    weighed_columns,
+)
 from chunkdata.storage.files import File
 
 # Columns up to this size in all are fetched at once; larger ones stream through a buffer each.
@@ -40,7 +47,7 @@ class _Group(NamedTuple):
     number: int
     rows: int
     ranges: list[tuple[int, int]]
-    decoded_bytes: list[int]
+    decoded_bytes: list[int]  # of the weighed columns
 
     @property
     def stored_bytes(self) -> int:
@@ -79,7 +86,11 @@ class ParquetFormat(Format):
                 page_checksum_verification=True,
             )
             names = needed_columns(parquet.schema_arrow.names, needs)
-            groups = [self._group(file, footer.metadata, each, names) for each in range(first, end)]
+            weighed = weighed_columns(names, needs)
+            groups = [
+                self._group(file, footer.metadata, each, names, weighed)
+                for each in range(first, end)
+            ]
             groups = [group for group in groups if group.rows]
             # An open reader takes more memory than the rows of a short chunk, so that is one piece.
             if sum(sum(group.decoded_bytes) for group in groups) <= _SHORT * needs.piece_bytes:
@@ -101,12 +112,14 @@ class ParquetFormat(Format):
                 file, batches(), int(footer.first_rows[first]), self.limits, needs
             )
 
-    def _group(self, file: File, metadata: Any, number: int, names: list[str]) -> _Group:
+    def _group(
+        self, file: File, metadata: Any, number: int, names: list[str], weighed: list[str]
+    ) -> _Group:
         group = metadata.row_group(number)
-        prefixes = tuple(f"{name}." for name in names)
+        read, counted = (tuple(f"{name}." for name in each) for each in (names, weighed))
         ranges, decoded = [], []
         for column in map(group.column, range(group.num_columns)):
-            if f"{column.path_in_schema}.".startswith(prefixes):
+            if (path := f"{column.path_in_schema}.").startswith(read):
                 stored, size = column.total_compressed_size, column.total_uncompressed_size
                 if size > max(self.limits.record_bytes, _BOMB_RATIO * stored):
                     raise ChunkDataError(
@@ -117,7 +130,7 @@ class ParquetFormat(Format):
                 start = column.data_page_offset
                 start = min(start, column.dictionary_page_offset or start)
                 ranges.append((start, start + stored))
-                decoded.append(size)
+                decoded += [size] * path.startswith(counted)
         return _Group(number, group.num_rows if ranges else 0, ranges, decoded)
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,17 @@ class Needs:
     piece_bytes: int = 1 << 20
     columns: frozenset[str] | None = None  # None for all; a file may lack some of them
     eos_token_id: int | None = None  # where documents end in a bare token stream
+    # Saved positions depend on what `columns` weigh, so further columns count in no size or bound.
+    unweighed: frozenset[str] = frozenset()  # in lower case
+    presence: frozenset[str] = frozenset()  # likewise, but so large that a value becomes True
+    named: frozenset[str] = frozenset()  # by the user; a table that lacks one gives its nearest
+
+    def further(self, names: Sequence[str]) -> set[str]:
+        """Those of a table's columns that are wanted without being weighed."""
+        wanted = self.unweighed | self.presence
+        lacking = self.named.difference(names)
+        near = {each for name in lacking for each in get_close_matches(name, names, 1)}
+        return near | {name for name in names if name.lower() in wanted}
 
     def respell(self, names: Sequence[str]) -> list[str]:
         """A table's column names, with `Text` as `text` for a consumer that reads only `text`."""

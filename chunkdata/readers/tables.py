@@ -29,6 +29,11 @@ def arrow_errors(file: File) -> Iterator[None]:
 
 
 def needed_columns(names: list[str], needs: Needs) -> list[str]:
+    wanted = needs.further(names).union(weighed_columns(names, needs))
+    return [name for name in names if name in wanted]
+
+
+def weighed_columns(names: list[str], needs: Needs) -> list[str]:
     """All of them if none is needed, so that the task's error can list what a row has."""
     pairs = zip(names, needs.respell(names), strict=True)
     return [name for name, spelled in pairs if spelled in (needs.columns or ())] or names
@@ -47,9 +52,13 @@ def table_pieces(
     for batch, extent, held in batches:
         if not batch.num_rows:
             continue
-        batch = batch.rename_columns(needs.respell(batch.schema.names))
+        names = batch.schema.names
+        weighed = weighed_columns(names, needs)
+        counted = [batch.column(n) for n, name in enumerate(names) if name in weighed]
+        large = [name for name in names if name.lower() in needs.presence and name not in weighed]
+        batch = batch.rename_columns(needs.respell(names))
         # Rows count as equals within a batch, which is near enough for the cache.
-        row_bytes = sum(map(_python_bytes, batch.columns)) // batch.num_rows + RECORD_OVERHEAD
+        row_bytes = sum(map(_python_bytes, counted)) // batch.num_rows + RECORD_OVERHEAD
         limits.check_record(row_bytes, f"{file.path}, near row {row}")
         step = -(-batch.num_rows // max(1, round(batch.num_rows * row_bytes / size)))
         for start in range(0, batch.num_rows, step):
@@ -63,6 +72,9 @@ def table_pieces(
                     records, np.zeros(0, np.int64), file.path, "row", np.zeros(0, np.int64)
                 )
             records += batch.slice(start, count).to_pylist()
+            for name in large:
+                for record in records[-count:]:
+                    record[name] = True if record[name] else None
             piece.sizes = np.append(piece.sizes, np.full(count, row_bytes))
             piece.positions = np.append(piece.positions, np.arange(row, row + count))
             piece.extent += extent * count / batch.num_rows
