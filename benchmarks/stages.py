@@ -17,7 +17,7 @@ from chunkdata.loading.batches import Batches
 from chunkdata.loading.ledger import Journal
 from chunkdata.loading.planner import Planner
 from chunkdata.loading.prefetch import Lane
-from chunkdata.readers.jsonl import JsonDecoder
+from chunkdata.readers.json import JsonDecoder
 from chunkdata.shuffling.building import BlockBuilder
 from chunkdata.tokenizing.backends import FastBackend
 

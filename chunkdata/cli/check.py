@@ -12,8 +12,8 @@ from chunkdata.cli.reading import Findings
 from chunkdata.cli.setup import Setup
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
-from chunkdata.readers.clutter import without_clutter
 from chunkdata.readers.files import FileReader, Format
+from chunkdata.readers.opening import without_clutter
 from chunkdata.readers.origins import LineCounter, Origin
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.tokens import without_indexes

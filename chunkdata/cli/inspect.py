@@ -15,10 +15,9 @@ from chunkdata.cli.setup import UNLIMITED, Setup
 from chunkdata.cli.summary import show
 from chunkdata.common.arrays import Ints
 from chunkdata.errors import BadSample
-from chunkdata.readers.detection import FEW_FILES, DetectedFormat
+from chunkdata.readers.detection import FEW_FILES, DetectedFormat, split_name
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.origins import in_lines
-from chunkdata.readers.sniffing import split_name
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.protocol import Task
 from chunkdata.tasks.rows import FILLED, SAMPLES, TARGETS, TOKENS

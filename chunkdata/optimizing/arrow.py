@@ -11,8 +11,7 @@ import numpy as np
 from chunkdata.common.checks import require
 from chunkdata.optimizing.storing import Item
 from chunkdata.optimizing.writer import Work
-from chunkdata.readers.optimized import Part
-from chunkdata.readers.stored import ARRAYS, MIXED, Kind
+from chunkdata.readers.optimized import ARRAYS, MIXED, Kind, Part
 
 _SMALLEST_BATCH, _LARGEST_BATCH, _WANTED_BATCHES = 16_000, 500_000, 32
 

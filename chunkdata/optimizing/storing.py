@@ -11,7 +11,7 @@ import torch
 
 from chunkdata.errors import BadSample
 from chunkdata.optimizing.images import compress, is_image
-from chunkdata.readers.stored import MIXED, NESTED_TUPLE, NESTED_VALUE, Kind
+from chunkdata.readers.optimized import MIXED, NESTED_TUPLE, NESTED_VALUE, Kind
 
 NULL = Kind("null")
 _BOOL, _INT, _FLOAT, _STR, _BYTES = map(Kind, ("bool", "int", "float", "str", "bytes"))

@@ -21,8 +21,7 @@ from chunkdata.optimizing.writer import Plan, Work
 from chunkdata.readers.base import ChunkDataReader, as_piece_reader
 from chunkdata.readers.ids import TokenSpan
 from chunkdata.readers.opening import open_reader
-from chunkdata.readers.optimized import Part
-from chunkdata.readers.stored import Kind
+from chunkdata.readers.optimized import Kind, Part
 from chunkdata.shuffling.building import Job
 from chunkdata.shuffling.recipe import Recipe
 from chunkdata.storage.files import Path, Paths

@@ -21,8 +21,7 @@ import msgspec
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.optimizing.storing import CommonKind, Item
-from chunkdata.readers.optimized import Part
-from chunkdata.readers.stored import Kind
+from chunkdata.readers.optimized import Kind, Part
 from chunkdata.storage.folders import Folder
 
 # A worker reports back this often, so that progress shows and other workers can take its inputs.

@@ -1,17 +1,26 @@
-"""Arrow IPC: files (Feather), which split by record batch, and streams, as `datasets` saves."""
+"""Arrow IPC, and the way from record batches to pieces of plain dicts, which Parquet shares.
 
-from collections.abc import Iterator
+Files (Feather) split by record batch. Streams, as `datasets` saves them, do not split.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from chunkdata.common.checks import require
 from chunkdata.readers.files import Format, count_ranges, damaged, part_range
 from chunkdata.readers.options import Limits
-from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Needs, Piece
 from chunkdata.readers.streams import Stream, StreamedFormat
-from chunkdata.readers.tables import RangeFile, arrow, arrow_errors, needed_columns, table_pieces
 from chunkdata.storage.files import File
 
 _READ_BYTES = 64 << 20
+
+# What a value costs as a Python object, apart from its text.
+_VALUE_BYTES = 40
 
 
 @dataclass(frozen=True)
@@ -93,3 +102,134 @@ class _Forward:
 
     def close(self) -> None:
         pass
+
+
+def arrow(module: str = "pyarrow") -> Any:
+    return require(module, "arrow", "Reading Parquet and Arrow files")
+
+
+@contextmanager
+def arrow_errors(file: File) -> Iterator[None]:
+    try:
+        yield
+    except (arrow().ArrowException, OSError, ValueError, OverflowError) as error:
+        raise damaged(file.path, str(error).strip().rstrip(".")) from error
+
+
+def needed_columns(names: list[str], needs: Needs) -> list[str]:
+    wanted = needs.further(names).union(weighed_columns(names, needs))
+    return [name for name in names if name in wanted]
+
+
+def weighed_columns(names: list[str], needs: Needs) -> list[str]:
+    """All of them if none is needed, so that the task's error can list what a row has."""
+    pairs = zip(names, needs.respell(names), strict=True)
+    return [name for name, spelled in pairs if spelled in (needs.columns or ())] or names
+
+
+def table_pieces(
+    file: File,
+    batches: Iterable[tuple[Any, float, int]],
+    first_row: int,
+    limits: Limits,
+    needs: Needs,
+) -> Iterator[Piece]:
+    """Each batch comes with its extent and the memory behind it."""
+    piece, row = None, first_row
+    used, size = 0, needs.piece_bytes
+    for batch, extent, held in batches:
+        if not batch.num_rows:
+            continue
+        names = batch.schema.names
+        weighed = weighed_columns(names, needs)
+        counted = [batch.column(n) for n, name in enumerate(names) if name in weighed]
+        large = [name for name in names if name.lower() in needs.presence and name not in weighed]
+        batch = batch.rename_columns(needs.respell(names))
+        # Rows count as equals within a batch, which is near enough for the cache.
+        row_bytes = sum(map(_python_bytes, counted)) // batch.num_rows + RECORD_OVERHEAD
+        limits.check_record(row_bytes, f"{file.path}, near row {row}")
+        step = -(-batch.num_rows // max(1, round(batch.num_rows * row_bytes / size)))
+        for start in range(0, batch.num_rows, step):
+            count = min(step, batch.num_rows - start)
+            if piece and used + count * row_bytes // 2 > size:
+                yield piece
+                piece, used = None, 0
+            if piece is None:
+                records: list[Any] = []
+                piece = Piece(
+                    records, np.zeros(0, np.int64), file.path, "row", np.zeros(0, np.int64)
+                )
+            records += batch.slice(start, count).to_pylist()
+            for name in large:
+                for record in records[-count:]:
+                    record[name] = True if record[name] else None
+            piece.sizes = np.append(piece.sizes, np.full(count, row_bytes))
+            piece.positions = np.append(piece.positions, np.arange(row, row + count))
+            piece.extent += extent * count / batch.num_rows
+            piece.held = max(held, batch.num_rows * row_bytes)
+            used, row = used + count * row_bytes, row + count
+    if piece:
+        piece.last = True
+        yield piece
+
+
+def _python_bytes(array: Any) -> int:
+    """From the values alone: `nbytes` differs between releases, and saved positions must not."""
+    pa, compute = arrow(), arrow("pyarrow.compute")
+    own = _VALUE_BYTES * len(array)
+    if isinstance(array, pa.ExtensionArray):
+        return _python_bytes(array.storage)
+    if isinstance(array, pa.DictionaryArray):
+        return len(array) * _python_bytes(array.dictionary) // max(1, len(array.dictionary))
+    if isinstance(array, pa.StructArray):
+        return own + sum(map(_python_bytes, array.flatten()))
+    if isinstance(array, pa.MapArray):
+        return own + _python_bytes(array.values)
+    if hasattr(array, "flatten"):
+        return own + _python_bytes(array.flatten())
+    if array.type in (pa.string_view(), pa.binary_view()):
+        return own + int(array.nbytes)
+    if array.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        return own + int(compute.sum(compute.binary_length(array), min_count=0).as_py())
+    if pa.types.is_fixed_size_binary(array.type):
+        return own + int(array.type.byte_width) * len(array)
+    return own
+
+
+class RangeFile:
+    """A file for pyarrow, in which ranges that lie close together cost one request."""
+
+    closed = False
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._position = 0
+        self._loaded: list[tuple[int, memoryview]] = []
+
+    def load(self, ranges: Iterable[tuple[int, int]], gap: int = 0) -> None:
+        """Read these ranges ahead, in place of those before."""
+        merged: list[list[int]] = []
+        for start, stop in sorted(ranges):
+            if merged and start <= merged[-1][1] + gap:
+                merged[-1][1] = max(merged[-1][1], stop)
+            else:
+                merged.append([start, stop])
+        self._loaded = [(start, memoryview(self._file.read(start, stop))) for start, stop in merged]
+
+    def read(self, size: int) -> bytes | memoryview:
+        start = self._position
+        self._position = stop = min(start + size, self._file.size)
+        for base, data in self._loaded:
+            if base <= start and stop <= base + len(data):
+                return data[start - base : stop - base]
+        return self._file.read(start, stop)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def close(self) -> None:
+        self._loaded = []

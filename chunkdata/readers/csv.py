@@ -11,10 +11,10 @@ from typing import Any
 
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
-from chunkdata.readers.delimited import NEWLINE, Scanner
 from chunkdata.readers.options import Limits, Options
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.streams import Saved, Stream, StreamedFormat
+from chunkdata.readers.text import NEWLINE, Scanner
 from chunkdata.storage.files import File
 
 SAMPLE_BYTES = 64 << 10

@@ -1,30 +1,66 @@
-"""Choosing each file's format, by content as well as name."""
+"""Choosing each file's format, by its first bytes as well as its name."""
 
 import codecs
+import json
+import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from io import BytesIO
 from typing import Any, BinaryIO, cast
 
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers import csv, sniffing
-from chunkdata.readers.arrow import ArrowFileFormat, ArrowStreamFormat
+from chunkdata.readers import csv
+from chunkdata.readers.arrow import ArrowFileFormat, ArrowStreamFormat, arrow
 from chunkdata.readers.files import Format, count_ranges, damaged
-from chunkdata.readers.json_stream import JsonStreamFormat
-from chunkdata.readers.jsonl import JsonlFormat
-from chunkdata.readers.memo import Memo
+from chunkdata.readers.json import JsonlFormat, JsonStreamFormat
 from chunkdata.readers.options import FORMATS, Options
 from chunkdata.readers.parquet import ParquetFormat
 from chunkdata.readers.pieces import Needs, Piece
-from chunkdata.readers.raw import MediaDecoder, RawFormat
-from chunkdata.readers.streams import Head, Saved
-from chunkdata.readers.tables import arrow
+from chunkdata.readers.raw import MediaDecoder, RawFormat, is_web_page, refuse_pointer
+from chunkdata.readers.streams import Head, Memo, Saved
 from chunkdata.readers.text import TextFormat
 from chunkdata.readers.tokens import token_format
 from chunkdata.readers.webdataset import WebDatasetFormat
+from chunkdata.storage.codecs import SUFFIXES as CODEC_SUFFIXES
 from chunkdata.storage.codecs import codec_of
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import File
+
+_SUFFIXES = {
+    "jsonl": ".jsonl .ndjson .jsonlines .jl .ldjson",
+    "json": ".json",
+    "text": ".txt .text .md .markdown .rst",
+    "csv": ".csv .tsv .tab",
+    "parquet": ".parquet .pq .parq",
+    "arrow": ".arrow .arrows .feather .ipc",
+    "tokens": ".bin .npy .idx",
+    "webdataset": ".tar .tgz",
+    "raw": ".jpg .jpeg .png .gif .webp .bmp .tif .tiff .avif .heic .svg .pdf "
+    ".wav .flac .mp3 .ogg .opus .m4a .aac .mp4 .mkv .webm .mov .avi",
+}
+_FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+_MAGIC = {
+    "parquet": re.compile(rb"PAR1\x15"),
+    "arrow": re.compile(rb"ARROW1\0\0|\xff{4}...\0.\0\0\0", re.DOTALL),
+    "tokens": re.compile(rb"\x93NUMPY"),
+    "webdataset": re.compile(rb".{257}ustar(\x0000|  \0)", re.DOTALL),
+}
+_UNSUPPORTED = {
+    rb"PK\x03\x04": "a zip archive (as .xlsx, .npz and .pt files are). Unpack or export it",
+    rb"\xd0\xcf\x11\xe0": "an Office document. Export it as CSV or text",
+    rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18": "a 7z, rar or lz4 archive. Unpack it",
+    rb"\x80[\x02-\x05]": "a pickle, and unpickling can run any code. Export its content",
+}
+_JSON_OBJECT = re.compile(rb'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:')
+# UTF-32's marks first, since one begins with UTF-16's.
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
 
 # Of more files than this, one is opened for each kind of name.
 FEW_FILES = 32
@@ -36,6 +72,74 @@ _SMALL_FILE_BYTES = 2 << 20
 # A chunk of a table costs a footer, and should hold a row group or more.
 _TABLE_CHUNKS = 32
 _TEXTS = (None, "jsonl", "json", "text", "csv")
+
+
+def split_name(name: str) -> tuple[str, bool]:
+    """The suffix that tells the format, in lower case, and whether a codec's follows it."""
+    stem, suffix = os.path.splitext(name.lower())
+    if suffix not in CODEC_SUFFIXES:
+        return suffix, False
+    return suffix if suffix in _FORMATS else os.path.splitext(stem)[1], True
+
+
+def format_by_name(name: str) -> str | None:
+    return _FORMATS.get(split_name(name)[0])
+
+
+def _format_by_magic(start: bytes) -> str | None:
+    return next((name for name, magic in _MAGIC.items() if magic.match(start)), None)
+
+
+def _refuse_web_page(file: File, start: bytes) -> None:
+    if is_web_page(start):
+        raise ChunkDataError(
+            f"{file.path} is an HTML or XML page, as a failed download leaves. Download it again "
+            'from its raw link, signed in if need be. To read pages as text, pass format="text".'
+        )
+
+
+def _refuse_unsupported(file: File, start: bytes) -> None:
+    for magic, advice in _UNSUPPORTED.items():
+        if re.match(magic, start):
+            raise ChunkDataError(f'{file.path} is {advice}, or pass format="raw" for its bytes.')
+
+
+def _encoding_of(start: bytes, given: str | None) -> str:
+    """A byte-order mark outranks the option, which may be meant for other files of the folder."""
+    if marked := next((name for bom, name in _BOMS.items() if start.startswith(bom)), None):
+        return marked
+    if given:
+        return given
+    even, odd = (start[first:512:2].count(0) for first in (0, 1))
+    if max(even, odd) > len(start[:512]) // 4 and min(even, odd) * 8 < max(even, odd):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"
+
+
+def _looks_like_json(start: bytes) -> bool:
+    return bool(_JSON_OBJECT.match(start))
+
+
+def _is_json_lines(start: bytes, named_lines: bool) -> bool:
+    """Whether JSON has a record on each line, rather than being an array or spread over lines."""
+    first, newline, rest = start.lstrip().partition(b"\n")
+    first, rest = first.strip(), rest.lstrip()
+    text = first.decode(errors="replace")
+    try:
+        whole = json.JSONDecoder().raw_decode(text)[1] == len(text)
+        if not whole:
+            return not first.startswith((b"{", b"["))
+    except (ValueError, RecursionError):
+        whole = False
+    if first.startswith(b"["):
+        if whole and rest:
+            return True
+        # One list of token ids is a record; one list of objects or strings is an array of them.
+        return named_lines and bool(re.match(rb"\[ *\d", first))
+    if whole or not newline or not first.startswith(b"{"):
+        return True
+    # Either the first line is faulty, or its object goes on below.
+    return not first.endswith((b"{", b"[")) and rest[:1] in (b"{", b"")
 
 
 class DetectedFormat(Format):
@@ -52,7 +156,7 @@ class DetectedFormat(Format):
         self._few = len(files) <= FEW_FILES
         if not self._few:
             # One file of each kind shows most mistakes before training starts.
-            kinds = {sniffing.split_name(file.name): file for file in reversed(files)}
+            kinds = {split_name(file.name): file for file in reversed(files)}
             files = list(kinds.values())[-_SAMPLED_SUFFIXES:]
         overlapped(self._prepare, [file for file in files if not file.is_local])
         for file in files:
@@ -74,12 +178,12 @@ class DetectedFormat(Format):
     def count_parts(self, file: File, chunk_bytes: int) -> int:
         if self._few:
             return self.of(file).count_parts(file, chunk_bytes)
-        kind = self._options.format or sniffing.format_by_name(file.name)
+        kind = self._options.format or format_by_name(file.name)
         if kind == "parquet":
             return count_ranges(file.size, chunk_bytes * _TABLE_CHUNKS)
         whole = kind in ("csv", "arrow", "webdataset", "raw") or self._options.format == "json"
         whole |= kind in (None, "text") and self._options.document == "file"
-        compressed = sniffing.split_name(file.name)[1]
+        compressed = split_name(file.name)[1]
         return 1 if whole or compressed else count_ranges(file.size, chunk_bytes)
 
     def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
@@ -108,14 +212,14 @@ class _Fetched:
 
 
 def detect(file: File, options: Options) -> Format:
-    kind = options.format or sniffing.format_by_name(file.name)
+    kind = options.format or format_by_name(file.name)
     if kind == "raw":
         return RawFormat(options.limits, None if options.format else MediaDecoder())
     head = Head(file)
-    sniffing.refuse_pointer(file, head.stored)
+    refuse_pointer(file, head.stored)
     if options.format != "text":
-        sniffing.refuse_web_page(file, head.stored)
-    compressed_name = sniffing.split_name(file.name)[1]
+        _refuse_web_page(file, head.stored)
+    compressed_name = split_name(file.name)[1]
     if not file.size and (compressed_name or kind in ("parquet", "arrow", "webdataset")):
         raise damaged(file.path, "it is empty")
     # Bare tokens can begin with any bytes, a codec's magic included.
@@ -123,12 +227,12 @@ def detect(file: File, options: Options) -> Format:
         return token_format(file, head.stored, options.dtype)
     saved = Saved(codec_of(head.stored))
     start = head.content(saved, _START_BYTES)
-    kind = options.format or sniffing.format_by_magic(start) or kind
-    sniffing.refuse_unsupported(file, start)
+    kind = options.format or _format_by_magic(start) or kind
+    _refuse_unsupported(file, start)
     if kind is None and options.dtype is not None:
         kind = "tokens"
-    if kind in _TEXTS or (not options.format and sniffing.looks_like_json(start)):
-        saved = replace(saved, encoding=sniffing.encoding_of(start, options.encoding))
+    if kind in _TEXTS or (not options.format and _looks_like_json(start)):
+        saved = replace(saved, encoding=_encoding_of(start, options.encoding))
         return _text_format(file, head, saved, kind, options)
     if kind == "webdataset":
         return WebDatasetFormat(saved, options.limits)
@@ -161,9 +265,9 @@ def _text_format(
     if b"\r" in (first.rstrip(b"\r") if newline else first) and (kind == "csv" or not newline):
         saved, start = replace(saved, cr_lines=True), start.replace(b"\r", b"\n")
     if not options.format:
-        sniffing.refuse_web_page(file, start)
-        if kind in ("json", "jsonl") or sniffing.looks_like_json(start):
-            kind = "jsonl" if sniffing.is_json_lines(start, kind == "jsonl") else "json"
+        _refuse_web_page(file, start)
+        if kind in ("json", "jsonl") or _looks_like_json(start):
+            kind = "jsonl" if _is_json_lines(start, kind == "jsonl") else "json"
         elif kind is None and (b"\0" in start or (start and not file.named)):
             raise ChunkDataError(
                 f"{file.path} is in no known format. Leave it out with a glob, or pass format= "
@@ -174,6 +278,6 @@ def _text_format(
     if kind == "json":
         return JsonStreamFormat(saved, options.limits)
     if kind == "csv":
-        tabs = sniffing.split_name(file.name)[0] in (".tsv", ".tab")
+        tabs = split_name(file.name)[0] in (".tsv", ".tab")
         return csv.csv_format(head.content(saved, csv.SAMPLE_BYTES), saved, options, tabs)
     return TextFormat(options.document, saved=saved, limits=options.limits)

@@ -11,8 +11,8 @@ from chunkdata.common.checks import check_bytes, check_int
 from chunkdata.common.digests import best_digest, digest
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.base import ChunkDataReader, PieceReader
+from chunkdata.readers.ids import count_span_parts, span_pieces
 from chunkdata.readers.pieces import Needs, Piece
-from chunkdata.readers.spans import count_span_parts, span_pieces
 
 
 class Indexable(Protocol):

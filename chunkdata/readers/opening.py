@@ -1,22 +1,50 @@
-"""Readers for paths."""
+"""Readers for paths, and telling the data in a folder from what lies beside it."""
 
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from inspect import getfullargspec
 from typing import Any
 
-from chunkdata.readers.clutter import without_clutter
-from chunkdata.readers.detection import DetectedFormat
+from chunkdata.errors import ChunkDataError, warn
+from chunkdata.readers.detection import DetectedFormat, format_by_name, split_name
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.optimized import resolve_optimized
 from chunkdata.readers.options import Options
 from chunkdata.readers.tokens import without_indexes
 from chunkdata.storage.concurrency import reads_in_flight
-from chunkdata.storage.files import Paths
+from chunkdata.storage.files import File, Paths
 from chunkdata.storage.listing import list_files
 
 _FORMAT_OPTIONS = [each.name for each in fields(Options)]
 _ACCESS_OPTIONS = getfullargspec(list_files).kwonlyargs
+
+_NEVER_DATA = re.compile(
+    r"""
+    (readme([-_.][a-z_-]+)?|licen[cs]e(-[\w.-]+)?|copying|notice|changelog|citation)
+        \.(md|txt|rst|cff)
+    | readme | licen[cs]e(-\w+)? | copying | notice | changelog
+    | (md5|sha\d*|check)sums?(\.txt)? | thumbs\.db | desktop\.ini | ~\$.* | \..*
+    | _(success|metadata|common_metadata|committed.*|started.*) | .*_\$folder\$
+    | (dataset_infos?|dataset_dict|state|meta|metadata|dataset-metadata|datapackage|croissant
+        |manifest|index|config|(\d+_)?stats|tokenizer(_config)?|special_tokens_map)\.json
+    | (requirements|merges|vocab)\.txt | cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_NEVER_DATA_FOLDERS = re.compile(r"[/\\](__MACOSX|__pycache__|_temporary)[/\\]")
+_BESIDE_DATA = re.compile(
+    r".*\.(py|ipynb|sh|ya?ml|toml|cfg|ini|log|lock|crc|md5|sha\d*|pkl|metadata)", re.IGNORECASE
+)
+_NOTES = re.compile(r".*\.(md|markdown|rst)|metadata\.(csv|jsonl|parquet)", re.IGNORECASE)
+_LEFTOVER = re.compile(r".*(~|\.(bak|orig|old|tmp|part|partial|incomplete|crdownload))", re.I)
+# Any of these could also be one of a folder's JSON data files.
+_COMMON_WORD = re.compile(r"(state|meta|index|manifest|config|(\d+_)?stats)\.json", re.IGNORECASE)
+_LARGE_BYTES = 1_000_000
+_OFTEN_LARGE = re.compile(r"tokenizer\.json|(merges|vocab)\.txt|cache-.*\.arrow|_metadata")
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 
 
 class _PathReader(FileReader):
@@ -105,3 +133,105 @@ class TokenReader(_PathReader):
     """Token files as arrays of ids. `dtype` is only for files with no header."""
 
     _format = "tokens"
+
+
+def without_clutter(files: list[File], format: str | None) -> tuple[list[File], list[str]]:
+    """The data, and the paths of the rest. A file that the user has named is always data."""
+    _refuse_mixed_splits(files)
+    if all(not file.named and _never_data(file) for file in files):
+        raise ChunkDataError(
+            f"Found only files that usually lie beside data, such as {files[0].path}. Check the "
+            "path; to read such a file, name it in full."
+        )
+    kept, usual = _split(files, _never_data)
+    kept, leftovers = _split(kept, lambda file: _LEFTOVER.fullmatch(file.name))
+    _warn_unread("Backup or partial files", leftovers)
+    # Source code, logs and images are data to someone who asks for text or raw files.
+    if format not in ("text", "raw"):
+        kept, scripts = _split(kept, lambda file: _BESIDE_DATA.fullmatch(file.name))
+        usual += scripts
+    if format != "raw":
+        kept, media = _split(kept, lambda file: format_by_name(file.name) == "raw")
+        _warn_unread("Media files", media)
+        _refuse_unpacked_copies(kept)
+    if format not in ("text", "raw") and any(format_by_name(file.name) != "text" for file in kept):
+        kept, notes = _split(kept, lambda file: _NOTES.fullmatch(file.name))
+        _warn_unread("Note or metadata files", notes)
+    _warn_of_doubts(kept, usual)
+    _warn_of_held_out([file.path for file in kept if not file.named])
+    paths = {file.path for file in kept}
+    return kept, [file.path for file in files if file.path not in paths]
+
+
+def _never_data(file: File) -> bool:
+    return bool(_NEVER_DATA.fullmatch(file.name) or _NEVER_DATA_FOLDERS.search(file.path))
+
+
+def _split(files: list[File], matches: Callable[[File], object]) -> tuple[list[File], list[File]]:
+    """The files to keep, and those that match. All are kept if all match."""
+    kept: list[File] = []
+    dropped: list[File] = []
+    for file in files:
+        (dropped if not file.named and matches(file) else kept).append(file)
+    return (kept, dropped) if kept else (files, [])
+
+
+def _warn_unread(kind: str, files: list[File]) -> None:
+    if files:
+        warn(
+            f"{kind} beside other data are not read: {len(files)}, such as {files[0].path}. "
+            "Choose the files to read with a glob, or name them in full."
+        )
+
+
+def _warn_of_doubts(kept: list[File], usual: list[File]) -> None:
+    """Speaks of the usual clutter only where it may be data after all."""
+    if unfinished := [file for file in usual if "_temporary" in re.split(r"[/\\]", file.path)]:
+        warn(
+            f"{unfinished[0].path} is from a Spark or Hadoop job that has not finished, so the "
+            "data beside it may be incomplete. Finish the job, or remove its _temporary folder."
+        )
+    among_json = any(format_by_name(file.name) == "json" for file in kept)
+    doubtful = [
+        file
+        for file in usual
+        if (among_json and _COMMON_WORD.fullmatch(file.name))
+        or (file.size > _LARGE_BYTES and not _OFTEN_LARGE.fullmatch(file.name))
+    ]
+    _warn_unread("Files named like metadata, logs or code", doubtful)
+
+
+def _warn_of_held_out(paths: list[str]) -> None:
+    # `commonpath` cannot take URLs.
+    shared = len(os.path.dirname(os.path.commonprefix(paths)))  # noqa: RUF071
+    training = next((path for path in paths if _TRAINING.search(path, shared)), None)
+    others = (path for path in paths if not _TRAINING.search(path, shared))
+    if training and (held_out := next((p for p in others if _HELD_OUT.search(p, shared)), None)):
+        warn(
+            f"{held_out} is read together with {training}. If it is held-out data, choose the "
+            "training files with a glob."
+        )
+
+
+def _refuse_mixed_splits(files: list[File]) -> None:
+    for marker in files:
+        if marker.name == "dataset_dict.json" and not marker.named:
+            folder = marker.path.removesuffix(marker.name)
+            inside = (each.path[len(folder) :] for each in files if each.path.startswith(folder))
+            splits = sorted({path.split("/")[0] for path in inside if "/" in path})
+            if len(splits) > 1:
+                example = "train" if "train" in splits else splits[0]
+                raise ChunkDataError(
+                    f"{folder} holds the splits {splits}, which would be mixed. Name the folder "
+                    f"of one, such as {folder}{example}."
+                )
+
+
+def _refuse_unpacked_copies(files: list[File]) -> None:
+    found = {file.path for file in files if not file.named}
+    for file in files:
+        if split_name(file.name)[1] and (plain := file.path.rpartition(".")[0]) in found:
+            raise ChunkDataError(
+                f"{plain} lies beside {file.name}, so the same samples would probably come twice. "
+                "Choose one with a glob, or name both in full."
+            )

@@ -9,11 +9,7 @@ import numpy as np
 
 from chunkdata.common.arrays import Ints
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.files import Format, count_ranges, part_range
-from chunkdata.readers.memo import Memo
-from chunkdata.readers.options import Limits
-from chunkdata.readers.pieces import Needs, Piece
-from chunkdata.readers.tables import (
+from chunkdata.readers.arrow import (
     RangeFile,
     arrow,
     arrow_errors,
@@ -21,6 +17,10 @@ from chunkdata.readers.tables import (
     table_pieces,
     weighed_columns,
 )
+from chunkdata.readers.files import Format, count_ranges, part_range
+from chunkdata.readers.options import Limits
+from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.readers.streams import Memo
 from chunkdata.storage.files import File
 
 # Columns up to this size in all are fetched at once; larger ones stream through a buffer each.

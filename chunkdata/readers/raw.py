@@ -1,5 +1,6 @@
-"""Each file as one sample: its path and its bytes."""
+"""Each file as one sample: its path and its bytes. Also what a failed download leaves instead."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +8,26 @@ from typing import Any
 import numpy as np
 
 from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample
+from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.files import Format
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
-from chunkdata.readers.sniffing import is_web_page, refuse_pointer
 from chunkdata.storage.files import File
+
+_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/|/annex/objects/\S+\s*\Z")
+_WEB_PAGE = re.compile(rb"\s*(<!doctype html|<html|(<\?xml[^>]*>\s*)?<error>)", re.IGNORECASE)
+
+
+def refuse_pointer(file: File, head: bytes) -> None:
+    if file.size < 1024 and _POINTER.match(head):
+        raise ChunkDataError(
+            f"{file.path} is a Git LFS or git-annex pointer, not the data. Fetch the data with "
+            "`git lfs pull` or `git annex get`."
+        )
+
+
+def is_web_page(start: bytes) -> bool:
+    return bool(_WEB_PAGE.match(start))
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
-"""Files that are read from their start: decompressed, and made UTF-8 if they are other text."""
+"""Reading a file from its start, decompressed and as UTF-8, and remembering what it has shown."""
 
 import codecs
 import io
+import os
+import threading
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -21,6 +23,8 @@ _HEAD_BYTES = 8 << 10
 _TEXT_STEP = 256 << 10
 # Of a remote file. Local ones are charged too, since the order must not depend on the place.
 _READ_AHEAD_BYTES = 1 << 20
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -155,3 +159,32 @@ class Stream:
                 used = 0
                 yield piece(last=False)
         yield piece(last=True)
+
+
+class Memo(Generic[T]):
+    """A value for each of the latest files, computed once however many threads ask together."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._reset()
+
+    def _reset(self) -> None:
+        self._process = os.getpid()
+        self._guard = threading.Lock()
+        self._entries: dict[tuple[str, str], tuple[threading.Lock, list[T]]] = {}
+
+    def get(self, file: File, compute: Callable[[], T]) -> T:
+        if self._process != os.getpid():
+            self._reset()  # A fork may have copied a lock that was held.
+        key = file.identity or file.path, f"{file.size} {file.version}"
+        with self._guard:
+            lock, cell = self._entries[key] = self._entries.pop(key, (threading.Lock(), []))
+            if len(self._entries) > self._most:
+                del self._entries[next(iter(self._entries))]
+        with lock:
+            if not cell:
+                cell.append(compute())
+            return cell[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Memo, (self._most,)

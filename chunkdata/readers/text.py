@@ -1,16 +1,35 @@
-"""Plain text, with a document per line, paragraph or file."""
+"""Plain text, and other files whose records end at a separator, split by byte range with no scan.
 
+The boundary for offset x is the end of the first separator that begins at or after x - 1. A chunk
+holds the bytes between the boundaries for its two ends, so neighbours agree without meeting:
+
+    offsets      0         10        20        30
+    file         aaaa\\nbbbbbbb\\ncc\\nddddddddddddddd\\n
+    chunks       |0-----------|1--------------------|     chunk 2 is empty
+"""
+
+import codecs
 import re
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from chunkdata.common.arrays import Ints
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
-from chunkdata.readers.delimited import NEWLINE, DelimitedFormat
-from chunkdata.readers.pieces import Decoder
+from chunkdata.readers.files import Format, count_ranges, part_range
+from chunkdata.readers.options import Limits
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.records import RawRecords
+from chunkdata.readers.streams import Saved, Stream
+from chunkdata.storage.files import File
+
+NEWLINE = re.compile(rb"\n")
+_LARGEST_READ = 16 << 20
 
 _SEPARATORS = {
     "line": NEWLINE,
@@ -20,6 +39,188 @@ _SEPARATORS = {
 _PARAGRAPH_END = re.compile(rb"(?:\A|\n)(?:[ \t\r]*\n)+")
 _BLANK_TAIL = re.compile(r"\n[ \t\r]*(?:\n|\Z)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DelimitedFormat(Format):
+    saved: Saved
+    limits: Limits
+
+    @property
+    @abstractmethod
+    def decoder(self) -> Decoder: ...
+
+    @property
+    def separator(self) -> re.Pattern[bytes]:
+        return NEWLINE
+
+    @property
+    def splittable(self) -> bool:
+        return self.saved.is_plain
+
+    def cuts(self, data: bytes) -> Ints:
+        """Where the records of `data` begin, and its length. They keep every byte."""
+        return np.concatenate([[0], _newlines(memoryview(data)[:-1]) + 1, [len(data)]])
+
+    def count_parts(self, file: File, chunk_bytes: int) -> int:
+        return count_ranges(file.size, chunk_bytes) if self.splittable else 1
+
+    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
+        if self.splittable:
+            yield from self._range(file, *part_range(file.size, part, parts), needs.piece_bytes)
+        elif part == 0:
+            yield from self._stream(file, needs.piece_bytes)
+
+    def _range(self, file: File, start: int, stop: int, piece_bytes: int) -> Iterator[Piece]:
+        scanner = Scanner(file, file.read, self.separator, self.limits, max(0, start - 1))
+        count = max(1, round((stop - start) / piece_bytes))
+        for number in range(count):
+            low, high = (start + end for end in part_range(stop - start, number, count))
+            if number == 0 and start > 0 and not scanner.skip_partial_record(high, stop):
+                yield Piece.empty(stop - start)
+                return
+            offset = scanner.offset
+            piece = self._piece(file, scanner.take_until(high), offset, None)
+            piece.extent, piece.last = high - low, high == stop
+            yield piece
+
+    def _stream(self, file: File, piece_bytes: int) -> Iterator[Piece]:
+        with self.saved.open(file) as stream:
+            scanner = Scanner.of_stream(file, stream, self.separator, self.limits)
+            line = 1
+            while not scanner.finished:
+                offset = scanner.offset
+                data = scanner.take_until(offset + piece_bytes)
+                piece = self._piece(file, data, offset, line)
+                # Counting takes a pass over the data, which lines with no blanks can do without.
+                whole_lines = self.separator is NEWLINE and len(data) == _bytes_in(piece)
+                line += len(piece.records) if whole_lines else data.count(b"\n")
+                del data
+                yield stream.account(piece, scanner.finished)
+
+    def _piece(self, file: File, data: bytes, offset: int, line: int | None) -> Piece:
+        if offset == 0 and data.startswith(codecs.BOM_UTF8):
+            data, offset = data[3:], 3
+        cuts = self.cuts(data) if data and not data.isspace() else np.zeros(1, np.int64)
+        records = RawRecords(np.frombuffer(data, np.uint8)[: cuts[-1]], cuts)
+        starts, sizes = cuts[:-1], np.diff(cuts)
+        if line is None:
+            unit, positions = "byte", offset + starts
+        elif self.separator is NEWLINE:
+            unit, positions = "line", line + np.arange(len(starts))
+        else:
+            unit, positions = "line", line + np.searchsorted(_newlines(data), starts)
+        if len(sizes):
+            longest = sizes.argmax()
+            self.limits.check_record(sizes[longest], f"{file.path}, {unit} {positions[longest]}")
+        kept = _not_blank(records)
+        if not kept.all():
+            records, sizes, positions = records.only(kept), sizes[kept], positions[kept]
+        sizes += RECORD_OVERHEAD
+        return Piece(records.cached(), sizes, file.path, unit, positions, self.decoder)
+
+
+def _newlines(data: bytes | memoryview) -> Ints:
+    return np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+
+
+def _not_blank(records: RawRecords) -> NDArray[np.bool_]:
+    data, starts = records.data, records.cuts[:-1]
+    if (begin_with_text := data[starts] > ord(" ")).all():
+        return begin_with_text
+    is_text = (data != ord(" ")) & ((data < ord("\t")) | (data > ord("\r")))
+    return np.logical_or.reduceat(is_text, starts)
+
+
+def _bytes_in(piece: Piece) -> int:
+    return int(piece.sizes.sum()) - RECORD_OVERHEAD * len(piece.records)
+
+
+class Scanner:
+    """Reads forwards, and hands out bytes up to boundaries."""
+
+    def __init__(
+        self,
+        file: File,
+        read: Callable[[int, int], bytes],
+        separator: re.Pattern[bytes],
+        limits: Limits,
+        offset: int,
+    ) -> None:
+        self._file = file
+        self._read = read
+        self._separator = separator
+        self._limits = limits
+        self._buffer = b""
+        self._at_end = False
+        self._blank_bytes = 0
+        self._separator_at = -1  # where the last one passed begins
+        self.offset = offset
+
+    @classmethod
+    def of_stream(
+        cls, file: File, stream: Stream, separator: re.Pattern[bytes], limits: Limits
+    ) -> "Scanner":
+        return cls(file, lambda low, high: stream.read(high - low), separator, limits, 0)
+
+    @property
+    def finished(self) -> bool:
+        return self._at_end and not self._buffer
+
+    def skip_partial_record(self, read_to: int, stop: int) -> bool:
+        """Move to the first boundary. False if it belongs to a later chunk."""
+        self._load(read_to)
+        while (newline := self._buffer.find(b"\n")) < 0:
+            self.offset, self._buffer = self.offset + len(self._buffer), b""
+            if self._at_end or self.offset >= stop - 1:
+                return False
+            self._load(min(stop, self.offset + (1 << 20)))
+        if self.offset + newline >= stop - 1:
+            return False
+        self._cut(0)
+        return self._separator_at < stop - 1
+
+    def take_until(self, target: int) -> bytes:
+        if target - 1 <= self._separator_at:
+            return b""
+        if target <= self.offset:
+            # Within the last separator, whose final newline may begin the next one too.
+            self._buffer, self.offset = b"\n" + self._buffer, self.offset - 1
+            return self._cut(0)[1:]
+        self._load(target)
+        data = self._cut(target - 1 - self.offset)
+        # Endless blank lines count as one long record.
+        self._blank_bytes = self._blank_bytes + len(data) if data.isspace() else 0
+        self._limits.check_record(self._blank_bytes, f"{self._file.path}, near byte {self.offset}")
+        return data
+
+    def _cut(self, index: int) -> bytes:
+        """All bytes up to the end of the next separator from `index` on."""
+        match = self._separator.search(self._buffer, index)
+        while not match and not self._at_end:
+            overrun = len(self._buffer) - index
+            self._limits.check_record(
+                overrun, f"{self._file.path}, near byte {self.offset + index}"
+            )
+            # A separator that the new bytes complete begins at the last newline or later.
+            resume = self._buffer.rfind(b"\n", index)
+            resume = len(self._buffer) if resume < 0 else resume
+            self._load(self.offset + len(self._buffer) + min(max(overrun, 4096), _LARGEST_READ))
+            match = self._separator.search(self._buffer, resume)
+        start, end = match.span() if match else (len(self._buffer),) * 2
+        self._separator_at = self.offset + start
+        data, self._buffer = self._buffer[:end], self._buffer[end:]
+        self.offset += end
+        return data
+
+    def _load(self, target: int) -> None:
+        end = self.offset + len(self._buffer)
+        if target > end and not self._at_end:
+            # A little more than asked usually reaches the next separator in the same request.
+            target += max(1024, (target - end) // 32)
+            data = self._read(end, target)
+            self._at_end = len(data) < target - end
+            self._buffer += data
 
 
 def replace_surrogates(text: str) -> tuple[str, int]:

@@ -14,9 +14,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.files import Format, count_ranges, damaged, part_range
-from chunkdata.readers.ids import IdRuns, id_piece
+from chunkdata.readers.ids import IdRuns, count_span_parts, id_piece, span_pieces
 from chunkdata.readers.pieces import Needs, Piece
-from chunkdata.readers.spans import count_span_parts, span_pieces
 from chunkdata.storage.files import File
 
 MEGATRON_MAGIC = b"MMIDIDX\0\0"

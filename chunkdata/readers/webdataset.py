@@ -9,7 +9,7 @@ from typing import Any
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.files import damaged
-from chunkdata.readers.jsonl import JsonDecoder
+from chunkdata.readers.json import JsonDecoder
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.streams import Stream, StreamedFormat

@@ -1,28 +1,112 @@
-"""A JSON array, or objects one after another, laid out in any way.
+"""JSON Lines, and JSON in any other layout: an array, or objects one after another.
 
-Records are cut apart by their brackets alone, and parsed after the shuffle like lines of JSONL.
+Records are cut apart by newlines or brackets alone, and parsed after the shuffle.
 """
 
 import codecs
+import gc
+import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from chunkdata.common.arrays import Ints
-from chunkdata.errors import ChunkDataError
+from chunkdata.common.tally import Tally
+from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.files import damaged
-from chunkdata.readers.jsonl import JsonDecoder
 from chunkdata.readers.options import Limits
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Needs, Piece
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.records import RawRecords, Records
 from chunkdata.readers.streams import Stream, StreamedFormat
+from chunkdata.readers.text import DelimitedFormat, decode_utf8, replace_surrogates
 from chunkdata.storage.files import File
+
+_NOT_JSON = ValueError, msgspec.DecodeError  # which is no ValueError before msgspec 0.21
 
 _MARKS = bytes(byte in b'"{}[],\n' for byte in range(256))
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int64)
 _BETWEEN_RECORDS = b" \t\r\n,"
 _SCAN_BYTES = 256 << 10
+
+
+@dataclass(frozen=True)
+class JsonDecoder(Decoder):
+    max_nesting: int = Limits.nesting
+
+    def decode_clean(self, records: Records) -> list[Any] | None:
+        decode = msgspec.json.Decoder().decode
+        raw = records.views() if isinstance(records, RawRecords) else records
+        try:
+            values = [decode(record) for record in raw]
+        except (*_NOT_JSON, RecursionError):
+            return None
+        return None if _deeper_than(values, self.max_nesting) else values
+
+    def decode(self, record: bytes, tally: Tally) -> Any:
+        try:
+            value = _parse(record, tally)
+            if not _deeper_than([value], self.max_nesting):
+                return value
+        except RecursionError:
+            pass
+        raise BadSample(
+            f"the JSON is nested deeper than max_nesting={self.max_nesting}, or than Python's "
+            "recursion limit. Fix the record, or raise the limit."
+        )
+
+
+def _parse(record: bytes, tally: Tally) -> Any:
+    try:
+        return msgspec.json.decode(record)
+    except _NOT_JSON:
+        pass  # Python's parser also takes NaN and lone surrogates, which its writer emits.
+    try:
+        # Files that were joined with `cat` have byte-order marks in the middle too.
+        value = json.loads(decode_utf8(record).removeprefix("\ufeff").rstrip())
+    except ValueError as error:
+        raise BadSample(f"not valid JSON ({_explain(error)}). {_remedy(error)}") from error
+    text, replaced = replace_surrogates(json.dumps(value, ensure_ascii=False))
+    if not replaced:
+        return value
+    tally.changed["lone_surrogate"] += 1
+    return json.loads(text)
+
+
+def _explain(error: ValueError) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error)
+    line = f"the record's line {error.lineno}, " if error.lineno > 1 else ""
+    near = error.doc[max(0, error.pos - 20) : error.pos + 20]
+    return f"{error.msg.removesuffix(' at')} at {line}column {error.colno}, near {near!r}"
+
+
+def _remedy(error: ValueError) -> str:
+    if str(error).startswith("Extra data"):
+        return 'If records do not each have a line of their own, pass format="json".'
+    return "Fix or remove the record."
+
+
+def _deeper_than(values: list[Any], limit: int) -> bool:
+    """Whether anything lies within more than `limit` lists and dicts."""
+    for _ in range(limit + 1):
+        # The items of all containers in one call to C; strings and numbers refer to nothing.
+        values = gc.get_referents(*values)
+        if not values:
+            return False
+    return True
+
+
+@dataclass(frozen=True)
+class JsonlFormat(DelimitedFormat):
+    name = "jsonl"
+
+    @property
+    def decoder(self) -> Decoder:
+        return JsonDecoder(self.limits.nesting)
 
 
 class JsonStreamFormat(StreamedFormat):
