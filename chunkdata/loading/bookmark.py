@@ -1,6 +1,7 @@
 """Where a loader stands."""
 
 from collections.abc import Callable
+from functools import partial
 
 from chunkdata.dataset import EpochDataset
 from chunkdata.loading.assembly import Delivery
@@ -41,6 +42,14 @@ class Bookmark:
             self._stop()
             self.put(ledger := ledger.rewound(self._dataset.epoch))
         return ledger
+
+    def later(self) -> Callable[[], Ledger]:
+        """The ledger as of now, worked out only if the function is called."""
+        position = self._position
+        if isinstance(position, tuple) and not self._was_rewound(position[0].before):
+            return partial(position[0].ledger, position[1])
+        ledger = self.ledger()
+        return lambda: ledger
 
     def end_epoch(self, epoch: int) -> None:
         """Move on to the next one, unless the user has chosen another already."""

@@ -32,6 +32,7 @@ from chunkdata.loading.threads import Patience
 from chunkdata.loading.workers import Workers
 from chunkdata.mixing.blend import blend_of
 from chunkdata.shuffling.recipe import Route
+from chunkdata.tasks.protocol import Task
 
 
 class ChunkLoader:
@@ -100,6 +101,12 @@ class ChunkLoader:
         return self.dataset.epoch
 
     @property
+    def task(self) -> Task | None:
+        """The task that makes the batches; in a mixture, that of the first source."""
+        first = next(iter(self._blend.sources.values()))
+        return None if self._blend.method == "parallel" else first.task
+
+    @property
     def num_replicas(self) -> int:
         """The number of data-parallel ranks that share the data."""
         return self._connection.find_ranks()[1]
@@ -157,6 +164,11 @@ class ChunkLoader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the batch just handed out. Equal on all ranks; no communication."""
         return encode_state(self._bookmark.ledger(), self._settings)
+
+    def bookmark(self) -> Callable[[], dict[str, Any]]:
+        """A function that gives the state as of now. It costs nothing until it is called."""
+        ledger = self._bookmark.later()
+        return lambda: encode_state(ledger(), self._settings)
 
     def load_state_dict(
         self, state: Mapping[str, Any], *, force_override_state_dict: bool = False
