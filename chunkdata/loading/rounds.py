@@ -19,8 +19,8 @@ from chunkdata.loading.ledger import Journal
 from chunkdata.loading.lockstep import Lockstep
 from chunkdata.loading.notices import notices
 from chunkdata.loading.planner import Planner
-from chunkdata.loading.processes import dumps
 from chunkdata.loading.supply import Moves, Supply
+from chunkdata.processes import dumps
 from chunkdata.tasks.batch import Batch
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from chunkdata.common.buffers import release_idle
 from chunkdata.errors import ChunkDataError
-from chunkdata.loading.processes import WorkerProcess, dumps
 from chunkdata.loading.threads import ThreadPool
+from chunkdata.processes import WorkerProcess, dumps
 from chunkdata.readers.pieces import Piece
 from chunkdata.shuffling.building import Built, Job
 from chunkdata.shuffling.recipe import Recipe
@@ -21,12 +21,25 @@ _FILL_THREADS = 4
 _THREAD_SAFE_READS = 4
 
 
+class _QueuedProcess(WorkerProcess):
+    def __init__(self, number: int, payload: bytes, start_method: str) -> None:
+        super().__init__(number, payload, start_method)
+        self.thread = ThreadPool(f"worker-{number}", 1)
+
+    def submit(self, *request: Any) -> "Future[Any]":
+        return self.thread.submit(partial(self.call, *request))
+
+    def close(self) -> None:
+        self.thread.close()
+        super().close()
+
+
 class Workers:
     def __init__(self, recipes: Sequence[Recipe], processes: int, start_method: str) -> None:
         self.recipes = recipes
         self._chunks = [recipe.open_chunks() for recipe in recipes]
         payload = self._payload() if processes else b""
-        self._processes = [WorkerProcess(n, payload, start_method) for n in range(processes)]
+        self._processes = [_QueuedProcess(n, payload, start_method) for n in range(processes)]
         self._turns = itertools.cycle(self._processes)
         self.build_slots = processes or _BUILD_THREADS
         waiting = sum(not self.reads_in_place(source) for source in range(len(recipes)))

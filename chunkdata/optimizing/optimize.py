@@ -15,11 +15,10 @@ from chunkdata.common.digests import best_digest, digest
 from chunkdata.common.launch import usable_cores
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
-from chunkdata.optimizing.arrow import ArrowWork
 from chunkdata.optimizing.job import describe_function, run_job
 from chunkdata.optimizing.output import Summary
 from chunkdata.optimizing.storing import Item, store
-from chunkdata.optimizing.writer import Plan
+from chunkdata.optimizing.writers import Plan, Work
 from chunkdata.readers.memory import Indexable
 from chunkdata.storage.files import Path
 from chunkdata.storage.folders import open_folder
@@ -82,7 +81,7 @@ def optimize(
 
 
 @dataclass(frozen=True)
-class _FunctionWork(ArrowWork):
+class _FunctionWork(Work):
     function: Callable[[Any], Any]
 
     def items(self, source: Any, tally: Tally) -> Iterator[Item]:

@@ -13,7 +13,7 @@ from chunkdata.common.settings import differences
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError, warn
 from chunkdata.optimizing.storing import CommonKind
-from chunkdata.optimizing.writer import Receipt
+from chunkdata.optimizing.writers import Receipt
 from chunkdata.readers.optimized import MANIFEST, PART_NAME, VERSION, Manifest, parse_manifest
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.folders import Folder

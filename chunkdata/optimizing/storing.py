@@ -1,22 +1,31 @@
-"""From samples to plain data and their kind. `readers.stored` takes the same steps backwards."""
+"""From samples to plain data and their kind, and from those to an Arrow file.
 
-from collections.abc import Mapping
+The reader of `optimize` output takes the same steps backwards.
+"""
+
+import io
+import sys
+import zlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import torch
 
+from chunkdata.common.checks import require
 from chunkdata.errors import BadSample
-from chunkdata.optimizing.images import compress, is_image
-from chunkdata.readers.optimized import MIXED, NESTED_TUPLE, NESTED_VALUE, Kind
+from chunkdata.readers.optimized import ARRAYS, MIXED, NESTED_TUPLE, NESTED_VALUE, Kind, Part
 
 NULL = Kind("null")
 _BOOL, _INT, _FLOAT, _STR, _BYTES = map(Kind, ("bool", "int", "float", "str", "bytes"))
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _LARGEST_SAMPLE = 2**31 - 1
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_SMALLEST_BATCH, _LARGEST_BATCH, _WANTED_BATCHES = 16_000, 500_000, 32
 _pack = msgspec.msgpack.encode
 
 
@@ -72,8 +81,8 @@ def _store(value: Any) -> tuple[Kind, Any, int]:
     if isinstance(value, bytes | bytearray | memoryview):
         data = bytes(value)
         return _BYTES, data, len(data) + 4
-    if is_image(value):
-        data = compress(value)
+    if (pil := sys.modules.get("PIL.Image")) and isinstance(value, pil.Image):
+        data = _image_file(value)
         return Kind("image"), data, len(data) + 4
     raise BadSample(
         f"a {type(value).__name__} cannot be stored. Use numbers, text, bytes, None, arrays, "
@@ -150,6 +159,46 @@ def _store_array(array: Any) -> tuple[Kind, Any, int]:
     return kind, (tuple(array.shape), data), len(data) + 4 + 8 * array.ndim
 
 
+def _image_file(image: Any) -> bytes:
+    """The image's own file if it is unchanged, and otherwise a lossless encoding."""
+    try:
+        return _original(image) or _lossless(image)
+    except (OSError, ValueError) as error:
+        raise BadSample(f"this {image.mode} image cannot be read or stored ({error}).") from error
+
+
+def _original(image: Any) -> bytes | None:
+    stream, decoded = getattr(image, "fp", None), not getattr(image, "tile", None)
+    try:
+        if stream is not None and not stream.closed:
+            position = stream.tell()
+            stream.seek(0)
+            data: bytes = stream.read()
+            stream.seek(position)
+        else:
+            with open(getattr(image, "filename", ""), "rb") as stream:
+                data = stream.read()
+        original = sys.modules["PIL.Image"].open(io.BytesIO(data))
+    except OSError:  # It was drawn in memory, or its file is gone.
+        return None
+    if (original.size, original.mode, 0) != (image.size, image.mode, image.tell()):
+        return None
+    # Only decoded pixels can have been changed in place.
+    same = not decoded or (
+        original.tobytes() == image.tobytes() and original.getpalette() == image.getpalette()
+    )
+    return data if same else None
+
+
+def _lossless(image: Any) -> bytes:
+    buffer = io.BytesIO()
+    if image.mode in _PNG_MODES:
+        image.save(buffer, "PNG", compress_level=1)
+    else:
+        image.save(buffer, "TIFF", compression="tiff_adobe_deflate")
+    return buffer.getvalue()
+
+
 @dataclass
 class CommonKind:
     """The kind of all samples so far, and the last input that had a say in it."""
@@ -183,3 +232,61 @@ def _merge(old: Kind, new: Kind, path: str, source: int) -> Kind:
         f"{path} is {new}, but {old} for input {source}. Give all samples the same keys and "
         "types, with None for what is absent."
     )
+
+
+def arrow_file(stem: str, items: list[Item], kind: Kind) -> tuple[Part, bytes]:
+    """An Arrow IPC file, in record batches small enough for many to share the shuffle cache."""
+    pa = require("pyarrow", "arrow", "Writing samples")
+    schema, total = kind.schema(pa), sum(item.size for item in items)
+    limit = min(max(total // _WANTED_BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH)
+    sink, spans = pa.BufferOutputStream(), []
+    with pa.ipc.new_file(sink, schema) as writer:
+        for values in _batched(items, limit):
+            column = _column(pa, kind, values)
+            columns = column.flatten() if kind.has_columns else [column]
+            batch = pa.RecordBatch.from_arrays(columns, schema=schema)
+            writer.write_batch(batch)
+            size = pa.ipc.get_record_batch_size(batch)
+            spans.append((sink.tell() - size, size, len(values)))
+    data = sink.getvalue().to_pybytes()
+    batches = [(at, size, rows, zlib.crc32(data[at : at + size])) for at, size, rows in spans]
+    return Part(f"{stem}.arrow", len(data), len(items), kind, batches), data
+
+
+def _batched(items: list[Item], limit: int) -> Iterator[list[Any]]:
+    """A batch holds the samples that end within the same stretch of `limit` bytes."""
+    stretches = np.cumsum([item.size for item in items]) // limit
+    cuts = np.flatnonzero(np.diff(stretches)) + 1
+    for start, stop in pairwise([0, *cuts.tolist(), len(items)]):
+        yield [item.value for item in items[start:stop]]
+
+
+def _column(pa: Any, kind: Kind, values: list[Any]) -> Any:
+    if not kind.fields and kind.name not in ARRAYS:
+        if kind.name == "list":
+            values = _lists(kind, values)
+        return pa.array(values, kind.arrow_type(pa))
+    absent = [value is None for value in values]
+    mask = pa.array(absent) if any(absent) else None
+    if kind.fields:
+        children = {
+            key: _column(pa, child, [value and value[key] for value in values])
+            for key, child in kind.fields.items()
+        }
+    else:
+        shapes, data = zip(*(value or ((), b"") for value in values), strict=True)
+        items = np.frombuffer(b"".join(data), kind.carrier)
+        edges = pa.array(np.cumsum([0, *map(len, data)]) // items.itemsize, pa.int32())
+        if kind.ndim == 1:
+            return pa.ListArray.from_arrays(edges, pa.array(items), mask=mask)
+        children = {
+            "shape": pa.array(shapes, pa.list_(pa.int64())),
+            "values": pa.ListArray.from_arrays(edges, pa.array(items)),
+        }
+    return pa.StructArray.from_arrays(list(children.values()), list(children), mask=mask)
+
+
+def _lists(kind: Kind, packed: list[bytes | None]) -> list[Any]:
+    if kind.dtype == MIXED:
+        return packed
+    return [data and msgspec.msgpack.decode(data) for data in packed]

@@ -1,38 +1,42 @@
 """`tokenize`: text to Megatron files, and conversations to rows with their masks."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 
 from chunkdata.common.checks import check_bytes, check_int, require
-from chunkdata.common.seeding import derive
+from chunkdata.common.seeding import Rngs, derive, takes_rngs
 from chunkdata.common.tally import Tally
-from chunkdata.errors import ChunkDataError
+from chunkdata.errors import BadSample, ChunkDataError, describe_failure
 from chunkdata.load import open_dataset
-from chunkdata.optimizing.arrow import ArrowWork
 from chunkdata.optimizing.job import describe_function, run_job
-from chunkdata.optimizing.megatron import megatron_files
 from chunkdata.optimizing.output import Summary
 from chunkdata.optimizing.storing import NULL, Item, store
-from chunkdata.optimizing.writer import Plan, Work
+from chunkdata.optimizing.writers import Plan, Work
 from chunkdata.readers.base import ChunkDataReader, as_piece_reader
 from chunkdata.readers.ids import TokenSpan
-from chunkdata.readers.opening import open_reader
 from chunkdata.readers.optimized import Kind, Part
-from chunkdata.shuffling.building import Job
-from chunkdata.shuffling.recipe import Recipe
+from chunkdata.readers.origins import reject
+from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.readers.subset import CustomSubset
+from chunkdata.readers.tokens import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
 from chunkdata.storage.files import Path, Paths
 from chunkdata.storage.folders import open_folder
 from chunkdata.tasks.pretrain import Pretrain
-from chunkdata.tasks.protocol import BlockContext, Task, items_of
+from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tasks.sft import SFT
 
 # Fixed, so that the files do not depend on the machine. The tokenizer has threads of its own.
 _THREADS = 2
-_PIECE_BYTES, _PIECE_SAMPLES = 1 << 20, 1000
+_PIECE_SAMPLES = 1000
+_MEGATRON_CODES = {np.dtype(dtype): code for code, dtype in MEGATRON_DTYPES.items()}
+# A transform need not be thread-safe.
+_transforming = threading.Lock()
 
 
 def tokenize(
@@ -66,20 +70,15 @@ def tokenize(
     check_int("num_workers", num_workers, 0)
     most_bytes = check_bytes("file_bytes", file_bytes)
     folder = open_folder(output_dir, storage_options)
-    num_chunks = reader_options.pop("num_chunks", None)
     if not callable(paths_or_reader):
-        paths_or_reader = open_reader(
-            paths_or_reader, storage_options=storage_options, **reader_options
-        )
-    elif reader_options:
-        raise TypeError(f"Unknown options {sorted(reader_options)}. Give them to the reader.")
+        reader_options["storage_options"] = storage_options
     dataset = open_dataset(
         paths_or_reader,
         task,
         shuffle=False,
-        num_chunks=num_chunks,
         transform=transform,
         on_error=on_error,
+        **reader_options,
     )
     reader, chunks = dataset.chunk_reader, dataset.chunk_sampler.num_chunks
     for file, _ in getattr(as_piece_reader(reader), "files", ()):
@@ -88,7 +87,9 @@ def tokenize(
     if not chunks:
         raise ChunkDataError("The reader has no chunks, so there is nothing to tokenize.")
 
-    source = _Source(dataset.recipe(track_origins=True))
+    # A transform may read any column.
+    needs = replace(task.needs, columns=None) if transform else task.needs
+    source = _Source(reader, needs, transform, dataset.on_error)
     work: Work
     if isinstance(task, Pretrain):
         work = _DocumentWork(source, task)
@@ -96,7 +97,8 @@ def tokenize(
         require("pyarrow", "arrow", "Tokenizing conversations")
         work = _ConversationWork(source, task)
     job = task.settings() | describe_function(transform)
-    job |= {"data": dataset.data_settings()["data"], "chunks": chunks}
+    fingerprint = getattr(reader, "fingerprint", None)
+    job |= {"data": fingerprint and str(fingerprint()), "chunks": chunks}
     return run_job(
         Plan(work, folder, most_bytes, math.inf, ordered=True),
         range(chunks),
@@ -111,23 +113,80 @@ def tokenize(
 
 @dataclass(frozen=True)
 class _Source:
-    recipe: Recipe
+    reader: Any
+    needs: Needs
+    transform: Callable[..., Any] | None
+    on_error: str
 
-    def blocks(self, chunk: int, tally: Tally) -> Iterator[tuple[list[Any], BlockContext]]:
-        """A chunk's samples, parsed and transformed, in portions."""
-        chunks, builder = self.recipe.open_chunks(), replace(self.recipe.builder, task=None)
-        size = _PIECE_SAMPLES if self.recipe.is_custom else _PIECE_BYTES
-        for number, piece in enumerate(chunks.pieces(chunk, size)):
-            owners = np.zeros(len(piece.records), np.int64)
-            header = piece.source, piece.unit, piece.decoder
-            built = builder.build(
-                Job(piece.records, owners, piece.positions, [header], derive(chunk, number))
-            )
+    def blocks(self, chunk: int, tally: Tally) -> Iterator[tuple[Sequence[Any], BlockContext]]:
+        """A chunk's samples, parsed and transformed, a piece at a time."""
+        for number, piece in enumerate(_pieces(self.reader, chunk, self.needs)):
             tally.add(piece.tally)
-            tally.add(built.tally)
-            origins = [origin for (origin,) in built.rows.columns["origins"]]
-            context = BlockContext(origins.__getitem__, tally, builder.on_error)
-            yield items_of(None, built.rows), context
+            samples = self._decode(piece, tally)
+            if self.transform:
+                with _transforming:
+                    rngs = Rngs(derive(chunk, number))
+                    samples = dict(_transformed(self.transform, samples, piece, rngs, tally))
+            kept = replace(piece, positions=piece.positions[list(samples)])
+            yield list(samples.values()), BlockContext(kept.origin, tally, self.on_error)
+
+    def _decode(self, piece: Piece, tally: Tally) -> dict[int, Any]:
+        """The samples, by the numbers of their records."""
+        if piece.decoder is None:
+            return dict(enumerate(piece.records))
+        if (clean := piece.decoder.decode_clean(piece.records)) is not None:
+            return dict(enumerate(clean))
+        samples = {}
+        for index, record in enumerate(piece.records):
+            try:
+                samples[index] = piece.decoder.decode(record, tally)
+            except BadSample as error:
+                reject(error, piece.origin(index), self.on_error, tally)
+        return samples
+
+
+def _pieces(reader: Any, chunk: int, needs: Needs) -> Iterator[Piece]:
+    if isinstance(reader, CustomSubset):
+        return map(reader.sieve.apply, _pieces(reader.whole, chunk, needs))
+    ours = as_piece_reader(reader)
+    return _custom_pieces(reader, chunk) if ours is None else ours.pieces(chunk, needs)
+
+
+def _custom_pieces(reader: Any, chunk: int) -> Iterator[Piece]:
+    source = f"{getattr(reader, '__name__', type(reader).__name__)}, chunk {chunk}"
+    try:
+        result = reader(chunk)
+        is_table = hasattr(result, "columns") and hasattr(result, "shape")
+        if is_table or isinstance(result, str | bytes | Mapping):
+            raise TypeError(f"it returned a {type(result).__name__}, not a list of samples.")
+        size = len(result) if isinstance(result, list | tuple) else _PIECE_SAMPLES
+        samples = iter(result)
+        for first in count(0, size):
+            if not (records := list(islice(samples, size))):
+                return
+            positions = first + np.arange(len(records))
+            yield Piece(records, np.ones_like(positions), source, "sample", positions)
+    except Exception as error:
+        raise ChunkDataError(f"{source}: reading failed with {describe_failure(error)}") from error
+
+
+def _transformed(
+    transform: Callable[..., Any], samples: dict[int, Any], piece: Piece, rngs: Rngs, tally: Tally
+) -> Iterator[tuple[int, Any]]:
+    options = {"rngs": rngs} if takes_rngs(transform) else {}
+    for index, sample in samples.items():
+        try:
+            # A reader may keep its samples, and transforms often edit a dict in place.
+            result = transform(sample.copy() if type(sample) is dict else sample, **options)
+        except Exception as error:
+            raise ChunkDataError(
+                f"{piece.origin(index).with_line()}: the transform failed with "
+                f"{describe_failure(error)}. To drop a sample, return None."
+            ) from error
+        if result is None:
+            tally.left_out["transform"] += 1
+        else:
+            yield index, result
 
 
 @dataclass(frozen=True)
@@ -161,11 +220,28 @@ class _DocumentWork(Work):
             yield Item(NULL, (narrow, np.diff(offsets)), narrow.nbytes, len(ids))
 
     def files(self, stem: str, items: list[Item], kind: Kind) -> list[tuple[Part, bytes]]:
-        return megatron_files(stem, [item.value for item in items])
+        """Megatron's `.bin` and `.idx`, with one sequence for each document."""
+        dtype = np.dtype(self.dtype)
+        tokens = b"".join(item.value[0].data for item in items)
+        lengths = np.concatenate([item.value[1] for item in items], dtype="<i8")
+        documents = len(lengths)
+        sections = [
+            MEGATRON_HEADER.pack(
+                MEGATRON_MAGIC, 1, _MEGATRON_CODES[dtype], documents, documents + 1
+            ),
+            lengths.astype("<i4").tobytes(),
+            ((np.cumsum(lengths) - lengths) * dtype.itemsize).astype("<i8").tobytes(),
+            np.arange(documents + 1, dtype="<i8").tobytes(),
+        ]
+        index = b"".join(sections)
+        return [
+            (Part(f"{stem}.bin", len(tokens), documents), tokens),
+            (Part(f"{stem}.idx", len(index)), index),
+        ]
 
 
 @dataclass(frozen=True)
-class _ConversationWork(ArrowWork):
+class _ConversationWork(Work):
     source: _Source
     task: SFT
 

@@ -1,4 +1,4 @@
-"""One worker's part of a job: inputs to files, and receipts that say which inputs are safe.
+"""A rank's writers. Each turns inputs into files, and receipts that say which inputs are safe.
 
 A receipt is written after its files, and covers whole inputs only. So a new run redoes any input
 that has no receipt, and the function need not give the same samples twice. For that, the samples
@@ -9,23 +9,33 @@ of an input that do not fit in the open file start a new one:
     receipts  [a, b  ][c, d            ][e  ]
 """
 
+import pickle
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
+import numpy as np
 
+from chunkdata.common.arrays import Ints
 from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample, ChunkDataError
-from chunkdata.optimizing.storing import CommonKind, Item
+from chunkdata.errors import BadSample, ChunkDataError, describe_failure
+from chunkdata.optimizing.storing import CommonKind, Item, arrow_file
+from chunkdata.processes import WorkerProcess, dumps
+from chunkdata.readers.memory import Indexable
 from chunkdata.readers.optimized import Kind, Part
 from chunkdata.storage.folders import Folder
 
 # A worker reports back this often, so that progress shows and other workers can take its inputs.
 _TURN_SECONDS = 0.2
+_MOST_INPUTS_A_TURN = 4096
+_REMEDY = "Define functions and classes at the top level of a file, or pass num_workers=0."
 
 
 class Work(ABC):
@@ -35,9 +45,9 @@ class Work(ABC):
     def items(self, source: Any, tally: Tally) -> Iterator[Item]:
         """The output for one input. Raises BadSample for a fault that the input should name."""
 
-    @abstractmethod
     def files(self, stem: str, items: list[Item], kind: Kind) -> list[tuple[Part, bytes]]:
         """The files that hold the items, with their contents."""
+        return [arrow_file(stem, items, kind)]
 
 
 @dataclass
@@ -68,6 +78,11 @@ class Plan:
     ordered: bool
 
 
+Inputs = list[tuple[int, Any]]  # each with its number
+Turn = tuple[int, list[Receipt]]  # how many inputs a writer used, and its new receipts
+Feed = Callable[[Inputs], Turn]
+
+
 class Writer:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -75,12 +90,13 @@ class Writer:
         self._receipt, self._tally = Receipt(), Tally()
         self._written: list[Receipt] = []
         self._current = 0
+        self._closed = False
         # Kept apart until its input ends, as a receipt may be written before then.
         self._input_tally = Tally()
         self._hold([])
 
-    def feed(self, inputs: list[tuple[int, Any]]) -> tuple[int, list[Receipt]]:
-        """Work for one turn; no inputs mean the end. Gives the inputs used, and new receipts."""
+    def feed(self, inputs: Inputs) -> Turn:
+        """Work for one turn. No inputs mean the end."""
         deadline, used = time.monotonic() + _TURN_SECONDS, 0
         for number, source in inputs:
             try:
@@ -96,12 +112,18 @@ class Writer:
         written, self._written = self._written, []
         return used, written
 
+    def close(self) -> None:
+        """From another thread: give up at the next item, as one input may take hours."""
+        self._closed = True
+
     def _add(self, number: int, source: Any) -> None:
         ranges = self._receipt.inputs
         if self._plan.ordered and ranges and ranges[-1][1] != number:
             self._commit()  # An earlier run's files belong in between.
         self._current, earlier = number, len(self._items)
         for item in self._plan.work.items(source, self._input_tally):
+            if self._closed:
+                raise CancelledError
             self._kind.include(item.kind, number)
             if earlier and not self._fits(item):
                 own = self._items[earlier:]
@@ -155,3 +177,104 @@ class Writer:
         self._plan.folder.put(receipt.name, msgspec.json.encode(receipt))
         self._written.append(receipt)
         self._receipt, self._tally = Receipt(), Tally()
+
+
+def check_pickles(plan: Plan, sample_input: Any) -> None:
+    try:
+        dumps((plan, sample_input))
+    except Exception as error:  # pickling raises whatever the objects do
+        raise ChunkDataError(
+            f"Worker processes need the function and its inputs to pickle: {error}. {_REMEDY}"
+        ) from error
+
+
+class _PickledWriter:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = dumps(plan)
+
+    @cached_property
+    def _writer(self) -> Writer:
+        try:
+            return Writer(pickle.loads(self._plan))
+        except (AttributeError, ImportError) as error:
+            raise ChunkDataError(
+                f"A worker process cannot import the function ({error}), as happens to one from a "
+                f"notebook or from under `if __name__ == '__main__':`. {_REMEDY}"
+            ) from error
+
+    def feed(self, inputs: Inputs) -> Turn:
+        return self._writer.feed(inputs)
+
+
+def _start_writers(plan: Plan, count: int, processes: bool, cleanup: ExitStack) -> Iterator[Feed]:
+    payload = dumps({"writer": _PickledWriter(plan)}) if processes else b""
+    for number in range(count):
+        if processes:
+            process = cleanup.enter_context(closing(WorkerProcess(number, payload, "spawn")))
+            yield partial(process.call, "writer", "feed")
+        else:
+            yield cleanup.enter_context(closing(Writer(plan))).feed
+
+
+def _run_here(feed: Feed, inputs: Inputs) -> "Future[Turn]":
+    future: Future[Turn] = Future()
+    future.set_result(feed(inputs))
+    return future
+
+
+def _take(queue: deque[Ints], count: int) -> Ints:
+    if not queue:
+        return np.zeros(0, np.int64)
+    numbers = queue.popleft()
+    if len(numbers) > count:
+        queue.appendleft(numbers[count:])
+    return numbers[:count]
+
+
+def _fetch(inputs: Indexable, numbers: Ints) -> Inputs:
+    fetched = []
+    for number in numbers.tolist():
+        try:
+            fetched.append((number, inputs[number]))
+        except Exception as error:
+            raise ChunkDataError(f"inputs[{number}] failed: {describe_failure(error)}") from error
+    return fetched
+
+
+def run_writers(
+    plan: Plan, inputs: Indexable, numbers: Ints, workers: int, processes: bool
+) -> Generator[Turn, None, None]:
+    """Write the inputs with these numbers."""
+    workers = min(workers, len(numbers))
+    if not workers:
+        return
+    if plan.ordered:
+        queues = [deque([share]) for share in np.array_split(numbers, workers)]
+    else:
+        queues = [deque([numbers])] * workers
+    pool = ThreadPoolExecutor(workers, "chunkdata-write")
+    # A lone writer stays in the caller's thread, for debuggers and database cursors.
+    submit: Callable[..., Future[Turn]] = pool.submit if processes or workers > 1 else _run_here
+    running: dict[Future[Turn], tuple[Feed, deque[Ints], Ints]] = {}
+
+    def start_turn(feed: Feed, queue: deque[Ints], count: int) -> None:
+        if not plan.ordered:
+            # Ever smaller portions towards the end, so that all finish together.
+            count = min(count, sum(map(len, queue)) // (2 * workers) + 1)
+        taken = _take(queue, min(count, _MOST_INPUTS_A_TURN))
+        running[submit(feed, _fetch(inputs, taken))] = feed, queue, taken
+
+    # The pool is joined last: a thread that wrote on after an error could disturb the next run.
+    with pool, ExitStack() as cleanup:
+        feeds = list(_start_writers(plan, workers, processes, cleanup))
+        for feed, queue in zip(feeds, queues, strict=True):
+            start_turn(feed, queue, 1)
+        while running:
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                feed, queue, taken = running.pop(future)
+                used, receipts = future.result()
+                if used < len(taken):
+                    queue.appendleft(taken[used:])
+                if used:
+                    start_turn(feed, queue, 2 * used if used == len(taken) else used)
+                yield used, receipts

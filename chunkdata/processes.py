@@ -1,6 +1,8 @@
 """Worker processes, for readers and transforms in pure Python.
 
 They talk over pipes, never shared memory, so a small /dev/shm is enough and a kill leaves nothing.
+`ProcessPoolExecutor` cannot do their job: state stays with one worker, a stuck one is killed, and
+all end with their parent.
 """
 
 import copyreg
@@ -11,14 +13,12 @@ import pickle
 import signal
 import threading
 import traceback
-from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 
 from chunkdata.errors import ChunkDataError, describe_failure
-from chunkdata.loading.threads import ThreadPool
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
@@ -39,7 +39,7 @@ def dumps(value: Any) -> bytes:
 
 
 class WorkerProcess:
-    """Calls methods of the objects in `payload`, a pickled dict, one at a time and in order."""
+    """Calls methods of the objects in `payload`, a pickled dict. One call at a time."""
 
     def __init__(self, number: int, payload: bytes, start_method: str) -> None:
         self._number = number
@@ -51,13 +51,9 @@ class WorkerProcess:
         )
         self._process.start()
         theirs.close()
-        self.thread = ThreadPool(f"worker-{number}", 1)
 
-    def submit(self, target: object, method: str, *arguments: Any) -> "Future[Any]":
-        return self.thread.submit(lambda: self._call((target, method, arguments)))
-
-    def _call(self, request: Any) -> Any:
-        data = dumps(request)
+    def call(self, target: object, method: str, *arguments: Any) -> Any:
+        data = dumps((target, method, arguments))
         try:
             if self._payload is not None:
                 self._pipe.send_bytes(self._payload)
@@ -77,7 +73,7 @@ class WorkerProcess:
         return result
 
     def close(self) -> None:
-        self.thread.close()
+        """Any thread may call it. A call under way fails."""
         self._process.kill()
         self._process.join()
 
