@@ -24,6 +24,9 @@ from chunkdata.tasks.sides import Pair, as_item, from_item, rendered_pair, text_
 
 
 class PreferenceBatch(Batch):
+    # For each real side, the chosen ones first, the ids that the template writes after it.
+    endings: list[tuple[int, ...]]
+
     def sum_per_side(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each pair's sums over its chosen and its rejected answer, whether packed or not.
 
@@ -204,7 +207,9 @@ class Preference(ChatTask):
             arrays["side_ids"] = np.stack([np.array([0, *row])[segments] for row, segments in laid])
         slots = max(count, 1) if self.pack else batch_size
         arrays["pair_weight"] = (np.arange(slots) < count).astype(np.float32)
-        return PreferenceBatch({name: torch.from_numpy(array) for name, array in arrays.items()})
+        batch = PreferenceBatch({name: torch.from_numpy(array) for name, array in arrays.items()})
+        batch.endings = [side.ending for side in sides]
+        return batch
 
     def items(self, rows: Rows) -> list[Any]:
         """A dict for each pair. When packed, a list of them for each row."""

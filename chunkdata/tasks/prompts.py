@@ -13,6 +13,7 @@ from chunkdata.chat.shapes.sample import Sample
 from chunkdata.common.arrays import objects, slices_of
 from chunkdata.common.checks import check_choice
 from chunkdata.errors import BadSample
+from chunkdata.readers.pieces import Needs
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.chat import ChatTask, Ids, conversation_of
 from chunkdata.tasks.protocol import BlockContext
@@ -26,6 +27,7 @@ class PromptBatch(Batch):
     reasoning: list[str | None]
     labels: list[Any]
     messages: list[list[Message] | None]
+    columns: list[Any]  # the row as it was read, if the task has `keep_columns`
 
     def for_model(self, model: torch.nn.Module) -> dict[str, Any]:
         """Keyword arguments for `forward` or `generate`. Nothing is packed, so a cache is safe."""
@@ -43,6 +45,9 @@ class Prompts(ChatTask):
 
     The other arguments are as for `SFT`.
     """
+
+    # Set by a trainer whose reward functions get all of a row's columns.
+    keep_columns = False
 
     def __init__(
         self,
@@ -70,6 +75,13 @@ class Prompts(ChatTask):
             allow_control_tokens,
         )
 
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | ({"keep_columns": True} if self.keep_columns else {})
+
+    @property
+    def needs(self) -> Needs:
+        return Needs() if self.keep_columns else super().needs
+
     @property
     def layout(self) -> Hashable:
         return "prompts", self.seq_len
@@ -81,6 +93,8 @@ class Prompts(ChatTask):
         conversations: dict[int, Conversation] = {}
         for index, sample in chain.from_iterable(self._read(samples, context)):
             references[index] = reference = _reference(sample)
+            if self.keep_columns:
+                reference["columns"] = samples[index]
             if sample.input_ids is not None:
                 prompts[index] = _before_last_answer(sample.input_ids, sample)
             elif sample.text is not None:
@@ -134,9 +148,9 @@ class Prompts(ChatTask):
             segment_ids=mask.clone(),
             prompt_weight=mask[:, -1].float(),
         )
-        batch.answers, batch.reasoning, batch.labels, batch.messages = (
-            [item[name] for item in items] + [None] * (batch_size - len(items))
-            for name in ("answer", "reasoning", "labels", "messages")
+        batch.answers, batch.reasoning, batch.labels, batch.messages, batch.columns = (
+            [item.get(name) for item in items] + [None] * (batch_size - len(items))
+            for name in ("answer", "reasoning", "labels", "messages", "columns")
         )
         return batch
 

@@ -22,9 +22,11 @@ class Side(NamedTuple):
 
     ids: Ids
     flags: Flags
+    # What the template writes after the last stop token. It is in no row.
+    ending: tuple[int, ...] = ()
 
     def cut(self, length: int) -> "Side":
-        return Side(self.ids[:length], self.flags[:length])
+        return self if length >= len(self.ids) else Side(self.ids[:length], self.flags[:length])
 
 
 class Pair(NamedTuple):
@@ -82,7 +84,8 @@ def rendered_pair(
         # Both sides are scored from the same position, and nothing follows the last stop token.
         spans = [spans[0]._replace(start=prompt_len), *spans[1:]]
         targets = [(s.start, s.stop) for s in spans if "weight" not in messages[s.message - first]]
-        return _side(ids[: spans[-1].stop], targets)
+        stop = spans[-1].stop
+        return _side(ids[:stop], targets)._replace(ending=tuple(ids[stop:].tolist()))
 
     return Pair(
         side(chosen.ids, answers[0], sample.chosen or []),
@@ -105,7 +108,7 @@ def as_item(pair: Pair) -> dict[str, Any]:
 
 def from_item(item: dict[str, Any]) -> Pair:
     def side(name: str) -> Side:
-        ids, flags = _side(item[f"{name}_ids"].numpy(), [])
+        ids, flags, _ = _side(item[f"{name}_ids"].numpy(), [])
         flags[item[f"{name}_mask"].numpy() != 0] = 0
         return Side(ids, flags)
 
