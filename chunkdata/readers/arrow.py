@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 
 from chunkdata.common.checks import require
+from chunkdata.common.tally import Tally
+from chunkdata.errors import BadSample
 from chunkdata.readers.files import Format, count_ranges, damaged, part_range
+from chunkdata.readers.json import JsonDecoder
 from chunkdata.readers.options import Limits
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Needs, Piece
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.streams import Stream, StreamedFormat
 from chunkdata.storage.files import File
 
@@ -21,6 +24,8 @@ _READ_BYTES = 64 << 20
 
 # What a value costs as a Python object, apart from its text.
 _VALUE_BYTES = 40
+
+_Path = tuple[str | None, ...]  # into a row: keys, and None for each item of a list
 
 
 @dataclass(frozen=True)
@@ -143,8 +148,7 @@ def table_pieces(
         names = batch.schema.names
         weighed = weighed_columns(names, needs)
         counted = [batch.column(n) for n, name in enumerate(names) if name in weighed]
-        large = [name for name in names if name.lower() in needs.presence and name not in weighed]
-        batch = batch.rename_columns(needs.respell(names))
+        decoder = json_columns(batch.schema, needs, limits)
         # Rows count as equals within a batch, which is near enough for the cache.
         row_bytes = sum(map(_python_bytes, counted)) // batch.num_rows + RECORD_OVERHEAD
         limits.check_record(row_bytes, f"{file.path}, near row {row}")
@@ -156,13 +160,9 @@ def table_pieces(
                 piece, used = None, 0
             if piece is None:
                 records: list[Any] = []
-                piece = Piece(
-                    records, np.zeros(0, np.int64), file.path, "row", np.zeros(0, np.int64)
-                )
-            records += batch.slice(start, count).to_pylist()
-            for name in large:
-                for record in records[-count:]:
-                    record[name] = True if record[name] else None
+                nothing = np.zeros(0, np.int64)
+                piece = Piece(records, nothing, file.path, "row", nothing, decoder)
+            records += plain_rows(batch.slice(start, count), needs)
             piece.sizes = np.append(piece.sizes, np.full(count, row_bytes))
             piece.positions = np.append(piece.positions, np.arange(row, row + count))
             piece.extent += extent * count / batch.num_rows
@@ -171,6 +171,61 @@ def table_pieces(
     if piece:
         piece.last = True
         yield piece
+
+
+def plain_rows(batch: Any, needs: Needs) -> list[dict[str, Any]]:
+    names = batch.schema.names
+    rows: list[dict[str, Any]] = batch.rename_columns(needs.respell(names)).to_pylist()
+    for name in set(names).difference(weighed_columns(names, needs)):
+        if name.lower() in needs.presence:
+            for row in rows:
+                row[name] = True if row[name] else None
+    return rows
+
+
+@dataclass(frozen=True)
+class _JsonColumns(Decoder):
+    """Parses the values of Arrow's JSON type, which `datasets` picks where rows differ in shape."""
+
+    paths: tuple[_Path, ...]
+    json: JsonDecoder
+
+    def decode(self, record: dict[str, Any], tally: Tally) -> Any:
+        for path in self.paths:
+            try:
+                record = self._parsed(record, path, tally)
+            except BadSample as error:
+                raise BadSample(f"in the column {path[0]!r}, {error}") from error
+        return record
+
+    def _parsed(self, value: Any, path: _Path, tally: Tally) -> Any:
+        if isinstance(value, str):
+            return self.json.decode(value.encode(), tally)
+        if isinstance(value, dict):
+            return value | {path[0]: self._parsed(value[path[0]], path[1:], tally)}
+        if isinstance(value, list):
+            return [self._parsed(item, path[1:], tally) for item in value]
+        if isinstance(value, tuple):  # a key and a value of a map
+            return value[0], self._parsed(value[1], path, tally)
+        return value
+
+
+def json_columns(schema: Any, needs: Needs, limits: Limits) -> Decoder | None:
+    fields = zip(needs.respell(schema.names), schema, strict=True)
+    paths = tuple((name, *path) for name, field in fields for path in _json_paths(field))
+    return _JsonColumns(paths, JsonDecoder(limits.nesting)) if paths else None
+
+
+def _json_paths(field: Any) -> Iterator[_Path]:
+    pa, kind = arrow(), field.type
+    # Releases of pyarrow that lack the type leave its name in the metadata.
+    noted = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
+    if getattr(kind, "extension_name", noted) == "arrow.json":
+        yield ()
+    elif pa.types.is_struct(kind):
+        yield from ((child.name, *path) for child in kind for path in _json_paths(child))
+    elif item := getattr(kind, "item_field", None) or getattr(kind, "value_field", None):
+        yield from ((None, *path) for path in _json_paths(item))
 
 
 def _python_bytes(array: Any) -> int:

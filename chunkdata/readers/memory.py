@@ -1,6 +1,8 @@
 """Data that is in memory already, or that can be walked only once."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,6 +26,8 @@ class SequenceReader(ChunkDataReader):
     """A list, or anything else with a length and an index, in chunks of `chunk_size` samples."""
 
     def __init__(self, samples: Indexable, *, chunk_size: int | None = None) -> None:
+        if not (isinstance(samples, Mapping) and 0 in samples):
+            _refuse_columns(samples)
         self.samples = samples
         if chunk_size is None:
             chunk_size = min(max(len(samples) // 256, 1), 128)
@@ -83,6 +87,7 @@ class IterableReader(ChunkDataReader):
     """Any iterable as one chunk. A generator or other one-shot iterator lasts for one epoch."""
 
     def __init__(self, samples: Iterable[Any]) -> None:
+        _refuse_columns(samples)
         self.samples = samples
         self._used = False
 
@@ -97,3 +102,20 @@ class IterableReader(ChunkDataReader):
             )
         self._used = True
         return iter(self.samples)
+
+
+def _refuse_columns(samples: object) -> None:
+    """Walking any of these gives names, columns or letters, which would pass for samples."""
+    kind = type(samples).__name__
+    if isinstance(samples, str) and ("://" in samples or os.path.exists(samples)):
+        raise ValueError(f"A str gives its letters. Give the path {samples!r} to load as it is.")
+    if isinstance(samples, Mapping) and samples:
+        raise ValueError(
+            f"A {kind} gives its keys, such as {list(islice(samples, 5))}, and not samples. Choose "
+            "one split, or for columns make a list with a dict for each row."
+        )
+    if hasattr(samples, "columns") and hasattr(samples, "shape"):
+        raise ValueError(
+            f"A {kind} gives its columns, and not its rows. load and open_reader take a pandas "
+            "DataFrame or a pyarrow Table as it is."
+        )

@@ -5,13 +5,15 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from inspect import getfullargspec
-from typing import Any
+from typing import Any, cast, overload
 
 from chunkdata.errors import ChunkDataError, warn
+from chunkdata.readers.base import PieceReader
 from chunkdata.readers.detection import DetectedFormat, format_by_name, split_name
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.optimized import resolve_optimized
 from chunkdata.readers.options import Options
+from chunkdata.readers.tables import Table, table_reader
 from chunkdata.readers.tokens import without_indexes
 from chunkdata.storage.concurrency import reads_in_flight
 from chunkdata.storage.files import File, Paths
@@ -85,15 +87,22 @@ class _PathReader(FileReader):
         return reads_in_flight(files, self.chunk_bytes, self._downloads)
 
 
+@overload
+def open_reader(paths: Paths, **options: Any) -> FileReader: ...
+@overload
+def open_reader(paths: Table, **options: Any) -> PieceReader: ...
 def open_reader(
-    paths: Paths,
+    paths: Paths | Table,
     *,
     chunk_bytes: int | str | None = None,
     on_error: str = "raise",
     storage_options: Mapping[str, Any] | None = None,
     **options: Any,
-) -> FileReader:
+) -> PieceReader:
     """A reader for a file, folder, glob or URL, or a list of them, in any mix of formats.
+
+    Or for a `datasets.Dataset`, a pandas `DataFrame` or a pyarrow `Table`, to which only
+    `chunk_bytes` and `on_error` apply.
 
     Args:
         chunk_bytes: The size of the chunks of files that can be split. By default up to 1 MB.
@@ -108,8 +117,12 @@ def open_reader(
         max_record_bytes, max_nesting: Limits on one record: 128 MiB, and 200 levels of JSON.
         max_concurrent_downloads, mounts, disk_cache, disk_cache_bytes: For remote files.
     """
+    if kind := table_reader(paths):
+        if options:
+            raise TypeError(f"Unknown options {sorted(options)}. They apply only to files.")
+        return kind(paths, chunk_bytes, on_error)
     return _PathReader(
-        paths,
+        cast(Paths, paths),
         chunk_bytes=chunk_bytes,
         on_error=on_error,
         storage_options=storage_options,
