@@ -109,6 +109,13 @@ def opened(name):
     return lambda folder: cd.open_reader(folder / name, chunk_bytes=1500)
 
 
+def long_parquet(folder):
+    """Only a chunk of over eight pieces keeps its reader open, and is charged for it."""
+    return cd.open_reader(
+        [STORED / "long-parquet", folder / "singles"], chunk_bytes="20MB", document="file"
+    )
+
+
 def side(make_reader, **options):
     fractions = {"train": 0.8, "validation": 0.2}
     return lambda folder: cd.split(make_reader(folder), fractions, **options)["train"]
@@ -194,6 +201,9 @@ CASES = {
         )
         for kind in ("parquet", "feather", "arrow.zst", "tar.gz", *(f"jsonl.{c}" for c in CODECS))
     },
+    "parquet, heavy and long": Case(
+        of_reader(long_parquet, cache_bytes="14MB"), "fill", (ONE_RANK,)
+    ),
     "optimize": Case(files(STORED / "optimized"), "window"),
     "optimize, no task": Case(files(STORED / "optimized", None), "block", ONE_STOP),
     "tokenize, pretrain": Case(files(STORED / "tokenized", partial(ids, 16)), "window", ONE_STOP),

@@ -113,6 +113,8 @@ def generated_files():
         yield f"utf16/{name}.jsonl", b"\xff\xfe" + jsonl(rows()[shard]).decode().encode("utf-16-le")
     for number, text in enumerate(texts(60)):
         yield f"whole/{number:02}.txt", text.encode()
+    for number, text in enumerate(texts(28, 5000)):
+        yield f"singles/{number:02}.txt", text.ljust(150_000).encode()
     # Read beside heavy files, its small chunks make a window's size follow their memory closely.
     yield "beside.jsonl", jsonl(rows(120, 5000, heavy=True))
     yield "other.jsonl", jsonl(rows(150, 5000))

@@ -84,6 +84,11 @@ def store_files(folder):
                 for name, shard in corpus.SHARDS.items():
                     content = COMPRESS[codec](ENCODERS[form](rows[shard]))
                     (target / f"{name}.{kind}").write_bytes(content)
+    if not (target := STORED / "long-parquet").exists():
+        target.mkdir()
+        rows = corpus.rows(520, 10_000, heavy=True)
+        (target / "a.parquet").write_bytes(parquet(rows[:270]))
+        (target / "b.parquet").write_bytes(parquet(rows[270:]))
     if not (STORED / "optimized").exists():
         (STORED / "pairs.parquet").write_bytes(parquet(corpus.pairs()))
         quiet = {"num_workers": 0, "progress": False}
