@@ -45,6 +45,15 @@ def with_chunkdata(kind: str, data: ChatData) -> Run:
     return _run(data, time.perf_counter() - start, Totals(id_sum, targets, target_sum), rows)
 
 
+def building_a_task(data: ChatData) -> Run:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(data.tokenizer)
+    start = time.perf_counter()
+    cd.SFT(tokenizer, SEQ_LEN)
+    return {"seconds": time.perf_counter() - start}
+
+
 def with_trl(kind: str, data: ChatData) -> Run:
     """Its preparation is what building a trainer does; the model is as small as can be."""
     import datasets
@@ -97,7 +106,8 @@ def with_apply_chat_template(data: ChatData) -> Run:
 def measure(options: Options) -> Findings:
     findings = Findings(
         "SmolLM2's tokenizer and template (Qwen2.5's template for tools), on turns cut from the "
-        "corpus. chunkdata is timed from the file to the last shuffled batch. TRL, with a process "
+        "corpus, with stray spaces and newlines at their ends. "
+        "chunkdata is timed from the file to the last shuffled batch. TRL, with a process "
         "for each core, is timed only until its dataset is prepared; apply_chat_template does not "
         "pack. All give the same ids and targets, but for a last newline that TRL trains in DPO.",
         runs={},
@@ -119,6 +129,12 @@ def measure(options: Options) -> Findings:
         findings.targets.append(Target(f"{title} against TRL's preparation", speedup, "x", 8, 20))
         if kind == "chat":
             findings.panels["SFT, conversations a second"] = speeds(runs)
+            batched = ratio(runs, ["batched apply_chat_template"])
+            findings.targets.append(Target("SFT against apply_chat_template", batched, "x", 5, 10))
+            builds = in_turn({"chunkdata": partial(building_a_task, data)}, {"chunkdata": ours})
+            findings.runs["build"] = builds
+            head = "Building an SFT task from a loaded tokenizer"
+            findings.markdown += "\n\n" + runs_table(head, builds, seconds="Seconds")
     return findings
 
 

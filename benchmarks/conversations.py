@@ -17,6 +17,7 @@ Row = dict[str, Any]
 Masked = tuple[list[int], list[int]]  # ids, and which of them are trained
 # SmolLM2's own template drops tool calls. Qwen2.5's uses the same control tokens.
 _TEMPLATES = {"chat": "smollm2", "tools": "qwen2_5", "preference": "smollm2"}
+_EDGES = "", "", "", " ", "\n", "\n\n", "  ", " \n", "\n ", "\t", "\r\n"
 _TOOL_NAMES = "search_docs", "read_manual", "find_symbol", "open_issue", "list_options", "explain"
 
 
@@ -84,7 +85,13 @@ class _Writer:
         return self._text[start : start + size].strip() or "Go on."
 
     def _says(self, role: str, most: int) -> Row:
-        return {"role": role, "content": self._passage(most)}
+        """With the stray whitespace that real messages have at their ends."""
+        text = self._passage(most)
+        before, after = self._random.choices(_EDGES, k=2)
+        if role == "assistant":
+            # transformers would merge any more with the header's newline, and give other ids.
+            before = " " if before and text[0].isalpha() else ""
+        return {"role": role, "content": before + text + after}
 
     def chat(self) -> Row:
         messages = [self._says("system", 150)] if self._random.random() < 0.3 else []
@@ -168,6 +175,6 @@ def chat_data(data: Path, kind: str, count: int) -> ChatData:
         tokens = sum(len(ids) for ids, _ in masked)
         (folder / "totals.json").write_text(json.dumps([tokens, totals_of(masked)]))
 
-    folder = derived(data, f"{count}-{kind}", build)
+    folder = derived(data, f"{count}-untidy-{kind}", build)
     tokens, totals = json.loads((folder / "totals.json").read_text())
     return ChatData(folder / "rows.jsonl", count, tokens, Totals(*totals), tokenizer, template)
