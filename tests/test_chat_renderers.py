@@ -534,3 +534,67 @@ def test_a_registered_factory_gets_the_users_own_tokenizer(monkeypatch):
 def test_a_wrong_choice_is_refused_at_construction(options, kind, message):
     with pytest.raises(kind, match=message):
         make_renderer(NumberTokenizer(), **options)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% for a in range(99999) %}{{ range(99999) | sum > 0 }}{% endfor %}",
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
+        "{% for n in [60] recursive %}{{ loop([n - 1, n - 1]) if n }}{% endfor %}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ 'a' * 10 ** 12 }}",
+        "{% set s = namespace(n=9) %}{% for _ in range(60) %}{% set s.n = s.n * s.n %}{% endfor %}",
+        "{% set s = namespace(t=1) %}{% for _ in range(29) %}{% set s.t = s.t ~ s.t %}{% endfor %}",
+    ],
+)
+def test_a_template_that_never_ends_is_stopped_at_construction(head, monkeypatch):
+    monkeypatch.setattr("chunkdata.chat.jinja.template.MOST_SECONDS", 0.05)
+    monkeypatch.setattr("chunkdata.chat.jinja.template._MOST_ITEMS", 1 << 20)
+    with pytest.raises(cd.ChunkDataError, match=r"may never end.*chat_template="):
+        cd.SFT(smol(), 64, chat_template=turns(head=head))
+
+
+def test_a_template_that_never_ends_on_some_row_is_stopped_in_the_loaders_thread(monkeypatch):
+    loops = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    source = turns(head=f"{{% if messages | length > 5 %}}{loops}{{% endif %}}")
+    task = cd.SFT(smol(), 64, chat_template=source)
+    monkeypatch.setattr("chunkdata.chat.jinja.template.MOST_SECONDS", 0.05)
+    rows = cd.SequenceReader([chat(*"QA" * 3).messages])
+    with pytest.raises(cd.ChunkDataError, match="may never end"):
+        list(cd.load(rows, task, batch_size=1, on_error="skip"))
+
+
+@pytest.mark.parametrize(
+    ("name", "opener"),
+    [
+        ("qwen2_5", "<|im_start|>"),
+        ("qwen2_5", "<|im_start|>user\n"),
+        ("llama3", "<|start_header_id|>"),
+        ("llama3_1", "<|start_header_id|>user<|end_header_id|>\n\n"),
+        ("gemma3", "<start_of_turn>user\n"),
+        ("cohere", "<|START_OF_TURN_TOKEN|><|USER_TOKEN|>"),
+        ("cohere", "<|START_OF_TURN_TOKEN|><|CHATBOT_TOKEN|>"),
+        ("deepseekv3", "<｜User｜>"),
+        ("mistral_v3", "[INST]"),
+        ("glm4moe", "<|user|>"),
+    ],
+)
+def test_an_opener_that_the_template_always_ends_with_is_not_trained(name, opener):
+    stock = stock_renderer(name)
+    source = template(name) + f"{{{{ {opener!r} if not add_generation_prompt }}}}"
+    renderer = make_renderer(stock.tokenizer, chat_template=source)
+    conversation = chat("Q", "A", "Q", "B")
+    assert text_of(renderer, conversation).endswith(opener)
+    expected = trained(stock, stock.render(conversation))
+    assert trained(renderer, renderer.render(conversation)) == expected
+
+
+@pytest.mark.parametrize("system", ["", "<|system|>Be kind.<|end|>"])
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_nor_is_an_opener_that_is_one_token_for_each_role(role, system):
+    body = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    end = f"<|{{{{ 'assistant' if add_generation_prompt else '{role}' }}}}|>"
+    renderer = make_renderer(stock_renderer("phi3").tokenizer, chat_template=system + body + end)
+    assert trained(renderer, renderer.render(chat("Q", "A", "Q", "B"))) == ["A<|end|>", "B<|end|>"]

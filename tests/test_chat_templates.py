@@ -4,14 +4,13 @@ import json
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from transformers.utils import chat_template_utils
 
-from chunkdata.chat.jinja.template import CLOCK
+from chunkdata.chat.jinja.template import CLOCK, Template
 from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation
 from chunkdata.common.tally import Tally
@@ -315,21 +314,37 @@ def test_a_row_does_not_depend_on_what_its_renderer_saw_before_or_sees_meanwhile
         assert list(found) == [expected[number] for number in order]
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_6"])
-def test_real_tool_data_gets_transformers_ids(name):
-    path = Path(__file__).parents[2] / "shared" / "data" / "glaive_toolcall_en_demo.json"
-    if not path.exists():
-        pytest.skip("the sample files are absent")
-    roles = {"human": "user", "gpt": "assistant", "observation": "tool"}
+@pytest.mark.parametrize("name", ["smollm2", "llama3", "gemma3", "qwen2_5", "mistral_v3", "glm5_3"])
+def test_whitespace_at_the_ends_of_messages_needs_no_further_renders(name, monkeypatch):
+    rng, renderer = random.Random(name), stock_renderer(name)
 
-    def message(turn):
-        if turn["from"] in roles:
-            return say(roles[turn["from"]], turn["value"])
-        calls = [{"type": "function", "function": json.loads(turn["value"])}]
-        return say("assistant", "", tool_calls=calls)
+    def untidy(role, text):
+        before, after = ("".join(rng.choices(" \n\t\r", k=rng.randrange(4))) for _ in range(2))
+        # Before an answer it is tokenized apart, unlike in transformers.
+        return say(role, before * (role != "assistant") + text + after)
 
-    for row in json.loads(path.read_text(encoding="utf-8"))[:100]:
-        tools = [{"type": "function", "function": each} for each in json.loads(row["tools"])]
-        conversation = Conversation([*map(message, row["conversations"])], tools or None)
-        expected = apply(name, conversation, sanitize_control_tokens=True)["input_ids"]
-        assert stock_renderer(name).render(conversation).ids.tolist() == expected
+    roles = ["user", "assistant"] * 2
+    conversations = [Conversation([untidy(r, f"Text {n}") for r in roles]) for n in range(40)]
+    renderer.render(conversations[0])
+    monkeypatch.setattr(Template, "render", None)
+    results = renderer.render_all(conversations, Tally())
+    for conversation, rendered in zip(conversations, results, strict=True):
+        expected = apply(name, conversation)["input_ids"]
+        assert without_appended_stop(name, rendered.ids.tolist()) == expected
+        check_prompts(name, conversation, rendered)
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_a_conversation_that_the_assistant_opens_is_trained_wherever_it_can_be_rendered(name):
+    renderer = stock_renderer(name)
+    for system in ([], [say("system", "System rule.")]):
+        conversation = chat(*system, say("assistant", "Hi"), *CASES["plain"].messages)
+        try:
+            rendered = renderer.render(conversation)
+        except BadSample as error:
+            check_refusal(name, conversation, error)
+            continue
+        check_spans(renderer, conversation, rendered)
+        ids = without_appended_stop(name, rendered.ids.tolist())
+        assert ids == apply(name, conversation)["input_ids"]
+        assert "assistant" not in trained(renderer, rendered)[0].partition("Hi")[0].lower()

@@ -2,12 +2,21 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 from chunkdata.chat.encoding import CONSTANT, CONTROL, FORMAT, Edges, Encoder, Fragment, Layout
 from chunkdata.chat.jinja.skeleton import BREAK, SLOT
 from chunkdata.chat.renderer import TOKEN_TYPES, Span
 
 _AT_START, _AFTER_TEXT = Edges(False, False, False), Edges(False, False, True)
+
+
+class Outline(NamedTuple):
+    """All that decides ids and masks, written out between the slots for comparison."""
+
+    gaps: list[str]
+    numbers: list[int]
+    exact: bool
 
 
 class Cutter:
@@ -65,9 +74,28 @@ class Cutter:
         cuts = sorted(self._cuts)
         fragment_at = {cut: number for number, cut in enumerate(cuts)}
         spans = [Span(message, fragment_at[a], fragment_at[b]) for message, a, b in self._spans]
-        return Layout(self._fragments(cuts, iter(fields)), spans, exact, self._encoder)
+        numbers = iter(fields)
 
-    def _fragments(self, cuts: list[int], fields: Iterator[int]) -> Iterator[Fragment]:
+        def with_fields(fragment: Fragment) -> Fragment:
+            text = str(fragment.value).replace("{", "{{").replace("}", "}}")
+            return fragment._replace(value=SLOT.sub(lambda _: f"{{{next(numbers)}}}", text))
+
+        fragments = (with_fields(f) if f.kind == FORMAT else f for f in self._fragments(cuts))
+        return Layout(fragments, spans, exact, self._encoder)
+
+    def outline(self, exact: bool) -> Outline:
+        cuts = sorted(self._cuts)
+        ends = {at for span in self._spans for at in span[1:]}
+        parts = (
+            f"\0{cut in ends} {kind} {token_type} {continues} {value}"
+            for cut, (kind, value, token_type, continues) in zip(
+                cuts, self._fragments(cuts), strict=False
+            )
+        )
+        pieces = SLOT.split("".join(parts))
+        return Outline(pieces[::2], list(map(int, pieces[1::2])), exact)
+
+    def _fragments(self, cuts: list[int]) -> Iterator[Fragment]:
         encoder, token_type = self._encoder, TOKEN_TYPES["system"]
         behind = _AT_START
         for start, stop in pairwise(cuts):
@@ -81,10 +109,8 @@ class Cutter:
                 text = text.lstrip()
             if stop in self._controls and encoder.edges(self._controls[stop][0]).strips_before:
                 text = text.rstrip()
-            text, kind = text.replace(BREAK, ""), CONSTANT
-            if SLOT.search(text):
-                text = text.replace("{", "{{").replace("}", "}}")
-                text, kind = SLOT.sub(lambda _: f"{{{next(fields)}}}", text), FORMAT
+            text = text.replace(BREAK, "")
+            kind = FORMAT if SLOT.search(text) else CONSTANT
             yield Fragment(kind, text, token_type, behind.continues_after)
             if text:
                 behind = _AFTER_TEXT

@@ -4,14 +4,15 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 from chunkdata.chat.encoding import Encoder, Layout
 from chunkdata.chat.jinja import probing, skeleton
-from chunkdata.chat.jinja.cutting import Cutter
-from chunkdata.chat.jinja.skeleton import SPOKEN, Dialect, Shape, Slot, bracket, collapse
+from chunkdata.chat.jinja.cutting import Cutter, Outline
+from chunkdata.chat.jinja.skeleton import SPOKEN, Dialect, Pads, Shape, Slot, bracket, collapse
 from chunkdata.chat.jinja.template import Template, refusal
 from chunkdata.chat.jinja.turns import TAG, THINKING_MODES, Opening, Places, Prompter, Stops, locate
 from chunkdata.chat.renderer import Conversation, Span
@@ -20,6 +21,8 @@ from chunkdata.errors import BadSample
 
 _CACHED_SHAPES, _CACHED_LONG_SHAPES = 2048, 128
 _LONG = 32  # values
+# Each kind of whitespace stands outside in one of these and inside in the other.
+_PADS = ("\n\n\n\r\n\t   \n\n\n", "  \t\r\n\n\n\n  ")
 _TOOL_KEYS, _FUNCTION_KEYS = ("type", "function"), ("name", "description", "parameters")
 
 
@@ -52,17 +55,24 @@ class LayoutPlanner:
         self._stand_ins_suffice = probing.stand_ins_suffice(template)
         self._plan = lru_cache(_CACHED_SHAPES)(self._plan_or_refusal)
         self._long_plan = lru_cache(_CACHED_LONG_SHAPES)(self._plan_or_refusal)
+        self._pad_rules = lru_cache(_CACHED_SHAPES)(self._learn_pad_rules)
+        # What the template does to other whitespace than the probes' could not be seen.
+        _, rewritten, tested = template.literals
+        unseen = tested | {each for each in rewritten if each not in _PADS[0]}
+        self._pads_can_move = self._stand_ins_suffice and not any(map(str.isspace, unseen))
         self.grammar = lru_cache(64)(self._grammar)
 
     def lay_out(
         self, conversation: Conversation, generation_prompt: bool, tally: Tally
     ) -> tuple[Layout, list[Any]]:
         """A layout, and the values for its fields."""
-        shape, values = self._splitter.split(conversation)
+        shape, values, pads = self._splitter.split(conversation)
         config = "{}"
         if given := conversation.generation_config:
             used = {name: given[name] for name in sorted(self._template.variables & set(given))}
             config = json.dumps(self._splitter.protect(used))
+        if pads:
+            shape = self._place_pads(shape, values, pads, config, generation_prompt)
         cache = self._long_plan if len(values) > _LONG else self._plan
         plan = cache(shape, config, generation_prompt)
         if isinstance(plan, BadSample):
@@ -75,6 +85,43 @@ class LayoutPlanner:
         if plan.unrendered:
             tally.changed.update(plan.unrendered)
         return layout, values
+
+    def _place_pads(
+        self, shape: Shape, values: list[Any], pads: Pads, config: str, prompt: bool
+    ) -> Shape:
+        """Whitespace that the template copies joins its value, and what it trims is dropped.
+        Only the rest goes into the shape."""
+        # Learning takes five plans, and a long shape seldom comes again.
+        if not self._pads_can_move or (len(values) > _LONG and len(set(pads.values())) <= 2):
+            return skeleton.padded(shape, pads)
+        rules, rest = self._pad_rules(shape, config, prompt), {}
+        for edge, pad in pads.items():
+            copied = rules.get(edge)
+            if copied is None or pad.strip(_PADS[0]):
+                rest[edge] = pad
+            elif copied:
+                number = edge // 2
+                values[number] = values[number] + pad if edge % 2 else pad + values[number]
+        return skeleton.padded(shape, rest) if rest else shape
+
+    def _learn_pad_rules(self, shape: Shape, config: str, prompt: bool) -> dict[int, bool]:
+        """For the edges where whitespace changes nothing else: whether it is copied."""
+        slots, tidy = skeleton.slots_of(shape), self._outline(shape, config, prompt)
+        rules = {}
+        for side in (0, 1):
+            edges = range(side, 2 * len(slots), 2)
+            shapes = {pad: skeleton.padded(shape, dict.fromkeys(edges, pad)) for pad in _PADS}
+            outlines = {pad: self._outline(each, config, prompt) for pad, each in shapes.items()}
+            rules |= _compare_outlines(tidy, outlines, slots, side)
+        return rules
+
+    def _outline(self, shape: Shape, config: str, prompt: bool) -> Outline | None:
+        with suppress(BadSample):
+            plan, (_, _, output, places) = self._draft(shape, config, prompt)
+            located = locate(places, plan.openings, plan.stops, len(shape.messages))
+            if located and not skeleton.cuts_a_value(output):
+                return self._cutter(plan, places, *located).outline(plan.exact)
+        return None
 
     def _is_usual(self, value: Any, kind: str) -> bool:
         """Whether the template must treat this value as it treated the stand-in."""
@@ -97,13 +144,18 @@ class LayoutPlanner:
 
     def _plan_or_refusal(self, shape: Shape, config: str, prompt: bool) -> Plan | BadSample:
         try:
-            return self._make_plan(shape, config, prompt)
+            plan, (_, values, output, _) = self._draft(shape, config, prompt)
+            if self._stand_ins_suffice and not skeleton.cuts_a_value(output):
+                self._add_layout(plan, values, output)
+            return plan
         except BadSample as error:
             return BadSample(str(error), error.reason)  # without the frames that it would hold
 
-    def _make_plan(self, shape: Shape, config: str, prompt: bool) -> Plan:
+    def _draft(self, shape: Shape, config: str, prompt: bool) -> tuple[Plan, probing.Sketch]:
+        """A plan with no layout yet."""
         options = json.loads(config)
-        dialect, values, output, places = probing.sketch(self._template, shape, options, prompt)
+        sketch = probing.sketch(self._template, shape, options, prompt)
+        dialect, values, _, places = sketch
         grammar = self.grammar(config)
         stops = [
             grammar.stops(bool(extras and extras.call_ids))
@@ -119,9 +171,7 @@ class LayoutPlanner:
             for number, slot in enumerate(plan.slots)
             if slot.kind not in (*SPOKEN, "id")
         ]
-        if self._stand_ins_suffice and not skeleton.cuts_a_value(output):
-            self._add_layout(plan, values, output)
-        return plan
+        return plan, sketch
 
     def _find_openings(
         self, plan: Plan, values: list[Any], places: Places
@@ -145,16 +195,14 @@ class LayoutPlanner:
 
     def _add_layout(self, plan: Plan, values: list[Any], output: str) -> None:
         converters = dict(skeleton.ESCAPES)
-        for number, kind in plan.to_check:
-            if kind in ("arguments", "tool"):
-                for style, write in enumerate(skeleton.JSON_STYLES):
-                    output = output.replace(write(values[number]), bracket(number, f"JSON {style}"))
-                    converters[f"JSON {style}"] = write
+        for kind in {kind for _, kind in plan.to_check} & {"arguments", "tool"}:
+            for style, write in enumerate(skeleton.JSON_STYLES):
+                output = skeleton.bracket_json(output, kind, write, f"JSON {style}")
+                converters[f"JSON {style}"] = write
         text, held = collapse(output)
         places = Places(text, plan.slots)
         located = locate(places, plan.openings, plan.stops, len(plan.shape.messages))
-        ids = (value for value, slot in zip(values, plan.slots, strict=True) if slot.kind == "id")
-        if not located or any(identifier in text for identifier in ids):
+        if not located or skeleton.ID.search(text):
             return
         fields: list[int] = []
         conversions: list[tuple[int, Callable[[Any], str]]] = []
@@ -168,7 +216,7 @@ class LayoutPlanner:
                 conversions.append((number, converters[written]))
             else:
                 return
-        plan.layout = self._cut(plan, places, *located, fields, plan.exact)
+        plan.layout = self._cutter(plan, places, *located).layout(fields, plan.exact)
         plan.conversions = conversions
 
     def _lay_out_directly(self, plan: Plan, real: list[Any]) -> tuple[Layout, list[str]]:
@@ -202,23 +250,39 @@ class LayoutPlanner:
             openings, exact = self._find_openings(plan, values, places)
             located = locate(places, openings, plan.stops, len(messages))
             assert located
-        layout = self._cut(plan, places, *located, list(range(len(held))), exact)
+        layout = self._cutter(plan, places, *located).layout(range(len(held)), exact)
         return layout, [text.replace(skeleton.BREAK, "") for text in held]
 
-    def _cut(
-        self,
-        plan: Plan,
-        places: Places,
-        text: str,
-        spans: list[Span],
-        fields: list[int],
-        exact: bool,
-    ) -> Layout:
+    def _cutter(self, plan: Plan, places: Places, text: str, spans: list[Span]) -> Cutter:
         cutter = Cutter(text, self._encoder, plan.grammar.closers)
         cutter.mark_spans(spans)
         roles = [role for role, _, _ in plan.shape.messages]
         cutter.mark_types(roles, places.extents, plan.generation_prompt)
-        return cutter.layout(fields, exact)
+        return cutter
+
+
+def _compare_outlines(
+    tidy: Outline | None, padded: dict[str, Outline | None], slots: list[Slot], side: int
+) -> dict[int, bool]:
+    """The rules for whitespace before the values (side 0) or after them (side 1)."""
+    copied: dict[int, bool] = {}
+    unsafe = set()  # messages
+    for pad, other in padded.items():
+        if not tidy or not other or (tidy.exact, tidy.numbers) != (other.exact, other.numbers):
+            return {}
+        neighbours = [None, *tidy.numbers] if side else [*tidy.numbers, None]
+        for number, gap, found in zip(neighbours, tidy.gaps, other.gaps, strict=True):
+            is_copy = found == (pad + gap if side else gap + pad)
+            if number is None:
+                if found != gap:
+                    return {}
+            elif copied.setdefault(number, is_copy) != is_copy or not (is_copy or found == gap):
+                unsafe.add(slots[number].message)
+    return {
+        2 * number + side: copied.get(number, False)
+        for number, slot in enumerate(slots)
+        if slot.kind in SPOKEN and slot.message not in unsafe
+    }
 
 
 def _unrendered(shape: Shape, places: Places) -> Counter[str]:

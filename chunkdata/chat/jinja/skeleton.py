@@ -2,9 +2,10 @@
 
     {"role": "assistant", "content": "<think>Easy.</think>\\n4"}
 
-has the values "Easy." and "4". Its shape keeps whatever a template acts on: the role, edge
-whitespace, emptiness, and the strings that the template searches for. Each value goes through the
-template between numbered brackets, which `collapse` turns into a slot in the output.
+has the values "Easy." and "4". Its shape keeps whatever a template acts on: the role, emptiness,
+and the strings that the template searches for. Whitespace at a text's ends is set aside, since it
+would make nearly every shape a new one. Each value goes through the template between numbered
+brackets, which `collapse` turns into a slot in the output.
 """
 
 import json
@@ -25,6 +26,7 @@ _STEM = "~73904"
 _OPEN, _CLOSE, _SLOT, BREAK = (f"{_STEM}{digit}~" for digit in range(4))
 _BRACKETS = re.compile(rf"(\d+)~(.*){_CLOSE}", re.DOTALL)
 SLOT = re.compile(rf"{_SLOT}(\d+)~")
+ID = re.compile(r"73904\d{4}")  # the stand-in for a call's id
 # Shows whether, and how, a template escapes or rewrites a value.
 PROBE = "Ab \"c\" 'd' \\ \t \r\n \n\n\n  <é&> {e} [f], g: h/i_j-k."
 _ESCAPERS: list[Callable[[Any], str]] = [
@@ -43,6 +45,8 @@ JSON_STYLES: list[Callable[[Any], str]] = [
 # The constant texts before, between and after the values of one string.
 Form = tuple[str, ...]
 _BARE: Form = ("", "")
+# Whitespace at the ends of a text: before value n under the key 2n, after it under 2n + 1.
+Pads = dict[int, str]
 
 
 class Extras(NamedTuple):
@@ -90,8 +94,9 @@ class Splitter:
     def _finder(literals: set[str]) -> tuple[list[str], re.Pattern[str]]:
         return sorted(literals), re.compile(f"({any_of(literals).pattern})")
 
-    def split(self, conversation: Conversation) -> tuple[Shape, list[Any]]:
+    def split(self, conversation: Conversation) -> tuple[Shape, list[Any], Pads]:
         values: list[Any] = []
+        pads: Pads = {}
         messages = []
         ids: dict[str, int] = {}
         for message in conversation.messages:
@@ -102,24 +107,32 @@ class Splitter:
                     "media, or give a renderer= that handles them.",
                     "media",
                 )
-            form = self._form(content, values, role == "assistant")
+            form = self._form(content, values, pads, role == "assistant")
             is_bare = len(message) == 2 and "content" in message
-            extras = None if is_bare else self._extras(message, values, ids)
+            extras = None if is_bare else self._extras(message, values, pads, ids)
             messages.append((role, form, extras))
         values += conversation.tools or ()
-        return Shape(tuple(messages), len(conversation.tools or ())), values
+        return Shape(tuple(messages), len(conversation.tools or ())), values, pads
 
-    def _form(self, text: str, values: list[Any], is_answer: bool) -> Form:
+    def _form(self, text: str, values: list[Any], pads: Pads, is_answer: bool) -> Form:
         literals, pattern = self._assistant if is_answer else self._others
+        first = 2 * len(values)
         for literal in literals:
             if literal in text:
                 parts = pattern.split(text)
                 break
-        else:
-            if text and text.strip() == text:
-                values.append(text)
-                return _BARE
-            parts = [text]
+        else:  # nearly all texts
+            core = text.strip()
+            if not core:
+                return (text,)
+            if len(core) < len(text):
+                before, _, after = text.partition(core)
+                if before:
+                    pads[first] = before
+                if after:
+                    pads[first + 1] = after
+            values.append(core)
+            return _BARE
         form = [""]
         for number, part in enumerate(parts):
             core = "" if number % 2 else part.strip()
@@ -130,9 +143,14 @@ class Splitter:
                 form.append(after)
             else:
                 form[-1] += part
+        for end, edge in ((0, first), (-1, 2 * len(values) - 1)):
+            if len(form) > 1 and form[end].isspace():
+                pads[edge], form[end] = form[end], ""
         return tuple(form)
 
-    def _extras(self, message: dict[str, Any], values: list[Any], ids: dict[str, int]) -> Extras:
+    def _extras(
+        self, message: dict[str, Any], values: list[Any], pads: Pads, ids: dict[str, int]
+    ) -> Extras:
         def number(identifier: Any) -> int | None:
             if identifier is None:
                 return None
@@ -140,7 +158,7 @@ class Splitter:
             return ids.setdefault(identifier, len(ids))
 
         reasoning = message.get("reasoning_content")
-        form = None if reasoning is None else self._form(reasoning, values, False)
+        form = None if reasoning is None else self._form(reasoning, values, pads, False)
         if "name" in message:
             values.append(message["name"])
         answers_id = number(message.get("tool_call_id"))
@@ -174,6 +192,29 @@ class Splitter:
         if isinstance(value, list | tuple):
             return [self.protect(item) for item in value]
         return value
+
+
+def padded(shape: Shape, pads: Pads) -> Shape:
+    """The shape with this whitespace in its forms, where the template sees it."""
+    count = 0  # of the values so far
+
+    def pad(form: Form) -> Form:
+        nonlocal count
+        first, count = count, count + len(form) - 1
+        if first == count:
+            return form
+        before, after = pads.get(2 * first, ""), pads.get(2 * count - 1, "")
+        return (form[0] or before, *form[1:-1], form[-1] or after)
+
+    messages = []
+    for role, form, extras in shape.messages:
+        form = pad(form)
+        if extras:
+            extras = extras._replace(reasoning=extras.reasoning and pad(extras.reasoning))
+            count += extras.has_name + (extras.answers_id is not None)
+            count += sum(2 + (call_id is not None) for call_id in extras.call_ids)
+        messages.append((role, form, extras))
+    return Shape(tuple(messages), shape.tools)
 
 
 def slots_of(shape: Shape) -> list[Slot]:
@@ -254,6 +295,13 @@ def stand_in(number: int, slot: Slot) -> Any:
         function = {"name": text, "description": description, "parameters": parameters}
         return {"type": "function", "function": function}
     return text
+
+
+def bracket_json(output: str, kind: str, write: Callable[[Any], str], label: str) -> str:
+    """Puts the label between brackets wherever a stand-in of this kind was written whole."""
+    before, _, after = write(stand_in(0, Slot(kind, -1))).partition(f"{_OPEN}0")
+    pattern = rf"{re.escape(before + _OPEN)}(\d+){re.escape(after)}"
+    return re.sub(pattern, lambda found: bracket(int(found[1]), label), output)
 
 
 def collapse(output: str) -> tuple[str, list[str]]:

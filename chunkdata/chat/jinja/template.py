@@ -1,6 +1,7 @@
 """A chat template, compiled in a sandbox that offers what transformers' does."""
 
 import json
+import time
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any, ClassVar
@@ -8,6 +9,7 @@ from typing import Any, ClassVar
 import jinja2
 import jinja2.ext
 import jinja2.parser
+import jinja2.runtime
 import jinja2.utils
 from jinja2 import nodes
 from jinja2.exceptions import SecurityError
@@ -20,6 +22,53 @@ from chunkdata.errors import BadSample, ChunkDataError
 CLOCK = datetime(2026, 1, 1)
 _REMEDY = "Mend the row, or use the tokenizer or chat_template= of a model made for such data."
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+# A render takes a few milliseconds of these. It is CPU time, so a busy machine does not use it up.
+MOST_SECONDS = 5.0
+# The longest text or list that a template may grow, and the most bits in a number.
+_MOST_ITEMS, _MOST_BITS = 1 << 27, 1 << 16
+
+
+class _Overrun(ChunkDataError):
+    """No BadSample: which rows are skipped must not depend on a machine's speed."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"The chat template {cause}, so it may never end. Mend its loops and macros, or pass "
+            "another as chat_template=."
+        )
+
+
+class _Deadline:
+    """Of one render. The template itself asks, since nothing else can stop a thread."""
+
+    def __init__(self, messages: int) -> None:
+        # Some stock templates look at all messages for each of them.
+        self._seconds = MOST_SECONDS + (messages / 300) ** 2
+        self._earliest = time.monotonic() + self._seconds  # a much cheaper clock
+        self._end = time.thread_time() + self._seconds
+
+    def check(self) -> None:
+        if time.monotonic() > self._earliest and time.thread_time() > self._end:
+            raise _Overrun(f"has spent over {self._seconds:.0f} seconds on one conversation")
+
+
+@jinja2.pass_context
+def _check_deadline(context: jinja2.runtime.Context, _: None) -> None:
+    context.parent["<deadline>"].check()
+
+
+def _add_deadline_checks(tree: nodes.Template) -> None:
+    """To every body that can run more than once."""
+    bodies = (nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)
+    for node in list[Any](tree.find_all(bodies)):
+        check = nodes.Filter(nodes.Const(None), "check_deadline", [], [], None, None)
+        node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))
+    tree.set_environment(tree.environment)  # type: ignore[arg-type]
+
+
+def _check_size(size: float, limit: int = _MOST_ITEMS) -> None:
+    if size > limit:
+        raise _Overrun("builds a text, list or number of enormous size")
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -40,6 +89,16 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     """The stock rules, sooner: reading attributes is most of a template's work."""
 
     _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
+    intercepted_binops = frozenset({"*", "**"})  # one of these alone can outlast any deadline
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length()
+            _check_size(bits * right if operator == "**" else bits + right.bit_length(), _MOST_BITS)
+        for items, times in ((left, right), (right, left)):
+            if isinstance(items, str | list | tuple) and isinstance(times, int):
+                _check_size(len(items) * times)
+        return super().call_binop(context, operator, left, right)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
@@ -64,6 +123,8 @@ class _Namespace(jinja2.utils.Namespace):
     def __setitem__(self, name: str, value: Any) -> None:
         if name.startswith("_"):
             raise SecurityError(f"a namespace cannot hold {name!r}")
+        if isinstance(value, str | list | tuple):
+            _check_size(len(value))
         jinja2.utils.Namespace.__setitem__(self, name, value)
 
 
@@ -99,7 +160,7 @@ class Template:
             lstrip_blocks=True,
             extensions=[_GenerationTag, jinja2.ext.loopcontrols],
         )
-        sandbox.filters["tojson"] = _tojson
+        sandbox.filters |= {"tojson": _tojson, "check_deadline": _check_deadline}
         del sandbox.filters["random"], sandbox.globals["lipsum"]  # a resume must see the same text
         sandbox.globals |= {
             "raise_exception": _raise_exception,
@@ -111,13 +172,14 @@ class Template:
             tree = sandbox.parse(source)
             self.variables = {name.name for name in tree.find_all(nodes.Name)}
             self.literals = find_literals(tree)
+            _add_deadline_checks(tree)
             self._compiled = sandbox.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
             raise ChunkDataError(
                 f"The chat template is not valid Jinja: {error.message} (line {error.lineno}). "
                 "Mend it, or pass another as chat_template=."
             ) from error
-        self._named_tokens = named_tokens
+        self.named_tokens = named_tokens
 
     def render(
         self,
@@ -127,8 +189,11 @@ class Template:
         generation_prompt: bool,
     ) -> str:
         given = {"messages": messages, "tools": tools, "add_generation_prompt": generation_prompt}
+        given["<deadline>"] = _Deadline(len(messages))
         try:
-            return self._compiled.render({"documents": None} | self._named_tokens | config | given)
+            return self._compiled.render({"documents": None} | self.named_tokens | config | given)
+        except _Overrun:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise refusal(f"rejects this conversation ({type(error).__name__}: {error})") from None
 

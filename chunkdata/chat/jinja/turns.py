@@ -31,6 +31,7 @@ class Stops(NamedTuple):
 
     last: str | None  # None where the next role's opener does the job
     followed: str
+    dangling: str = ""  # the opener of a next turn, if the template always ends with one
 
 
 class Opening(NamedTuple):
@@ -68,37 +69,6 @@ class Places:
         return {message for _, message in self._spoken[first:last]}
 
 
-class Endings:
-    """Finds stops in the text after a turn, as the last one and as followed by another.
-
-    An answer shows the template's habit. Most close both texts alike, and the last marker that
-    they share stops the turn. Some close them with different markers. Some close nothing, and
-    the model stops by opening the next role's turn.
-    """
-
-    def __init__(self, as_last: str, as_followed: str, marker: re.Pattern[str]) -> None:
-        self._marker = marker
-        first = marker.search(as_last)
-        self._closes = bool(first)
-        self._closes_alike = bool(first and as_followed.startswith(as_last[: first.end()]))
-        self.of_answer = self.find(as_last, as_followed)
-
-    def find(self, as_last: str, as_followed: str) -> Stops:
-        last, followed = (list(self._marker.finditer(text)) for text in (as_last, as_followed))
-        alike = [match for match in followed if as_last.startswith(as_followed[: match.end()])]
-        if len(alike) > 1 and as_last[alike[-1].end() :][:1].isalpha():
-            alike.pop()  # it opens a header, which some templates always add
-        count = len(alike)
-        if not self._closes and len(followed) > count:
-            return Stops(None, followed[count][0])
-        if not self._closes_alike and min(len(last), len(followed)) > count:
-            return Stops(last[count][0], followed[count][0])
-        if last:
-            # With nothing in common, only the last turn has a stop, and earlier ones are refused.
-            return Stops(*[(alike or last)[-1][0]] * 2)
-        raise refusal("ends an assistant turn with no stop token, so a model cannot learn to stop")
-
-
 @dataclass
 class Prompter:
     """Renders the first messages of one conversation, and compares them with the whole."""
@@ -111,39 +81,57 @@ class Prompter:
 
     def openings(self, shape: Shape, places: Places) -> list[Opening]:
         turns = [i for i, (role, _, _) in enumerate(shape.messages) if role == "assistant"]
+        first_user = [*(role for role, _, _ in shape.messages), "user"].index("user")
         anchors = {end: number for number, end in places.ends.items()}
         openings: list[Opening] = []
         tails: dict[tuple[Any, ...], str] = {}
-        for index in turns:
+        for number, index in enumerate(turns):
             _, form, extras = shape.messages[index]
             forms = (form, (extras and extras.reasoning) or ("",))
             starts_blank = any(each[0][:1].isspace() for each in forms)
             end = places.extents.get(index - 1, (0, 0))[1]
             setting = (shape.messages[index - 1][0], starts_blank, places.text_after(end))
-            if end in anchors and setting in tails and index in turns[_ALWAYS_ASKED:-1]:
+            if end in anchors and setting in tails and _ALWAYS_ASKED <= number < len(turns) - 1:
                 openings.append(Opening(index, anchors[end], tails[setting]))
                 continue
-            opening = self._opening(index, places, starts_blank)
+            opening = self._opening(index, places, starts_blank, greets=index < first_user)
             if end and opening.anchor == anchors.get(end) and not SLOT.search(opening.tail):
                 tails[setting] = opening.tail
             openings.append(opening)
         return openings
 
-    def _opening(self, index: int, places: Places, starts_blank: bool) -> Opening:
+    def _opening(self, index: int, places: Places, starts_blank: bool, greets: bool) -> Opening:
         text, fits = places.text, []
+        headers = self._beginnings(self.header.lstrip()) if greets else []
         for prompt in self._prompts(index):
             anchor, start, tail = self._tail(prompt, places)
+            if greets and headers and not any(header in tail for header in headers):
+                continue  # many templates prompt only after a user
             if text.startswith(tail, start):
                 if not _inside_whitespace(text, start + len(tail)):
                     fits = [(prompt, Opening(index, anchor, tail))]
                     break
                 if starts_blank:
                     fits.append((prompt, Opening(index, anchor, tail)))
-        if not fits:
-            self.exact = False
-            return self._partial_opening(index, places)
-        prompt, opening = fits[0]
-        self.exact &= text.startswith(prompt)
+        if fits:
+            self.exact &= text.startswith(fits[0][0])
+            return fits[0][1]
+        self.exact &= greets  # nobody prompts for a greeting
+        try:
+            find = self._after_header if greets else self._partial_opening
+            opening = find(index, places)
+        except BadSample:  # no prompt can be made
+            opening = self._after_header(index, places)
+        if (
+            opening is None and greets and index in places.extents
+        ):  # the template gives it no header
+            anchor, start, _ = self._tail(text[: places.extents[index][0]], places)
+            opening = Opening(index, anchor, text[start : places.extents[index][0]])
+        if opening is None:
+            raise refusal(
+                f"does not start message {index + 1} as its own generation prompt does, so it is "
+                "unknown what the model would generate"
+            )
         return opening
 
     def _prompts(self, index: int) -> Iterator[str]:
@@ -162,30 +150,36 @@ class Prompter:
                 return number, places.ends[number], prompt[match.end() :]
         return None, 0, prompt
 
-    def _partial_opening(self, index: int, places: Places) -> Opening:
+    def _beginnings(self, prompt: str) -> list[str]:
+        """Its first parts that end at a marker, the longest first."""
+        parts = [prompt, *(prompt[: match.start()] for match in self.marker.finditer(prompt))]
+        return sorted({*parts, *map(str.rstrip, parts)} - {""}, key=len, reverse=True)
+
+    def _partial_opening(self, index: int, places: Places) -> Opening | None:
         """The prompt opens a channel that this turn lacks: start where the two part."""
-        text = places.text
-        try:
-            anchor, start, tail = self._tail(self.render(index, True, {}), places)
-            before = len(self._tail(self.render(index, False, {}), places)[2])
-        except BadSample:  # no prompt can be made, as for a greeting before any user has spoken
-            earlier = [n for n, _, _ in places.found if 0 <= places.slots[n].message < index]
-            anchor = earlier[-1] if earlier else None
-            start = 0 if anchor is None else places.ends[anchor]
-            role = re.match(r".*?\w\b\S*?(?:\s|>|$)", self.header, re.DOTALL)
-            before = text.find(role[0], start) - start if role else -1
-            tail = text[start : start + before] + self.header if before >= 0 else ""
-        edges = {len(tail), len(tail.rstrip())}
-        for match in self.marker.finditer(tail):
-            edges |= {match.start(), len(tail[: match.start()].rstrip())}
-        for end in sorted(edges, reverse=True):
-            fits = tail[before:end].strip() and text.startswith(tail[:end], start)
-            if fits and not (_inside_whitespace(text, start + end) and end == len(tail)):
-                return Opening(index, anchor, tail[:end])
-        raise refusal(
-            f"does not start message {index + 1} as its own generation prompt does, so it is "
-            "unknown what the model would generate"
+        anchor, start, tail = self._tail(self.render(index, True, {}), places)
+        before = self._tail(self.render(index, False, {}), places)[2].removesuffix(self.header)
+        for part in self._beginnings(tail):
+            fits = part[len(before) :].strip() and places.text.startswith(part, start)
+            if fits and not (part == tail and _inside_whitespace(places.text, start + len(part))):
+                return Opening(index, anchor, part)
+        return None
+
+    def _after_header(self, index: int, places: Places) -> Opening | None:
+        """With no prompt to go by: start after the header that follows a user's message."""
+        text, header = places.text, self.header.lstrip()
+        earlier = [n for n, _, _ in places.found if 0 <= places.slots[n].message < index]
+        anchor = earlier[-1] if earlier else None
+        start = 0 if anchor is None else places.ends[anchor]
+        later = (
+            at for n, at, _ in places.found if at >= start and places.slots[n].message >= index
         )
+        first = next(later, len(text))
+        for part in self._beginnings(header):
+            end = text.rfind(part, start, first) + len(part)
+            if end >= len(part) and not (part == header and _inside_whitespace(text, end)):
+                return Opening(index, anchor, text[start:end])
+        return None
 
     def check_turns(self, shape: Shape, text: str, spans: list[Span], stops: list[Stops]) -> None:
         """Notes whether each turn still stands as it did when it was the last."""
@@ -221,9 +215,9 @@ def locate(
             return None
         start += len(tail)
         first, last = places.extents.get(index, (start, start))
-        ends = [(at, at + len(m)) for m in stop if m and (at := text.find(m, last)) >= 0]
+        ends = [(at, at + len(m)) for m in stop[:2] if m and (at := text.find(m, last)) >= 0]
         if not ends and stop.last is None and index == count - 1:
-            text += stop.followed
+            text = text.removesuffix(stop.dangling) + stop.followed
             ends = [(len(text), len(text))]
         if not ends:
             raise refusal(f"puts no stop token after message {index + 1}")
