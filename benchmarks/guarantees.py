@@ -4,7 +4,6 @@ import itertools
 import multiprocessing
 import sys
 import tempfile
-import types
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -19,6 +18,7 @@ from benchmarks.cache import cached
 from benchmarks.checks import expect
 from benchmarks.corpus import write_jsonl
 from benchmarks.options import Options, run_alone
+from benchmarks.peers import import_mosaic
 from benchmarks.processes import RunFailed, fresh, on_ranks
 from benchmarks.report import Findings, table
 
@@ -68,17 +68,8 @@ def _litdata(at: Setting, drop_last: bool | None = None) -> Any:
     return StreamingDataLoader(rows, batch_size=BATCH_SIZE, num_workers=WORKERS)
 
 
-def _import_mosaic() -> Any:
-    # Its ready-made datasets, which are not used here, need torchvision and an old transformers.
-    for name in ("streaming.vision", "streaming.text", "streaming.multimodal"):
-        sys.modules.setdefault(name, types.ModuleType(name))
-    import streaming
-
-    return streaming
-
-
 def _mosaic(at: Setting) -> Any:
-    streaming = _import_mosaic()
+    streaming = import_mosaic()
     local = str(at.folder / "mosaic")
     rows = streaming.StreamingDataset(local=local, shuffle=True, batch_size=BATCH_SIZE)
     return streaming.StreamingDataLoader(rows, batch_size=BATCH_SIZE, num_workers=WORKERS)
@@ -135,7 +126,7 @@ def _write(folder: Path) -> None:
     for file in files:
         write_jsonl(folder / "jsonl" / f"{file}.jsonl", _rows_of(file))
     optimize(_rows_of, files, str(folder / "litdata"), chunk_size=100, num_workers=1)
-    with _import_mosaic().MDSWriter(out=str(folder / "mosaic"), columns={"id": "int"}) as writer:
+    with import_mosaic().MDSWriter(out=str(folder / "mosaic"), columns={"id": "int"}) as writer:
         for row in itertools.chain(*map(_rows_of, files)):
             writer.write(row)
 

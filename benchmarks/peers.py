@@ -4,7 +4,9 @@ import hashlib
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
+from typing import Any
 
 from benchmarks.cache import ROOT, cached
 
@@ -37,3 +39,12 @@ def use_peers() -> None:
     os.environ.update(peers_environment())
     if (folder := str(peers_folder())) not in sys.path:
         sys.path.append(folder)
+
+
+def import_mosaic() -> Any:
+    # Its ready-made datasets, which are not used here, need torchvision and an old transformers.
+    for name in ("streaming.vision", "streaming.text", "streaming.multimodal"):
+        sys.modules.setdefault(name, types.ModuleType(name))
+    import streaming
+
+    return streaming

@@ -4,6 +4,7 @@ Pages whose snippets need a bucket, a trainer or a chat model are run beside tho
 """
 
 import re
+import shutil
 import subprocess
 import sys
 
@@ -35,6 +36,8 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     for name in ("web", "code"):
         rows = [{"text": f"This is {name} document {number}. " * 5} for number in range(documents)]
         write_jsonl(tmp_path / "data" / f"{name}.jsonl", rows)
+    if page == "docs/migrating.md":
+        shutil.copytree(ROOT / "tests" / "fixtures" / "foreign" / "mds-zstd", "data/shards")
     for snippet in snippets_of(page):
         exec(snippet, {"__name__": "snippet"})
 

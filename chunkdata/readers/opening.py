@@ -13,6 +13,7 @@ from chunkdata.readers.detection import DetectedFormat, format_by_name, split_na
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.optimized import resolve_optimized
 from chunkdata.readers.options import Options
+from chunkdata.readers.shards import resolve_shards
 from chunkdata.readers.tables import Table, table_reader
 from chunkdata.readers.tokens import without_indexes
 from chunkdata.storage.concurrency import reads_in_flight
@@ -71,11 +72,17 @@ class _PathReader(FileReader):
             raise TypeError(f"{type(self).__name__} has a format of its own. Use open_reader.")
         reading = Options(**{"format": self._format, **ours})
         files, known = resolve_optimized(list_files(paths, storage_options, **options))
+        known = {} if reading.format else known
+        unlisted: list[File] = []
+        if reading.format in (None, "tokens"):
+            files, shards, unlisted = resolve_shards(files, reading.limits)
+            known |= shards
+            _warn_of_unlisted([file for file in unlisted if not _never_data(file)])
         # The paths that a folder or glob brought along, and that are not read.
         files, self.ignored = without_clutter(files, reading.format)
+        self.ignored += [file.path for file in unlisted]
         if reading.format != "raw":
             files = without_indexes(files)
-        known = {} if reading.format else known
         detected = DetectedFormat([file for file in files if file.path not in known], reading)
         formats = [(file, known.get(file.path, detected)) for file in files]
         super().__init__(formats, chunk_bytes, on_error)
@@ -194,6 +201,14 @@ def _warn_unread(kind: str, files: list[File]) -> None:
         warn(
             f"{kind} beside other data are not read: {len(files)}, such as {files[0].path}. "
             "Choose the files to read with a glob, or name them in full."
+        )
+
+
+def _warn_of_unlisted(files: list[File]) -> None:
+    if files:
+        warn(
+            f"Files that their folder's index.json does not list are not read: {len(files)}, such "
+            f"as {files[0].path}. To read them, move them to another folder."
         )
 
 
