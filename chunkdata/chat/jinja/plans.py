@@ -107,7 +107,7 @@ class LayoutPlanner:
     def _learn_pad_rules(self, shape: Shape, config: str, prompt: bool) -> dict[int, bool]:
         """For the edges where whitespace changes nothing else: whether it is copied."""
         slots, tidy = skeleton.slots_of(shape), self._outline(shape, config, prompt)
-        rules = {}
+        rules: dict[int, bool] = {}
         for side in (0, 1):
             edges = range(side, 2 * len(slots), 2)
             shapes = {pad: skeleton.padded(shape, dict.fromkeys(edges, pad)) for pad in _PADS}

@@ -1,14 +1,26 @@
-"""The renderer for any Jinja chat template.
+r"""The renderer for any Jinja chat template.
 
-The template never tells us what the model generates, so we ask it:
+A template does not say what the model generates, so we ask it. For one row:
 
-    literals.py   finds the strings that the template looks for in text
-    skeleton.py   splits a conversation into a shape and values, and makes stand-ins for the values
-    probing.py    renders the stand-ins, refuses losses, and learns the stop tokens
-    turns.py      compares the result with the generation prompts to find the assistant turns
-    cutting.py    cuts it into control tokens and texts
-    plans.py      caches all that by shape
-    encoding.py   fills in the values, and tokenizes many rows with control tokens switched off
+    row        user: "Hi {you}\n"    assistant: "Hello<|im_end|>"
+
+    skeleton   Split it into a shape, (user, assistant), and values, which templates do not see.
+
+    probing    Render numbered stand-ins in the values' place, and refuse the row if one is lost.
+                   <|im_start|>user\n[0]<|im_end|>\n<|im_start|>assistant\n[1]<|im_end|>\n
+               The text after a sample answer shows which marker stops a turn: <|im_end|>.
+
+    turns      Render the generation prompt for the messages before each answer.
+                   <|im_start|>user\n[0]<|im_end|>\n<|im_start|>assistant\n
+               The turn starts where that ends, and runs through the next stop marker.
+                                                                          ^^^^^^^^^^^^^
+    cutting    Cut at control tokens and at the ends of turns.
+                   <|im_start|>  user\n{0}  <|im_end|>  \n  <|im_start|>  assistant\n  {1}  ...
+
+    plans      Keep that layout for all rows of this shape. They need no render.
+
+    encoding   Fill in the values, and tokenize the texts of many rows in one call. Control tokens
+               are switched off there, so the <|im_end|> that was typed in the answer stays text.
 """
 
 import os

@@ -1,10 +1,10 @@
-"""A chat template, compiled in a sandbox that offers what transformers' does."""
+"""A chat template: compiled in a sandbox like transformers', and read for what it searches for."""
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jinja2
 import jinja2.ext
@@ -15,13 +15,15 @@ from jinja2 import nodes
 from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from chunkdata.chat.jinja.literals import find_literals
 from chunkdata.errors import BadSample, ChunkDataError
 
 # Today's date in a prompt would change the ids between a run and its resume.
 CLOCK = datetime(2026, 1, 1)
 _REMEDY = "Mend the row, or use the tokenizer or chat_template= of a model made for such data."
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_REWRITES = ("split", "rsplit", "partition", "rpartition", "replace")
+_SEARCHES = ("find", "rfind", "index", "count")
+_TESTS = ("startswith", "endswith", "removeprefix", "removesuffix", *_SEARCHES)
 # A render takes a few milliseconds of these. It is CPU time, so a busy machine does not use it up.
 MOST_SECONDS = 5.0
 # The longest text or list that a template may grow, and the most bits in a number.
@@ -153,6 +155,56 @@ def _tojson(
     )
 
 
+class Literals(NamedTuple):
+    """The strings in a template's source, by what it does with them."""
+
+    words: set[str]  # all strings and attribute names
+    rewritten: set[str]  # text is cut or changed wherever it holds these
+    tested: set[str]  # it matters whether text holds these, or where
+
+
+def _find_literals(tree: nodes.Template) -> Literals:
+    assigned: dict[str, list[str]] = {}
+    for statement in tree.find_all(nodes.Assign):
+        if isinstance(statement.target, nodes.Name) and isinstance(statement.node, nodes.Const):
+            assigned.setdefault(statement.target.name, []).extend(_strings(statement.node))
+
+    def values(node: nodes.Node) -> list[str]:
+        if isinstance(node, nodes.Name):
+            return assigned.get(node.name, [])
+        is_literal = isinstance(node, nodes.Const | nodes.Tuple | nodes.List)
+        return list(_strings(node)) if is_literal else []
+
+    rewritten, tested = set[str](), set[str]()
+    for call in tree.find_all(nodes.Call):
+        if isinstance(call.node, nodes.Getattr) and call.args:
+            if call.node.attr in _REWRITES:
+                rewritten.update(values(call.args[0]))
+            elif call.node.attr in _TESTS:
+                tested.update(values(call.args[0]))
+    for applied in tree.find_all(nodes.Filter):
+        if applied.name == "replace" and applied.args:
+            rewritten.update(values(applied.args[0]))
+    for test in tree.find_all(nodes.Compare):
+        left, right = test.expr, test.ops[0].expr
+        if test.ops[0].op in ("in", "notin"):
+            # Not the keys in tests like `"tool_calls" in message`.
+            is_text = "content" in repr(right) or "text" in repr(right)
+            tested.update(text for text in values(left) if is_text or not text.isidentifier())
+        # A name, an attribute or a key called content, but not the constant in `"content" in m`.
+        is_content = "'content'" in repr(left) and not isinstance(left, nodes.Const)
+        if is_content and "type" not in repr(left):
+            tested.update(values(right))
+    words = {*_strings(tree), *(node.attr for node in tree.find_all(nodes.Getattr))}
+    return Literals(words, rewritten - {""}, tested - {""})
+
+
+def _strings(node: nodes.Node) -> Iterator[str]:
+    for constant in [node, *node.find_all(nodes.Const)]:
+        if isinstance(constant, nodes.Const) and isinstance(constant.value, str):
+            yield constant.value
+
+
 class Template:
     def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
         sandbox = _Sandbox(
@@ -171,7 +223,7 @@ class Template:
         try:
             tree = sandbox.parse(source)
             self.variables = {name.name for name in tree.find_all(nodes.Name)}
-            self.literals = find_literals(tree)
+            self.literals = _find_literals(tree)
             _add_deadline_checks(tree)
             self._compiled = sandbox.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
@@ -189,9 +241,9 @@ class Template:
         generation_prompt: bool,
     ) -> str:
         given = {"messages": messages, "tools": tools, "add_generation_prompt": generation_prompt}
-        given["<deadline>"] = _Deadline(len(messages))
+        defaults = {"documents": None, "<deadline>": _Deadline(len(messages))}
         try:
-            return self._compiled.render({"documents": None} | self.named_tokens | config | given)
+            return self._compiled.render(defaults | self.named_tokens | config | given)
         except _Overrun:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
