@@ -32,6 +32,7 @@ from chunkdata.optimizing.storing import CommonKind
 from chunkdata.optimizing.writers import Plan, check_pickles, run_writers
 from chunkdata.readers.memory import Indexable
 from chunkdata.readers.optimized import MANIFEST
+from chunkdata.storage.files import printable
 
 T = TypeVar("T")
 
@@ -80,8 +81,9 @@ def run_job(
         kind, receipts = CommonKind(), []
         include_kinds(kind, earlier)
         done = (len(inputs) - len(remaining)) // peers.ranks
+        name = printable(folder.path)
         bar = tqdm(
-            desc=folder.path if peers.ranks == 1 else f"{folder.path}, rank 0 of {peers.ranks}",
+            desc=name if peers.ranks == 1 else f"{name}, rank 0 of {peers.ranks}",
             total=done + len(mine),
             initial=done,
             disable=not progress or peers.rank > 0,

@@ -11,11 +11,12 @@ import numpy as np
 from chunkdata.common.arrays import Ints
 from chunkdata.common.settings import differences
 from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample, ChunkDataError, warn
+from chunkdata.errors import BadSample, warn
 from chunkdata.optimizing.storing import CommonKind
 from chunkdata.optimizing.writers import Receipt
 from chunkdata.readers.optimized import MANIFEST, PART_NAME, VERSION, Manifest, parse_manifest
 from chunkdata.storage.concurrency import overlapped
+from chunkdata.storage.files import StorageError, printable
 from chunkdata.storage.folders import Folder
 
 # The one entry of a job that may change between runs, since a failing function needs mending.
@@ -47,14 +48,14 @@ def claim(folder: Folder, job: dict[str, Any], overwrite: bool) -> list[Receipt]
     sizes, receipts = folder.list(), []
     if MANIFEST not in sizes:
         if others := [name for name in sizes if not name.startswith(".")]:
-            raise ChunkDataError(
+            raise StorageError(
                 f"{folder.path} holds other files, such as {others[0]}, which would be read with "
                 "the output and are never deleted. Choose an empty or a new folder."
             )
     elif not overwrite:
         manifest = parse_manifest(folder.read(MANIFEST) or b"", folder.path_of(MANIFEST))
         if manifest.finished:
-            raise ChunkDataError(
+            raise StorageError(
                 f"{folder.path} holds finished output. Choose another folder, or pass "
                 "overwrite=True to replace it."
             )
@@ -91,14 +92,14 @@ def _intact_receipts(folder: Folder, sizes: dict[str, int]) -> list[Receipt]:
 
 def _check_same_job(folder: Folder, old: dict[str, Any], new: dict[str, Any]) -> None:
     if found := differences(old | {CODE: None}, new | {CODE: None}, ("there", "here")):
-        raise ChunkDataError(
+        raise StorageError(
             f"{folder.path} holds the unfinished output of another job: {found}. Restore the "
             "settings to continue it, or pass overwrite=True to start again."
         )
     if old.get(CODE) != new.get(CODE):
         warn(
-            f"The function's code has changed since {folder.path} was begun, and what it wrote "
-            "then is kept. To write everything with the new code, pass overwrite=True."
+            f"The function's code has changed since {printable(folder.path)} was begun, and what "
+            "it wrote then is kept. To write everything with the new code, pass overwrite=True."
         )
 
 
@@ -108,7 +109,7 @@ def remaining_inputs(folder: Folder, receipts: list[Receipt], inputs: int) -> In
         for first, end in receipt.inputs:
             counts[first:end] += 1
     if counts.max() > 1:
-        raise ChunkDataError(
+        raise StorageError(
             f"{folder.path} holds input {counts.argmax()} twice, as two jobs wrote to it at once. "
             "Start one job again, with overwrite=True."
         )
@@ -121,7 +122,7 @@ def include_kinds(common: CommonKind, receipts: list[Receipt]) -> None:
         try:
             common.include(receipt.kind.kind, receipt.kind.source)
         except BadSample as error:
-            raise ChunkDataError(
+            raise StorageError(
                 f"Input {receipt.kind.source}: {error} Then start again, with overwrite=True."
             ) from None
 
@@ -132,7 +133,7 @@ def finish(folder: Folder, job: dict[str, Any], receipts: list[Receipt]) -> Summ
     parts = [part for receipt in receipts for part in receipt.files]
     found = {name: size for name, size in folder.list().items() if PART_NAME.fullmatch(name)}
     if wrong := found.items() ^ {(part.name, part.size) for part in parts}:
-        raise ChunkDataError(
+        raise StorageError(
             f"{folder.path_of(min(wrong)[0])} is not as this job wrote it. Make sure that no other "
             "job writes to the folder, then pass overwrite=True."
         )
@@ -141,12 +142,12 @@ def finish(folder: Folder, job: dict[str, Any], receipts: list[Receipt]) -> Summ
         tally.add(receipt.tally)
     if not parts:
         overlapped(folder.delete, [receipt.name for receipt in receipts])
-        raise ChunkDataError(f"No input gave a sample, so there is no output. {tally.describe()}")
+        raise StorageError(f"No input gave a sample, so there is no output. {tally.describe()}")
     left_out, changed = dict(tally.left_out), dict(tally.changed)
     _put_manifest(folder, Manifest(VERSION, True, job, left_out, changed, parts))
     overlapped(folder.delete, [receipt.name for receipt in receipts])
     if tally.is_unexpected:
-        warn(tally.describe())
+        warn(printable(tally.describe()))
     samples, size = sum(part.samples for part in parts), sum(part.size for part in parts)
     tokens = sum(receipt.tokens for receipt in receipts)
     return Summary(samples, tokens, len(parts), size, left_out, changed)

@@ -12,7 +12,7 @@ import numpy as np
 from chunkdata.common.checks import check_bytes, check_int, require
 from chunkdata.common.seeding import Rngs, derive, takes_rngs
 from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample, ChunkDataError, describe_failure
+from chunkdata.errors import BadSample, describe_failure
 from chunkdata.load import open_dataset
 from chunkdata.optimizing.job import describe_function, run_job
 from chunkdata.optimizing.output import Summary
@@ -25,7 +25,7 @@ from chunkdata.readers.origins import reject
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.subset import CustomSubset
 from chunkdata.readers.tokens import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
-from chunkdata.storage.files import Path, Paths
+from chunkdata.storage.files import Path, Paths, StorageError
 from chunkdata.storage.folders import open_folder
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.protocol import BlockContext, Task
@@ -83,9 +83,9 @@ def tokenize(
     reader, chunks = dataset.chunk_reader, dataset.chunk_sampler.num_chunks
     for file, _ in getattr(as_piece_reader(reader), "files", ()):
         if file.path == folder.path_of(file.name):
-            raise ChunkDataError(f"{file.path} is an input. Choose another folder for the output.")
+            raise StorageError(f"{file.path} is an input. Choose another folder for the output.")
     if not chunks:
-        raise ChunkDataError("The reader has no chunks, so there is nothing to tokenize.")
+        raise StorageError("The reader has no chunks, so there is nothing to tokenize.")
 
     # A transform may read any column.
     needs = replace(task.needs, columns=None) if transform else task.needs
@@ -167,7 +167,7 @@ def _custom_pieces(reader: Any, chunk: int) -> Iterator[Piece]:
             positions = first + np.arange(len(records))
             yield Piece(records, np.ones_like(positions), source, "sample", positions)
     except Exception as error:
-        raise ChunkDataError(f"{source}: reading failed with {describe_failure(error)}") from error
+        raise StorageError(f"{source}: reading failed with {describe_failure(error)}") from error
 
 
 def _transformed(
@@ -179,7 +179,7 @@ def _transformed(
             # A reader may keep its samples, and transforms often edit a dict in place.
             result = transform(sample.copy() if type(sample) is dict else sample, **options)
         except Exception as error:
-            raise ChunkDataError(
+            raise StorageError(
                 f"{piece.origin(index).with_line()}: the transform failed with "
                 f"{describe_failure(error)}. To drop a sample, return None."
             ) from error
@@ -204,7 +204,7 @@ class _DocumentWork(Work):
     def items(self, source: int, tally: Tally) -> Iterator[Item]:
         for samples, context in self.source.blocks(source, tally):
             if samples and type(samples[0]) is TokenSpan:
-                raise ChunkDataError(
+                raise StorageError(
                     f"{context.origin(0).source} is a bare token stream, which does not say where "
                     "its documents end. Give it to the loader as it is."
                 )
@@ -212,7 +212,7 @@ class _DocumentWork(Work):
             if not len(ids):
                 continue
             if ids.max() > np.iinfo(self.dtype).max:
-                raise ChunkDataError(
+                raise StorageError(
                     f"{context.origin(0).source}: the tokenizer gave the id {ids.max()}, which its "
                     "vocabulary lacks. Make its get_vocab() list every token."
                 )

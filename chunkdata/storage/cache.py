@@ -14,7 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from chunkdata.common.checks import check_bytes
-from chunkdata.errors import ChunkDataError, warn
+from chunkdata.errors import warn
+from chunkdata.storage.files import StorageError, printable
 
 DEFAULT_CACHE_BYTES = "10GB"
 
@@ -33,7 +34,7 @@ class DiskCache:
             with self._ledger():
                 pass
         except OSError as error:
-            raise ChunkDataError(
+            raise StorageError(
                 f"The disk cache {self._folder} cannot be used: {error.strerror}. "
                 "Give disk_cache a local folder that you may write to."
             ) from error
@@ -67,8 +68,9 @@ class DiskCache:
             if not self._warned:
                 self._warned = True
                 warn(
-                    f"The disk cache {self._folder} cannot be written: {error.strerror}. Reading "
-                    "goes on without it. Free some space, or lower disk_cache_bytes."
+                    f"The disk cache {printable(str(self._folder))} cannot be written: "
+                    f"{error.strerror}. Reading goes on without it. Free some space, or lower "
+                    "disk_cache_bytes."
                 )
 
     def _path(self, key: str) -> Path:

@@ -9,7 +9,7 @@ from typing import Any
 
 import zstandard
 
-from chunkdata.errors import ChunkDataError
+from chunkdata.storage.files import StorageError
 
 Read = Callable[[int], bytes]
 
@@ -62,7 +62,7 @@ class Decompressed:
                 parts.append(data)
                 size -= len(data)
         except (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
-            raise ChunkDataError(
+            raise StorageError(
                 f"{self._path}, near byte {self.consumed}: the {self._codec or 'file'} stream is "
                 f"cut or corrupt ({error}). Download or write the file again."
             ) from error
@@ -81,7 +81,11 @@ class _CountedInput:
 
 
 class _Members:
-    """gzip, bz2 and xz, each of which may be several streams one after another."""
+    """gzip, bz2 and xz, each of which may be several streams one after another.
+
+    `BZ2File` and `LZMAFile` will not do: they take a later stream that starts with damage for the
+    end of the file. Nor do they tell the window, on which saved positions depend.
+    """
 
     def __init__(self, read: Read, codec: str) -> None:
         self._read = read

@@ -13,6 +13,16 @@ Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
 
 
+def printable(text: str) -> str:
+    """A name or a server's reply with its control characters spelt out, for a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+class StorageError(ChunkDataError):
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
 @dataclass(frozen=True)
 class File:
     """A file as it was when listed. Reading it after a change is an error, never a mixed read."""
@@ -105,7 +115,7 @@ def local_file(path: str, named: bool) -> File:
     except OSError as error:
         raise unreadable(path, error) from error
     if not stat.S_ISREG(status.st_mode):
-        raise ChunkDataError(
+        raise StorageError(
             f"{path} is a pipe, socket or device, not a regular file, so it has no size and cannot "
             "be read twice. Save its content to a file, or read it in a custom reader."
         )
@@ -116,14 +126,14 @@ def _version(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}"
 
 
-def unreadable(path: str, error: OSError) -> ChunkDataError:
-    return ChunkDataError(
+def unreadable(path: str, error: OSError) -> StorageError:
+    return StorageError(
         f"{path} cannot be read: {error.strerror}. Check that it exists and that you may read it."
     )
 
 
-def changed(path: str) -> ChunkDataError:
-    return ChunkDataError(
+def changed(path: str) -> StorageError:
+    return StorageError(
         f"{path} has changed since it was listed. "
         "Leave the data as it is while a job reads it, or build the reader again."
     )

@@ -9,10 +9,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from chunkdata.errors import ChunkDataError
 from chunkdata.storage.buckets import Bucket
-from chunkdata.storage.files import Path, unreadable
-from chunkdata.storage.urls import is_url, open_store, resolve, split_url
+from chunkdata.storage.files import Path, StorageError, unreadable
+from chunkdata.storage.urls import is_url, open_store, resolve, single_slashes, split_url
 
 
 class Folder(ABC):
@@ -44,8 +43,8 @@ def open_folder(path: Path, storage_options: Mapping[str, Any] | None = None) ->
     if not is_url(location):
         return _LocalFolder(location)
     if location.startswith(("hf:", "http")):
-        raise ChunkDataError(f"{location} is read-only. Use a local folder, s3://, gs:// or az://.")
-    root, prefix = split_url(location)
+        raise StorageError(f"{location} is read-only. Use a local folder, s3://, gs:// or az://.")
+    root, prefix = split_url(single_slashes(location))
     bucket = open_store(root, storage_options)
     assert isinstance(bucket, Bucket)
     return _BucketFolder(bucket, prefix)
@@ -69,7 +68,7 @@ class _LocalFolder(Folder):
         except OSError as error:
             with suppress(OSError):
                 scratch.unlink()
-            raise ChunkDataError(
+            raise StorageError(
                 f"{target} cannot be written: {error.strerror}. "
                 "Check the folder's permissions and free space."
             ) from error
@@ -111,7 +110,7 @@ class _BucketFolder(Folder):
         return self._bucket.get(self._prefix + name)
 
     def list(self) -> dict[str, int]:
-        entries, _ = self._bucket.scan(self._prefix.rstrip("/"), recursive=True)
+        entries, _ = self._bucket.scan(self._prefix, recursive=True)
         return {entry.key.removeprefix(self._prefix): entry.size for entry in sorted(entries)}
 
     def delete(self, name: str) -> None:

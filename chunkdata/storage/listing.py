@@ -3,18 +3,23 @@
 import functools
 import os
 import pathlib
+import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any, Protocol
+
+import bracex
 
 from chunkdata.common.checks import check_int
-from chunkdata.errors import ChunkDataError
 from chunkdata.storage.cache import DEFAULT_CACHE_BYTES, DiskCache
 from chunkdata.storage.concurrency import overlapped
-from chunkdata.storage.files import File, Path, Paths
-from chunkdata.storage.globs import LocalTree, Tree, expand, has_wildcard
+from chunkdata.storage.files import File, Path, Paths, StorageError, local_file, unreadable
 from chunkdata.storage.remote import Downloads, RemoteTree
-from chunkdata.storage.urls import is_url, open_store, resolve, split_url
+from chunkdata.storage.urls import is_url, open_store, resolve, single_slashes, split_url
+
+_MOST_EXPANSIONS = 1_000_000
 
 
 def list_files(
@@ -27,61 +32,99 @@ def list_files(
     disk_cache_bytes: int | str = DEFAULT_CACHE_BYTES,
 ) -> list[File]:
     """The files of each path in turn: itself, or a folder's or glob's in sorted order."""
-    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    given = [
+        os.fspath(each) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)
+    ]
     if not given:
-        raise ChunkDataError("The list of paths is empty. Give at least one file, folder or glob.")
-    if not all(map(os.fspath, given)):
-        raise ChunkDataError('A path is empty. For the current folder, write ".".')
+        raise StorageError("The list of paths is empty. Give at least one file, folder or glob.")
+    if not all(given):
+        raise StorageError('A path is empty. For the current folder, write ".".')
     if max_concurrent_downloads is not None:
         check_int("max_concurrent_downloads", max_concurrent_downloads)
     cache = None if disk_cache is None else DiskCache(disk_cache, disk_cache_bytes)
-    patterns = [resolve(path, mounts) for path in given]
-    trees = _open_trees(patterns, storage_options, Downloads(max_concurrent_downloads, cache))
-    files = []
-    for pattern in patterns:
-        files += _remote(pattern, trees) if is_url(pattern) else _local(pattern)
+    finder = _Finder(storage_options, mounts, Downloads(max_concurrent_downloads, cache))
+    found = finder.find_all(given)
+    files = [file for path in given for file in found[path]]
     _refuse_repeats(files)
     return files
 
 
-def _open_trees(
-    patterns: list[str], storage_options: Mapping[str, Any] | None, downloads: Downloads
-) -> dict[str, RemoteTree]:
-    keys = defaultdict(list)
-    for root, key in map(split_url, filter(is_url, patterns)):
-        keys[root].append(key)
-    trees = {root: RemoteTree(open_store(root, storage_options), downloads) for root in keys}
-    overlapped(lambda root: trees[root].look_up(k for k in keys[root] if "*" not in k), trees)
-    return trees
+@dataclass
+class _Finder:
+    storage_options: Mapping[str, Any] | None
+    mounts: Mapping[Any, str] | None
+    downloads: Downloads
+    trees: dict[str, RemoteTree] = field(default_factory=dict)
+
+    def find_all(self, paths: list[str]) -> dict[str, list[File]]:
+        """A path is taken as it is written first, and respelt only if that finds nothing."""
+        patterns = {path: resolve(path, self.mounts) for path in paths}
+        self._look_up(filter(is_url, patterns.values()))
+        found, respelt = {}, {}
+        for path, pattern in patterns.items():
+            try:
+                found[path] = self._remote(pattern) if is_url(pattern) else _local(pattern)
+            except StorageError:
+                respelt[path] = _expand_braces(path)
+                if respelt[path] == [path]:
+                    respelt[path] = [single_slashes(pattern)]
+                    if respelt[path] == [pattern]:
+                        raise
+        if respelt:
+            more = self.find_all([other for others in respelt.values() for other in others])
+            for path, others in respelt.items():
+                found[path] = [file for other in others for file in more[other]]
+        return found
+
+    def _look_up(self, urls: Iterable[str]) -> None:
+        """Ask about all URLs at once, with few requests."""
+        keys = defaultdict(list)
+        for root, key in map(split_url, urls):
+            keys[root].append(key)
+            if root not in self.trees:
+                store = open_store(root, self.storage_options)
+                self.trees[root] = RemoteTree(store, self.downloads)
+        rest = overlapped(lambda root: self.trees[root].look_up(keys[root]), keys)
+        questions = [(root, key) for root, left in zip(keys, rest, strict=True) for key in left]
+        overlapped(lambda question: self.trees[question[0]].ask(question[1]), questions)
+
+    def _remote(self, url: str) -> list[File]:
+        root, key = split_url(url)
+        tree = self.trees[root]
+        if "*" not in key and (file := tree.file(key)):
+            return [file]
+        try:
+            return _matches(tree, "", key.split("/") if key else [], url)
+        except StorageError as error:
+            raise tree.refusals.get(key, error) from None
 
 
-def _remote(url: str, trees: Mapping[str, RemoteTree]) -> list[File]:
-    root, key = split_url(url)
-    tree = trees[root]
-    if "*" not in key and (file := tree.file(key)):
-        return [file]
+def _expand_braces(path: str) -> list[str]:
     try:
-        return _matches(tree, "", key.split("/") if key else [], url)
-    except ChunkDataError as error:
-        raise tree.refusals.get(key, error) from None
+        return bracex.expand(path, keep_escapes=True, limit=_MOST_EXPANSIONS) or [path]
+    except (bracex.ExpansionLimitException, RecursionError):
+        raise StorageError(
+            f"The braces in {path} nest too deeply, or stand for more than {_MOST_EXPANSIONS:,} "
+            "paths. Give a folder or a glob."
+        ) from None
 
 
 def _local(path: str) -> list[File]:
-    tree = LocalTree()
+    tree = _LocalTree()
     if file := tree.file(path):
         return [file]
     anchor, *parts = pathlib.PurePath(path).parts
     # What exists under its very name needs no listing of its parent, which may be forbidden.
-    while parts and (not has_wildcard(parts[0]) or os.path.isdir(os.path.join(anchor, parts[0]))):
+    while parts and (not _has_wildcard(parts[0]) or os.path.isdir(os.path.join(anchor, parts[0]))):
         anchor = os.path.join(anchor, parts.pop(0))
-    return _matches(tree, anchor, parts, path)
+    return _matches(tree, os.path.join(anchor, ""), parts, path)
 
 
-def _matches(tree: Tree, folder: str, parts: Sequence[str], pattern: str) -> list[File]:
-    paths = sorted(set(expand(tree, folder, parts)))
+def _matches(tree: "_Tree", folder: str, parts: Sequence[str], pattern: str) -> list[File]:
+    paths = sorted(set(_expand(tree, folder, parts)))
     files = [file for path in paths if (file := tree.file(path, named=False))]
     if not files:
-        raise ChunkDataError(f"No file is at or matches {pattern}. Check the path or the glob.")
+        raise StorageError(f"No file is at or matches {pattern}. Check the path or the glob.")
     return files
 
 
@@ -93,8 +136,106 @@ def _refuse_repeats(files: list[File]) -> None:
     for file in files:
         folder, name = os.path.split(file.path)
         place = file.identity or (real_folder(folder), name)
-        if (first := seen.setdefault(place, file)) is not file:
+        if first := seen.get(place):
             also = "" if first.path == file.path else f" (also as {first.path})"
-            raise ChunkDataError(
+            raise StorageError(
                 f"{file.path} is listed twice{also}, so its samples would repeat. List it once."
             )
+        seen[place] = file
+
+
+class _Tree(Protocol):
+    """Gives a glob one meaning on a disk and in a bucket. A folder is "" or ends in a slash."""
+
+    def file(self, path: str, named: bool = True) -> File | None:
+        """None for a folder, or for nothing."""
+
+    def names(self, folder: str) -> Collection[str]:
+        """Of the files and folders in it; none if it is no folder."""
+
+    def walk(self, folder: str) -> Iterable[str]:
+        """The files below it, as relative paths with slashes, without dot files and dot folders."""
+
+    def expect(self, paths: Collection[str]) -> None:
+        """A hint that all of these are about to be looked into."""
+
+
+def _has_wildcard(text: str) -> bool:
+    return re.search(r"[*?[]", text) is not None
+
+
+def _expand(tree: _Tree, folder: str, parts: Sequence[str]) -> Iterator[str]:
+    """The files that match, and all files in the folders that match.
+
+    Glob libraries walk only disks, and none tries brackets as part of a name first.
+    """
+    if not parts or parts[0] == "**":
+        yield from (
+            folder + path for path in tree.walk(folder) if _leads_to(parts, path.split("/"))
+        )
+        return
+    names = _choose(parts[0], tree.names(folder)) if _has_wildcard(parts[0]) else parts[:1]
+    paths = [folder + name for name in names]
+    tree.expect(paths)
+    for path in paths:
+        if len(parts) == 1 and tree.file(path):
+            yield path
+        else:
+            yield from _expand(tree, f"{path}/", parts[1:])
+
+
+def _choose(part: str, names: Collection[str]) -> list[str]:
+    """Brackets are far more often part of a name than a set of characters, so that comes first."""
+    visible = [name for name in names if part.startswith(".") or not name.startswith(".")]
+    for pattern in (part.replace("[", "[[]"), part):
+        if chosen := [name for name in visible if fnmatchcase(name, pattern)]:
+            return chosen
+    return []
+
+
+def _leads_to(parts: Sequence[str], names: Sequence[str]) -> bool:
+    """Whether the pattern matches that file, or one of the folders above it."""
+    if not parts or not names:
+        return not parts
+    if parts[0] == "**":
+        return any(_leads_to(parts[1:], names[skip:]) for skip in range(len(names)))
+    return bool(_choose(parts[0], names[:1])) and _leads_to(parts[1:], names[1:])
+
+
+class _LocalTree:
+    def file(self, path: str, named: bool = True) -> File | None:
+        try:
+            os.lstat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise unreadable(path, error) from error
+        return None if os.path.isdir(path) else local_file(os.path.normpath(path), named)
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return sorted(os.listdir(folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise unreadable(folder, error) from error
+
+    def walk(self, folder: str) -> Iterator[str]:
+        return self._walk(folder, [os.path.realpath(folder)])
+
+    def _walk(self, folder: str, above: list[str]) -> Iterator[str]:
+        for name in self.names(folder):
+            path = os.path.join(folder, name)
+            # Only root may enter lost+found, which the top of a mounted disk has.
+            if name.startswith(".") or name == "lost+found":
+                continue
+            if not os.path.isdir(path):
+                yield name
+                continue
+            real = os.path.realpath(path)
+            # A link back to a folder on the way here is a loop.
+            if not any(os.path.join(each, "").startswith(os.path.join(real, "")) for each in above):
+                yield from (f"{name}/{inner}" for inner in self._walk(path, [*above, real]))
+
+    def expect(self, paths: Collection[str]) -> None:
+        pass

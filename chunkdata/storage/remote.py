@@ -1,24 +1,28 @@
-"""Files in a remote store, and what listing has found out about it."""
+"""Files in a remote store: what listing has found out about them, and reading them in ranges."""
 
 import io
-import posixpath
+import os
+import re
 import threading
 import uuid
-from collections import Counter
-from collections.abc import Collection, Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections import Counter, deque
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from chunkdata.errors import ChunkDataError, warn
+from chunkdata.errors import warn
 from chunkdata.storage.cache import DiskCache
-from chunkdata.storage.concurrency import overlapped
-from chunkdata.storage.files import File
-from chunkdata.storage.stores import Entry, Refused, Store, per_process
-from chunkdata.storage.streams import RangeStream
+from chunkdata.storage.concurrency import per_process
+from chunkdata.storage.files import File, StorageError, printable
+from chunkdata.storage.stores import Entry, Refused, Store, Unavailable
 
 # From this many files named in one folder on, listing it is cheaper than asking for each.
 _WORTH_LISTING = 8
+_FIRST_BYTES = 64 << 10
+_RANGE_BYTES = 512 << 10
+_RANGES_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -43,25 +47,39 @@ class RemoteTree:
         self.refusals: dict[str, Refused] = {}  # of keys given to `look_up`
         self._entries: dict[str, Entry | None] = {}
         self._names: dict[str, set[str]] = {}  # only of folders that are known in full
+        self._walked: set[str] = set()  # folders that are known at every depth
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Each pickled file would otherwise carry the whole listing.
         return RemoteTree, (self.store, self.downloads)
 
-    def look_up(self, keys: Iterable[str]) -> None:
-        """Prepare for `file(key)` of many keys, with few requests."""
-        keys = list(keys)
-        for folder, count in Counter(map(posixpath.dirname, keys)).items():
-            if count >= _WORTH_LISTING and self.store.can_list:
-                with suppress(ChunkDataError):  # Reading may be allowed where listing is not.
+    def look_up(self, keys: Collection[str]) -> list[str]:
+        """List the folders that hold many of the keys. Gives those still to `ask` for."""
+        self.expect([key.partition("*")[0] for key in keys])
+        keys = [key for key in keys if "*" not in key]
+        for folder, count in Counter(map(_folder_of, keys)).items():
+            try:
+                if count >= _WORTH_LISTING and self.store.can_list:
                     self.names(folder)
-        overlapped(self._try, [key for key in keys if not self._knows(key)])
+            except Unavailable:
+                raise
+            except StorageError:
+                pass  # Reading may be allowed where listing is not.
+        return [key for key in keys if not self._knows(key)]
 
-    def _try(self, key: str) -> None:
+    def ask(self, key: str) -> None:
         try:
             self.file(key)
         except Refused as error:  # The key may still be a folder that can be listed.
             self._entries[key], self.refusals[key] = None, error
+
+    def expect(self, paths: Collection[str]) -> None:
+        paths = [path for path in paths if not self._entries.get(path)]
+        folder = _folder_of(os.path.commonprefix(paths))  # noqa: RUF071 - cut at a slash
+        if len(paths) >= _WORTH_LISTING and not self._is_walked(folder):
+            entries = self.store.survey(folder, len(paths))
+            if entries is not None:
+                self._remember(folder, entries)
 
     def file(self, path: str, named: bool = True) -> File | None:
         if not self._knows(path):
@@ -74,29 +92,59 @@ class RemoteTree:
 
     def _knows(self, key: str) -> bool:
         is_root = not key and self.store.can_list
-        return is_root or key in self._entries or posixpath.dirname(key) in self._names
+        is_listed = key in self._entries or _folder_of(key) in self._names
+        return is_root or is_listed or self._is_walked(key)
+
+    def _is_walked(self, path: str) -> bool:
+        ends = [0, *(slash.end() for slash in re.finditer("/", path))]
+        return any(path[:end] in self._walked for end in ends)
+
+    def _is_open(self, folder: str) -> bool:
+        """Whether a listing of it could tell anything new."""
+        above, name = _split(folder[:-1])
+        is_absent = folder and above in self._names and name not in self._names[above]
+        return not is_absent and not self._is_walked(folder)
 
     def names(self, folder: str) -> Collection[str]:
-        if folder not in self._names and not self._entries.get(folder):
+        if (
+            folder not in self._names
+            and not self._entries.get(folder[:-1])
+            and self._is_open(folder)
+        ):
             entries, folders = self.store.scan(folder, recursive=False)
             self._entries.update((entry.key, entry) for entry in entries)
             keys = [*folders, *(entry.key for entry in entries)]
-            self._names[folder] = set(map(posixpath.basename, keys))
+            self._names[folder] = {key[len(folder) :] for key in keys}
         return self._names.get(folder, ())
 
-    def walk(self, folder: str) -> list[str]:
-        entries, _ = self.store.scan(folder, recursive=True)
+    def walk(self, folder: str) -> Iterator[str]:
+        if self._is_open(folder):
+            self._remember(folder, self.store.scan(folder, recursive=True)[0])
+        for name in self._names.get(folder, ()):
+            if not name.startswith("."):
+                if self._entries.get(folder + name):
+                    yield name
+                if f"{folder}{name}/" in self._names:
+                    yield from (f"{name}/{path}" for path in self.walk(f"{folder}{name}/"))
+
+    def _remember(self, folder: str, entries: list[Entry]) -> None:
+        self._walked.add(folder)
         for entry in entries:
             self._entries[entry.key] = entry
-            key = entry.key
-            while len(key) > len(folder):
-                key, name = posixpath.split(key)
-                self._names.setdefault(key, set()).add(name)
-        inside = (entry.key[len(folder) :].lstrip("/") for entry in entries)
-        return [path for path in inside if "/." not in f"/{path}"]
+            above = f"{entry.key}/"
+            while len(above) > len(folder):
+                above, name = _split(above[:-1])
+                self._names.setdefault(above, set()).add(name)
 
-    def join(self, folder: str, name: str) -> str:
-        return posixpath.join(folder, name)
+
+def _split(key: str) -> tuple[str, str]:
+    """Its folder and its name. Unlike in `posixpath`, each slash counts: names may be empty."""
+    folder, slash, name = key.rpartition("/")
+    return folder + slash, name
+
+
+def _folder_of(key: str) -> str:
+    return _split(key)[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,7 +177,7 @@ class RemoteFile(File):
         with self.tree.downloads.slot():
             data = self.tree.store.read(entry, int(start), int(stop))
         if len(data) != stop - start:
-            raise ChunkDataError(
+            raise StorageError(
                 f"{self.path}: the server sent {len(data)} bytes for the range {start} to {stop}. "
                 "Check that no proxy in between changes replies."
             )
@@ -139,10 +187,79 @@ class RemoteFile(File):
         if not self.key:  # A signed URL opens one file only.
             return None
         try:
-            return self.tree.file(posixpath.join(posixpath.dirname(self.key), name))
+            return self.tree.file(_folder_of(self.key) + name)
         except Refused:
             warn(
-                f"The server does not say whether {name} is beside {self.path} (status 403), so it "
-                "is taken to be absent. If it exists, check its permissions."
+                f"The server does not say whether {printable(name)} is beside "
+                f"{printable(self.path)} (status 403), so it is taken to be absent. If it exists, "
+                "check its permissions."
             )
             return None
+
+
+class RangeStream(io.RawIOBase):
+    """Reads ahead only while reading is sequential, so a look at a header costs one request."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._position = 0
+        self._start, self._data = 0, b""  # the range at hand
+        self._ahead: deque[Future[bytes]] = deque()  # the ranges that follow it
+        self._requested = 0  # where those end
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError(f"{self._file.path!r} has no byte {position}.")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._file.size:
+            return 0
+        while not 0 <= self._position - self._start < len(self._data):
+            self._advance(len(buffer))
+        skipped = self._position - self._start
+        part = memoryview(self._data)[skipped : skipped + len(buffer)]
+        buffer[: len(part)] = part
+        self._position += len(part)
+        return len(part)
+
+    def _advance(self, wanted: int) -> None:
+        end, sequential = self._start + len(self._data), bool(self._data)
+        self._data = b""  # so that a read after a failure starts afresh
+        if sequential and end <= self._position <= self._requested:
+            while len(self._ahead) <= _RANGES_AHEAD and self._requested < self._file.size:
+                self._ahead.append(self._fetch(self._requested))
+                self._requested += _RANGE_BYTES
+            self._start, self._data = end, self._ahead.popleft().result()
+        else:
+            self._ahead.clear()
+            self._start = self._position
+            self._requested = self._start + min(max(wanted, _FIRST_BYTES), _RANGE_BYTES)
+            self._data = self._file.read(self._start, self._requested)
+
+    def _fetch(self, start: int) -> "Future[bytes]":
+        future: Future[bytes] = Future()
+        file = self._file
+
+        def fetch() -> None:
+            try:
+                future.set_result(file.read(start, start + _RANGE_BYTES))
+            except BaseException as error:  # the reader raises it, if it gets this far
+                future.set_exception(error)
+
+        # A daemon, so that a stalled request cannot block the exit.
+        threading.Thread(target=fetch, name="chunkdata-ahead", daemon=True).start()
+        return future
+
+    def close(self) -> None:
+        self._data = b""
+        self._ahead.clear()
+        super().close()

@@ -1,23 +1,97 @@
-"""What every remote back end offers, and the objects that each process must make for itself."""
+"""What every remote back end offers, and how a request outlasts a store's bad minutes."""
 
-import os
+import itertools
+import math
+import random
 import re
-import threading
+import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
 
-from chunkdata.errors import ChunkDataError
+from chunkdata.errors import warn
+from chunkdata.storage.concurrency import pause
+from chunkdata.storage.files import StorageError, printable
 
 T = TypeVar("T")
 
-_MOST_PER_PROCESS = 256
+# The window of the Hub's rate limits, and half of the time that NCCL lets other ranks wait.
+_RETRY_SECONDS = 300
+# A server that has never been reached is more likely mistyped than down.
+_FIRST_CONTACT_SECONDS = 15
+_SECONDS_BETWEEN_WARNINGS = 60
+_jitter = random.SystemRandom()  # Ranks seed the global generator alike, and own its state.
 
 
-class Refused(ChunkDataError):
+class Refused(StorageError):
     """Status 403. S3 also says this of a missing key, to those who may not list its folder."""
+
+
+class Unavailable(StorageError):
+    """A fault has outlasted the retries."""
+
+
+class PassingFault(Exception):
+    """Worth another try. `reached` is False if no connection was made; `wait` is the server's."""
+
+    def __init__(self, message: str, reached: bool = True, wait: float = 0) -> None:
+        super().__init__(message)
+        self.reached, self.wait = reached, wait
+
+
+def may_pass(status: int) -> bool:
+    return status in (408, 429) or (status >= 500 and status != 501)
+
+
+class Retries:
+    """Takes a `retry_config` of obstore's shape. The clients' own retries give up within seconds,
+    and in silence."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        try:
+            backoff = config.get("backoff", {})
+            self._most = float(config.get("max_retries", math.inf))
+            self._seconds = _seconds(config.get("retry_timeout", _RETRY_SECONDS))
+            self._first_pause = _seconds(backoff.get("init_backoff", 1))
+            self._longest_pause = _seconds(backoff.get("max_backoff", 15))
+            self._growth = float(backoff.get("base", 2))
+        except (AttributeError, TypeError, ValueError) as error:
+            raise StorageError(
+                f"retry_config cannot be {config!r} ({error}). Give times as timedeltas."
+            ) from None
+        self._reached = False
+        self._warned = -math.inf
+
+    def run(self, request: Callable[[], T]) -> T:
+        start, step, tries = time.monotonic(), self._first_pause, itertools.count(1)
+        while True:
+            try:
+                result = request()
+            except PassingFault as fault:
+                self._reached |= fault.reached
+                waited = time.monotonic() - start
+                limit = min(self._seconds, math.inf if self._reached else _FIRST_CONTACT_SECONDS)
+                if next(tries) <= self._most and waited < limit:
+                    self._warn(f"{fault}. Trying again for {limit - waited:.0f} s more.")
+                    if pause(max(min(fault.wait, limit), step * _jitter.uniform(0.5, 1))):
+                        step = min(step * self._growth, self._longest_pause)
+                        continue
+                raise Unavailable(
+                    f"{fault}. Gave up after {waited:.0f} s. Check the network and the endpoint."
+                ) from None
+            self._reached = True
+            return result
+
+    def _warn(self, message: str) -> None:
+        if (now := time.monotonic()) > self._warned + _SECONDS_BETWEEN_WARNINGS:
+            self._warned = now
+            warn(printable(message))
+
+
+def _seconds(span: timedelta | float) -> float:
+    return span.total_seconds() if isinstance(span, timedelta) else float(span)
 
 
 class Entry(NamedTuple):
@@ -27,12 +101,16 @@ class Entry(NamedTuple):
 
 
 class Store(ABC):
-    """A bucket, repository or web site. It holds settings and no client, so it pickles."""
+    """A bucket, repository or web site. It holds settings and no client, so it pickles.
+
+    A folder is given as the start of its keys: "" or "data/".
+    """
 
     can_list = True
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, retry_config: Mapping[str, Any]) -> None:
         self.root = root
+        self.retries = Retries(retry_config)
         # Equal in all copies of this store, so that those in one process share a client.
         self.token = uuid.uuid4().hex
 
@@ -51,6 +129,10 @@ class Store(ABC):
     def scan(self, folder: str, recursive: bool) -> tuple[list[Entry], list[str]]:
         """The files in a folder and, unless `recursive`, the keys of its subfolders."""
 
+    def survey(self, folder: str, most_requests: int) -> list[Entry] | None:
+        """All files below a folder, where requests are rationed and that few of them will do."""
+        return None
+
     @abstractmethod
     def read(self, entry: Entry, start: int, stop: int) -> bytes:
         """A range, not empty, of exactly that version."""
@@ -60,25 +142,3 @@ def brief(message: str) -> str:
     """A client's message on one line, without the passwords and query strings of its URLs."""
     message = re.sub(r"(https?://)(?:[^\s/@]*@)?([^\s?]*)\S*", r"\1\2", message)
     return " ".join(message.split())[:600].rstrip(".")
-
-
-class _ProcessObjects:
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.objects: OrderedDict[Hashable, Any] = OrderedDict()
-
-
-# A forked child leaves its parent's objects alone: even freeing one may wait for a lost thread.
-_by_process: dict[int, _ProcessObjects] = {}
-
-
-def per_process(key: Hashable, make: Callable[[], T]) -> T:
-    """This process's object for that key. Those unused for longest are dropped."""
-    mine = _by_process.get(os.getpid()) or _by_process.setdefault(os.getpid(), _ProcessObjects())
-    with mine.lock:
-        if key not in mine.objects:
-            mine.objects[key] = make()
-            if len(mine.objects) > _MOST_PER_PROCESS:
-                mine.objects.popitem(last=False)
-        mine.objects.move_to_end(key)
-        return cast(T, mine.objects[key])

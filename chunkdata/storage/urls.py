@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from chunkdata.errors import ChunkDataError
-from chunkdata.storage.buckets import Bucket
+from chunkdata.storage.buckets import Bucket, Site, split_web_url
+from chunkdata.storage.files import StorageError
+from chunkdata.storage.s3 import S3Bucket
 from chunkdata.storage.stores import Store
-from chunkdata.storage.web import Site, split_web_url
 
 # Other spellings, and the name under which `storage_options` may hold each one's options.
 _SCHEMES = {
@@ -35,7 +35,7 @@ def resolve(path: str | os.PathLike[str], mounts: Mapping[Any, str] | None = Non
         if scheme == "file":
             text = "/" + rest.lstrip("/")
         elif match[2] == "//":
-            raise ChunkDataError(
+            raise StorageError(
                 f"{text} has an unknown scheme. Use s3://, gs://, az://, hf://, https:// or a "
                 "local path."
             )
@@ -63,7 +63,15 @@ def split_url(url: str) -> tuple[str, str]:
     if _SCHEMES[scheme] == "https":
         return split_web_url(url)
     bucket, _, key = rest.partition("/")
-    return f"{scheme}://{bucket}", "/".join(filter(None, key.split("/")))
+    return f"{scheme}://{bucket}", key.rstrip("/")
+
+
+def single_slashes(path: str) -> str:
+    """What a careless join may have meant. A web server decides that for itself."""
+    scheme, _, rest = path.partition("://")
+    if _SCHEMES.get(scheme, "https") == "https":
+        return path
+    return f"{scheme}://{re.sub('//+', '/', rest)}"
 
 
 def open_store(root: str, storage_options: Mapping[str, Any] | None) -> Store:
@@ -76,4 +84,4 @@ def open_store(root: str, storage_options: Mapping[str, Any] | None) -> Store:
         from chunkdata.storage.hub import Repository
 
         return Repository(root, options)
-    return Site(root, options) if scheme == "https" else Bucket(root, options)
+    return {"https": Site, "s3": S3Bucket}.get(scheme, Bucket)(root, options)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from chunkdata.errors import ChunkDataError
+from chunkdata.storage.stores import Unavailable
 from chunkdata.tokenizing.backends import (
     ObjectReference,
     Reference,
@@ -80,6 +81,11 @@ def _from_files(name: str) -> Description:
         for each in _named_template_files(folder):
             if template := read(f"{_TEMPLATES_FOLDER}/{each}"):
                 templates[each.removesuffix(".jinja")] = template
+    except Unavailable as error:
+        raise ChunkDataError(
+            f"The tokenizer {name!r} cannot be loaded: {error}\nTo use only what the Hub's cache "
+            "holds, set HF_HUB_OFFLINE=1."
+        ) from error
     except Exception as error:  # tokenizers raises bare Exceptions, and the hub many kinds
         raise ChunkDataError(
             f"The tokenizer {name!r} cannot be loaded: {error}\nGive a hub name, folder or file "
@@ -108,13 +114,11 @@ def _folder_reader(folder: str) -> Callable[[str], str | None]:
 
 
 def _hub_reader(repository: str) -> Callable[[str], str | None]:
-    import huggingface_hub.errors  # slow, and workers never need it
+    from chunkdata.storage.hub import download  # slow, and workers never need it
 
     def read(name: str) -> str | None:
-        try:
-            return _read_text(huggingface_hub.hf_hub_download(repository, name))
-        except huggingface_hub.errors.EntryNotFoundError:
-            return None
+        path = download(repository, name, usual=name == "tokenizer_config.json")
+        return None if path is None else _read_text(path)
 
     return read
 

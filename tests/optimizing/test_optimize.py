@@ -61,6 +61,13 @@ def test_progress_is_shown(tmp_path, capsys):
     assert "10/10" in capsys.readouterr().err
 
 
+def test_a_folders_name_is_shown_without_its_controls(tmp_path, capsys):
+    write(same, range(10), tmp_path / "a\x1b[2Jb", progress=True)
+    assert r"a\x1b[2Jb" in capsys.readouterr().err
+    with pytest.raises(cd.ChunkDataError, match=r"a\\x1b\[2Jb holds finished output"):
+        write(same, range(10), tmp_path / "a\x1b[2Jb")
+
+
 @pytest.mark.parametrize(
     ("inputs", "options", "message"),
     [

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support.s3 import bucket, s3_server  # noqa: F401
+from chunkdata.storage import buckets, stores
+from tests.support.s3 import QUICK_RETRIES, bucket, s3_server  # noqa: F401
 from tests.support.servers import only_loopback
 
 
@@ -8,3 +9,24 @@ from tests.support.servers import only_loopback
 def loopback():
     with only_loopback() as refuser:
         yield refuser
+
+
+class Clock:
+    now = 0
+
+    def monotonic(self):
+        return self.now
+
+    def pause(self, seconds):
+        self.now += seconds
+        return True
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Time that passes only, and at once, between retries."""
+    clock = Clock()
+    monkeypatch.setattr(stores, "time", clock)
+    monkeypatch.setattr(stores, "pause", clock.pause)
+    monkeypatch.setitem(buckets._CLIENT_RETRIES, "backoff", QUICK_RETRIES["backoff"])
+    return clock

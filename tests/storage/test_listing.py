@@ -10,6 +10,8 @@ import pytest
 
 from chunkdata.errors import ChunkDataError, ChunkDataWarning
 from chunkdata.storage.listing import list_files
+from tests.support.s3 import MINIO
+from tests.support.servers import Reply
 
 VISIBLE = [
     "B.txt",
@@ -205,3 +207,58 @@ def test_a_local_file_rewritten_while_it_is_open_is_never_read(tmp_path):
         for read in (lambda: stream.read(500_000), lambda: file.read(0, 1)):
             with pytest.raises(ChunkDataError, match=r"a\.txt has changed"):
                 read()
+
+
+def test_braces_expand_in_their_order_unless_they_are_part_of_a_name(tmp_path, bucket):
+    shards = [f"s-{number:03}.tar" for number in range(12)]
+    write(tmp_path, [*shards, "test/a.txt", "train/b.txt", "{x,y}/c.txt", "x/c.txt"])
+    url = bucket.upload(tmp_path)
+    for root in (tmp_path, url):
+        for pattern, expected in {
+            "s-{000..011}.tar": shards,
+            "s-0{10,0{8..9}}.tar": ["s-010.tar", "s-008.tar", "s-009.tar"],
+            "{train,test}/*.txt": ["train/b.txt", "test/a.txt"],
+            "{x,y}/*.txt": ["{x,y}/c.txt"],
+        }.items():
+            assert contents(list_files(f"{root}/{pattern}", bucket.options)) == expected
+        for pattern, message in {
+            "s-{000..012}.tar": r"No file is at or matches .*s-012\.tar",
+            "s-{001,001}.tar": "listed twice",
+            "s-{0..9999999999}.tar": "more than 1,000,000",
+        }.items():
+            with pytest.raises(ChunkDataError, match=message):
+                list_files(f"{root}/{pattern}", bucket.options)
+    bucket.requests.clear()
+    list_files(url + "/s-{000..011}.tar", bucket.options)
+    assert len(bucket.requests) <= 3
+
+
+@pytest.mark.skipif(bool(MINIO), reason="MinIO refuses such keys")
+def test_keys_with_two_slashes_are_read_and_a_careless_join_is_forgiven(bucket):
+    keys = ["data//a.txt", "data//sub//c.txt", "data/a.txt", "data/b.txt", "data/x\ty.txt"]
+    for key in [*keys, "plain/d.txt"]:
+        bucket.put(key, key.encode())
+    bucket.put("data//", b"")
+    for pattern, expected in {
+        "data": keys,
+        "data/**/*.txt": keys,
+        "data/*.txt": keys[2:],
+        "data//*.txt": keys[:1],
+        "data//a.txt": keys[:1],
+        "data//sub//{c..c}.txt": keys[1:2],
+        "plain//d.txt": ["plain/d.txt"],
+        "/plain//*": ["plain/d.txt"],
+    }.items():
+        assert contents(list_files(f"{bucket.url}/{pattern}", bucket.options)) == expected
+    (file,) = list_files(f"{bucket.url}/data//a.txt", bucket.options)
+    bucket.put("data//a.txt", b"data//A.txt")
+    with pytest.raises(ChunkDataError, match="has changed"):
+        file.read(0, 5)
+
+
+def test_names_and_a_servers_words_reach_no_terminal_as_controls(tmp_path, bucket):
+    with pytest.raises(ChunkDataError, match=r"a\\x1b\[2J\\nb"):
+        list_files(tmp_path / "a\x1b[2J\nb")
+    bucket.inject(Reply(400, b"\x1b[2J"))
+    with pytest.raises(ChunkDataError, match=r"\\x1b\[2J"):
+        list_files(bucket.url, bucket.options)

@@ -1,12 +1,16 @@
 """Reading from S3, and what happens when it fails."""
 
 import io
+import json
 import pickle
 import random
+import re
 import threading
+import time
 from datetime import datetime, timedelta, timezone
 from math import inf
 
+import boto3
 import pytest
 
 from chunkdata.errors import ChunkDataError
@@ -214,3 +218,70 @@ def test_the_tests_clients_reach_only_the_loopback_address(loopback):
             list_files("s3://bucket/a.txt", options)
     assert loopback.requests and not other.requests
     loopback.requests.clear()
+
+
+def signer(request):
+    return re.search("Credential=([^/]*)/", request.headers["Authorization"])[1]
+
+
+@pytest.fixture
+def aws_config(monkeypatch, tmp_path):
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    return (tmp_path / "config").write_text
+
+
+@pytest.mark.parametrize("source", ["process", "file"])
+def test_a_profiles_keys_are_renewed(loopback, aws_config, tmp_path, source):
+    def issue(key):
+        soon = (datetime.now(timezone.utc) + timedelta(minutes=2)).isoformat()
+        keys = {"Version": 1, "AccessKeyId": key, "SecretAccessKey": "dummy", "Expiration": soon}
+        (tmp_path / "keys").write_text(json.dumps(keys))
+        if source == "file":
+            aws_config(f"[default]\naws_access_key_id={key}\naws_secret_access_key=dummy")
+
+    aws_config(f"[default]\ncredential_process=cat {tmp_path / 'keys'}")
+    with Server(lambda r: serve_bytes(r, b"abc") if signer(r) == valid else EXPIRED) as server:
+        issue(valid := "first")
+        (file,) = list_files("s3://bucket/a", {"endpoint": server.url})
+        issue(valid := "second")
+        time.sleep(0.2)  # obstore asks at most ten times a second
+        assert file.read(0, 3) == b"abc"
+
+
+@pytest.mark.parametrize("keys", ["profile", "environment"])
+def test_the_endpoint_is_the_one_that_boto3_chooses(loopback, aws_config, monkeypatch, keys):
+    places = ["option", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "services", "profile"]
+    if keys == "environment":
+        for name, value in KEYS.items():
+            monkeypatch.setenv(f"AWS_{name.upper()}", value)
+    with Server(lambda request: serve_bytes(request, b"abc")) as server:
+        urls = {}
+        for place in reversed(places):  # each beats those before it
+            urls[place] = f"{server.url}/{place}"
+            lines = ["[default]", "region=eu-west-3", f"endpoint_url={urls['profile']}"]
+            lines += [f"aws_{name}={value}" for name, value in KEYS.items()]
+            if "services" in urls:
+                lines += [
+                    "services=s",
+                    "[services s]",
+                    "s3 =",
+                    f"  endpoint_url={urls['services']}",
+                ]
+            aws_config("\n".join(lines))
+            if place.startswith("AWS"):
+                monkeypatch.setenv(place, urls[place])
+            options = {"endpoint_url": urls.get("option")}
+            list_files("s3://bucket/a", options)
+            boto3.Session().client("s3", **options).head_object(Bucket="bucket", Key="a")
+            assert [request.path for request in server.requests[-2:]] == [f"/{place}/bucket/a"] * 2
+        assert "/eu-west-3/s3/" in server.requests[0].headers["Authorization"]
+
+
+def test_a_requester_pays_for_every_request(bucket):
+    for key in ("data/a", "data//b"):
+        bucket.put(key, b"x")
+    bucket.inject(403, inf, lambda request: request.headers["X-Amz-Request-Payer"] != "requester")
+    files = list_files(f"{bucket.url}/data", {**bucket.options, "requester_pays": True})
+    assert [file.read(0, 1) for file in files] == [b"x", b"x"]
+    with pytest.raises(ChunkDataError, match="403"):
+        list_files(f"{bucket.url}/data", {**bucket.options, "requester_pays": False})
