@@ -20,7 +20,6 @@ from chunkdata.cli.main import main
 from chunkdata.storage.files import File
 from tests.support.torchrun import ROOT, torchrun
 
-SAMPLES = ROOT.parent / "shared" / "data"
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
@@ -473,20 +472,72 @@ print(*codes, main(["check", bad]), file=sys.stderr)
     assert "Traceback" not in errors
 
 
-@pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs the sample files")
+CALLING = [
+    {"from": "human", "value": "Tide?"},
+    {"from": "function_call", "value": '{"name": "tide", "arguments": {}}'},
+    {"from": "observation", "value": "14:10"},
+    {"from": "gpt", "value": "At 14:10."},
+]
+THINKING = [{"type": "reasoning", "value": "Hm."}, {"type": "text", "value": "Elm."}]
+ASKED = [{"from": "human", "value": "A tree?"}]
+
+
 @pytest.mark.parametrize(
-    ("name", "rows", "task"),
+    ("name", "row", "task"),
     [
-        ("c4_demo.jsonl", 300, "pretrain"),
-        ("wiki_demo.txt", 30, "pretrain"),
-        ("alpaca_en_demo.json", 999, "sft"),
-        ("glaive_toolcall_en_demo.json", 300, "sft"),
-        ("reason_tool_use_demo_50.jsonl", 50, "sft"),
-        ("dpo_en_demo.json", 300, "preference"),
-        ("gsm8k_test.jsonl", 1319, "sft"),
+        ("web.jsonl", {"text": "A page.", "url": "u"}, "pretrain"),
+        ("wiki.txt", "A line of an article.", "pretrain"),
+        ("alpaca.json", {"instruction": "A tree?", "input": "", "output": "Elm."}, "sft"),
+        ("calls.json", {"conversations": CALLING, "tools": '[{"name": "tide"}]'}, "sft"),
+        ("parts.jsonl", {"messages": [*ASKED, {"role": "assistant", "content": THINKING}]}, "sft"),
+        (
+            "pairs.json",
+            {"conversations": ASKED, "chosen": CALLING[3], "rejected": CALLING[3] | {"value": "?"}},
+            "preference",
+        ),
+        ("sums.jsonl", {"question": "1 + 1?", "answer": "#### 2"}, "sft"),
     ],
 )
-def test_real_files_pass_with_no_options(run, name, rows, task):
+def test_common_files_pass_with_no_options(run, tmp_path, name, row, task):
+    rows, path = [row] * 30, tmp_path / name
+    path.write_bytes(json.dumps(rows, indent=2).encode() if name.endswith("json") else lines(rows))
     for command in ("inspect", "check"):
-        result = run(command, SAMPLES / name, "--json")
-        assert (result.code, result.json["rows"], result.json["task"]) == (0, rows, task)
+        result = run(command, path, "--json")
+        assert (result.code, result.json["rows"], result.json["task"]) == (0, 30, task)
+        assert not result.json["changed"]
+
+
+@pytest.mark.parametrize("with_tokenizer", [False, True])
+def test_check_lists_ignored_fields_and_warns_of_doubtful_ones(
+    run, tmp_path, bytewise, with_tokenizer
+):
+    turns = [{"role": "user", "content": "Q", "time": 1}, {"role": "assistant", "content": "A"}]
+    rows = [
+        {"id": 1, "question": "Which?", "choices": ["Cork", "Anvil"], "answer": 0, "note": None},
+        {"id": 2, "messages": turns, "answer": "7", "system": "S"},
+        {"prompt": turns[:1], "completion": "A", "reward_model": {"ground_truth": 1, "style": "s"}},
+    ]
+    (path := tmp_path / "rows.jsonl").write_bytes(lines(rows))
+    command = ["check", path, *[bytewise] * with_tokenizer]
+    report = run(*command, "--json").json
+    ignored = {"id": 2, "messages[].time": 2, "choices": 1, "reward_model.style": 1}
+    assert report["ignored_fields"] == ignored | {"answer": 1, "reward_model.ground_truth": 1}
+    assert (report["ok"], report["changed"]) == (True, {"ignored_choices": 1})
+    prompts = run(*command, "--json", "--task=prompts").json
+    assert prompts["ignored_fields"] == ignored
+    out = run(*command).out
+    assert "Ignored fields: id 2" in out and "'choices' is not shown" in out
+    assert "--columns choices=None" in out
+    assert "Warning" not in run(*command, "--columns", "choices=None").out
+
+
+def test_check_counts_the_texts_that_a_split_can_leak(run, tmp_path, monkeypatch):
+    rows = [{"id": n, "text": f"text {n % 1500}"} for n in range(2000)]
+    (path := tmp_path / "rows.jsonl").write_bytes(
+        lines(rows + rows[:100])
+    )  # equal rows stay together
+    report = run("check", path, "--json").json
+    assert (report["split_leaks"], report["ignored_fields"]) == (500, {"id": 2100})
+    assert "500 rows with the text of another" in run("check", path).out
+    monkeypatch.setattr("chunkdata.cli.survey._MOST_HASHES", 1200)
+    assert 380 < run("check", path, "--json").json["split_leaks"] < 620

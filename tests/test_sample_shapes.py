@@ -244,7 +244,6 @@ def test_the_padding_of_a_tokenized_row_is_taken_off():
         ({"messages": [PLAIN[0] | {"tool_calls": [call("f")]}]}, "must be assistant"),
         ({"conversations": sharegpt(("function_call", "f(1)"))}, "a tool call must be valid JSON"),
         ({"prompt": "Q", "response": ["A", "B"]}, "the response must be text"),
-        ({"prompt": "Q", "response": float("nan")}, "the response must be text"),
         ({"messages": PLAIN, "chosen": "yes", "rejected": "no"}, "ends with an answer"),
         ({"prompt": PLAIN, "completion": "more"}, "'completion' would be lost"),
         ({"messages": chat("q", "a"), "prompt": "Q", "response": "A"}, "'prompt' would be lost"),

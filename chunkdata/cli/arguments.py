@@ -162,11 +162,11 @@ def _names(text: str) -> list[str]:
     return text.split(",")
 
 
-def _pair(text: str) -> tuple[str, str]:
+def _pair(text: str) -> tuple[str, str | None]:
     field, _, name = text.partition("=")
     if not field or not name:
         raise argparse.ArgumentTypeError("expected FIELD=NAME, as in prompt=my_question")
-    return field, name
+    return field, None if name == "None" else name
 
 
 def _object(text: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Read everything, list each bad row by file and line, and fail if there is any. With a tokenizer,
-rows that the task or the chat template refuses are bad too."""
+rows that the task or the chat template refuses are bad too. Also list the fields that the task
+ignores, and count the repeated texts that a split could put on both sides."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from chunkdata.cli import output
 from chunkdata.cli.guessing import NO_SHAPE
 from chunkdata.cli.reading import Findings
 from chunkdata.cli.setup import Setup
+from chunkdata.cli.survey import Survey
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.files import FileReader, Format
@@ -19,6 +21,8 @@ from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.tokens import without_indexes
 from chunkdata.storage.files import File
 from chunkdata.storage.listing import list_files
+
+_COUNTS = (("left_out", "Left out"), ("changed", "Changed"), ("ignored_fields", "Ignored fields"))
 
 
 class Problem(NamedTuple):
@@ -64,6 +68,9 @@ def run(args: Namespace) -> int:
         "bad_rows": bad_rows,
         "bad_files": len(bad_files),
         **output.tally_fields(checker.tally),
+        "warnings": [output.with_flags(each, args) for each in checker.tally.examples.values()],
+        "ignored_fields": dict(checker.survey.ignored.most_common()),
+        "split_leaks": checker.survey.leaks(),
     }
     if args.json:
         output.print_json(report | {"problems": problems})
@@ -80,9 +87,16 @@ def _show(report: dict[str, Any], usable: int) -> None:
         f"Checked {count(report['rows'], 'row')} in {count(report['files'], 'file')}{task}: "
         f"{count(report['bad_rows'], 'bad row')}{damaged}."
     )
-    for key, verb in (("left_out", "Left out"), ("changed", "Changed")):
+    for key, verb in _COUNTS:
         if report[key]:
             output.say(f"{verb}: {output.listing(report[key])}.")
+    for warning in report["warnings"]:
+        output.say(f"Warning: {warning}")
+    if leaks := report["split_leaks"]:
+        output.say(
+            f"Repeated: {count(leaks, 'row')} with the text of another row but other fields. A "
+            "split may leak them to both sides; give it a key= that returns the text."
+        )
     if usable <= 0:
         output.say("Nothing is left to train on.")
     elif report["checked"] == "shapes":
@@ -101,6 +115,7 @@ class _Checker:
         self.task = setup.task(self.name, tokenized)
         self.rows = 0
         self.tally = Tally()
+        self.survey = Survey(setup, self.name, self.task)
 
     def problems(self, bar: Any) -> Iterator[list[Problem]]:
         yield self.unopened
@@ -126,6 +141,8 @@ class _Checker:
             findings.build(self.task, found)
         elif self.name:
             findings.bad += self._setup.guesser.misfits(self.name, found)
+            self.survey.note_doubts(found, self.tally)
+        self.survey.add(found)
         return sorted(findings.bad, key=lambda bad: bad[0].position)
 
 

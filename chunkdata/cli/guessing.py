@@ -35,7 +35,7 @@ _TOKENS = Shape("tokens", _TEXT.tasks)
 class Guesser:
     def __init__(self, args: Namespace) -> None:
         self.args = args
-        self._shapes = Shapes(dict(args.columns or ()))
+        self.shapes = Shapes(dict(args.columns or ()))
 
     def shape_of(self, row: Any) -> Shape:
         """Raises BadSample if it has none."""
@@ -46,7 +46,7 @@ class Guesser:
                 raise _no_text(row, text_field)
             return _TEXT
         try:
-            sample = self._shapes.read(row)
+            sample, _ = self.shapes.read(row)
         except BadSample:
             if has_text:
                 return _TEXT

@@ -62,7 +62,7 @@ def with_flags(message: str, args: Namespace) -> str:
             return match[0]
         values = [value.strip("\"'")] if value != "True" else [""]
         if name == "columns" and value:
-            values = ["=".join(pair) for pair in re.findall(r'"(\w+)": "(\w+)"', value)]
+            values = ["=".join(pair) for pair in re.findall(r'"(\w+)": "?([\w.]+)', value)]
         return " ".join(f"--{name.replace('_', '-')} {each}".strip() for each in values) or match[0]
 
     return _OPTION.sub(flag, message) if "=" in message else message

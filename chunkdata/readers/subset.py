@@ -32,6 +32,9 @@ def split(
 
     A record's side follows from its content and `seed` alone, so equal records stay together. With
     `key`, it follows from `key(sample)`, which keeps groups together.
+
+    The content is the whole record, so one text under two ids may land on both sides. `chunkdata
+    check` counts such rows, and `key=lambda row: row["text"]` keeps them together.
     """
     values = list(fractions.values()) if isinstance(fractions, Mapping) else []
     if not values or min(values) <= 0 or not math.isclose(sum(values), 1):

@@ -1,7 +1,7 @@
 """What the tasks on conversations share: reading samples, rendering them, and counting."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,14 +15,14 @@ from chunkdata.common.checks import check_int
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.pieces import Needs
+from chunkdata.tasks.documents import framed
 from chunkdata.tasks.packing import IGNORE, Flags
 from chunkdata.tasks.protocol import BlockContext, Task
+from chunkdata.tasks.samples import Portion, SampleReader
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 Ids = NDArray[np.int32]
-Portion = list[tuple[int, Sample]]  # each with its index in the block
 
-_PORTION_ROWS = 256
 _IGNORED_FLAGS = bytes(flags for flags in range(256) if flags & IGNORE)
 # What a request asked of its own answer. The earlier turns were generated without it.
 _FOR_THE_LAST_ANSWER = ("tool_choice", "response_format", "response_schema")
@@ -31,6 +31,9 @@ _FOR_THE_LAST_ANSWER = ("tool_choice", "response_format", "response_schema")
 class ChatTask(Task):
     """The base of SFT, Preference and Prompts, which describe its arguments."""
 
+    # Which of a sample's answer, labels and rejected the task uses.
+    reads: ClassVar[frozenset[str]] = frozenset()
+
     def __init__(
         self,
         tokenizer: Any,
@@ -38,7 +41,7 @@ class ChatTask(Task):
         pad_token_id: int | None,
         renderer: Any,
         chat_template: str | None,
-        columns: Mapping[str, str] | None,
+        columns: Mapping[str, str | None] | None,
         overflow: str,
         pad_to_multiple_of: int,
         allow_control_tokens: bool,
@@ -57,6 +60,7 @@ class ChatTask(Task):
         if chosen or (self.tokenizer and "default" in self.tokenizer.chat_templates):
             self.renderer = make_renderer(tokenizer, renderer, chat_template=chat_template)
             self.tokenizer = self.renderer.tokenizer
+        self.samples = SampleReader(self.shapes, self.reads, self.renderer, allow_control_tokens)
         if pad_token_id is None:
             # Padding is masked by position, so any valid id serves.
             known = (self.tokenizer.pad_id, self.tokenizer.eos_id) if self.tokenizer else ()
@@ -77,25 +81,13 @@ class ChatTask(Task):
 
     @property
     def needs(self) -> Needs:
-        return Needs(columns=self.shapes.column_names)
+        return self.shapes.finder.needs
 
-    def _read(self, rows: Sequence[Any], context: BlockContext) -> Iterator[Portion]:
-        """The rows that this task can use, in portions.
-
-        What is made of a small portion dies young. A whole block's objects would soon bring on a
-        full garbage collection, which stops the trainer too.
-        """
-        for start in range(0, len(rows), _PORTION_ROWS):
-            portion = []
-            for index, row in enumerate(rows[start : start + _PORTION_ROWS], start):
-                try:
-                    sample = self.shapes.read(row)
-                    self._check(sample)
-                except BadSample as error:
-                    context.reject(index, error)
-                else:
-                    portion.append((index, sample))
-            yield portion
+    def _read(
+        self, rows: Sequence[Any], context: BlockContext, *, wants_answer: bool = False
+    ) -> Iterator[Portion]:
+        """The samples that this task can use."""
+        return self.samples.portions(rows, context, self._check, wants_answer=wants_answer)
 
     def _check(self, sample: Sample) -> None:
         """Raises BadSample for a sample that this task cannot use."""
@@ -137,14 +129,8 @@ class ChatTask(Task):
                 "not learn to stop. Pass a tokenizer that has an eos_token."
             )
         encoded = self.tokenizer.encode(texts, tally, control=self.allow_control_tokens)
-        framed = []
-        for ids in map(encoded.row, range(len(texts))):
-            before = [bos] if bos is not None and len(ids) and ids[0] != bos else []
-            after = [eos] if eos is not None and len(ids) and ids[-1] != eos else []
-            framed.append(
-                np.concatenate([np.array(before, np.int32), ids, np.array(after, np.int32)])
-            )
-        return framed
+        ids, offsets = framed(*encoded, bos, eos)
+        return np.split(ids.astype(np.int32, copy=False), offsets[1:-1])
 
     def _too_long(self, tokens: int) -> BadSample:
         return BadSample(

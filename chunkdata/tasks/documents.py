@@ -8,13 +8,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from chunkdata.common.arrays import Ints, join_arrays, keep_runs
+from chunkdata.chat.shapes.tokenized import BOUND_NAMES, MASK_NAMES, read_bounds
+from chunkdata.chat.shapes.values import read_flag, scalar
+from chunkdata.common.arrays import IGNORE_INDEX, Ints, join_arrays, keep_runs
 from chunkdata.errors import BadSample
 from chunkdata.readers.ids import IdRuns, TokenSpan
 from chunkdata.tasks.protocol import BlockContext
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 IDS_FIELD = "input_ids"
+# These bound a row's documents, or ask for what Pretrain cannot do.
+FURTHER_FIELDS = frozenset({*BOUND_NAMES, *MASK_NAMES, "labels", "weight"})
 _ID_LIMIT = 2**31
 
 Ids = NDArray[Any]
@@ -57,65 +61,71 @@ class DocumentEncoder:
         if not present.all():
             context.tally.left_out["empty_document"] += int((~present).sum())
             runs = runs.only(present)
-        runs = self._framed(runs)
+        eos_id = self.eos_id if self.add_eos else None
+        ids, offsets = framed(runs.ids, runs.offsets, self.bos_id, eos_id, ~runs.is_span)
+        runs = runs._replace(ids=ids, offsets=offsets)
         return self._split_spans(runs) if runs.is_span.any() else Documents(*runs[:3])
 
     def _runs(self, samples: Sequence[Any], context: BlockContext) -> _Runs:
         if isinstance(samples, IdRuns):
             is_span = np.full(len(samples), samples.are_spans)
             return _Runs(samples.ids, samples.offsets, np.arange(len(samples)), is_span, True)
-        contents: dict[int, Any] = {}
+        parts: list[Any] = []
+        owned_by: list[int] = []
         for index, sample in enumerate(samples):
             try:
-                contents[index] = self._content(sample)
+                contents = self._contents(sample, index, context)
             except BadSample as error:
                 context.reject(index, error)
-        owners = np.array(list(contents), np.int64)
-        texts = {index: text for index, text in contents.items() if isinstance(text, str)}
+            else:
+                parts += contents
+                owned_by += [index] * len(contents)
+        owners = np.array(owned_by, np.int64)
+        texts = {number: text for number, text in enumerate(parts) if isinstance(text, str)}
         if self.tokenizer and texts:
             encoded = self.tokenizer.encode([*texts.values()], context.tally, control=self.control)
-            if len(texts) == len(contents):
+            if len(texts) == len(parts):
                 return _Runs(*encoded, owners, np.zeros(len(owners), bool), False)
-            contents.update(zip(texts, map(encoded.row, range(len(texts))), strict=True))
-        parts = list(contents.values())
+            for row, number in enumerate(texts):
+                parts[number] = encoded.row(row)
         ids = join_arrays(parts, np.result_type(np.uint16, *{part.dtype for part in parts}))
         is_span = np.array([type(part) is TokenSpan for part in parts], bool)
         return _Runs(ids, np.cumsum([0, *map(len, parts)]), owners, is_span, True)
 
-    def _content(self, sample: Any) -> str | Ids:
-        if type(sample) is dict or isinstance(sample, Mapping):
-            sample = self._field(sample)
-        if isinstance(sample, str):
+    def _contents(self, sample: Any, index: int, context: BlockContext) -> list[Any]:
+        """A sample's text, or the ids of each document in it."""
+        if type(sample) is not dict and not isinstance(sample, Mapping):
+            return [self._content(sample)]
+        content = self._content(sample[field_of(sample, self.text_field, bool(self.tokenizer))])
+        if FURTHER_FIELDS.isdisjoint(sample):
+            return [content]
+        fields = {name: scalar(sample[name]) for name in FURTHER_FIELDS.intersection(sample)}
+        fields = {name: value for name, value in fields.items() if value is not None}
+        real, starts = (None, []) if isinstance(content, str) else read_bounds(fields, len(content))
+        for name, value in sorted(fields.items()):
+            if _leaves_out(name, value, content, real, starts):
+                context.tally.note(
+                    f"ignored_{name}",
+                    f"{context.origin(index)}: the field {name!r} leaves tokens untrained, but "
+                    "Pretrain trains them all. Use SFT, or drop the row or field in a transform.",
+                )
+        return [content] if isinstance(content, str) else np.split(content[real], starts)
+
+    def _content(self, value: Any) -> str | Ids:
+        if isinstance(value, str):
             if self.tokenizer is None:
                 raise BadSample("this is text, and Pretrain has no tokenizer. Give it one.")
-            return sample
-        if isinstance(sample, torch.Tensor):
-            sample = sample.numpy(force=True)
-        if isinstance(sample, list | tuple) and set(map(type, sample)) <= {int, np.int32, np.int64}:
-            sample = np.array(sample, None if sample else np.int64)
-        if isinstance(sample, np.ndarray) and sample.ndim == 1 and sample.dtype.kind in "iu":
-            return sample
+            return value
+        if isinstance(value, torch.Tensor):
+            value = value.numpy(force=True)
+        if isinstance(value, list | tuple) and set(map(type, value)) <= {int, np.int32, np.int64}:
+            value = np.array(value, None if value else np.int64)
+        if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu":
+            return value
         raise BadSample(
-            f"expected text or a flat list of token ids, but found {repr(sample)[:60]}. "
+            f"expected text or a flat list of token ids, but found {repr(value)[:60]}. "
             "Choose another text_field, or map the sample with a transform."
         )
-
-    def _field(self, sample: Mapping[str, Any]) -> Any:
-        text = sample.get(self.text_field)
-        if text is None:
-            text = {str(name).lower(): each for name, each in sample.items()}.get(self.text_field)
-        if text is not None and (self.tokenizer or not isinstance(text, str)):
-            return text
-        found = sample.get(IDS_FIELD)
-        if found is None and text is None:
-            state = "is null" if self.text_field in sample else "is missing"
-            raise BadSample(
-                f"the field {self.text_field!r} {state}; the row has {list(sample)}. "
-                "Name the field that holds the text with text_field=, or use SFT or Preference "
-                "for conversations.",
-                "missing_field",
-            )
-        return text if found is None else found
 
     def _without_wrong_ids(self, runs: _Runs, context: BlockContext) -> _Runs:
         ids, limit = runs.ids, (self.tokenizer and self.tokenizer.vocabulary_size) or _ID_LIMIT
@@ -123,28 +133,11 @@ class DocumentEncoder:
         if cannot_be_wrong or 0 <= ids.min(initial=0) <= ids.max(initial=0) < limit:
             return runs
         places = np.flatnonzero((ids < 0) | (ids >= limit))
-        faulty, firsts = np.unique(_run_at(runs.offsets, places), return_index=True)
-        for index, wrong in zip(runs.samples[faulty].tolist(), ids[places[firsts]], strict=True):
+        faulty, firsts = np.unique(runs.samples[_run_at(runs.offsets, places)], return_index=True)
+        for index, wrong in zip(faulty.tolist(), ids[places[firsts]], strict=True):
             cause = f"the token id {int(wrong)} is not between 0 and {limit - 1}."
             context.reject(index, BadSample(f"{cause} Check dtype and tokenizer."))
-        return runs.only(~np.isin(np.arange(len(runs.samples)), faulty))
-
-    def _framed(self, runs: _Runs) -> _Runs:
-        """In the narrowest type, with BOS and EOS on the whole documents that do not have them."""
-        ids, offsets, whole = runs.ids, runs.offsets, ~runs.is_span
-        bos_id, eos_id = self.bos_id, self.eos_id if self.add_eos else None
-        largest = max(0 if ids.dtype == np.uint16 else ids.max(initial=0), bos_id or 0, eos_id or 0)
-        ids = ids.astype(narrowest(largest), copy=False)
-        opened = whole & (bos_id is not None) & (ids[offsets[:-1]] != (bos_id or 0))
-        closed = whole & (eos_id is not None) & (ids[offsets[1:] - 1] != (eos_id or 0))
-        if not opened.any() and not closed.any():
-            return runs._replace(ids=ids)
-        offsets = offsets + np.append(0, np.cumsum(opened) + np.cumsum(closed))
-        framed, is_own = np.empty(offsets[-1], ids.dtype), np.ones(offsets[-1], bool)
-        for places, token in ((offsets[:-1][opened], bos_id), (offsets[1:][closed] - 1, eos_id)):
-            framed[places], is_own[places] = token or 0, False
-        framed[is_own] = ids
-        return runs._replace(ids=framed, offsets=offsets)
+        return runs.only(~np.isin(runs.samples, faulty))
 
     def _split_spans(self, runs: _Runs) -> Documents:
         ids, offsets, samples, is_span, _ = runs
@@ -153,6 +146,63 @@ class DocumentEncoder:
         ends = np.flatnonzero(ids == self.eos_id)
         cuts = np.union1d(offsets, ends[is_span[_run_at(offsets, ends)]] + 1)
         return Documents(ids, cuts, samples[_run_at(offsets, cuts[:-1])])
+
+
+def field_of(row: Mapping[str, Any], text_field: str, reads_text: bool) -> str:
+    """The name under which a row has its text or its ids."""
+    name = text_field
+    if type(row.get(name)) is str and reads_text:
+        return name
+    if row.get(name) is None:
+        name = {str(key).lower(): key for key in row}.get(name, name)
+    text = scalar(row.get(name))
+    if text is not None and (reads_text or not isinstance(text, str)):
+        return name
+    if scalar(row.get(IDS_FIELD)) is not None:
+        return IDS_FIELD
+    if text is None:
+        state = "is null" if text_field in row else "is missing"
+        raise BadSample(
+            f"the field {text_field!r} {state}; the row has {list(row)}. "
+            "Name the field that holds the text with text_field=, or use SFT or Preference "
+            "for conversations.",
+            "missing_field",
+        )
+    return name
+
+
+def _leaves_out(name: str, value: Any, content: str | Ids, real: Any, starts: list[int]) -> bool:
+    """Whether this field of a row asks that some of its tokens not be trained."""
+    if name == "weight":
+        return read_flag(value) is False
+    is_list = isinstance(value, list | tuple | np.ndarray | torch.Tensor)
+    if isinstance(content, str) or not is_list or len(value) != len(content):
+        return False
+    marks = np.array(value.tolist() if isinstance(value, torch.Tensor) else value, object)
+    untrained = marks[real] == (IGNORE_INDEX if name == "labels" else 0)
+    untrained[:1] = untrained[starts] = False  # The first token of a document is never a target.
+    return bool(untrained.any())
+
+
+def framed(
+    ids: Ids, offsets: Ints, bos_id: int | None, eos_id: int | None, whole: Any = True
+) -> tuple[Ids, Ints]:
+    """In the narrowest type, with BOS and EOS on the `whole` documents that do not have them."""
+    largest = max(0 if ids.dtype == np.uint16 else ids.max(initial=0), bos_id or 0, eos_id or 0)
+    ids = ids.astype(narrowest(largest), copy=False)
+    if not len(ids):
+        return ids, offsets
+    whole = whole & (np.diff(offsets) > 0)
+    opened = whole & (bos_id is not None) & (ids.take(offsets[:-1], mode="clip") != (bos_id or 0))
+    closed = whole & (eos_id is not None) & (ids[offsets[1:] - 1] != (eos_id or 0))
+    if not opened.any() and not closed.any():
+        return ids, offsets
+    offsets = offsets + np.append(0, np.cumsum(opened) + np.cumsum(closed))
+    result, is_own = np.empty(offsets[-1], ids.dtype), np.ones(offsets[-1], bool)
+    for places, token in ((offsets[:-1][opened], bos_id), (offsets[1:][closed] - 1, eos_id)):
+        result[places], is_own[places] = token or 0, False
+    result[is_own] = ids
+    return result, offsets
 
 
 def _run_at(offsets: Ints, places: Ints) -> Ints:

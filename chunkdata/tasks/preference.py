@@ -14,12 +14,13 @@ from chunkdata.common.arrays import IGNORE_INDEX, objects, slices_of
 from chunkdata.common.checks import check_choice
 from chunkdata.errors import BadSample
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.chat import ChatTask, Portion, conversation_of, has_target
+from chunkdata.tasks.chat import ChatTask, conversation_of, has_target
 from chunkdata.tasks.fitting import tight_fit
 from chunkdata.tasks.packed import expand
 from chunkdata.tasks.packing import lay_out
 from chunkdata.tasks.protocol import BlockContext
 from chunkdata.tasks.rows import Rows
+from chunkdata.tasks.samples import Portion
 from chunkdata.tasks.sides import Pair, as_item, from_item, rendered_pair, text_pair
 
 
@@ -60,6 +61,8 @@ class Preference(ChatTask):
     The other arguments are as for `SFT`.
     """
 
+    reads = frozenset({"rejected"})
+
     def __init__(
         self,
         tokenizer: Any,
@@ -70,7 +73,7 @@ class Preference(ChatTask):
         overflow: str = "truncate",
         renderer: Any = None,
         chat_template: str | None = None,
-        columns: Mapping[str, str] | None = None,
+        columns: Mapping[str, str | None] | None = None,
         pad_to_multiple_of: int = 1,
         allow_control_tokens: bool = False,
     ) -> None:

@@ -12,7 +12,13 @@ from chunkdata.common.arrays import Ints
 from chunkdata.common.checks import check_choice, check_int
 from chunkdata.readers.pieces import Needs
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.documents import IDS_FIELD, DocumentEncoder, Documents, narrowest
+from chunkdata.tasks.documents import (
+    FURTHER_FIELDS,
+    IDS_FIELD,
+    DocumentEncoder,
+    Documents,
+    narrowest,
+)
 from chunkdata.tasks.fitting import best_fit
 from chunkdata.tasks.packed import cut_batches, cut_items, expand, stack_items, with_filler
 from chunkdata.tasks.packing import IGNORE, START, Flags, count_targets, lay_out, pad_tail
@@ -109,7 +115,7 @@ class Pretrain(Task):
     @property
     def needs(self) -> Needs:
         columns = frozenset({self.encoder.text_field, IDS_FIELD})
-        return Needs(columns=columns, eos_token_id=self.encoder.eos_id)
+        return Needs(columns=columns, eos_token_id=self.encoder.eos_id, unweighed=FURTHER_FIELDS)
 
     def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
         documents = self.encoder.encode(samples, context)

@@ -46,6 +46,7 @@ class Prompts(ChatTask):
     The other arguments are as for `SFT`.
     """
 
+    reads = frozenset({"answer", "labels"})
     # Set by a trainer whose reward functions get all of a row's columns.
     keep_columns = False
 
@@ -58,7 +59,7 @@ class Prompts(ChatTask):
         overflow: str = "drop",
         renderer: Any = None,
         chat_template: str | None = None,
-        columns: Mapping[str, str] | None = None,
+        columns: Mapping[str, str | None] | None = None,
         pad_to_multiple_of: int = 1,
         allow_control_tokens: bool = False,
     ) -> None:
@@ -91,7 +92,8 @@ class Prompts(ChatTask):
         prompts: dict[int, Ids | BadSample] = {}
         texts: dict[int, str] = {}
         conversations: dict[int, Conversation] = {}
-        for index, sample in chain.from_iterable(self._read(samples, context)):
+        portions = self._read(samples, context, wants_answer=not self.keep_columns)
+        for index, sample in chain.from_iterable(portions):
             references[index] = reference = _reference(sample)
             if self.keep_columns:
                 reference["columns"] = samples[index]

@@ -14,7 +14,7 @@ from chunkdata.common.arrays import IGNORE_INDEX, objects, slices_of
 from chunkdata.common.checks import check_choice
 from chunkdata.errors import BadSample, warn
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.chat import ChatTask, Ids, Portion, conversation_of, has_target, trained_turns
+from chunkdata.tasks.chat import ChatTask, Ids, conversation_of, has_target, trained_turns
 from chunkdata.tasks.fitting import tight_fit
 from chunkdata.tasks.packed import cut_batches, cut_items, expand, stack_items, with_filler
 from chunkdata.tasks.packing import (
@@ -27,6 +27,7 @@ from chunkdata.tasks.packing import (
 )
 from chunkdata.tasks.protocol import BlockContext
 from chunkdata.tasks.rows import Rows
+from chunkdata.tasks.samples import Portion
 
 # From a token's type to its flags.
 _TRAINED = bytes((kind << TYPE_SHIFT) % 256 for kind in range(256))
@@ -76,7 +77,7 @@ class SFT(ChatTask):
         overflow: str = "truncate",
         renderer: Any = None,
         chat_template: str | None = None,
-        columns: Mapping[str, str] | None = None,
+        columns: Mapping[str, str | None] | None = None,
         pad_to_multiple_of: int = 1,
         allow_control_tokens: bool = False,
     ) -> None:
@@ -116,7 +117,7 @@ class SFT(ChatTask):
         conversations: list[Conversation] = []
         wanted: list[tuple[int, list[int]]] = []  # for each conversation: its sample, its turns
         for index, sample in portion:
-            found[index] = []
+            found.setdefault(index, [])
             if sample.input_ids is not None:
                 marks = _flags(len(sample.input_ids), sample.loss_mask, sample.token_types)
                 found[index].append(Example(index, sample.input_ids, marks))

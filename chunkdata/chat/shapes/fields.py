@@ -1,15 +1,20 @@
 """From the names in a row to the fields that they stand for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any
 
-from chunkdata.chat.shapes.tokenized import MASK_NAMES
+from chunkdata.chat.shapes.messages import Unread
+from chunkdata.chat.shapes.tokenized import BOUND_NAMES, MASK_NAMES
+from chunkdata.chat.shapes.values import maybe_parsed, scalar
 from chunkdata.errors import BadSample
+from chunkdata.readers.pieces import Needs
 
 # Logged requests have these beside their messages.
 REQUEST_OPTIONS = ("tool_choice", "response_format")
 # For each field, the names that it goes by. Where a row has several, the first counts.
-_NAMES = {
+# Saved positions in tables depend on what these columns weigh, so new names go in the next table.
+_WEIGHED_NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("instruction", "prompt", "question", "problem", "query"),
     "input": ("input", "context"),
@@ -28,6 +33,21 @@ _NAMES = {
     **{name: (name,) for name in ("input_ids", "token_types", "attention_mask", "seq_lengths")},
     **{name: (name,) for name in (*MASK_NAMES, *REQUEST_OPTIONS)},
 }
+_FURTHER_NAMES = {
+    "answer": ("reward_model.ground_truth",),
+    "system": ("systemInstruction", "system_instruction"),
+    "tools": ("toolConfig.tools",),
+    "chosen": ("preferred_output",),
+    "rejected": ("non_preferred_output",),
+    "contents": ("contents",),
+    "documents": ("documents", "context", "contexts"),
+    "passage": ("passage", "passages", "paragraph", "paragraphs", "article", "document", "table"),
+    "choices": ("choices", "options", "answer_choices", "endings", "option_a", "option1", "opa"),
+    "media": ("images", "image", "image_url", "image_path", "videos", "video", "audios", "audio"),
+    "kto_tag": ("kto_tag",),
+    "weight": ("weight", "sample_weight", "loss_weight"),
+    **{name: (name,) for name in BOUND_NAMES if name not in _WEIGHED_NAMES},
+}
 # A row may hold the same sample in several forms. Naming a field switches its rivals off.
 _PAIR = ("chosen", "rejected")
 _RIVALS = {
@@ -41,56 +61,133 @@ _RIVALS = {
 _MAY_BE_BLANK = frozenset({"prompt", "response", "text", "labels", *_PAIR})
 _MOST_PLANS = 1024
 
-Plan = list[tuple[str, str]]  # (a row's key, its field), the preferred keys first
+Columns = Mapping[str, str | None]
+# A row's key, the path from there, the two as one name, and the field. Preferred names come first.
+Plan = list[tuple[Any, list[str], str, str]]
+
+
+class Fields(dict[str, Any]):
+    """A row's values by field. Reading takes them out, so those that remain were not used."""
+
+    __slots__ = ("names", "starts", "unread")
+
+    def __init__(self) -> None:
+        self.names: dict[str, str] = {}  # the row's own name for each field that it had
+        self.unread: Unread = {}
+        self.starts: list[int] = []  # of each later sample, in a row that is packed
 
 
 class FieldFinder:
-    """`columns` maps fields to the data's own names for them."""
+    """`columns` maps fields to the data's own names for them, or to None to pass them over."""
 
-    def __init__(self, columns: Mapping[str, str]) -> None:
+    def __init__(self, columns: Columns) -> None:
+        known = {**_WEIGHED_NAMES, **_FURTHER_NAMES}
         for field, name in columns.items():
-            if field not in _NAMES or not isinstance(name, str):
+            if field not in known or not isinstance(name, str | None):
                 raise ValueError(
                     'columns maps a field to its name in the data, as in {"prompt": "my_column"}, '
-                    f"but has {field!r}: {name!r}. The fields are {', '.join(_NAMES)}."
+                    f"but has {field!r}: {name!r}. The fields are {', '.join(known)}."
                 )
-        passed_over = {rival for field in columns for rival in _RIVALS.get(field, ())}
-        taken = {name.lower() for name in columns.values()}
-        self.names = [(name, field) for field, name in columns.items()] + [
-            (name, field)
-            for field, names in _NAMES.items()
-            if field not in columns and field not in passed_over
-            for name in names
-            if name not in taken
-        ]
+        self.named = {field: name for field, name in columns.items() if name is not None}
+        off = {*columns, *(rival for field in self.named for rival in _RIVALS.get(field, ()))}
+        given = frozenset(each for name in self.named.values() for each in (name, _root(name)))
+        taken = {name.lower() for name in given}
+        weighed, further = (
+            [
+                (name, field)
+                for field, names in table.items()
+                for name in names
+                if field not in off and name.lower() not in taken
+            ]
+            for table in (_WEIGHED_NAMES, _FURTHER_NAMES)
+        )
+        self._names = [*((name, field) for field, name in self.named.items()), *weighed, *further]
+        self.needs = Needs(
+            columns=given.union(name for name, _ in weighed),
+            unweighed=frozenset(_root(name).lower() for name, _ in further),
+            presence=frozenset(name for name, field in further if field == "media"),
+            named=frozenset(map(_root, self.named.values())),
+        )
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
-    def find(self, row: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-        """For each field that the row has, its value, and the row's name for it."""
-        keys = tuple(row)
-        fields: dict[str, Any] = {}
-        names: dict[str, str] = {}
-        for key, field in self._plans.get(keys) or self._plan(keys):
-            value = row[key]
+    def find(self, row: Mapping[str, Any]) -> Fields:
+        keys, fields = tuple(row), Fields()
+        for key, path, name, field in self._plans.get(keys) or self._plan(keys):
+            value = _follow(row[key], path) if path else row[key]
+            if type(value) not in (str, list):
+                value = scalar(value)
             if value is None or (type(value) is str and not value and field not in _MAY_BE_BLANK):
                 continue
             first = fields.get(field)
             if first is None or (type(first) is str and not first):
-                fields[field], names[field] = value, key
+                fields[field], fields.names[field] = value, name
             elif field in ("prompt", "input") and differ(first, value):
-                raise would_be_lost(key, names[field])
-        return fields, names
+                raise would_be_lost(name, fields.names[field])
+        return fields
 
     def _plan(self, keys: tuple[Any, ...]) -> Plan:
-        lowered = {str(key).lower(): key for key in keys}
-        plan = [
-            (name if name in keys else lowered[name.lower()], field)
-            for name, field in self.names
-            if name.lower() in lowered
-        ]
+        plan, lowered = [], _lowered(keys)
+        for name, field in self._names:
+            if (place := _locate(name, lowered)) is not None:
+                key, path = place
+                plan.append((key, path, ".".join([str(key), *path]), field))
         if len(self._plans) < _MOST_PLANS:
             self._plans[keys] = plan
         return plan
+
+    def misnamed(self, rows: Sequence[Any]) -> str | None:
+        """What to tell a user whose `columns` has a name that none of these rows has."""
+        if not self.named or not (rows := [row for row in rows if isinstance(row, Mapping)]):
+            return None
+        for field, name in self.named.items():
+            if not any(_has(row, name) for row in rows):
+                near = get_close_matches(name, names_in(rows[0], {_root(name)}), 1)
+                remedy = f"Did you mean {near[0]!r}?" if near else "Check its spelling."
+                return f"columns names {name!r} as the {field}, but these rows lack it. {remedy}"
+        return None
+
+
+def names_in(row: Mapping[str, Any], opened: set[str]) -> list[str]:
+    """The names that hold a value, with the objects named in `opened` given as their paths."""
+    names = []
+    for key, value in row.items():
+        if key in opened and isinstance(inner := maybe_parsed(value), Mapping):
+            names += [f"{key}.{name}" for name in names_in(inner, set())]
+        elif scalar(value) is not None and not (isinstance(value, str | list) and not value):
+            names.append(str(key))
+    return names
+
+
+def _root(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _lowered(keys: Iterable[Any]) -> dict[str, Any]:
+    """Each key under its name in lower case, and under its own."""
+    return {str(key).lower(): key for key in keys} | {str(key): key for key in keys}
+
+
+def _locate(name: str, keys: dict[str, Any]) -> tuple[Any, list[str]] | None:
+    """A key of that very name, in any case; or else one from which the name is a dotted path."""
+    for first, *path in ([name], name.split(".")):
+        if (key := keys.get(first, keys.get(first.lower()))) is not None:
+            return key, path
+    return None
+
+
+def _has(row: Mapping[str, Any], name: str) -> bool:
+    place = _locate(name, _lowered(row))
+    return place is not None and (not place[1] or _follow(row[place[0]], place[1]) is not None)
+
+
+def _follow(value: Any, path: list[str]) -> Any:
+    for step in path:
+        value = maybe_parsed(value)
+        if isinstance(value, list | tuple) and step.isdecimal() and int(step) < len(value):
+            value = value[int(step)]
+        else:
+            value = value.get(step) if isinstance(value, Mapping) else None
+    return value
 
 
 def differ(first: Any, second: Any) -> bool:

@@ -1,53 +1,82 @@
-"""Messages and tools as people save them, brought into the one shape that renderers take."""
+"""Messages as people save them, brought into the one shape that renderers take.
+
+Each key is taken out of a message as it is understood. What remains goes to `Unread`.
+"""
 
 import json
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from chunkdata.chat.shapes.tools import list_calls, read_call
+from chunkdata.chat.shapes.values import (
+    maybe_parsed,
+    parsed,
+    present,
+    printed_by_python,
+    read_flag,
+    read_text,
+    unexpected,
+    without_nulls,
+)
 from chunkdata.errors import BadSample
 
 Message = dict[str, Any]
+Unread = dict[str, list[Any]]  # the keys of messages that were not used, with their values
 
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call", "tool_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
-    "ipython": "tool",
-}
+
+def _by_name(**names: tuple[str, ...]) -> dict[str, str]:
+    return {name: meaning for meaning, group in names.items() for name in group}
+
+
 _CALL_ROLES = ("function_call", "tool_call")
+_ROLES = _by_name(
+    system=("system",),
+    developer=("developer",),
+    user=("user", "human", "prompter"),
+    assistant=("assistant", "gpt", "chatgpt", "model", "bot", *_CALL_ROLES),
+    tool=(
+        *("tool", "observation", "function", "function_response", "tool_response", "ipython"),
+        "environment",
+    ),
+)
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_WEIGHT_KEYS = ("weight", "train", "training", "loss")
-_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
+_CALL_KEYS = ("tool_calls", "function_call", "function_calls")
+_SAYING_KEYS = frozenset({"content", "value", "parts", *_CALL_KEYS, *_REASONING_KEYS})
 # Where some formats put what a message says, in place of its content.
-_UNREAD_KEYS = ("refusal", "function_calls", "audio", "parts", "text")
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "video_url")
+_LOST_KEYS = ("refusal", "audio", "text")
+# A message is trained unless one of these is false. Other values of the first group are refused.
+_WEIGHT_KEYS = ("weight", "train", "training", "loss")
+TRAINING_KEYS = (
+    *_WEIGHT_KEYS,
+    *("loss_mask", "step_loss_mask", "loss_weight", "loss_scale", "trainable", "output_with_loss"),
+)
+_DETAIL_KEYS = ("train_detail", "train_details", "training_detail", "training_details")
+# One object for a question and its answer.
+_ASKING_KEYS = ("human", "user", "input", "question", "query", "prompt", "instruction")
+_ANSWERING_KEYS = ("assistant", "gpt", "bot", "output", "answer", "response")
+# A part is known by its type. Bedrock's and Gemini's have none, and are known by their key.
+_PARTS = _by_name(
+    text=("text", "input_text", "output_text"),
+    json=("json",),
+    reasoning=(*_REASONING_KEYS, "reasoningContent"),
+    call=(*_CALL_ROLES, "tool_use", "toolUse", "functionCall"),
+    result=("tool_result", "toolResult", "functionResponse", "function_response"),
+    media=(
+        *("image", "image_url", "input_image", "audio", "input_audio", "video", "video_url"),
+        *("document", "file", "input_file", "inlineData", "inline_data", "fileData", "file_data"),
+    ),
+    unread=("redacted_thinking", "cachePoint"),
+)
+_OPENS_OBJECT = re.compile(r"\s*(\[\s*)?\{")
+_PRINTED_ROLE = re.compile(rf"'(role|from)': '({'|'.join(_ROLES)})'")
 
 
-def unexpected(what: str, wanted: str, found: Any) -> BadSample:
-    return BadSample(
-        f"{what} must be {wanted}, not {repr(found)[:80]}. "
-        "Choose another field with columns=, or mend the row with a transform."
-    )
-
-
-def parsed(value: Any, what: str) -> Any:
-    """Tables often hold nested values as JSON text, and pandas holds lists as arrays."""
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value, strict=False)
-    except ValueError as error:
-        raise unexpected(what, f"valid JSON ({error})", value) from None
-
-
-def read_messages(value: Any) -> list[Message]:
-    """OpenAI's or ShareGPT's messages. Those that are not to be trained get `"weight": 0`."""
+def read_messages(value: Any, unread: Unread) -> list[Message]:
+    """Those that are not to be trained get `"weight": 0`."""
     if type(value) is not list:
         value = parsed(value, "the conversation")
         if not isinstance(value, list | tuple):
@@ -60,53 +89,86 @@ def read_messages(value: Any) -> list[Message]:
             if type(content) is type(role) is str and role in _ROLES and role not in _CALL_ROLES:
                 messages.append({"role": _ROLES[role], "content": content})
                 continue
-        _append(messages, raw, value)
+        for each in _with_roles(raw):
+            _append(messages, each, value, unread)
     return messages
 
 
-def is_messages(value: Any) -> bool:
-    if isinstance(value, list | tuple | np.ndarray):
-        return len(value) > 0 and isinstance(value[0], Mapping)
-    return type(value) is not str and isinstance(value, Mapping)
-
-
-def read_turns(value: Any, role: str) -> list[Message]:
+def read_turns(value: Any, role: str, unread: Unread) -> list[Message]:
     """Messages from a list of them, from one, or from a bare text of this role."""
     if isinstance(value, str | int | float):
         return [{"role": role, "content": read_text(value, f"the {role}'s text")}]
-    return read_messages([value] if isinstance(value, Mapping) else value)
+    return read_messages([value] if isinstance(value, Mapping) else value, unread)
 
 
-def read_text(value: Any, what: str) -> str | None:
-    if value is None or isinstance(value, str):
+def is_messages(value: Any) -> bool:
+    if value is None or type(value) is str:
+        return False
+    if isinstance(value, list | tuple | np.ndarray):
+        return len(value) > 0 and isinstance(value[0], Mapping)
+    return isinstance(value, Mapping)
+
+
+def unquoted(value: Any, what: str, last_role: str | None = None) -> Any:
+    """The messages that a text spells in JSON. Any other value stays as it is, other JSON too."""
+    if not isinstance(value, str) or not _OPENS_OBJECT.match(value):
         return value
-    if isinstance(value, int | float) and value == value:  # pandas writes NaN for a missing text
-        return str(value)
-    raise unexpected(what, "text", value)
+    found = maybe_parsed(value)
+    if isinstance(found, str):
+        says = "'content': " in value or "'value': " in value
+        if says and value.rstrip().endswith(("]", "}")) and _PRINTED_ROLE.search(value):
+            raise printed_by_python(what)
+        return value
+    found = found if isinstance(found, list) else [found]
+    roles = [
+        _ROLES.get(str(each.get("role") or each.get("from")).lower())
+        if isinstance(each, dict) and not _SAYING_KEYS.isdisjoint(each)
+        else None
+        for each in found
+    ]
+    return found if all(roles) and last_role in (None, roles[-1]) else value
 
 
-def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    tools = parsed(value, "tools")
-    tools = [tools] if isinstance(tools, Mapping) else tools or []
-    if not isinstance(tools, list | tuple):
-        raise unexpected("tools", "a list of function schemas", tools)
-    schemas = []
-    for raw in tools:
-        tool = parsed(raw, "a tool")
-        if not isinstance(tool, dict):
-            raise unexpected("a tool", "a function schema", tool)
-        if not isinstance(value, str) and not isinstance(raw, str) and _has_schema_nulls(tool):
-            tool = _without_nulls(tool)
-        if "name" in tool and tool.get("type", "function") == "function":
-            tool = {"type": "function", "function": {k: tool[k] for k in tool if k != "type"}}
-        schemas.append(tool)
-    return schemas or None
-
-
-def _append(messages: list[Message], raw: Any, siblings: Any) -> None:
+def _with_roles(raw: Any) -> list[Mapping[str, Any]]:
+    """The messages that one entry of a conversation stands for."""
+    if isinstance(raw, list | tuple | np.ndarray) and len(raw) == 2:
+        return [{"role": "user", "content": raw[0]}, {"role": "assistant", "content": raw[1]}]
     if not isinstance(raw, Mapping):
         raise unexpected("a message", "an object with role and content", raw)
-    given = {key: value for key, value in raw.items() if value is not None}
+    if raw.get("role") or raw.get("from"):
+        return [raw]
+    given = present(raw)
+    if "parts" in given:
+        return [given | {"role": "user"}]
+    if given.get("type") == "function_call":
+        return [{"role": "function_call", "content": given | {"id": given.get("call_id")}}]
+    if given.get("type") == "function_call_output":
+        result = {"content": given.get("output"), "tool_call_id": given.get("call_id")}
+        return [{"role": "tool", **result}]
+    turns = []
+    for role, keys in (("user", _ASKING_KEYS), ("assistant", _ANSWERING_KEYS)):
+        said = [given.pop(key) for key in keys if key in given]
+        if len(said) > 1:
+            raise unexpected("a turn", "one question and one answer", raw)
+        turns += [{"role": role, "content": text} for text in said]
+    if not turns:
+        return [raw]
+    system = [{"role": "system", "content": text} for text in [given.pop("system", "")] if text]
+    return [*system, *turns[:-1], given | turns[-1]]
+
+
+@dataclass
+class _Said:
+    """What a message holds beside its content."""
+
+    reasoning: list[Any]
+    calls: list[Any]
+    results: list[Message] = field(default_factory=list)
+    trained: set[bool] = field(default_factory=set)  # what its parts say of themselves
+
+
+def _append(messages: list[Message], raw: Mapping[str, Any], siblings: Any, unread: Unread) -> None:
+    given = present(raw)
     name = given.get("role", given.get("from"))
     role = _ROLES.get(name := name.lower()) if isinstance(name, str) else None
     if role is None:
@@ -115,125 +177,153 @@ def _append(messages: list[Message], raw: Any, siblings: Any) -> None:
             "Rename it to system, user, assistant or tool with a transform.",
             "unknown_role",
         )
-    if not {"content", "value", "tool_calls", "function_call", *_REASONING_KEYS} & raw.keys():
+    if _SAYING_KEYS.isdisjoint(raw):
         raise unexpected("a message", "an object with role and content", raw)
-    content = given.get("content", given.get("value", ""))
-    reasoning = [given[key] for key in _REASONING_KEYS if given.get(key)][:1]
-    calls = _listed(given.get("tool_calls") or given.get("function_call") or [])
+    _take(given, "role", "from")
+    key = "content" if "content" in given else "value"
+    content = given.pop(key, "")
+    if isinstance(content, str) and not content and given.get("parts"):
+        key, content = "parts", parsed(given.pop("parts"), "a message's parts")
+    what = "a message's 'function_calls'" if given.get("function_calls") else "a tool call"
+    calls = list_calls(_take(given, *_CALL_KEYS) or [], what)
+    said = _Said([text] if (text := _take(given, *_REASONING_KEYS)) else [], calls)
     is_empty = isinstance(content, str) and not content and not calls
-    if is_empty and (unread := [key for key in _UNREAD_KEYS if given.get(key)]):
+    if is_empty and (lost := [key for key in _LOST_KEYS if given.get(key)]):
         raise BadSample(
-            f"a message has no content, but something under {unread[0]!r}, which would be lost. "
+            f"a message has no content, but something under {lost[0]!r}, which would be lost. "
             "Move it to content or tool_calls with a transform."
         )
+    is_parts = isinstance(content, list | tuple)
     if name in _CALL_ROLES and not calls:
-        content, calls = "", _listed(content)
-    elif isinstance(content, list | tuple | np.ndarray) and (role != "tool" or _typed(content)):
-        content = _read_parts(content, reasoning, calls)
+        content, said.calls = "", list_calls(content)
+    elif is_parts and (role != "tool" or key == "parts" or _typed(content)):
+        content = _read_parts(content, said, unread)
     elif not isinstance(content, str):
         if role != "tool" and not isinstance(content, int | float):
             raise unexpected("a message's content", "text or a list of typed parts", content)
         content = json.dumps(content, ensure_ascii=False, default=str)
-    if (reasoning or calls) and role != "assistant":
+    if (said.reasoning or said.calls) and role != "assistant":
         raise unexpected("the role of a message with reasoning or tool calls", "assistant", name)
+    if said.results and role == "assistant":
+        raise unexpected("the role of a message with a tool's result", "user or tool", name)
 
     message: Message = {"role": role, "content": content}
-    if reasoning:
-        if not all(isinstance(part, str) for part in reasoning):
-            raise unexpected("reasoning", "text", reasoning[0])
-        message["reasoning_content"] = "".join(reasoning)
-    if calls:
-        padded = _went_through_arrow(siblings)
-        message["tool_calls"] = [_read_call(call, padded) for call in calls]
-    message |= {key: given[key] for key in ("name", "tool_call_id") if given.get(key)}
-    if role == "assistant" and not _is_trained(given):
+    if said.reasoning:
+        if not all(isinstance(part, str) for part in said.reasoning):
+            raise unexpected("reasoning", "text", said.reasoning[0])
+        message["reasoning_content"] = "".join(said.reasoning)
+    if said.calls:
+        # Arrow gives each object the keys of all others. Only then is a null argument not meant.
+        padded = all(isinstance(each, Mapping) and "tool_calls" in each for each in siblings)
+        message["tool_calls"] = [read_call(call, padded) for call in said.calls]
+    message |= {key: value for key in ("name", "tool_call_id") if (value := given.pop(key, None))}
+    if role == "assistant" and not _is_trained(given, content, said.trained):
         message["weight"] = 0
+    for key, value in given.items():
+        unread.setdefault(key, []).append(value)
+
+    for result in said.results:
+        _append(messages, result, siblings, unread)
     last = messages[-1] if messages else {}
     alike = last.get("role") == role and last.get("weight") == message.get("weight")
-    if name in _CALL_ROLES and calls and alike and not reasoning and not content:
+    if name in _CALL_ROLES and said.calls and alike and not said.reasoning and not content:
         # ShareGPT has no other way to put text and calls, or several calls, in one turn.
         last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
-    else:
+    elif content or not said.results:
         messages.append(message)
 
 
-def _listed(calls: Any) -> list[Any]:
-    """Always a new list, with calls that were JSON text still text."""
-    value = parsed(calls, "a tool call")
-    return list(value) if isinstance(value, list | tuple) else [calls]
+def _take(given: dict[str, Any], *keys: str) -> Any:
+    """The first of these that says anything. The others are taken to be its copies."""
+    return next(filter(None, [given.pop(key, None) for key in keys]), None)
 
 
 def _typed(parts: Any) -> bool:
     """Tells typed parts from a tool's result that happens to be a list."""
-    kinds = _TEXT_PARTS + _MEDIA_PARTS
-    return len(parts) > 0 and all(isinstance(p, Mapping) and p.get("type") in kinds for p in parts)
+    kinds = [part.get("type") if isinstance(part, Mapping) else None for part in parts]
+    # A search may well find things of the type "file" or "document".
+    known = (_PARTS.get(str(kind)) for kind in kinds if kind not in ("file", "document"))
+    return sum(sort in ("text", "media", "result") for sort in known) == len(parts) > 0
 
 
-def _read_parts(parts: Any, reasoning: list[Any], calls: list[Any]) -> str | list[Any]:
-    """The content of typed parts. Their reasoning and calls are appended to the lists."""
+def _read_parts(parts: Any, said: _Said, unread: Unread) -> str | list[Any]:
+    """The content. All else that the parts hold is added to `said`."""
     kept = []
     for raw in parts:
-        part = {"type": "text", "text": raw} if isinstance(raw, str) else raw
-        if not isinstance(part, Mapping):
-            raise unexpected("a part of a message", "an object with a type", part)
-        kind = part.get("type")
-        values = (part.get(key) for key in ("text", "value", "content", str(kind)))
-        value = next((each for each in values if each is not None), None)
-        if kind in _TEXT_PARTS and isinstance(value, str):
+        if not isinstance(raw, str | Mapping):
+            raise unexpected("a part of a message", "an object with a type", raw)
+        part = {"text": raw} if isinstance(raw, str) else present(raw)
+        if len(part) < len(raw) and not isinstance(raw, str):  # so Arrow has padded it
+            part = without_nulls(part)
+        kind = str(part.get("type") or next((key for key in part if key in _PARTS), None))
+        sort = "reasoning" if part.get("thought") is True else _PARTS.get(kind)
+        value = next((part[key] for key in ("text", "value", "content", kind) if key in part), None)
+        if sort == "json":
+            sort, value = "text", json.dumps(value, ensure_ascii=False, default=str)
+        if sort == "text" and isinstance(value, str):
             kept.append({"type": "text", "text": value})
-        elif kind in _REASONING_KEYS:
-            reasoning.append(value)
-        elif kind in (*_CALL_ROLES, "tool_use"):
-            calls.append(part if value is None else value)
-        elif kind in _MEDIA_PARTS:
-            kept.append(_without_nulls(dict(part)))
+        elif sort == "media":
+            kept.append({"type": kind} | without_nulls(part))
+        elif sort == "reasoning":
+            inner = value.get("reasoningText") if isinstance(value, dict) else None
+            said.reasoning.append(inner.get("text") if isinstance(inner, dict) else value)
+        elif sort == "call":
+            said.calls.append(part if value is None else value)
+        elif sort == "result" and isinstance(body := part.get(kind, part), Mapping):
+            said.results.append(_result(present(body)))
+        elif sort == "unread":
+            unread.setdefault(kind, []).append(part)
+            continue
         else:
             raise unexpected("a part of a message", "text, reasoning, a tool call or media", raw)
+        said.trained.add(not any(read_flag(part.get(key)) is False for key in TRAINING_KEYS))
     if any(part["type"] != "text" for part in kept):
         return kept
     return "".join(part["text"] for part in kept)
 
 
-def _read_call(raw: Any, padded: bool) -> dict[str, Any]:
-    call = parsed(raw, "a tool call")
-    function = (call.get("function") or call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise unexpected("a tool call", "an object with name and arguments", raw)
-    given: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
-    if not given and any(value and isinstance(value, Mapping) for value in function.values()):
-        raise unexpected("a tool call", "an object with name and arguments", raw)
-    arguments = parsed(given, "a tool call's arguments")
-    if not isinstance(arguments, dict):
-        raise unexpected("a tool call's arguments", "an object", given)
-    if padded and not isinstance(given, str) and not isinstance(raw, str):
-        arguments = _without_nulls(arguments)
-    result = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    return result | {"id": call["id"]} if call.get("id") else result
+def _result(body: dict[str, Any]) -> Message:
+    """A tool's result as the message of its own that templates expect."""
+    body.pop("type", None)
+    identifier = _take(body, "tool_use_id", "toolUseId", "tool_call_id", "id")
+    content = body.pop("content" if "content" in body else "response", "")
+    key = "parts" if is_messages(content) and isinstance(content, list) else "content"
+    return body | {"role": "tool", key: content, "tool_call_id": identifier}
 
 
-def _is_trained(message: Mapping[str, Any]) -> bool:
-    weight = next((message[key] for key in _WEIGHT_KEYS if key in message), 1)
-    if weight not in (0, 1):
-        raise unexpected("a message's weight", "0 or 1, since labels cannot hold others", weight)
-    return bool(weight)
+def _is_trained(given: dict[str, Any], content: Any, verdicts: set[bool]) -> bool:
+    """`verdicts` are those of the message's parts."""
+    flags = []
+    for key in TRAINING_KEYS:
+        if key not in given:
+            continue
+        if (flag := read_flag(given[key])) is not None:
+            flags.append(flag)
+            del given[key]
+        elif key in _WEIGHT_KEYS and not flags:
+            wanted = "0 or 1, since labels cannot hold others"
+            raise unexpected("a message's weight", wanted, given[key])
+    if read_flag(given.pop("masked", None)) or not all(flags):
+        return False
+    if details := _take(given, *_DETAIL_KEYS):
+        verdicts = _verdicts(parsed(details, "train_detail"), len(content)) or verdicts
+    if len(verdicts) > 1:
+        raise BadSample(
+            "only a part of this message is to be trained (by train_detail, or by its parts), and "
+            "a turn is trained whole or not at all. Give it a weight of 0 or 1 in a transform.",
+            "partly_trained",
+        )
+    return all(verdicts)
 
 
-def _went_through_arrow(messages: Any) -> bool:
-    """Arrow gives each object the keys of all others. Only then is a null argument not meant."""
-    return all(isinstance(each, Mapping) and "tool_calls" in each for each in messages)
-
-
-def _has_schema_nulls(value: Any) -> bool:
-    """Whether a JSON schema has a null where only Arrow would put one."""
-    return isinstance(value, dict) and any(
-        key not in ("default", "const") if item is None else _has_schema_nulls(item)
-        for key, item in value.items()
-    )
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list | np.ndarray):
-        return [_without_nulls(item) for item in value]
-    return value
+def _verdicts(details: Any, length: int) -> set[bool]:
+    """Of axolotl's ranges of characters, which include their ends. A gap is not trained."""
+    try:
+        ranges = sorted((d["begin_offset"], d["end_offset"], bool(d["train"])) for d in details)
+        verdicts, reached = set(), 0
+        for begin, end, is_trained in ranges:
+            verdicts |= {is_trained, is_trained and begin <= reached}
+            reached = max(reached, end + 1)
+    except (TypeError, KeyError):
+        raise unexpected("train_detail", "ranges with offsets and train", details) from None
+    return verdicts | {False} if ranges and reached < length else verdicts

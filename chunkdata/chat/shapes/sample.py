@@ -18,6 +18,7 @@ class Sample:
         reasoning: The reasoning before `response`.
         answer: A reference to grade against, of any type.
         chosen, rejected: The messages that follow the prompt on each side of a pair.
+        documents: What the answer rests on, for a chat template that takes documents.
         labels: The user's metadata, untouched.
         loss_mask: For each of `input_ids`, whether it is a target. None for all.
         format: The shape that the row had, such as "sharegpt".
@@ -33,6 +34,7 @@ class Sample:
     chosen: list[Message] | None = None
     rejected: list[Message] | None = None
     generation_config: dict[str, Any] | None = None
+    documents: Any = None
     labels: Any = None
     input_ids: NDArray[np.int32] | None = None
     loss_mask: NDArray[np.bool_] | None = None
@@ -48,3 +50,10 @@ class Sample:
             reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
             messages.append({"role": "assistant", "content": self.response, **reasoning})
         return messages
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether the conversation ends with the assistant."""
+        if self.response is not None or self.prompt is not None:
+            return self.response is not None
+        return bool(self.messages and self.messages[-1]["role"] == "assistant")

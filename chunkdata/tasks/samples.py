@@ -1,0 +1,209 @@
+"""From a block's rows to the samples of a chat task, with an account of what they do not hold."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from chunkdata.chat.renderer import Conversation, ConversationRenderer
+from chunkdata.chat.shapes.doubts import Doubt, blanks, doubt, doubts, ignored_names, is_unsaid
+from chunkdata.chat.shapes.fields import Fields
+from chunkdata.chat.shapes.rows import Shapes, packed_already
+from chunkdata.chat.shapes.sample import Sample
+from chunkdata.chat.shapes.tokenized import unpacked
+from chunkdata.chat.shapes.values import texts_in, without_nulls
+from chunkdata.common.tally import Tally
+from chunkdata.errors import BadSample
+from chunkdata.tasks.protocol import BlockContext
+
+Portion = list[tuple[int, Sample]]  # each with its row's index in the block
+
+_PORTION_ROWS = 256
+_ASKED, _CITED = "Zanzibar", "Timbuktu"  # words to look for in a template's output
+# How chat templates spell their markers, whatever the tokenizer at hand makes of them.
+_MARKERS = (
+    r"[<〈][|｜][^<>\s]{1,30}[>〉]|<\w{1,20}[|｜]>|\[\|\w+\|\]|\[/?(INST|SYSTEM_PROMPT|gMASK)\]"
+    r"|</?s>|<\w{0,9}:?[be]os>|<(start|end)_of_\w+>|<(SPECIAL|extra_id)_\d+>|<assistant>"
+)
+_ROLE = re.compile(r"user|assistant|human|/INST", re.IGNORECASE)
+_HEADER_LENGTH = 60
+_SPELLED_HEADER = re.compile(r"(\n(### )?(Assistant|Response)|ASSISTANT):\s*$")
+
+
+@dataclass
+class SampleReader:
+    shapes: Shapes
+    reads: frozenset[str]  # which of a sample's answer, labels and rejected the task uses
+    renderer: ConversationRenderer | None = None
+    allow_control_tokens: bool = False
+
+    def portions(
+        self,
+        rows: Sequence[Any],
+        context: BlockContext,
+        check: Callable[[Sample], None],
+        *,
+        wants_answer: bool = False,
+    ) -> Iterator[Portion]:
+        """The samples that pass `check`. A row that was packed gives several.
+
+        What is made of a small portion dies young. A whole block's objects would soon bring on a
+        full garbage collection, which stops the trainer too.
+        """
+
+        def note(index: int, reason: str, message: str) -> None:
+            context.tally.note(reason, f"{context.origin(index)}: {message}")
+
+        if misnamed := self.shapes.finder.misnamed(rows):
+            note(0, "unknown_column", misnamed)
+        wants_answer &= self.shapes.columns.get("answer", "") is not None
+        unanswered = []
+        for start in range(0, len(rows), _PORTION_ROWS):
+            portion = []
+            for index, row in enumerate(rows[start : start + _PORTION_ROWS], start):
+                try:
+                    sample, rest = self.shapes.read(row)
+                    if rest.starts and self.reads:
+                        raise packed_already()
+                    found = self.settle(sample, rest)
+                    check(sample)
+                except BadSample as error:
+                    if misnamed and error.reason in ("unknown_shape", "missing_field"):
+                        error.args = (f"{error} {misnamed}",)
+                    context.reject(index, error)
+                    continue
+                for reason, message in found:
+                    note(index, reason, message)
+                if wants_answer:
+                    unanswered.append(index)
+                    wants_answer = not _has_reference(sample)
+                if rest.starts:
+                    portion += [(index, part) for part in unpacked(sample, rest.starts)]
+                else:
+                    portion.append((index, sample))
+            yield portion
+        for index in unanswered if wants_answer else ():
+            note(
+                index,
+                "no_answer",
+                "these rows have no answer to grade against. Name its field, as in "
+                'columns={"answer": "my_field.my_key"}, or confirm that with '
+                'columns={"answer": None}.',
+            )
+
+    def settle(self, sample: Sample, rest: Fields) -> list[Doubt]:
+        """Does with a sample what depends on the template, and says what is doubtful about it."""
+        found = list(doubts(sample, rest)) if rest or rest.unread else []
+        if sample.text is None and _has_blank(sample):
+            found += blanks(sample, answers="answer" not in self.reads)
+        if sample.documents is not None and is_unsaid(sample.documents, sample):
+            name = rest.names.get("documents", "documents")
+            if not self._ground(sample, name.lower()):
+                rest["documents"] = sample.documents
+                cause = "is not shown to the model, for want of a chat template that writes it"
+                remedy = "Use one, join it to the prompt in a transform"
+                found.append(doubt("documents", name, f"{cause}. {remedy}"))
+        if sample.prompt and self.renderer:
+            found += self._untemplate(sample, sample.prompt.strip())
+        return found
+
+    def account(self, row: Any) -> tuple[Sample, list[str]]:
+        """A row's sample, and the names of all that the row holds and the task does not use."""
+        sample, rest = self.shapes.read(row)
+        self.settle(sample, rest)
+        for field in {"answer", "labels", "rejected"} - self.reads:
+            if getattr(sample, field) is not None:
+                rest[field] = None
+        return sample, ignored_names(row, rest)
+
+    def _probe(self, config: dict[str, Any] | None = None) -> str:
+        """The generation prompt for one word. Empty if there is none."""
+        if self.renderer is None:
+            return ""
+        asked = Conversation([{"role": "user", "content": _ASKED}], None, config)
+        (result,) = self.renderer.render_all([asked], Tally(), generation_prompt=True)
+        return "" if isinstance(result, BadSample) else self.renderer.tokenizer.decode(result.ids)
+
+    def _ground(self, sample: Sample, name: str) -> bool:
+        """Gives the documents to the template in a form in which it writes them, if it has one."""
+        given, config = without_nulls(sample.documents), sample.generation_config or {}
+        items = given if isinstance(given, list) else [given]
+        usual = [item if isinstance(item, Mapping) else {"text": item} for item in items]
+        for variable, value in ((name, given), ("documents", usual)):
+            if variable not in config and _CITED in self._probe(config | {variable: _cited(value)}):
+                sample.generation_config = config | {variable: value}
+                return True
+        return False
+
+    @cached_property
+    def _frame(self) -> tuple[str, str]:
+        """The end of what the template writes before a prompt, and all that it writes after."""
+        before, _, after = self._probe().partition(_ASKED)
+        return before.strip()[-6:], after.strip()
+
+    @cached_property
+    def _marker(self) -> re.Pattern[str]:
+        own = self.renderer.tokenizer.control_tokens if self.renderer else ()
+        return re.compile("|".join([_MARKERS, *map(re.escape, own)]))
+
+    def _is_templated(self, prompt: str) -> bool:
+        """By this template, or by any other whose markers stand at both ends."""
+        opener, closer = self._frame
+        if prompt.endswith(closer) and opener in prompt:
+            return True
+        if prompt[:1].isalnum() or not self._marker.match(prompt):
+            return False
+        return bool(self._marker.search(prompt[1:][-_HEADER_LENGTH:]) and _ROLE.search(prompt))
+
+    def _untemplate(self, sample: Sample, prompt: str) -> list[Doubt]:
+        """Keeps a prompt that has been through a chat template from going through one again."""
+        if not self._frame[1]:  # The renderer has no template.
+            return []
+        if not self._is_templated(prompt):
+            if prompt[-1:] != ":" or not _SPELLED_HEADER.search(prompt[-_HEADER_LENGTH:]):
+                return []
+            cause = "a prompt ends with a speaker's name, and the chat template adds its own."
+            return [("templated_prompt", f'{cause} Give messages, or pass renderer="plain".')]
+        # SFT would train all of a bare text, and so the prompt too.
+        takes_text = bool(self.reads) and not sample.messages
+        if not takes_text or not self.allow_control_tokens:
+            other = ", or pass allow_control_tokens=True to use it as it is" * takes_text
+            raise BadSample(
+                "this prompt has been through a chat template already, and would go through one "
+                f"again. Give its messages instead{other}.",
+                "templated_prompt",
+            )
+        sample.text, sample.prompt = sample.prompt, None
+        for message in (sample.chosen or []) + (sample.rejected or []):
+            answer = str(message["content"]).rstrip()
+            if answer.endswith((">", "]")):  # Nothing is scored after the stop token.
+                message["content"] = answer
+        return []
+
+
+def _has_blank(sample: Sample) -> bool:
+    """Quicker than `blanks`, which few rows need."""
+    texts = [message["content"] for message in (sample.messages or []) + (sample.chosen or [])]
+    for text in (*texts, sample.prompt, sample.response):
+        if isinstance(text, str) and (not text or text.isspace()):
+            return True
+    return False
+
+
+def _has_reference(sample: Sample) -> bool:
+    return sample.answer is not None or sample.is_answered or bool(sample.chosen)
+
+
+def _cited(value: Any) -> Any:
+    """A stand-in for documents, with a word to look for in place of their longest text."""
+    longest = max(texts_in(value), key=len, default="")
+
+    def replaced(item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return {key: replaced(each) for key, each in item.items()}
+        if isinstance(item, list | tuple):
+            return list(map(replaced, item))
+        return _CITED if item == longest else "x"
+
+    return replaced(value)
