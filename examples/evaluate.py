@@ -29,15 +29,19 @@ def main():
     task = cd.Pretrain(AutoTokenizer.from_pretrained(args.model), args.seq_len, packing="best_fit")
     loader = cd.load(args.paths, task, batch_size=args.batch_size, shuffle=False)
 
-    total = torch.zeros((), dtype=torch.float64, device=device)
+    # Counted here, since loader.stats adds up all epochs, and a loop may evaluate many times.
+    sums = torch.zeros(2, dtype=torch.float64, device=device)
     with torch.no_grad():
         for batch in loader:
             # Sum over targets and divide once: a mean of batch means depends on the batches.
-            total += model(**batch.for_model(model) | {"num_items_in_batch": 1}).loss
-    dist.all_reduce(total)
-    targets = loader.stats.targets  # over all ranks
+            sums[0] += model(**batch.for_model(model) | {"num_items_in_batch": 1}).loss
+            sums[1] += (batch["labels"] != -100).sum()
+    dist.all_reduce(sums)
+    total, targets = sums.tolist()
+    if not targets:
+        raise SystemExit("These files have no text to evaluate.")
 
-    say(f"perplexity {math.exp(total.item() / targets):.4f} over {targets:,} targets")
+    say(f"perplexity {math.exp(total / targets):.4f} over {targets:,.0f} targets")
 
 
 if __name__ == "__main__":

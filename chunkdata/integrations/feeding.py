@@ -1,11 +1,18 @@
 """What every adapter does between a loader and a trainer."""
 
-from collections.abc import Callable, Iterator
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
+
+import torch.distributed as dist
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.loading.loader import ChunkLoader
 from chunkdata.tasks.batch import Batch
+
+log = logging.getLogger("chunkdata")
 
 
 def check_loader(name: str, loader: object) -> None:
@@ -14,6 +21,11 @@ def check_loader(name: str, loader: object) -> None:
             f"{name} must be a ChunkLoader, not a {type(loader).__name__}. "
             "Make one with chunkdata.load(...) or ChunkLoader(dataset, batch_size)."
         )
+
+
+def sources_of(loader: ChunkLoader) -> list[Any]:
+    """Its dataset, or those that it mixes."""
+    return list(getattr(loader.dataset, "datasets", {"": loader.dataset}).values())
 
 
 def check_ranks(loader: ChunkLoader, data_parallel_ranks: int) -> None:
@@ -43,23 +55,31 @@ def for_averaging(batch: Any, steps: int) -> Any:
     return batch
 
 
-def unfinished_epoch(loader: ChunkLoader) -> Iterator[Any]:
+def unfinished_epoch(loader: ChunkLoader, end: float = math.inf) -> Iterator[Any]:
     """The rest of the epoch, or the next epoch after a state saved at the last step.
 
-    Trainers take an empty iterator for an empty dataset.
+    Trainers take an empty iterator for an empty dataset. Epochs from `end` on are not begun.
     """
     empty = True
-    for batch in loader:
-        empty = False
-        yield batch
-    if empty:
-        yield from loader
+    for _ in range(2):
+        if empty and loader.epoch < end:
+            for batch in loader:
+                empty = False
+                yield batch
 
 
 def first_epoch(loader: ChunkLoader) -> Iterator[Any]:
     """Every evaluation sees the same rows."""
     loader.dataset.reset(0)
-    yield from loader
+    empty = True
+    for batch in loader:
+        empty = False
+        yield batch
+    if empty:
+        raise ChunkDataError(
+            "The evaluation loader has no batches, so there is no loss to report. Give its split a "
+            "larger share, leave drop_last off, or train without it."
+        )
 
 
 class Feed:
@@ -74,8 +94,33 @@ class Feed:
         return self._batches(self.loader)
 
 
-def missing_position() -> ChunkDataError:
-    return ChunkDataError(
-        "The checkpoint does not hold a ChunkLoader's position, so its samples would be trained on "
-        "again. Pass force_override_state_dict=True to start the data from the beginning."
-    )
+@dataclass
+class Position:
+    """A loader's position in a trainer's checkpoint, loaded as the user asked."""
+
+    loader: ChunkLoader
+    force: bool = False
+    adapt: bool = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        options = {"adapt": True} if self.adapt else {}
+        load: Callable[..., object] = self.loader.load_state_dict
+        if account := load(state, force_override_state_dict=self.force, **options):
+            tell(str(account))
+
+    def refuse_missing(self) -> None:
+        if not self.force:
+            raise ChunkDataError(
+                "The checkpoint does not hold a ChunkLoader's position, so its samples would be "
+                "trained on again. Pass force_override_state_dict=True to start the data from the "
+                "beginning."
+            )
+
+
+def tell(message: str) -> None:
+    """One line in the job's log, for what is no fault."""
+    if not dist.is_initialized() or not dist.get_rank():
+        log.warning(message)

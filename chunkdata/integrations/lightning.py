@@ -1,18 +1,20 @@
 """PyTorch Lightning."""
 
+import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 from chunkdata.common.checks import require
 from chunkdata.integrations.feeding import (
     Feed,
+    Position,
     check_loader,
     check_ranks,
     first_epoch,
     follow_accumulation,
     for_averaging,
-    missing_position,
     unfinished_epoch,
 )
 from chunkdata.loading.loader import ChunkLoader
@@ -22,12 +24,15 @@ from lightning.pytorch import LightningDataModule  # noqa: E402
 
 __all__ = ["ChunkDataModule"]
 
+_Bookmark = Callable[[], dict[str, Any]]
+
 
 class ChunkDataModule(LightningDataModule):
     """Feeds `trainer.fit` from ChunkLoaders, and keeps the position in its checkpoints.
 
     Args:
         force_override_state_dict: Resume from a checkpoint of other data or settings.
+        adapt: Resume with changed files or `seq_len`, without losing the place.
     """
 
     trainer: Any
@@ -38,16 +43,18 @@ class ChunkDataModule(LightningDataModule):
         val: ChunkLoader | None = None,
         *,
         force_override_state_dict: bool = False,
+        adapt: bool = False,
     ) -> None:
         super().__init__()
         check_loader("train", train)
         if val is not None:
             check_loader("val", val)
-        self._train, self._val, self._force = train, val, force_override_state_dict
+        self._train, self._val = train, val
+        self._saved = Position(train, force_override_state_dict, adapt)
         # Lightning reads ahead, so the loader's own state is not that of the trained batches.
-        self._position: dict[str, Any] | None = None
-        # The state after each optimizer step that was fetched, by Lightning's count of batches.
-        self._ahead: deque[tuple[int, dict[str, Any]]] = deque()
+        self._position: _Bookmark | None = None
+        # The position after each optimizer step that was fetched, by Lightning's count of batches.
+        self._ahead: deque[tuple[int, _Bookmark]] = deque()
         self._counter: Any = None
         self._first_request = True
         self._loaded: dict[str, Any] | None = None
@@ -56,12 +63,13 @@ class ChunkDataModule(LightningDataModule):
         self._first_request = True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self._trained_position()}
+        position = self._trained_position()
+        return {"position": position and position()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict
 
-    def train_dataloader(self) -> Feed:
+    def train_dataloader(self) -> Any:
         steps, limit = self.trainer.accumulate_grad_batches, self.trainer.limit_train_batches
         if isinstance(limit, int) and limit % steps and not self.trainer.fast_dev_run:
             raise ValueError(
@@ -70,6 +78,11 @@ class ChunkDataModule(LightningDataModule):
             )
         follow_accumulation(self._train, steps, "accumulate_grad_batches")
         self._check_ranks(self._train)
+        if not _is_running(self.trainer.fit_loop):
+            # `estimated_stepping_batches` asks before a checkpoint is restored, and Lightning would
+            # keep the batch that it reads now.
+            _ask_again(self.trainer.fit_loop)
+            return _Length(self._train) if self.trainer.max_steps < 0 else iter(())
         if self._first_request and self.trainer.ckpt_path:
             self._resume()
         self._first_request, self._loaded = False, None
@@ -85,16 +98,16 @@ class ChunkDataModule(LightningDataModule):
         check_ranks(loader, (self.trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1))
 
     def _resume(self) -> None:
-        if self._loaded is None and not self._force:
-            raise missing_position()
+        if self._loaded is None:
+            self._saved.refuse_missing()
         self._position = None
         self._ahead.clear()
         if self._loaded and (position := self._loaded["position"]):
-            self._train.load_state_dict(position, force_override_state_dict=self._force)
-            self._position = self._train.state_dict()
+            self._saved.load_state_dict(position)
+            self._position = self._train.bookmark()
         _align_counters(self.trainer.fit_loop, self._train.accumulation_steps)
 
-    def _trained_position(self) -> dict[str, Any] | None:
+    def _trained_position(self) -> _Bookmark | None:
         while self._ahead and self._ahead[0][0] <= self._counter.processed:
             self._position = self._ahead.popleft()[1]
         return self._position
@@ -102,14 +115,47 @@ class ChunkDataModule(LightningDataModule):
     def _training_batches(self, loader: ChunkLoader) -> Iterator[Any]:
         """Goes on after the last optimizer step, wherever Lightning left the previous iterator."""
         if position := self._trained_position():
-            loader.load_state_dict(position)
+            loader.load_state_dict(position())
         self._ahead.clear()
         self._counter = self.trainer.fit_loop.epoch_loop.batch_progress.total
         for count, batch in enumerate(unfinished_epoch(loader), self._counter.processed + 1):
             self._trained_position()
             if loader.ends_optimizer_step:
-                self._ahead.append((count, loader.state_dict()))
+                self._ahead.append((count, loader.bookmark()))
             yield for_averaging(batch, loader.accumulation_steps)
+
+
+class _Length:
+    """No batches, but the number that an epoch has, counted if Lightning asks."""
+
+    def __init__(self, loader: ChunkLoader) -> None:
+        self._loader = loader
+
+    @cached_property
+    def _batches(self) -> int:
+        return self._loader.estimate_steps(exact=True)
+
+    def __len__(self) -> int:
+        return self._batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+
+def _is_running(fit_loop: Any) -> bool:
+    run = type(fit_loop).run.__code__
+    return any(frame.f_code is run for frame, _ in traceback.walk_stack(None))
+
+
+def _ask_again(fit_loop: Any) -> None:
+    """Make the loop forget its data when it starts. No hook lies between that and the restore."""
+
+    def run() -> None:
+        del fit_loop.run
+        fit_loop._combined_loader = None
+        fit_loop.run()
+
+    fit_loop.run = run
 
 
 def _align_counters(fit_loop: Any, accumulation_steps: int) -> None:

@@ -1,6 +1,9 @@
 """The Hugging Face Trainer."""
 
-from collections.abc import Iterator
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,13 +11,18 @@ import torch
 from chunkdata.common.arrays import IGNORE_INDEX
 from chunkdata.common.checks import require
 from chunkdata.errors import ChunkDataError
+from chunkdata.integrations.arguments import (
+    follow_batch_size,
+    warn_of_evaluation_size,
+    warn_of_unused,
+)
 from chunkdata.integrations.feeding import (
     Feed,
+    Position,
     check_loader,
     check_ranks,
     first_epoch,
     follow_accumulation,
-    missing_position,
     unfinished_epoch,
 )
 from chunkdata.loading.loader import ChunkLoader
@@ -22,8 +30,11 @@ from chunkdata.tasks.batch import Batch
 
 require("accelerate", "transformers", "ChunkTrainer")
 require("transformers", "transformers", "ChunkTrainer")
-from transformers import Trainer, TrainerCallback, TrainingArguments  # noqa: E402
-from transformers.trainer_callback import ExportableState  # noqa: E402
+from transformers import Trainer, TrainerState, TrainingArguments  # noqa: E402
+from transformers.trainer import TRAINER_STATE_NAME  # noqa: E402
+from transformers.trainer_utils import get_last_checkpoint  # noqa: E402
+
+from chunkdata.integrations.course import ChunkLoaderPosition, Course  # noqa: E402
 
 __all__ = ["ChunkTrainer"]
 
@@ -36,6 +47,7 @@ class ChunkTrainer(Trainer):
 
     Args:
         force_override_state_dict: Resume from a checkpoint of other data or settings.
+        adapt: Resume with changed files or `seq_len`, without losing the place.
     """
 
     model: Any
@@ -50,37 +62,83 @@ class ChunkTrainer(Trainer):
         train_dataset: ChunkLoader | None = None,
         eval_dataset: Any = None,
         force_override_state_dict: bool = False,
+        adapt: bool = False,
         **options: Any,
     ) -> None:
         if args is None:
-            raise ValueError("ChunkTrainer needs args, such as TrainingArguments(max_steps=1000).")
+            raise ValueError(f"{type(self).__name__} needs args, such as TrainingArguments().")
         if options.get("data_collator"):
             raise ValueError("The loader makes the batches. Give it collate_fn, not data_collator.")
         if train_dataset is not None:
             check_loader("train_dataset", train_dataset)
-            _fit_together(train_dataset, args)
+            if args.auto_find_batch_size:
+                raise ValueError("auto_find_batch_size cannot change a loader's batches. Unset it.")
+            self._fit_together(train_dataset, args)
+            warn_of_unused(train_dataset, args)
+            args.ignore_data_skip = True  # The loader goes to its position by itself.
         super().__init__(
             model=model,
             args=args,
-            train_dataset=self._stand_in(train_dataset),
-            eval_dataset=self._stand_in(eval_dataset),
+            train_dataset=None if train_dataset is None else self._stand_in(train_dataset, args),
+            eval_dataset=None if eval_dataset is None else self._stand_in(eval_dataset, args),
             **options,
         )
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self._loss_sums: torch.Tensor | None = None
-        self._force = force_override_state_dict
+        self._load_options = force_override_state_dict, adapt
+        self._course: Course | None = None
         self.add_callback(ChunkLoaderPosition())
 
-    def _stand_in(self, dataset: Any) -> Any:
-        """What the parent's constructor is shown."""
-        return dataset
+    def _fit_together(self, loader: ChunkLoader, args: Any) -> None:
+        follow_batch_size(loader, args)
+        follow_accumulation(loader, args.gradient_accumulation_steps, "gradient_accumulation_steps")
+
+    def _stand_in(self, dataset: Any, args: Any) -> Any:
+        """What the parent's constructor is shown. Without `max_steps` it wants a length."""
+        return dataset if args.max_steps > 0 else []
+
+    def _steps_of(self, batches: int) -> int:
+        """The optimizer steps of an epoch of so many batches."""
+        return math.ceil(batches / self.args.gradient_accumulation_steps)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+        folder = resume_from_checkpoint
+        if folder is True:
+            folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
+            if not folder:
+                raise ValueError(f"No valid checkpoint found in {self.args.output_dir}.")
+        saved = (
+            TrainerState.load_from_json(str(Path(folder, TRAINER_STATE_NAME))) if folder else None
+        )
+        course = self._current_course()
+        course.resume(saved)
+        course.limit(self.args, saved, self._steps_of)
+        return super().train(folder, *args, **options)
+
+    def _current_course(self) -> Course:
+        loader = self.train_dataset
+        check_loader("train_dataset", loader)
+        self._check_parallelism(loader)
+        if self._course is None or self._course.loader is not loader:
+            self._course = Course(Position(loader, *self._load_options), self._training_inputs)
+        return self._course
 
     def get_train_dataloader(self) -> Any:
-        check_loader("train_dataset", self.train_dataset)
-        self._check_parallelism(self.train_dataset)
-        feed = _TrainingFeed(self.train_dataset, self._training_inputs)
-        feed.force = self._force
-        return feed
+        return self._current_course()
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        if not (length := dataloader.length):
+            return super().set_initial_training_values(args, dataloader)
+        rows = self.get_total_train_batch_size(args)
+        # The data ends Trainer's epochs, and the last of them the run, so neither has a bound.
+        endless, steps = sys.maxsize, max(length.steps, 1)
+        return endless, endless, rows * length.epoch_steps, rows * steps, rows, endless, steps
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if not batches:  # Trainer would go on asking until it had counted to its bound.
+            self.control.should_epoch_stop = True
+        return batches, count
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -96,7 +154,11 @@ class ChunkTrainer(Trainer):
         if self.args.batch_eval_metrics:
             raise ValueError("batch_eval_metrics cannot see a ChunkLoader's end. Switch it off.")
         self._check_parallelism(loader)
-        return Feed(loader, lambda loader: map(self._inputs, first_epoch(loader)))
+        return Feed(loader, self._evaluation_inputs)
+
+    def _evaluation_inputs(self, loader: ChunkLoader) -> Iterator[Any]:
+        warn_of_evaluation_size(loader, self.args)
+        return self._inputs(loader, first_epoch(loader))
 
     def _check_parallelism(self, loader: ChunkLoader) -> None:
         if self.args.n_gpu > 1 or self.get_cp_size() > 1 or self.get_sp_size() > 1:
@@ -108,27 +170,33 @@ class ChunkTrainer(Trainer):
         check_ranks(loader, self.args.world_size // self.get_tp_size())
 
     def _training_inputs(self, loader: ChunkLoader) -> Iterator[Any]:
+        end = self._current_course().end
         # Trainer would take one more step when it resumes a finished run.
-        if self.state.global_step >= self.state.max_steps:
+        if end == math.inf and self.state.global_step >= self.state.max_steps:
             return
         if self.state.global_step and loader.step:
             # A callback may have ended Trainer's epoch early. The loader's must not start over.
             loader.load_state_dict(loader.state_dict())
-        yield from map(self._inputs, unfinished_epoch(loader))
+        yield from self._inputs(loader, unfinished_epoch(loader, end))
 
-    def _inputs(self, batch: Any) -> Any:
-        if isinstance(batch, list) and not batch:
-            raise ChunkDataError(
-                "The epoch's last step has no sample for this rank, and Trainer cannot take an "
-                "empty batch. Give the loader a task, or drop_last=True."
-            )
-        if not isinstance(batch, Batch) or "labels" not in batch:
-            return batch
-        inputs = batch.for_model(self.model)
-        if not self.args.remove_unused_columns:
+    def _inputs(self, loader: ChunkLoader, batches: Iterator[Any]) -> Iterator[Any]:
+        """What `compute_loss` gets for these batches."""
+        for batch in batches:
+            if isinstance(batch, list) and not batch:
+                raise ChunkDataError(
+                    "The epoch's last step has no sample for this rank, and Trainer cannot take an "
+                    "empty batch. Give the loader a task and no collate_fn, or drop_last=True."
+                )
+            labelled = isinstance(batch, Batch) and "labels" in batch
+            yield self._model_inputs(batch) if _is_repacked(loader, batch) or labelled else batch
+
+    def _model_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        ours = isinstance(batch, Batch)
+        inputs = (batch if isinstance(batch, Batch) else Batch(batch)).for_model(self.model)
+        if not (ours and self.args.remove_unused_columns):
             inputs = dict(batch) | inputs
         # Trainer counts the same targets by itself, in the unit that its own scaling expects.
-        del inputs["num_items_in_batch"]
+        inputs.pop("num_items_in_batch", None)
         return inputs
 
     def evaluation_loop(
@@ -156,12 +224,16 @@ class ChunkTrainer(Trainer):
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
         result = super().prediction_step(model, inputs, *args, **options)
-        # Only a task's rows are known to have a label for each token.
-        counted = self._loss_sums is not None and {"labels", "use_cache"} <= inputs.keys()
-        targets = int((inputs["labels"] != IGNORE_INDEX).sum()) if counted else 0
-        if targets and result[0] is not None and self._loss_sums is not None:
-            self._loss_sums += torch.tensor([result[0].item() * targets, targets])
+        sums = self._loss_sums
+        if sums is not None and result[0] is not None and (targets := self._targets_in(inputs)):
+            sums += torch.tensor([result[0].item() * targets, targets])
         return result
+
+    def _targets_in(self, inputs: Any) -> int:
+        """What an evaluation batch's loss is the mean over, or 0 if that is unknown."""
+        # Only a task's rows are known to have a label for each token.
+        known = "labels" in inputs and "use_cache" in inputs
+        return int((inputs["labels"] != IGNORE_INDEX).sum()) if known else 0
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         # With None, an evaluation batch's loss is the mean over its own targets.
@@ -170,50 +242,18 @@ class ChunkTrainer(Trainer):
         return super()._get_num_items_in_batch(batch_samples, device)
 
 
-def _fit_together(loader: ChunkLoader, args: TrainingArguments) -> None:
-    if args.max_steps <= 0:
-        raise ValueError(
-            "A ChunkLoader has no length, so set max_steps. An epoch has loader.estimate_steps() "
-            "batches; divide that by gradient_accumulation_steps."
+def _is_repacked(loader: ChunkLoader, batch: Any) -> bool:
+    """Whether a `collate_fn` made this batch from packed rows, which have yet to be isolated."""
+    packs = any(getattr(loader.task, name, False) for name in ("pack", "isolate_documents"))
+    if not (packs and loader.collate_fn and isinstance(batch, Mapping) and "input_ids" in batch):
+        return False
+    mask = batch.get("attention_mask")
+    if mask is not None and len(mask.shape) == 4:  # It says itself what a token may see.
+        return False
+    if mask is not None or "position_ids" not in batch:
+        raise ChunkDataError(
+            "The task packs several documents into a row, and with this collate_fn they would see "
+            "each other. Keep the rows' position_ids and add no attention_mask; or pass pack=False "
+            "to the task, or isolate_documents=False to Pretrain."
         )
-    if args.auto_find_batch_size:
-        raise ValueError("auto_find_batch_size cannot change the loader's batch_size. Unset it.")
-    size = args.per_device_train_batch_size
-    if size not in (loader.batch_size, TrainingArguments.per_device_train_batch_size):
-        raise ValueError(
-            f"The loader has batch_size={loader.batch_size} but the trainer has "
-            f"per_device_train_batch_size={size}. Set only the loader's."
-        )
-    follow_accumulation(loader, args.gradient_accumulation_steps, "gradient_accumulation_steps")
-    args.per_device_train_batch_size = loader.batch_size
-    # The loader goes to its position by itself.
-    args.ignore_data_skip = True
-
-
-class _TrainingFeed(Feed):
-    # Here and not in the callback, which Trainer may rebuild from the checkpoint.
-    force = False
-
-
-class ChunkLoaderPosition(TrainerCallback, ExportableState):
-    """Keeps the position in trainer_state.json, under this class's name."""
-
-    position: dict[str, Any] | None = None
-
-    def state(self) -> dict[str, Any]:
-        return {"args": {}, "attributes": {"position": self.position}}
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        name, feed = type(self).__name__, objects["train_dataloader"]
-        if name not in state.stateful_callbacks and not feed.force:
-            raise missing_position()
-        saved = state.stateful_callbacks.setdefault(name, self.state())
-        if position := saved["attributes"]["position"]:
-            feed.loader.load_state_dict(position, force_override_state_dict=feed.force)
-        self.position = feed.loader.state_dict()
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        # Not when saving: a checkpoint on a signal may come after the next batches were fetched.
-        loader = objects["train_dataloader"].loader
-        self.position = loader.state_dict()
-        state.epoch = loader.epoch + loader.progress
+    return True

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -100,6 +101,18 @@ def run_accelerate(folder, accumulation, resume=None):
     return run
 
 
+def scheduler_warnings(folder):
+    """Of two loops, of which only the first has its scheduler stepped by each process."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for each_process in (True, False):
+            accelerator = Accelerator(cpu=True, step_scheduler_with_optimizer=each_process)
+            optimizer = torch.optim.SGD(make_model().parameters())
+            accelerator.prepare(optimizer, torch.optim.lr_scheduler.LinearLR(optimizer))
+            list(prepare_loader(accelerator, make_loader(folder)))
+    return [str(each.message) for each in caught if each.category is cd.ChunkDataWarning]
+
+
 def refusal(action):
     try:
         action()
@@ -126,6 +139,7 @@ def main(folder):
             for resume in (None, *steps):
                 results[name, accumulation, resume] = run(folder, accumulation, resume)
                 torch.distributed.barrier()  # Rank 0 may still be writing a checkpoint.
+    results["scheduler warnings"] = scheduler_warnings(folder)
     alone = make_loader(folder, distributed=False)
     results["alone"] = refusal(trainer(make_model(), {"output": folder}, train_dataset=alone).train)
     stock = Trainer(make_model(), arguments(folder), train_dataset=make_loader(folder).dataset)

@@ -7,6 +7,7 @@ from pathlib import Path
 import lightning
 import torch
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.strategies import DDPStrategy
 
 from chunkdata.integrations.lightning import ChunkDataModule
 from tests.integrations.training import RATE, finish_job, make_loader, make_model, recording
@@ -33,6 +34,18 @@ class Module(lightning.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), RATE)
+
+
+class Scheduling(Module):
+    """Asking for the number of steps makes Lightning open its data before it restores the rest."""
+
+    def configure_optimizers(self):
+        self.expected_steps = self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
+class LateDDP(DDPStrategy):
+    restore_checkpoint_after_setup = True  # as DeepSpeed's and FSDP's
 
 
 class SaveEverywhere(Checkpoint):
@@ -63,7 +76,7 @@ def make_trainer(output=None, **settings):
     return lightning.Trainer(
         accelerator="cpu",
         devices=ranks,
-        strategy="ddp" if ranks > 1 else "auto",
+        strategy=settings.pop("strategy", "ddp" if ranks > 1 else "auto"),
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -73,13 +86,14 @@ def make_trainer(output=None, **settings):
     )
 
 
-def fit(folder, accumulation, checkpoint=None, output=None, **settings):
-    module = Module()
+def fit(folder, accumulation, checkpoint=None, output=None, kind=Module, **settings):
+    module = kind()
     trainer = make_trainer(output, accumulate_grad_batches=accumulation, **settings)
     data = ChunkDataModule(make_loader(folder), make_loader(folder, "best_fit"))
     with recording(module.model) as run:
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
     run.notes = {name: value.item() for name, value in trainer.callback_metrics.items()}
+    run.notes["expected steps"] = getattr(module, "expected_steps", None)
     return run
 
 
@@ -94,6 +108,12 @@ def main(folder):
                 results[accumulation, name, limit] = fit(
                     folder, accumulation, checkpoint, **settings
                 )
+    for limit, settings in LIMITS.items():
+        for name, strategy in {"early": "ddp", "late": LateDDP()}.items():
+            first, output = folder / "2" / "batch-2.ckpt", folder / f"{name}-{limit}"
+            options = settings | {"kind": Scheduling, "strategy": strategy}
+            results[name, limit] = fit(folder, 2, first, output, **options)
+            results[name, limit, "again"] = fit(folder, 2, output / "batch-4.ckpt", **settings)
     finish_job(folder, results)
 
 

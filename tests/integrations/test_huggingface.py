@@ -1,17 +1,23 @@
 import json
 import math
 import shutil
+import warnings
 
 import pytest
+import torch
 from accelerate import Accelerator
-from torch.utils.data import DataLoader
+from accelerate.utils.deepspeed import HfDeepSpeedConfig
+from torch.utils.data import DataLoader, default_collate
 from transformers import TrainerCallback
+from transformers.integrations import deepspeed
 
 import chunkdata as cd
+from chunkdata.integrations.accelerate import prepare_loader
 from chunkdata.integrations.transformers import ChunkTrainer
 from tests.integrations.huggingface_job import (
     RESUMES,
     arguments,
+    run_accelerate,
     run_trainer,
     saved_in,
     sft_trainer,
@@ -19,6 +25,7 @@ from tests.integrations.huggingface_job import (
 )
 from tests.integrations.training import (
     BATCHES,
+    RATE,
     SEQ_LEN,
     TEXTS,
     check_epochs,
@@ -31,7 +38,7 @@ from tests.integrations.training import (
     run_job,
     write_corpus,
 )
-from tests.support.data import ids_of, real_tokens, write_jsonl
+from tests.support.data import NumberTokenizer, ids_of, real_tokens, write_jsonl
 
 every_trainer = pytest.mark.parametrize("name", ["trainer", "trl", "accelerate"])
 
@@ -166,7 +173,6 @@ def test_the_model_gets_what_flash_attention_needs_to_keep_documents_apart(tmp_p
 @pytest.mark.parametrize(
     ("make", "settings", "message"),
     [
-        (trainer, {"max_steps": -1}, "set max_steps"),
         (trainer, {"gradient_accumulation_steps": 3}, "accumulation_steps=2"),
         (trainer, {"per_device_train_batch_size": 3}, "batch_size=2"),
         (trainer, {"auto_find_batch_size": True}, "auto_find_batch_size"),
@@ -183,3 +189,146 @@ def test_a_dataset_in_place_of_a_loader_is_refused(tmp_path):
     dataset = make_loader(write_corpus(tmp_path)).dataset
     with pytest.raises(ValueError, match="must be a ChunkLoader, not a ChunkDataset"):
         ChunkTrainer(make_model(), arguments(tmp_path), train_dataset=dataset)
+
+
+def calls_of(monkeypatch, name):
+    calls, method = [], getattr(cd.ChunkLoader, name)
+
+    def counted(*args, **options):
+        calls.append(options)
+        return method(*args, **options)
+
+    monkeypatch.setattr(cd.ChunkLoader, name, counted)
+    return calls
+
+
+def by_epochs(folder, epochs, resume=None, accumulation=4, **settings):
+    settings |= {"max_steps": -1, "num_train_epochs": epochs, "logging_steps": 1}
+    args = {"output": folder, "gradient_accumulation_steps": accumulation} | settings
+    model, held_out = make_model(), make_loader(folder, "best_fit")
+    made = trainer(model, args, train_dataset=make_loader(folder), eval_dataset=held_out)
+    with recording(model) as run:
+        made.train(resume and str(folder / f"checkpoint-{resume}"))
+    history = made.state.log_history
+    run.notes["rates"] = [log["learning_rate"] / RATE for log in history if "learning_rate" in log]
+    run.notes["evaluated"] = [log["step"] for log in history if "eval_loss" in log]
+    return run
+
+
+def test_num_train_epochs_sets_a_schedule_that_is_counted_once(tmp_path, monkeypatch):
+    counts, states = (calls_of(monkeypatch, name) for name in ("estimate_steps", "state_dict"))
+    whole = by_epochs(write_corpus(tmp_path), 2, lr_scheduler_type="linear")
+    assert len(states) <= 1  # at the turn of the epoch, not at each step
+    check_epochs(whole.steps, 2)
+    assert whole.notes["rates"] == pytest.approx([1 - step / 6 for step in range(6)])
+    for step in (2, 3, 6):
+        check_resumed(whole, by_epochs(tmp_path, 2, step, lr_scheduler_type="linear"), step)
+    assert len(counts) == 1
+    # With half as many rows to a step, twice as many steps are left.
+    resized = by_epochs(tmp_path, 2, 3, accumulation=2, lr_scheduler_type="linear")
+    check_epochs(resized.steps, 1)
+    assert resized.notes["rates"][-1] == pytest.approx(1 / 9)
+
+
+@pytest.mark.parametrize("counted", [4, 40])
+def test_the_last_epoch_ends_with_its_data_whatever_was_counted(tmp_path, monkeypatch, counted):
+    monkeypatch.setattr(cd.ChunkLoader, "estimate_steps", lambda loader, exact: counted)
+    run = by_epochs(write_corpus(tmp_path), 2, save_steps=5, eval_strategy="steps", eval_steps=4)
+    check_epochs(run.steps, 2)
+    assert {each.name for each in tmp_path.glob("checkpoint-*")} == {"checkpoint-5", "checkpoint-6"}
+    assert run.notes["evaluated"] == [4, 6]
+
+
+def test_a_fraction_of_an_epoch_is_a_number_of_steps(tmp_path):
+    assert len(by_epochs(write_corpus(tmp_path), 1.5, accumulation=3).steps) == 6
+
+
+def test_an_evaluation_loader_without_batches_is_refused(tmp_path):
+    reader = cd.open_reader(write_corpus(tmp_path) / "*.jsonl")
+    empty = cd.split(reader, {"train": 0.9999, "test": 0.0001})["test"]
+    loader = cd.load(empty, cd.Pretrain(NumberTokenizer(), SEQ_LEN), batch_size=2)
+    with pytest.raises(cd.ChunkDataError, match="evaluation loader has no batches"):
+        trainer(make_model(), {"output": tmp_path}, eval_dataset=loader).evaluate()
+
+
+def test_packed_rows_stay_apart_under_a_collate_fn_that_makes_a_plain_dict(tmp_path):
+    def train(model, collate_fn):
+        loader = make_loader(write_corpus(tmp_path), collate_fn=collate_fn)
+        made = trainer(model, {"output": tmp_path}, train_dataset=loader)
+        model.config.use_cache = True  # With a cache, the model ignores the documents' bounds.
+        with recording(model) as run:
+            made.train()
+        return run
+
+    def without_positions(rows):
+        return {name: default_collate(rows)[name] for name in ("input_ids", "labels")}
+
+    def with_a_mask(rows):
+        return default_collate(rows) | {"attention_mask": torch.ones(len(rows), SEQ_LEN)}
+
+    run = train(make_model(), default_collate)
+    assert len(run.steps[0]) > 2
+    check_weights(run.steps, run.weights)
+    for collate_fn in (without_positions, with_a_mask):
+        with pytest.raises(cd.ChunkDataError, match="they would see each other"):
+            train(make_model(), collate_fn)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"seed": 7},
+        {"data_seed": 7},
+        {"train_sampling_strategy": "group_by_length"},
+        {"max_length": 64},
+        {"dataloader_drop_last": True},
+        {"per_device_eval_batch_size": 3},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_a_setting_about_the_data_that_the_loader_does_not_follow_is_named(tmp_path, setting):
+    loader = make_loader(write_corpus(tmp_path))
+    with pytest.warns(cd.ChunkDataWarning, match=f"{next(iter(setting))}="):
+        args = {"output": tmp_path} | setting
+        sft_trainer(make_model(), args, train_dataset=loader).evaluate(loader)
+
+
+def test_settings_that_agree_pass_and_the_replaced_batch_size_is_logged(tmp_path, caplog):
+    loader = make_loader(write_corpus(tmp_path), seed=7)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", cd.ChunkDataWarning)
+        args = {"output": tmp_path, "seed": 7, "max_length": SEQ_LEN}
+        sft_trainer(make_model(), args, train_dataset=loader)
+    assert "per_device_train_batch_size is 2, from the loader's batch_size" in caplog.text
+
+
+def test_deepspeeds_auto_batch_size_is_the_loaders(tmp_path, monkeypatch):
+    class Config(deepspeed.HfTrainerDeepSpeedConfig, HfDeepSpeedConfig):
+        """As transformers makes it where DeepSpeed is installed. It uses none of DeepSpeed."""
+
+    monkeypatch.setattr(deepspeed, "dep_version_check", lambda name: None)
+    monkeypatch.setattr(deepspeed, "_hf_deepspeed_config_weak_ref", None)
+    args = arguments(tmp_path, gradient_accumulation_steps=3)
+    args.deepspeed = {"train_micro_batch_size_per_gpu": "auto", "train_batch_size": "auto"}
+    args.hf_deepspeed_config = filled = Config(args.deepspeed)
+    filled.trainer_config_process(args)
+    ChunkTrainer(make_model(), args, train_dataset=make_loader(write_corpus(tmp_path)))
+    assert filled.config == {"train_micro_batch_size_per_gpu": 2, "train_batch_size": 6}
+    assert filled.mismatches == []
+
+
+def test_a_scheduler_that_accelerate_steps_for_each_process_is_named(job):
+    (message,) = job["scheduler warnings"]
+    assert "ends 2 times early" in message
+
+
+def test_accelerate_loads_a_checkpoint_of_other_data_only_if_overridden(job):
+    def resume(**options):
+        accelerator, loader = Accelerator(cpu=True), make_loader(job["folder"], seed=1)
+        batches = prepare_loader(accelerator, loader, **options)
+        accelerator.load_state(saved_in(job["folder"], run_accelerate, 2) / "1")
+        return sorted(token for batch in batches for token in real_tokens(batch))
+
+    with pytest.raises(cd.ChunkDataError, match="force_override_state_dict"):
+        resume()
+    assert resume(force_override_state_dict=True) == sorted(ids_of(TEXTS))

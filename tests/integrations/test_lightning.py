@@ -4,7 +4,7 @@ import pytest
 
 import chunkdata as cd
 from chunkdata.integrations.lightning import ChunkDataModule
-from tests.integrations.lightning_job import LIMITS, RESUMES, Module, fit, make_trainer
+from tests.integrations.lightning_job import LIMITS, RESUMES, Module, Scheduling, fit, make_trainer
 from tests.integrations.training import (
     BATCHES,
     check_epochs,
@@ -40,6 +40,21 @@ def test_two_ranks_see_each_token_once_and_learn_what_one_plain_process_does(job
 @pytest.mark.parametrize(("accumulation", "name"), [(n, k) for n in RESUMES for k in RESUMES[n]])
 def test_a_resume_continues_identically_wherever_it_was_saved(job, accumulation, name, limit):
     check_resumed(job[accumulation], job[accumulation, name, limit], RESUMES[accumulation][name])
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+@pytest.mark.parametrize("restore", ["early", "late"])
+def test_a_module_that_asks_for_the_number_of_steps_resumes_identically(job, restore, limit):
+    check_resumed(job[2], job[restore, limit], 1)
+    check_resumed(job[2], job[restore, limit, "again"], 2)
+    assert job[restore, limit].notes["expected steps"] == {"epochs": 6, "steps": 100}[limit]
+
+
+def test_a_new_run_that_asks_for_the_number_of_steps_encodes_no_state(folder, monkeypatch):
+    monkeypatch.delattr(cd.ChunkLoader, "state_dict")
+    run = fit(folder, 4, kind=Scheduling, max_epochs=2)
+    check_epochs(run.steps, 2)
+    assert run.notes["expected steps"] == len(run.steps)
 
 
 def test_the_validation_loss_is_the_loss_per_target(job):

@@ -1,0 +1,10 @@
+"""TRL's trainers."""
+
+from chunkdata.common.checks import require
+
+require("trl", "trl", "chunkdata.integrations.trl")
+from chunkdata.integrations.trl.base import ChunkSFTTrainer  # noqa: E402
+from chunkdata.integrations.trl.grpo import ChunkGRPOTrainer  # noqa: E402
+from chunkdata.integrations.trl.pairs import ChunkDPOTrainer, ChunkRewardTrainer  # noqa: E402
+
+__all__ = ["ChunkDPOTrainer", "ChunkGRPOTrainer", "ChunkRewardTrainer", "ChunkSFTTrainer"]

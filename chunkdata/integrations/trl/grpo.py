@@ -1,0 +1,229 @@
+"""GRPO.
+
+A generation takes a few of the loader's batches, and each group stays on its prompt's rank.
+TRL needs equal shapes on all ranks, so an epoch's last generation is filled up with copies of a
+prompt, which reach no reward function and have no part in the loss.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from datasets import Dataset
+from trl.data_utils import is_conversational
+from trl.trainer.grpo_config import GRPOConfig
+from trl.trainer.grpo_trainer import GRPOTrainer
+from trl.trainer.utils import is_async_callable
+
+from chunkdata.errors import ChunkDataError, warn
+from chunkdata.integrations.arguments import is_set, set_batch_size
+from chunkdata.integrations.feeding import (
+    check_loader,
+    first_epoch,
+    follow_accumulation,
+    sources_of,
+)
+from chunkdata.integrations.trl.base import RealRows, TrlTrainer
+from chunkdata.loading.loader import ChunkLoader
+from chunkdata.tasks.prompts import PromptBatch, Prompts
+
+Row = dict[str, Any]
+
+# Where a row carries the ids that a task rendered. Reward functions do not get it.
+_IDS = "chunkdata_prompt_ids"
+# These losses are a mean over all completions, which would count the filler.
+_MEANS_OVER_ROWS = ("grpo", "sapo", "dr_grpo", "luspo")
+
+
+class ChunkGRPOTrainer(TrlTrainer, GRPOTrainer):
+    """A `GRPOTrainer` fed as `ChunkTrainer` is, with raw rows or by a `Prompts` task."""
+
+    _config = GRPOConfig
+    args: Any
+
+    def __init__(
+        self, model: Any, reward_funcs: Any = None, args: Any = None, **options: Any
+    ) -> None:
+        self._own_prompts = [
+            name for name in ("tools", "environment_factory", "rollout_func") if options.get(name)
+        ] + ["chat_template_kwargs"] * bool(getattr(args, "chat_template_kwargs", None))
+        check_loader("train_dataset", options.get("train_dataset"))
+        super().__init__(model, args, reward_funcs=reward_funcs, **options)
+
+    def _take_rows(self, loader: ChunkLoader) -> None:
+        """Make the loader give whole rows."""
+        if loader.task is None:
+            loader.collate_fn = loader.collate_fn or list
+        elif not isinstance(loader.task, Prompts) or loader.collate_fn:
+            raise ValueError(
+                "GRPO needs prompts: make the loader with no task, or with "
+                "chunkdata.Prompts(tokenizer, seq_len) and no collate_fn."
+            )
+        elif self._own_prompts:
+            raise ValueError(
+                f"With {self._own_prompts[0]}, TRL must render the prompts itself. Make the loader "
+                "with no task."
+            )
+        else:
+            for source in sources_of(loader):
+                source.task.keep_columns = True
+
+    def _fit_together(self, loader: ChunkLoader, args: Any) -> None:
+        self._take_rows(loader)
+        spread, per_batch = args.steps_per_generation, loader.batch_size * args.num_generations
+        completions = args.per_device_train_batch_size * spread
+        if completions % per_batch and not is_set(args, "per_device_train_batch_size"):
+            set_batch_size(args, per_batch)
+            completions = per_batch * spread
+            args.generation_batch_size = completions * args.world_size
+        if completions % per_batch:
+            raise ValueError(
+                f"Each rank generates {completions} completions at a time (its batch size times "
+                f"{spread} steps_per_generation), but a batch of the loader makes {per_batch} "
+                f"(batch_size={loader.batch_size} prompts times num_generations). Make the first a "
+                "multiple of the second: lower batch_size, or raise gradient_accumulation_steps."
+            )
+        follow_accumulation(loader, completions // per_batch, "batches to a generation")
+        cycle, accumulation = spread * args.num_iterations, args.gradient_accumulation_steps
+        steps = math.lcm(cycle, accumulation) // accumulation
+        saves = args.save_steps if args.save_strategy == "steps" else 0
+        if steps > 1 and (saves % steps or max(args.max_steps, 0) % steps):
+            warn(
+                f"Completions are trained on over {steps} optimizer steps, and checkpoints do not "
+                "hold them, so a resume from in between goes on with the next prompts. Make "
+                f"save_steps and max_steps multiples of {steps}."
+            )
+
+    def _steps_of(self, batches: int) -> int:
+        generations = math.ceil(batches / self.train_dataset.accumulation_steps)
+        return super()._steps_of(generations * self.args.steps_per_generation * self.num_iterations)
+
+    def _stand_in(self, dataset: Any, args: Any) -> Any:
+        """TRL tells from the first row whether completions end with an assistant's turn."""
+        if not hasattr(self, "_first_row"):
+            state = dataset.state_dict()
+            rows = _rows_of(next(iter(dataset), []))
+            dataset.load_state_dict(state)
+            chat = any(gather_object([is_conversational(row) for row in rows[:1]]))
+            self._first_row = {"prompt": [{"role": "user", "content": ""}] if chat else ""}
+        return Dataset.from_list([self._first_row])
+
+    def _inputs(self, loader: ChunkLoader, batches: Iterator[Any]) -> Iterator[Any]:
+        self._step = 0  # TRL generates when this is at the start of a cycle.
+        while group := list(islice(batches, loader.accumulation_steps)):
+            rows = [row for batch in group for row in _rows_of(batch)]
+            filled = self._filled(rows, loader.accumulation_steps * loader.batch_size)
+            yield from [filled] * (self.args.steps_per_generation * self.num_iterations)
+
+    def _evaluation_feed(self, loader: Any) -> Any:
+        check_loader("eval_dataset", loader)
+        self._take_rows(loader)
+        return super()._evaluation_feed(loader)
+
+    def _evaluation_inputs(self, loader: ChunkLoader) -> Iterator[Any]:
+        return (self._filled(_rows_of(batch), loader.batch_size) for batch in first_epoch(loader))
+
+    def _filled(self, rows: list[Row], size: int) -> list[Row | None]:
+        if not self.environment_factories and (bad := [r for r in rows if "prompt" not in r]):
+            raise ChunkDataError(
+                f"TRL reads the column 'prompt', and a row has only {sorted(bad[0])}. Give the "
+                "loader a transform that adds it, or the task chunkdata.Prompts."
+            )
+        return [*rows, *[None] * (size - len(rows))]
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        mode = "train" if self.model.training else "eval"
+        repeats: Any = self.num_generations if mode == "train" else self.num_generations_eval
+        real = [row for row in inputs if row is not None]
+        spare = gather_object(real[:1])[0]
+        rows = [spare if row is None else row for row in inputs]
+        # TRL takes the columns of the first row for those of all.
+        blank = dict.fromkeys(name for row in rows for name in row)
+        rows = [blank | row for row in rows for _ in range(repeats)]
+        self._prompt_ids = [row.pop(_IDS) for row in rows] if _IDS in blank else None
+        for row, ids in zip(rows, self._prompt_ids or (), strict=False):
+            row["prompt"] = row["prompt"] or self._tokenizer.decode(ids)
+        self._count = count = len(real) * repeats
+        self._real = RealRows(self.accelerator, count, len(rows))
+
+        output = super()._generate_and_score_completions(rows)
+        output["completion_mask"][count:] = 0
+        trained = output["completion_mask"] * output.get("tool_mask", 1)
+        output["num_items_in_batch"] = self.accelerator.gather(trained.sum()).sum()
+        output["all_over_real"] = scale = len(rows) / self._real.counts.float().mean()
+        alike = self._metrics[mode]["frac_reward_zero_std"]
+        alike[-1] = min(alike[-1] * scale.item(), 1.0)
+        return output
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        with self._gathering(self._real):
+            return super()._generate(prompts)
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> Any:
+        if self._prompt_ids is None:
+            return super()._tokenize_prompts(prompts)
+        return self._prompt_ids, None, {}
+
+    def _calculate_rewards(self, inputs: Any, *generated: Any) -> Any:
+        slots, functions = len(inputs), self.reward_funcs
+        if self._count < slots:
+            self.reward_funcs: list[Any] = [_on_first(self._count, each) for each in functions]
+        try:
+            rewards = super()._calculate_rewards(inputs, *generated)
+        finally:
+            self.reward_funcs = functions
+        for values in self._pending_extra_logs.values():
+            values += [None] * (slots - self._count)
+        # TRL gives a completion with no reward no advantage, and leaves it out of its metrics.
+        filler = torch.arange(slots).to(self._real.counts) >= self._real.counts[:, None]
+        return rewards.masked_fill(filler.view(-1, 1), torch.nan)
+
+    def _compute_loss(self, model: Any, inputs: Any) -> Any:
+        loss = super()._compute_loss(model, inputs)  # type: ignore[no-untyped-call]
+        return loss * inputs["all_over_real"] if self.loss_type in _MEANS_OVER_ROWS else loss
+
+
+def _rows_of(batch: Any) -> list[Row]:
+    if isinstance(batch, PromptBatch):
+        return [
+            {"answer": batch.answers[at], "reasoning": batch.reasoning[at]}
+            | {"labels": batch.labels[at]}
+            | {name: value for name, value in _columns_of(row).items() if value is not None}
+            | {"prompt": batch.messages[at]}
+            | {_IDS: batch["input_ids"][at][batch["attention_mask"][at] > 0].tolist()}
+            for at, row in enumerate(batch.columns)
+            if row is not None
+        ]
+    if not isinstance(batch, list) or not all(isinstance(row, Mapping | str) for row in batch):
+        raise ChunkDataError(
+            "GRPO needs lists of rows, each a dict with a 'prompt'. Give the loader no collate_fn, "
+            "and a transform if its samples have another form."
+        )
+    return [{"prompt": row} if isinstance(row, str) else dict(row) for row in batch]
+
+
+def _columns_of(row: Any) -> Mapping[str, Any]:
+    return row if isinstance(row, Mapping) else {}
+
+
+def _on_first(count: int, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A reward function that is shown only the first `count` completions."""
+    if isinstance(function, torch.nn.Module):
+        return function
+
+    def shown(columns: dict[str, Any]) -> dict[str, Any]:
+        return {k: each[:count] if isinstance(each, list) else each for k, each in columns.items()}
+
+    def filled(rewards: Any, columns: dict[str, Any]) -> list[Any]:
+        return [*rewards, *[0.0] * (len(columns["prompts"]) - count)]
+
+    def call(**columns: Any) -> list[Any]:
+        return filled(function(**shown(columns)) if count else (), columns)
+
+    async def wait(**columns: Any) -> list[Any]:
+        return filled(await function(**shown(columns)) if count else (), columns)
+
+    return wait if is_async_callable(function) else call

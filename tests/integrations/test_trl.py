@@ -1,0 +1,183 @@
+"""The oracle is TRL's own trainer, given each step's rows as one batch of a `Dataset`."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer
+
+import chunkdata as cd
+from chunkdata.integrations.trl import ChunkDPOTrainer
+from tests.integrations.huggingface_job import arguments, sft_trainer
+from tests.integrations.training import make_model, run_job
+from tests.integrations.trl_job import (
+    GENERATIONS,
+    PAIRS,
+    PROMPTS,
+    SETTINGS,
+    TEMPLATE,
+    make_grpo,
+    make_tokenizer,
+    pair_setup,
+    run_grpo,
+    run_pairs,
+)
+
+METRICS = {
+    DPOConfig: ["loss", "rewards/margins", "rewards/accuracies", "logps/chosen", "logps/rejected"],
+    RewardConfig: ["loss", "accuracy", "margin", "mean_reward"],
+}
+ONE_GROUP_EACH = Counter({(number, number): GENERATIONS for number in range(len(PROMPTS))})
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return run_job("trl_job", tmp_path_factory.mktemp("trl"))
+
+
+def check_against_trl(kind, run, folder):
+    assert sorted(number for step in run.steps for number in step) == list(range(len(PAIRS)))
+    config, model, options = pair_setup(kind)
+    stock = RewardTrainer if config is RewardConfig else DPOTrainer
+    for step, log in zip(run.steps, run.notes["logs"], strict=True):
+        sizes = {"per_device_train_batch_size": len(step), "per_device_eval_batch_size": 99}
+        settings = {"logging_steps": 1, "save_strategy": "no"} | sizes | SETTINGS[kind]
+        data = Dataset.from_list([PAIRS[number] for number in step])
+        made = stock(
+            model, args=arguments(folder, config, **settings), train_dataset=data, **options
+        )
+        made.train()
+        for name in METRICS[config]:
+            assert log[name] == pytest.approx(made.state.log_history[0][name], 1e-4, 1e-5), name
+    torch.testing.assert_close(run.weights, model.state_dict(), atol=1e-5, rtol=1e-4)
+    assert not torch.equal(*(each.model.norm.weight for each in (model, pair_setup(kind)[1])))
+    expected = made.evaluate(Dataset.from_list(PAIRS))
+    for name in (f"eval_{name}" for name in METRICS[config]):
+        assert run.notes["evaluation"][name] == pytest.approx(expected[name], 1e-4, 1e-5), name
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_two_ranks_have_the_loss_metrics_and_weights_of_trl(job, tmp_path, kind):
+    sizes = list(map(len, job[kind].steps))
+    assert sizes == [8, 5] or "packed" in kind
+    assert job[kind].notes["empty"] == ("singly" in kind)
+    check_against_trl(kind, job[kind], tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["dpo", "dpo packed", "reward"])
+def test_one_rank_has_the_loss_metrics_and_weights_of_trl(tmp_path, kind):
+    run = run_pairs(kind, tmp_path, accumulation=2 if "packed" in kind else 4)
+    assert len(run.steps) == 2
+    check_against_trl(kind, run, tmp_path)
+
+
+def test_packing_changes_nothing_under_lora_where_one_model_is_also_the_reference(tmp_path):
+    def train(pack):
+        tokenizer, settings = make_tokenizer(), {"max_steps": 2, "save_strategy": "no"}
+        task = cd.Preference(tokenizer, 64, pack=pack)
+        loader = cd.load(cd.SequenceReader(PAIRS), task, batch_size=len(PAIRS))
+        lora = LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
+        options = {"train_dataset": loader, "processing_class": tokenizer, "peft_config": lora}
+        args = arguments(tmp_path, DPOConfig, learning_rate=1, **settings)
+        made = ChunkDPOTrainer(make_model(), args=args, **options)
+        assert made.train().training_loss < math.log(2) - 0.01
+        return made.model.state_dict()
+
+    torch.testing.assert_close(train(True), train(False), atol=1e-5, rtol=1e-4)
+
+
+def test_one_rank_finishes_the_pairs_that_two_began(job, tmp_path):
+    resumed = run_pairs("dpo", tmp_path, 4, resume=job["folder"] / "dpo" / "checkpoint-1")
+    assert resumed.steps == job["dpo"].steps[1:]
+    torch.testing.assert_close(resumed.weights, job["dpo"].weights)
+
+
+def test_grpo_stopped_on_two_ranks_and_resumed_on_one_has_each_prompt_in_one_group(job, tmp_path):
+    resumed = run_grpo(tmp_path, resume=job["folder"] / "grpo stopped" / "checkpoint-1")
+    steps = job["grpo stopped"].steps + resumed.steps
+    assert list(map(len, steps)) == [8, 4, 4, 2]
+    assert Counter(seen for step in steps for seen in step) == ONE_GROUP_EACH
+    assert all(step[::2] == step[1::2] for step in steps)
+
+
+def test_grpo_shows_filler_to_no_reward_function_and_no_metric(job):
+    run = job["grpo"]
+    assert list(map(len, run.steps)) == [8, 8, 2]  # At the end, one rank has no prompt.
+    assert Counter(seen for step in run.steps for seen in step) == ONE_GROUP_EACH
+    assert Counter(run.notes["evaluated"]) == ONE_GROUP_EACH
+    for step, log in zip(run.steps, run.notes["logs"], strict=True):
+        assert 0 <= log["reward"] - sum(secret for _, secret in step) / len(step) < 0.2
+
+
+@pytest.mark.parametrize(("loss_type", "task"), [("dapo", True), ("grpo", False)])
+def test_a_short_grpo_step_has_the_weights_of_trl(tmp_path, loss_type, task):
+    async def reward(completion_ids, **others):
+        return [float(len(ids)) for ids in completion_ids]
+
+    def train(made):
+        def generate(prompt_ids, *others):
+            return [ids[1:2] + [7] * (n % 2) for n, ids in enumerate(prompt_ids)], None, None
+
+        made._generate_single_turn = generate  # Sampling would depend on the batch's shape.
+        made.train()
+        return made.model.state_dict(), made.state.log_history[0]
+
+    rows, settings = PROMPTS[:3], {"loss_type": loss_type, "num_generations": 2}
+    ours = make_grpo(tmp_path, reward, task, 2, rows, per_device_train_batch_size=4, **settings)
+    weights, log = train(ours)
+    settings |= {"per_device_train_batch_size": 6, "logging_steps": 1}
+    args, data = arguments(tmp_path, GRPOConfig, **settings), Dataset.from_list(rows)
+    expected, expected_log = train(
+        GRPOTrainer(make_model(), reward, args, data, processing_class=make_tokenizer())
+    )
+    torch.testing.assert_close(weights, expected, atol=1e-5, rtol=1e-4)
+    assert not torch.equal(weights["lm_head.weight"], make_model().lm_head.weight)
+    for name in ("loss", "reward", "num_tokens", "completions/mean_length"):
+        assert log[name] == pytest.approx(expected_log[name], abs=1e-5), name
+
+
+def test_grpo_may_train_on_a_generation_for_several_steps(tmp_path):
+    with pytest.warns(cd.ChunkDataWarning, match="save_steps and max_steps multiples of 2"):
+        run = run_grpo(tmp_path, num_iterations=2, batch_size=1, save_steps=5)
+    assert list(map(len, run.steps)) == [4, 0] * 4 + [2, 0]
+    assert Counter(seen for step in run.steps for seen in step) == ONE_GROUP_EACH
+
+
+def test_grpo_refuses_sizes_that_split_a_batch_and_rows_without_a_prompt(tmp_path):
+    with pytest.raises(ValueError, match=r"generates 4 completions .* makes 6"):
+        make_grpo(tmp_path, lambda **columns: None, batch_size=3)
+    with pytest.raises(cd.ChunkDataError, match=r"a row has only \['question'\]"):
+        make_grpo(tmp_path, lambda **columns: None, rows=[{"question": "10"}] * 2).train()
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "message"),
+    [
+        (cd.Preference, {"precompute_ref_log_probs": True}, "as they stream by"),
+        (cd.Preference, {"padding_free": True}, "padding_free would have no effect"),
+        (cd.SFT, {}, "must give pairs"),
+    ],
+)
+def test_what_dpo_cannot_do_is_refused(tmp_path, task, settings, message):
+    loader = cd.load(cd.SequenceReader(PAIRS), task(make_tokenizer(), 64), batch_size=2)
+    with pytest.raises(ValueError, match=message):
+        args = arguments(tmp_path, DPOConfig, **settings)
+        ChunkDPOTrainer(make_model(), make_model(), args, train_dataset=loader)
+
+
+def test_a_chat_template_path_that_the_task_does_not_follow_is_refused(tmp_path):
+    path = tmp_path / "template.jinja"
+    path.write_text(TEMPLATE.replace("ENDING", " 5 "))
+
+    def make(**options):
+        task = cd.SFT(make_tokenizer(), 64, **options)
+        loader = cd.load(cd.SequenceReader(PAIRS), task, batch_size=2)
+        args = {"output": tmp_path, "chat_template_path": str(path)}
+        return sft_trainer(make_model(), args, train_dataset=loader)
+
+    with pytest.raises(ValueError, match="another template than the loader's task"):
+        make()
+    assert make(chat_template=path).processing_class.chat_template == path.read_text()
