@@ -89,7 +89,10 @@ _by_process: dict[int, _ProcessObjects] = {}
 
 
 def per_process(key: Hashable, make: Callable[[], T]) -> T:
-    """This process's object for that key. Those unused for longest are dropped."""
+    """This process's object for that key. Those unused for longest are dropped.
+
+    Unlike `lru_cache`, it makes only one, however many threads ask at once.
+    """
     mine = _by_process.get(os.getpid()) or _by_process.setdefault(os.getpid(), _ProcessObjects())
     with mine.lock:
         if key not in mine.objects:

@@ -164,6 +164,18 @@ def test_one_link_serves_every_range_of_every_thread(hub):
     assert (len(hub.api.requests), len(hub.downloads.requests)) == (1, len(parts))
 
 
+def test_a_file_that_the_hub_serves_itself_is_asked_for_with_the_token(hub):
+    def serve(request):
+        if "/resolve/" in request.path:
+            return Reply(307, headers={"Location": "/api/resolve-cache/a.bin"})
+        allowed = request.headers["Authorization"] == "Bearer dummy"
+        return serve_bytes(request, DATA) if allowed else Reply(401)
+
+    (file,) = list_files(f"{SET}/data/a.bin")
+    hub.api.inject(serve, inf)
+    assert file.read(5, 50) + file.read(50, 99) == DATA[5:99]
+
+
 def test_many_folders_cost_a_few_calls_however_they_are_named(hub):
     names = [f"data/{number:02}/{name}" for number in range(100) for name in ("a.bin", "a.idx")]
     hub.commit(dict.fromkeys(names, b"x"))
