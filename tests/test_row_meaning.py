@@ -405,6 +405,30 @@ def test_answers_are_found_by_path_and_missed_aloud(save, make):
     assert not run(save([row]), make(cd.Prompts, columns={"answer": None}))[2]
 
 
+def test_a_rewards_answer_is_not_one_to_imitate():
+    sample = read({"prompt": PLAIN[:1], "reward_model": {"ground_truth": "13"}})
+    assert (sample.answer, sample.response) == ("13", None)
+
+
+def test_the_remedy_of_a_warning_ends_it(make):
+    rows = [{"messages": PLAIN, "context": "Open at seven."}]
+    assert 'columns={"documents": None}' in run(rows, make())[2][0]
+    assert not run(rows, make(columns={"documents": None}))[2]
+
+
+def test_a_renderer_need_not_make_generation_prompts(make, tokenizer):
+    inner = make().renderer
+
+    class OnlyWhole(cd.ConversationRenderer):
+        def render(self, conversation, *, generation_prompt=False):
+            if generation_prompt:
+                raise NotImplementedError
+            return inner.render(conversation)
+
+    task = cd.SFT(tokenizer, 64, renderer=OnlyWhole(tokenizer))
+    assert run([{"prompt": "Q", "response": "A"}], task)[1].samples == 1
+
+
 def test_a_misspelt_column_is_reported_with_the_nearest_name(save, make):
     path = save([{"instruction": "Q", "story": "Long.", "output": "A"}])
     (said,) = run(path, make(columns={"input": "storry"}))[2]

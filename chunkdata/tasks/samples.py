@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,6 @@ from chunkdata.chat.shapes.rows import Shapes, packed_already
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.chat.shapes.tokenized import unpacked
 from chunkdata.chat.shapes.values import texts_in, without_nulls
-from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 from chunkdata.tasks.protocol import BlockContext
 
@@ -119,11 +119,13 @@ class SampleReader:
 
     def _probe(self, config: dict[str, Any] | None = None) -> str:
         """The generation prompt for one word. Empty if there is none."""
-        if self.renderer is None:
-            return ""
         asked = Conversation([{"role": "user", "content": _ASKED}], None, config)
-        (result,) = self.renderer.render_all([asked], Tally(), generation_prompt=True)
-        return "" if isinstance(result, BadSample) else self.renderer.tokenizer.decode(result.ids)
+        # A user's renderer may be made for its own rows alone, and fail in any way on this one.
+        with suppress(Exception):
+            if self.renderer:
+                rendered = self.renderer.render(asked, generation_prompt=True)
+                return self.renderer.tokenizer.decode(rendered.ids)
+        return ""
 
     def _ground(self, sample: Sample, name: str) -> bool:
         """Gives the documents to the template in a form in which it writes them, if it has one."""

@@ -12,6 +12,7 @@ from chunkdata.readers.pieces import Needs
 
 # Logged requests have these beside their messages.
 REQUEST_OPTIONS = ("tool_choice", "response_format")
+REWARD_ANSWER = "reward_model.ground_truth"  # as verl keeps it
 # For each field, the names that it goes by. Where a row has several, the first counts.
 # Saved positions in tables depend on what these columns weigh, so new names go in the next table.
 _WEIGHED_NAMES = {
@@ -34,7 +35,7 @@ _WEIGHED_NAMES = {
     **{name: (name,) for name in (*MASK_NAMES, *REQUEST_OPTIONS)},
 }
 _FURTHER_NAMES = {
-    "answer": ("reward_model.ground_truth",),
+    "answer": (REWARD_ANSWER,),
     "system": ("systemInstruction", "system_instruction"),
     "tools": ("toolConfig.tools",),
     "chosen": ("preferred_output",),

@@ -10,6 +10,7 @@ import torch
 
 from chunkdata.chat.shapes.fields import (
     REQUEST_OPTIONS,
+    REWARD_ANSWER,
     Columns,
     FieldFinder,
     Fields,
@@ -88,6 +89,7 @@ class Shapes:
         if fields or fields.unread:
             _refuse_marked(sample, fields)
             _refuse_media(sample, fields)
+            _add_documents(sample, fields, self.columns.get("documents", "") is not None)
             _add_extras(sample, fields)
         return sample, fields
 
@@ -250,7 +252,9 @@ def _read_system(fields: Fields) -> list[Message]:
 
 def _add_response(sample: Sample, fields: Fields, is_named: bool) -> None:
     given = fields.pop("response", None)
-    if given is None and not is_named and isinstance(fields.get("answer"), str | int | float):
+    # An answer that is kept for a reward is there to grade against, and not to imitate.
+    may_answer = given is None and not is_named and fields.names.get("answer") != REWARD_ANSWER
+    if may_answer and isinstance(fields.get("answer"), str | int | float):
         given, fields.names["response"] = fields["answer"], fields.names["answer"]
     sample.reasoning = read_text(fields.pop("reasoning", None), "reasoning")
     if sample.format == "prompt_completion":
@@ -295,8 +299,9 @@ def _refuse_media(sample: Sample, fields: Fields) -> None:
     """Refuses a row whose text stands in for media that lie beside it."""
     keys = [key for key in fields.unread if key.rstrip("s") in ("image", "video", "audio")]
     names = [key for key in keys if any(fields.unread[key])]
-    media = maybe_parsed(fields.get("media"))
-    if isinstance(media, list | tuple) and all(each is None for each in media):
+    media = fields.get("media")
+    media = maybe_parsed(media) if isinstance(media, str) else media
+    if isinstance(media, list | tuple | np.ndarray) and all(each is None for each in media):
         del fields["media"]
     elif media is not None:
         said = [sample.text, sample.conversation(), sample.chosen]
@@ -309,13 +314,19 @@ def _refuse_media(sample: Sample, fields: Fields) -> None:
         )
 
 
+def _add_documents(sample: Sample, fields: Fields, are_wanted: bool) -> None:
+    """A context is the input of a prompt. Where no prompt has taken it, it is a document."""
+    documents, name = fields.pop("documents", None), fields.names.get("input", "")
+    if name == fields.names.get("documents"):
+        documents = fields.pop("input", None)
+    elif name.lower() == "context" and not are_wanted:
+        fields.pop("input", None)
+    sample.documents = maybe_parsed(documents)
+
+
 def _add_extras(sample: Sample, fields: Fields) -> None:
     sample.tools = read_tools(fields.pop("tools", None))
     _add_message_tools(sample, fields)
-    documents = fields.pop("documents", None)
-    if fields.names.get("input") == fields.names.get("documents"):
-        documents = fields.pop("input", None)  # a context, unless a prompt has taken it
-    sample.documents = maybe_parsed(documents)
     config = parsed(fields.pop("generation_config", None), "generation_config") or {}
     if not isinstance(config, Mapping):
         raise unexpected("generation_config", "an object", config)
