@@ -113,7 +113,7 @@ def main(folder):
             first, output = folder / "2" / "batch-2.ckpt", folder / f"{name}-{limit}"
             options = settings | {"kind": Scheduling, "strategy": strategy}
             results[name, limit] = fit(folder, 2, first, output, **options)
-            results[name, limit, "again"] = fit(folder, 2, output / "batch-4.ckpt", **settings)
+            results[name, limit, "again"] = fit(folder, 2, output / "batch-5.ckpt", **settings)
     finish_job(folder, results)
 
 
