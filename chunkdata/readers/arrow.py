@@ -151,7 +151,8 @@ def table_pieces(
         decoder = json_columns(batch.schema, needs, limits)
         # Rows count as equals within a batch, which is near enough for the cache.
         row_bytes = sum(map(_python_bytes, counted)) // batch.num_rows + RECORD_OVERHEAD
-        limits.check_record(row_bytes, f"{file.path}, near row {row}")
+        own_bytes = row_bytes - RECORD_OVERHEAD - _VALUE_BYTES * len(counted)
+        limits.check_record(own_bytes, f"{file.path}, near row {row}")
         step = -(-batch.num_rows // max(1, round(batch.num_rows * row_bytes / size)))
         for start in range(0, batch.num_rows, step):
             count = min(step, batch.num_rows - start)

@@ -21,6 +21,8 @@ SAMPLE_BYTES = 64 << 10
 _DELIMITERS = ",\t;|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\r*\n', re.IGNORECASE)
 _QUOTED_TAB_CELL = re.compile(r'(^|\t)"', re.MULTILINE)
+# The parser refuses a carriage return within an unquoted cell. No decoded text holds a surrogate.
+_INNER_CR, _HIDDEN_CR = re.compile(r"\r(?!\r{0,3}$)"), "\udc0d"
 _MOST_TITLE_ROWS = 20
 _LONGEST_NAME = 100
 _READ_BYTES = 128 << 10
@@ -75,13 +77,25 @@ class CsvFormat(StreamedFormat):
         # The module has one limit for the whole process; ours is checked as lines are read.
         csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
         quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
-        return csv.reader(
-            lines,
+        hidden = False
+
+        def hide(line: str) -> str:
+            nonlocal hidden
+            if "\r" in line:
+                line, count = _INNER_CR.subn(_HIDDEN_CR, line)
+                hidden |= count > 0
+            return line
+
+        rows = csv.reader(
+            map(hide, lines),
             delimiter=self.delimiter,
             quoting=quoting,
             skipinitialspace=self.spaced,
             strict=True,
         )
+        for row in rows:
+            yield [cell.replace(_HIDDEN_CR, "\r") for cell in row] if hidden else row
+            hidden = False
 
     def _rows(self, file: File, lines: "_Lines") -> Iterator[tuple[Any, int, int]]:
         try:
@@ -91,9 +105,10 @@ class CsvFormat(StreamedFormat):
                     yield lines.fault or cells, size, lines.row_start
                 lines.start_row()
         except csv.Error as error:
+            quotes = "Fix its quotes, or pass quoted=False if quotes are plain text in this file."
             raise ChunkDataError(
-                f"{file.path}, line {lines.row_start}: the row cannot be read ({error}). Fix its "
-                "quotes, or pass quoted=False if quotes are plain text in this file."
+                f"{file.path}, line {lines.row_start}: the row cannot be read ({error}). "
+                + (quotes if self.quoted else "Fix or remove it.")
             ) from error
 
 
@@ -118,7 +133,8 @@ class _Lines:
                 self.row_bytes += len(line)
                 if self.row_bytes > self._limits.record_bytes:
                     where = f"{self._file.path}, line {self.row_start}"
-                    self._limits.check_record(self.row_bytes, where)
+                    line_end = len(line) - len(line.rstrip(b"\r\n"))
+                    self._limits.check_record(self.row_bytes - line_end, where)
                 yield self._decode(line)
 
     def _decode(self, line: bytes) -> str:

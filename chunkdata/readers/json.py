@@ -91,13 +91,13 @@ def _remedy(error: ValueError) -> str:
 
 
 def _deeper_than(values: list[Any], limit: int) -> bool:
-    """Whether anything lies within more than `limit` lists and dicts."""
-    for _ in range(limit + 1):
+    """Whether lists and dicts are nested to more than `limit` levels."""
+    for _ in range(limit):
         # The items of all containers in one call to C; strings and numbers refer to nothing.
         values = gc.get_referents(*values)
         if not values:
             return False
-    return True
+    return any(isinstance(value, list | dict) for value in values)
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ class _Cutter:
             for span in self._spans(data):
                 record = span.lstrip(_BETWEEN_RECORDS)
                 if record:
-                    self._limits.check_record(len(record), self._where)
+                    self._limits.check_record(len(record.rstrip()), self._where)
                     lines.append(self._record_line + span.count(b"\n", 0, len(span) - len(record)))
                     records.append(record)
                     self._since_record = 0

@@ -24,7 +24,7 @@ from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.files import Format, count_ranges, damaged, part_range
 from chunkdata.readers.json import JsonDecoder
-from chunkdata.readers.options import Limits
+from chunkdata.readers.options import SLACK_BYTES, Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.records import RawRecords, Records
 from chunkdata.readers.streams import Saved
@@ -172,7 +172,7 @@ class MdsFormat(Format):
 
             def read(start: int, stop: int) -> bytes:
                 nonlocal position
-                self.limits.check_record(start - position, file.path)
+                self.limits.check_record(start - position - SLACK_BYTES, file.path)
                 stream.read(start - position)
                 position = stop
                 return stream.read(stop - start)

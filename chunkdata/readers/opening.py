@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from inspect import getfullargspec
 from typing import Any, cast, overload
@@ -11,8 +11,9 @@ from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.detection import DetectedFormat, format_by_name, split_name
 from chunkdata.readers.files import FileReader
-from chunkdata.readers.optimized import resolve_optimized
+from chunkdata.readers.optimized import PART_NAME, resolve_optimized
 from chunkdata.readers.options import Options
+from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.shards import resolve_shards
 from chunkdata.readers.tables import Table, table_reader
 from chunkdata.readers.tokens import without_indexes
@@ -46,6 +47,17 @@ _LEFTOVER = re.compile(r".*(~|\.(bak|orig|old|tmp|part|partial|incomplete|crdown
 _COMMON_WORD = re.compile(r"(state|meta|index|manifest|config|(\d+_)?stats)\.json", re.IGNORECASE)
 _LARGE_BYTES = 1_000_000
 _OFTEN_LARGE = re.compile(r"tokenizer\.json|(merges|vocab)\.txt|cache-.*\.arrow|_metadata")
+# What a name ends in, apart from numbers and the words for a part or a split.
+_BESIDE_TOKENS = re.compile(
+    r"""
+    (?<![a-z])
+    ( (attention|attn|loss|label|pad|padding)?masks? | labels? | loss | (loss[_-])?weights
+    | idxs? | index | indexes | indices | indexmap | offsets | (seq|doc)?(lens|lengths) | sizes
+    | boundaries | positions | (position|segment|token[_-]type|type|doc|document|seq)[_-]?ids )
+    ([^a-z]+(part|shard|rank|of|document|train|val|valid|validation|test))* [^a-z]*$
+    """,
+    re.VERBOSE,
+)
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 
@@ -71,7 +83,9 @@ class _PathReader(FileReader):
         if self._format and "format" in ours:
             raise TypeError(f"{type(self).__name__} has a format of its own. Use open_reader.")
         reading = Options(**{"format": self._format, **ours})
-        files, known = resolve_optimized(list_files(paths, storage_options, **options))
+        listed = list_files(paths, storage_options, **options)
+        # The fingerprint of the tokenizer that `tokenize` made any of these files with.
+        files, known, self.recorded_tokenizer = resolve_optimized(listed)
         known = {} if reading.format else known
         unlisted: list[File] = []
         if reading.format in (None, "tokens"):
@@ -80,6 +94,9 @@ class _PathReader(FileReader):
             _warn_of_unlisted([file for file in unlisted if not _never_data(file)])
         # The paths that a folder or glob brought along, and that are not read.
         files, self.ignored = without_clutter(files, reading.format)
+        if reading.format in (None, "tokens"):
+            files, companions = _without_companions(files, reading)
+            unlisted += companions
         self.ignored += [file.path for file in unlisted]
         if reading.format != "raw":
             files = without_indexes(files)
@@ -87,6 +104,17 @@ class _PathReader(FileReader):
         formats = [(file, known.get(file.path, detected)) for file in files]
         super().__init__(formats, chunk_bytes, on_error)
         self._downloads = options.get("max_concurrent_downloads")
+
+    def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
+        recorded = self.recorded_tokenizer
+        if recorded and needs.tokenizer and needs.tokenizer != recorded:
+            path = next(file.path for file, _ in self.files if PART_NAME.fullmatch(file.name))
+            raise ChunkDataError(
+                f"The ids in {os.path.dirname(path)} were made with another tokenizer ({recorded}) "
+                f"than the task's ({needs.tokenizer}). Use that one, or tokenize again. If both "
+                "give these ids the same meaning, pass None for the tokenizer, and eos_token_id=."
+            )
+        return super().pieces(index, needs)
 
     @property
     def concurrency(self) -> int:
@@ -181,6 +209,39 @@ def without_clutter(files: list[File], format: str | None) -> tuple[list[File], 
     _warn_of_held_out([file.path for file in kept if not file.named])
     paths = {file.path for file in kept}
     return kept, [file.path for file in files if file.path not in paths]
+
+
+def _without_companions(files: list[File], options: Options) -> tuple[list[File], list[File]]:
+    """Masks, indexes and tables of documents beside token files would pass for data."""
+    # With these options, a file of any name may hold tokens.
+    kinds = ("tokens", None) if options.dtype or options.format else ("tokens",)
+
+    def stem(file: File) -> str:
+        name = file.name.lower()
+        return name.rpartition(split_name(name)[0])[0] if format_by_name(name) else name
+
+    tokens = [file for file in files if format_by_name(file.name) in kinds]
+    tokens = [file for file in tokens if not _BESIDE_TOKENS.search(stem(file))]
+    if not tokens:
+        return files, []
+    stems = {(os.path.dirname(file.path), stem(file)) for file in tokens}
+    names = {file.path for file in tokens}
+
+    def is_companion(file: File) -> bool:
+        if format_by_name(file.name) in kinds:
+            owner, suffix = os.path.splitext(file.path)  # as in a.ds.loss
+            return file.path not in names or (owner in names and suffix[1:].isalpha())
+        is_table = format_by_name(file.name) == "csv" or options.format == "tokens"
+        return is_table and (os.path.dirname(file.path), stem(file)) in stems
+
+    kept, companions = _split(files, is_companion)
+    if companions:
+        warn(
+            f"Masks, labels and indexes beside token files are not read: {len(companions)}, such "
+            f"as {companions[0].path}. So every token is trained, padding too. If such a file "
+            "holds tokens, name it in full."
+        )
+    return kept, companions
 
 
 def _never_data(file: File) -> bool:

@@ -276,15 +276,16 @@ def _read_batch(data: bytes, kind: Kind) -> Any:
     return pa.ipc.read_record_batch(pa.py_buffer(data), kind.schema(pa))
 
 
-def resolve_optimized(files: list[File]) -> tuple[list[File], dict[str, Format]]:
-    """The files less any manifest, which stands for its output, and formats for our Arrow files.
+def resolve_optimized(files: list[File]) -> tuple[list[File], dict[str, Format], str | None]:
+    """The files less any manifest, formats for our Arrow files, and the tokenizer of their ids.
 
-    Refuses output that is unfinished or incomplete. Other files pass through.
+    A manifest stands for its output, which must be finished and whole. Other files pass through.
     """
     listed = {file.path: file for file in files}
     outputs: dict[str, dict[str, Part] | None] = {}
     found: dict[str, File] = {}  # a manifest and a listing may both bring a part along
     formats: dict[str, Format] = {}
+    tokenizers: dict[str, str] = {}  # a folder for each fingerprint
 
     def admit(file: File, parts: dict[str, Part]) -> None:
         part = parts.get(file.name)
@@ -305,7 +306,10 @@ def resolve_optimized(files: list[File]) -> tuple[list[File], dict[str, Format]]
             continue
         folder = file.path.removesuffix(file.name)
         if folder not in outputs:
-            outputs[folder] = _finished_parts(file)
+            manifest = _finished_manifest(file)
+            outputs[folder] = {part.name: part for part in manifest.files} if manifest else None
+            if manifest and manifest.job.get("tokenizer"):
+                tokenizers[manifest.job["tokenizer"]] = folder
         parts = outputs[folder]
         if parts is None:
             found[file.identity or file.path] = file
@@ -317,11 +321,17 @@ def resolve_optimized(files: list[File]) -> tuple[list[File], dict[str, Format]]
                 if member is None:
                     raise ChunkDataError(f"{folder}{name} is missing. Copy the whole output.")
                 admit(member, parts)
-    return list(found.values()), formats
+    if len(tokenizers) > 1:
+        made = " and ".join(f"{folder} ({each})" for each, folder in tokenizers.items())
+        raise ChunkDataError(
+            f"{made} were made with different tokenizers, so their ids mean different things. "
+            "Tokenize all of the data with one."
+        )
+    return list(found.values()), formats, next(iter(tokenizers), None)
 
 
-def _finished_parts(member: File) -> dict[str, Part] | None:
-    """What the folder's manifest lists. None for Megatron files that were copied without it."""
+def _finished_manifest(member: File) -> Manifest | None:
+    """None for Megatron files that were copied without it."""
     file = member if member.name == MANIFEST else member.sibling(MANIFEST)
     if file is None:
         if member.name.endswith(".arrow"):
@@ -336,4 +346,4 @@ def _finished_parts(member: File) -> dict[str, Part] | None:
             f"The output in {os.path.dirname(file.path)} is unfinished: its job is still running, "
             "failed or was killed. Run the same job again; it continues where it stopped."
         )
-    return {part.name: part for part in manifest.files}
+    return manifest

@@ -12,6 +12,9 @@ from chunkdata.errors import ChunkDataError
 
 FORMATS = ("jsonl", "json", "text", "csv", "parquet", "arrow", "tokens", "webdataset", "raw")
 
+# An early check of a record's size allows for separators and headers. An exact one follows.
+SLACK_BYTES = 64 << 10
+
 
 @dataclass(frozen=True)
 class Limits:

@@ -18,7 +18,7 @@ from chunkdata.readers.arrow import (
     weighed_columns,
 )
 from chunkdata.readers.files import Format, count_ranges, part_range
-from chunkdata.readers.options import Limits
+from chunkdata.readers.options import SLACK_BYTES, Limits
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.streams import Memo
 from chunkdata.storage.files import File
@@ -100,7 +100,8 @@ class ParquetFormat(Format):
                 row_extent = file.size / max(1, int(footer.first_rows[-1]))
                 for group in _fetched(groups, source):
                     row_bytes = sum(group.decoded_bytes) / group.rows
-                    self.limits.check_record(row_bytes, f"{file.path}, row group {group.number}")
+                    where = f"{file.path}, row group {group.number}"
+                    self.limits.check_record(row_bytes - SLACK_BYTES, where)
                     rows = min(int(needs.piece_bytes / (row_bytes + 1)) + 1, _MOST_BATCH_ROWS)
                     held = group.reader_bytes + 2 * needs.piece_bytes
                     for batch in parquet.iter_batches(

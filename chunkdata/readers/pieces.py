@@ -70,6 +70,7 @@ class Needs:
     unweighed: frozenset[str] = frozenset()  # in lower case
     presence: frozenset[str] = frozenset()  # likewise, but so large that a value becomes True
     named: frozenset[str] = frozenset()  # by the user; a table that lacks one gives its nearest
+    tokenizer: str | None = None  # its fingerprint, which stored ids must have been made with
 
     def further(self, names: Sequence[str]) -> set[str]:
         """Those of a table's columns that are wanted without being weighed."""

@@ -22,7 +22,7 @@ from chunkdata.common.arrays import Ints
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 from chunkdata.readers.files import Format, count_ranges, part_range
-from chunkdata.readers.options import Limits
+from chunkdata.readers.options import SLACK_BYTES, Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.records import RawRecords
 from chunkdata.readers.streams import Saved, Stream
@@ -61,6 +61,10 @@ class DelimitedFormat(Format):
     def cuts(self, data: bytes) -> Ints:
         """Where the records of `data` begin, and its length. They keep every byte."""
         return np.concatenate([[0], _newlines(memoryview(data)[:-1]) + 1, [len(data)]])
+
+    def content(self, record: bytes) -> bytes:
+        """What counts towards the limit on a record."""
+        return record.removesuffix(b"\n").removesuffix(b"\r")
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
         return count_ranges(file.size, chunk_bytes) if self.splittable else 1
@@ -110,9 +114,9 @@ class DelimitedFormat(Format):
             unit, positions = "line", line + np.arange(len(starts))
         else:
             unit, positions = "line", line + np.searchsorted(_newlines(data), starts)
-        if len(sizes):
-            longest = sizes.argmax()
-            self.limits.check_record(sizes[longest], f"{file.path}, {unit} {positions[longest]}")
+        for long in np.flatnonzero(sizes > self.limits.record_bytes):
+            size = len(self.content(data[cuts[long] : cuts[long + 1]]))
+            self.limits.check_record(size, f"{file.path}, {unit} {positions[long]}")
         kept = _not_blank(records)
         if not kept.all():
             records, sizes, positions = records.only(kept), sizes[kept], positions[kept]
@@ -199,9 +203,8 @@ class Scanner:
         match = self._separator.search(self._buffer, index)
         while not match and not self._at_end:
             overrun = len(self._buffer) - index
-            self._limits.check_record(
-                overrun, f"{self._file.path}, near byte {self.offset + index}"
-            )
+            where = f"{self._file.path}, near byte {self.offset + index}"
+            self._limits.check_record(overrun - SLACK_BYTES, where)
             # A separator that the new bytes complete begins at the last newline or later.
             resume = self._buffer.rfind(b"\n", index)
             resume = len(self._buffer) if resume < 0 else resume
@@ -276,3 +279,8 @@ class TextFormat(DelimitedFormat):
             return super().cuts(data)
         ends = _PARAGRAPH_END.finditer(data) if self.document == "paragraph" else ()
         return np.array(sorted({0, *(match.end() for match in ends), len(data)}))
+
+    def content(self, record: bytes) -> bytes:
+        if self.document == "paragraph":
+            record = _PARAGRAPH_END.split(record, maxsplit=1)[0]
+        return record if self.document == "file" else super().content(record)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from chunkdata.errors import ChunkDataError
+from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.files import Format, count_ranges, damaged, part_range
 from chunkdata.readers.ids import IdRuns, count_span_parts, id_piece, span_pieces
 from chunkdata.readers.pieces import Needs, Piece
@@ -94,6 +94,7 @@ class MegatronFormat(Format):
     dtype: str
     sequences: int
     documents: int
+    grouped: bool = field(default=True, repr=False)  # if not, each sequence is a document
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
         return max(1, min(self.documents, count_ranges(file.size, chunk_bytes)))
@@ -120,7 +121,9 @@ class MegatronFormat(Format):
 
     def _document_offsets(self, file: File, first: int, end: int) -> NDArray[np.int64]:
         pointers_at = MEGATRON_HEADER.size + 4 * self.sequences
-        numbers = _read_array(self.index, "<i8", pointers_at + 8 * self.sequences, first, end + 1)
+        numbers_at, numbers = pointers_at + 8 * self.sequences, np.arange(first, end + 1)
+        if self.grouped:
+            numbers = _read_array(self.index, "<i8", numbers_at, first, end + 1)
         low, high = int(numbers[0]), int(numbers[-1])
         if low < 0 or high > self.sequences or (np.diff(numbers) < 0).any():
             raise damaged(self.index.path, f"documents {first} to {end} are out of order")
@@ -147,7 +150,18 @@ def _megatron_format(file: File, index: File) -> MegatronFormat:
         expected = int(pointer) + int(length) * np.dtype(dtype).itemsize
     if file.size != expected:
         raise damaged(file.path, f"it has {file.size} bytes, and its index describes {expected}")
-    return MegatronFormat(index, dtype, sequences, max(0, entries - 1))
+    numbers_at = MEGATRON_HEADER.size + 12 * sequences
+    low, high = (
+        int(_read_array(index, "<i8", numbers_at, entry, entry + 1)[0]) if entries else 0
+        for entry in (0, entries - 1)
+    )
+    if low <= 0 and high >= sequences:
+        return MegatronFormat(index, dtype, sequences, max(0, entries - 1))
+    warn(
+        f"{index.path}: its documents cover only sequences {low} to {high} of {sequences}, so each "
+        "sequence is read as a document. To group them, write it with end_document() after each."
+    )
+    return MegatronFormat(index, dtype, sequences, sequences, grouped=False)
 
 
 def _npy_format(file: File, head: bytes) -> Format:

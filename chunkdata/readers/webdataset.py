@@ -1,5 +1,6 @@
 """WebDataset shards: tar files in which neighbours with one base name make a sample."""
 
+import re
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,13 +11,14 @@ from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.files import damaged
 from chunkdata.readers.json import JsonDecoder
-from chunkdata.readers.options import Limits
+from chunkdata.readers.options import SLACK_BYTES, Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.streams import Stream, StreamedFormat
 from chunkdata.readers.text import decode_utf8
 from chunkdata.storage.files import File
 
 _KEY = "__key__"
+_METADATA = re.compile(r"__[^/]*__($|[/.])")  # of the shard, such as __meta__/info.json
 _SKIP_BYTES = 1 << 20
 # The first keys of a shard are enough to show that it was written in no order.
 _WATCHED_KEYS = 2000
@@ -60,7 +62,7 @@ class WebDatasetFormat(StreamedFormat):
                         f"{file.path} holds {key}.{field} twice. Write it again with distinct keys."
                     )
                 sample[field] = data
-                size += len(data) + 2 * RECORD_OVERHEAD
+                size += len(data)
                 self.limits.check_record(size, f"{file.path}, sample {key}")
             if key in watched and sample.keys().isdisjoint(watched[key]):
                 raise ChunkDataError(
@@ -69,7 +71,7 @@ class WebDatasetFormat(StreamedFormat):
                 )
             if len(watched) < _WATCHED_KEYS:
                 watched[key] = tuple(sample)[1:]
-            yield sample, size, number
+            yield sample, size + 2 * RECORD_OVERHEAD * (len(sample) - 1), number
 
 
 def _members(file: File, source: "_Forward") -> Iterator[tuple[str, str, bytes]]:
@@ -79,8 +81,9 @@ def _members(file: File, source: "_Forward") -> Iterator[tuple[str, str, bytes]]
         with tarfile.TarFile(fileobj=fileobj, encoding="utf-8") as archive:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
-                folder, slash, name = member.name.removeprefix("./").rpartition("/")
-                if member.isdir() or name.startswith("."):
+                path = member.name.removeprefix("./")
+                folder, slash, name = path.rpartition("/")
+                if member.isdir() or name.startswith(".") or _METADATA.match(path):
                     continue
                 if not member.isreg() or member.issparse():
                     raise ChunkDataError(
@@ -106,7 +109,8 @@ class _Forward:
         self._latest = b""
 
     def read(self, size: int) -> bytes:
-        self._limits.check_record(size, f"{self._file.path}, near byte {self._position}")
+        where = f"{self._file.path}, near byte {self._position}"
+        self._limits.check_record(size - SLACK_BYTES, where)
         self._latest = self._stream.read(size)
         self._position += len(self._latest)
         if len(self._latest) < size:
@@ -115,7 +119,7 @@ class _Forward:
 
     def seek(self, position: int) -> None:
         while self._position < position:
-            self.read(min(position - self._position, _SKIP_BYTES))
+            self.read(min(position - self._position, SLACK_BYTES))
 
     def tell(self) -> int:
         return self._position

@@ -115,7 +115,11 @@ class Pretrain(Task):
     @property
     def needs(self) -> Needs:
         columns = frozenset({self.encoder.text_field, IDS_FIELD})
-        return Needs(columns=columns, eos_token_id=self.encoder.eos_id, unweighed=FURTHER_FIELDS)
+        tokenizer = self.tokenizer.fingerprint if self.tokenizer else None
+        eos_id = self.encoder.eos_id
+        return Needs(
+            columns=columns, eos_token_id=eos_id, unweighed=FURTHER_FIELDS, tokenizer=tokenizer
+        )
 
     def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
         documents = self.encoder.encode(samples, context)

@@ -5,6 +5,7 @@ import random
 import tracemalloc
 import zipfile
 
+import pyarrow as pa
 import pytest
 import zstandard
 
@@ -148,3 +149,57 @@ def test_an_impossible_option_is_named(tmp_path, option):
 def test_a_misspelt_option_is_named_with_the_real_ones(tmp_path):
     with pytest.raises(TypeError, match=r"'delimeter'.*delimiter"):
         read(write(tmp_path, "a.txt", "a"), delimeter=";")
+
+
+def test_an_arrow_stream_cut_between_two_batches_is_an_error(tmp_path):
+    sink, table, ends = io.BytesIO(), pa.Table.from_pylist(ROWS), []
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        for _ in range(3):
+            writer.write_table(table)
+            ends.append(sink.tell())
+    for end in ends:
+        with pytest.raises(cd.ChunkDataError, match="no end marker"):
+            read(write(tmp_path, "a.arrow", sink.getvalue()[:end]))
+
+
+LONG = "a" * 5000
+OBJECT = f'{{"a": "{LONG[9:]}"}}'
+EXACTLY_5000_BYTES = {
+    "a.txt": f"b\n{LONG}\nc\n",
+    "crlf.txt": f"b\r\n{LONG}\r\nc",
+    "paragraphs.txt": f"b\n\n{LONG}\r\n \r\n\r\nc",
+    "a.txt.gz": gzip.compress(f"b\n{LONG}\nc\n".encode()),
+    "a.jsonl": f"{{}}\n{OBJECT}\r\n{{}}\n",
+    "a.json": f"[\n  {{}},\n  {{}},\n  {OBJECT}\n]",
+    "a.csv": f"text\r\nb\r\n{LONG}\r\nc\r\n",
+    "a.tar": tar_bytes([("a.x", b"b"), ("b.x", bytes(4000)), ("b.y", bytes(1000)), ("c.x", b"")]),
+    "a.parquet": WRITERS["rows.parquet"]([{"text": LONG}] * 3),
+    "a.arrow": WRITERS["rows.arrow"]([{"text": LONG}] * 3),
+}
+
+
+@pytest.mark.parametrize("name", EXACTLY_5000_BYTES)
+def test_a_record_of_exactly_the_limit_passes_and_one_more_byte_does_not(tmp_path, name):
+    path = write(tmp_path, name, EXACTLY_5000_BYTES[name])
+    options = {"document": "paragraph"} if "paragraph" in name else {}
+    for chunk_bytes in 3, 10**6:
+        assert len(read(path, max_record_bytes=5000, chunk_bytes=chunk_bytes, **options)) == 3
+        with pytest.raises(cd.ChunkDataError, match="longer than 4999 bytes"):
+            read(path, max_record_bytes=4999, chunk_bytes=chunk_bytes, **options)
+
+
+@pytest.mark.parametrize("innermost", ["[]", "{}", "[1]", '{"a": null}'])
+def test_exactly_max_nesting_levels_pass(tmp_path, innermost):
+    def nested(levels):
+        return write(tmp_path, "a.jsonl", '{"a": ' * (levels - 1) + innermost + "}" * (levels - 1))
+
+    assert len(read(nested(200))) == len(list(cd.open_dataset(nested(200)))) == 1
+    for consume in read, lambda path: list(cd.open_dataset(path)):
+        with pytest.raises(cd.ChunkDataError, match="max_nesting=200"):
+            consume(nested(201))
+
+
+def test_a_shards_own_metadata_is_no_sample(tmp_path):
+    names = "__meta__", "./__meta__/a.json", "a.txt", "__meta__.json", "a.cls", "__b.txt"
+    path = write(tmp_path, "a.tar", tar_bytes([(name, b"1") for name in names]))
+    assert read(path) == [{"__key__": "a", "txt": "1", "cls": 1}, {"__key__": "__b", "txt": "1"}]

@@ -88,3 +88,12 @@ def test_a_ragged_row_is_named_or_skipped(tmp_path):
 def test_an_open_quote_or_repeated_name_raises(tmp_path, text, cause):
     with pytest.raises(cd.ChunkDataError, match=cause):
         read(write(tmp_path, "a.csv", text))
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r\r\n"])
+@pytest.mark.parametrize("quoted", [None, False, True])
+@pytest.mark.parametrize(("name", "delimiter"), [("a.tsv", "\t"), ("a.csv", ",")])
+def test_a_carriage_return_within_a_line_is_text(tmp_path, name, delimiter, quoted, end):
+    rows = [("id", "text"), ("1", "Left \r right"), ("2\r", "\r\rx"), ("3", "Plain")]
+    path = write(tmp_path, name, "".join(delimiter.join(row) + end for row in rows))
+    assert read(path, quoted=quoted) == [{"id": id, "text": text} for id, text in rows[1:]]

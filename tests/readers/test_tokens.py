@@ -7,7 +7,7 @@ import torch
 
 import chunkdata as cd
 from tests.readers.support import pieces_of, read, read_all, samples_of, write
-from tests.support.data import EOS, real_tokens
+from tests.support.data import EOS, NumberTokenizer, real_tokens
 from tests.support.resume import check_restore_at_every_step
 
 
@@ -142,3 +142,56 @@ def test_pretraining_delivers_each_token_once_and_resumes(tmp_path, kind):
     tokens = [token for batch in make_loader(2) for token in real_tokens(batch)]
     assert sorted(tokens) == sorted(ids.tolist())
     check_restore_at_every_step(make_loader)
+
+
+@pytest.mark.parametrize("bounds", [[], [0], [0, 2, 3], [2, 6]])
+def test_sequences_that_the_document_index_leaves_out_all_arrive(tmp_path, bounds):
+    sequences = [[number] * (number + 1) for number in range(6)]
+    index = write_megatron(tmp_path, [[each] for each in sequences]).with_suffix(".idx")
+    data = index.read_bytes()
+    entries = struct.pack("<Q", len(bounds))
+    index.write_bytes(data[:26] + entries + data[34:-56] + np.array(bounds, "<i8").tobytes())
+    with pytest.warns(cd.ChunkDataWarning, match=r"a\.idx: its documents cover only"):
+        assert [ids.tolist() for ids in read(tmp_path, chunk_bytes=30)] == sequences
+
+
+@pytest.mark.parametrize("options", [{}, {"format": "tokens"}])
+@pytest.mark.parametrize(
+    ("tokens", "others"),
+    [
+        (["input_ids.npy"], ["label_mask.npy", "attention_mask.npy", "labels.npy"]),
+        (["token_ids_part_0001.npy"], ["labels_mask_part_0001.npy", "token_ids_part_0001.csv.gz"]),
+        (["000_a.ds", "001_a.ds"], ["000_a.ds.index", "000_a.ds.loss", "001_a.ds.extra"]),
+        (["train.bin", "web_index_pages.bin"], ["train_mask.bin", "9f-train-shuffle_index.npy"]),
+        (["a", "a.1", "bitmask.bin"], ["a.offsets", "position_ids.bin", "seqlens-00-of-01.bin"]),
+    ],
+)
+def test_masks_and_indexes_beside_token_files_are_not_trained(tmp_path, tokens, others, options):
+    for name in tokens + others:
+        write(tmp_path, name, np.array([7 if name in tokens else 1], "<u2").tobytes())
+    with pytest.warns(cd.ChunkDataWarning, match=f"beside token files are not read: {len(others)}"):
+        reader = cd.open_reader(tmp_path, dtype="uint16", **options)
+    assert np.concatenate(read_all(reader)).tolist() == [7] * len(tokens)
+    assert sorted(reader.ignored) == sorted(str(tmp_path / name) for name in others)
+    named = [tmp_path / tokens[0], tmp_path / others[0]]
+    assert np.concatenate(read(named, dtype="uint16", **options)).tolist() == [7, 1]
+
+
+class ShiftedTokenizer(NumberTokenizer):
+    def encode(self, text):
+        return [number + 1 for number in super().encode(text)]
+
+
+def test_tokenized_files_are_refused_under_another_tokenizer(tmp_path):
+    ours, other = cd.Pretrain(NumberTokenizer(), 8), cd.Pretrain(ShiftedTokenizer(), 8)
+    for name, task in ("ours", ours), ("other", other):
+        cd.tokenize(cd.SequenceReader(["5 6"]), task, tmp_path / name, progress=False)
+    for task in cd.Pretrain(NumberTokenizer(), 4), cd.Pretrain(None, 8, eos_token_id=EOS):
+        (batch,) = cd.load(tmp_path / "ours", task, batch_size=1)
+        assert real_tokens(batch) == [5, 6, EOS]
+    assert cd.open_reader(tmp_path / "ours").recorded_tokenizer == ours.settings()["tokenizer"]
+    for paths in tmp_path / "ours", tmp_path / "ours" / "*.bin":
+        with pytest.raises(cd.ChunkDataError, match="ours were made with another tokenizer"):
+            list(cd.load(paths, other, batch_size=1, on_error="skip"))
+    with pytest.raises(cd.ChunkDataError, match=r"other/ .* and .*ours/ .* different tokenizers"):
+        cd.open_reader(tmp_path)
