@@ -86,7 +86,10 @@ class Head:
 
 
 class Stream:
-    """A file's content. `read(n)` is short only at the end."""
+    """A file's content. `read(n)` is short only at the end.
+
+    No TextIOWrapper: pieces are cut by UTF-8 bytes, and saved positions depend on their bounds.
+    """
 
     def __init__(self, file: File, read_stored: Read, saved: Saved) -> None:
         self._file = file
@@ -162,7 +165,10 @@ class Stream:
 
 
 class Memo(Generic[T]):
-    """A value for each of the latest files, computed once however many threads ask together."""
+    """A value for each of the latest files, computed once however many threads ask together.
+
+    With `lru_cache`, each chunk that opens at the same time would fetch the same footer again.
+    """
 
     def __init__(self, most: int) -> None:
         self._most = most
