@@ -1,11 +1,10 @@
-"""The loader's promises for SFT, Preference and Prompts, and real files of every shape."""
+"""The loader's promises for SFT, Preference and Prompts, and files of every usual shape."""
 
 import json
 import math
 import random
 import re
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
@@ -31,7 +30,6 @@ from tests.support.resume import (
 
 pytestmark = pytest.mark.filterwarnings("ignore:One chunk fills the shuffle cache")
 
-DATA = Path(__file__).parents[2] / "shared" / "data"
 # For each task: its options, and the marks that one row of the data must deliver.
 TASKS = {
     "sft": ("SFT", {}, "pbqc"),
@@ -109,40 +107,68 @@ def test_a_state_is_refused_under_other_settings(change):
         next(iter(other))
 
 
-@pytest.mark.skipif(not DATA.is_dir(), reason="the public sample files are absent")
+def public_row(shape, n):
+    """Laid out as the rows of well-known public datasets, with their stray whitespace."""
+    asked, answer = f" What is {n} × 2?\n", f"It is {2 * n}.\n\n"
+    function = {"name": f"times_{n % 3}", "description": "Multiplies.", "parameters": {}}
+    call = json.dumps({"name": function["name"], "arguments": {"by": n} if n % 4 else {}})
+
+    def turns(**said):
+        return [{"from": role, "value": text} for role, text in said.items()]
+
+    def parts(role, **said):
+        return {"role": role, "content": [{"type": k, "value": v} for k, v in said.items()]}
+
+    return {
+        "alpaca": {"instruction": asked, "input": "Be exact." * (n % 2), "output": answer},
+        "gsm8k": {"question": asked, "answer": f"{answer}#### {2 * n}"},
+        "pairs": {
+            "conversations": turns(human=asked),
+            "chosen": turns(gpt=answer)[0],
+            "rejected": turns(gpt=answer if n == 7 else "No idea.")[0],
+        },
+        "glaive": {
+            "conversations": turns(human=asked, function_call=call, observation="{}", gpt=answer),
+            "tools": json.dumps([function]),
+        },
+        "reasoning": {
+            "messages": [
+                parts("user", text=asked),
+                parts("assistant", reasoning="\nA tool knows.\n", tool_call=call),
+                parts("tool", text=str(2 * n)),
+                parts("assistant", text=answer),
+            ],
+            "tools": json.dumps([{"type": "function", "function": function}]),
+        },
+    }[shape]
+
+
 @pytest.mark.filterwarnings("ignore::chunkdata.ChunkDataWarning")
 @pytest.mark.parametrize(
-    ("file", "kind", "template"),
+    ("shape", "kind", "template"),
     [
-        ("alpaca_en_demo.json", "SFT", None),
-        ("gsm8k_test.jsonl", "SFT", None),
-        ("gsm8k_test.jsonl", "Prompts", None),
-        ("dpo_en_demo.json", "SFT", None),
-        ("dpo_en_demo.json", "Preference", None),
-        ("glaive_toolcall_en_demo.json", "SFT", "qwen2_5"),
-        ("reason_tool_use_demo_50.jsonl", "SFT", "qwen3"),
+        ("alpaca", "SFT", None),
+        ("gsm8k", "SFT", None),
+        ("gsm8k", "Prompts", None),
+        ("pairs", "SFT", None),
+        ("pairs", "Preference", None),
+        ("glaive", "SFT", "qwen2_5"),
+        ("reasoning", "SFT", "qwen3"),
     ],
 )
-def test_a_real_file_loads_whole_with_no_options(file, kind, template):
-    text = (DATA / file).read_text(encoding="utf-8")
-    rows = (
-        json.loads(text)
-        if file.endswith(".json")
-        else [json.loads(x) for x in text.split("\n") if x]
-    )
-    task = getattr(cd, kind)(
-        tokenizer(), 16384, chat_template=template and stock_template(template)
-    )
-    batches, stats = load_all(DATA / file, task, batch_size=4)
+def test_a_file_like_a_public_one_loads_whole_with_no_options(shape, kind, template, tmp_path):
+    path = tmp_path / "data.json"
+    path.write_text(json.dumps([public_row(shape, n) for n in range(30)], indent=2))
+    task = getattr(cd, kind)(tokenizer(), 1024, chat_template=template and stock_template(template))
+    batches, stats = load_all(path, task, batch_size=4)
 
-    equal = sum(row["chosen"] == row["rejected"] for row in rows) if kind == "Preference" else 0
+    equal = int(kind == "Preference")
     assert stats.left_out == ({"equal_pair": equal} if equal else {})
-    assert stats.samples == len(rows) - equal
+    assert stats.samples == 30 - equal
     assert "truncated" not in stats.changed
     if template:
         trained = [t for b in batches for row in b["labels"] for t in runs(row, row != -100)]
-        calls = len(re.findall(r'"(?:from|type)": ?"(?:function|tool)_call"', text))
-        assert sum(turn.count("<tool_call>\n{") for turn in trained) == calls > 0
+        assert sum(turn.count("<tool_call>\n{") for turn in trained) == 30
         assert not any("<tool_response>" in turn for turn in trained)
 
 

@@ -348,3 +348,17 @@ def test_a_conversation_that_the_assistant_opens_is_trained_wherever_it_can_be_r
         ids = without_appended_stop(name, rendered.ids.tolist())
         assert ids == apply(name, conversation)["input_ids"]
         assert "assistant" not in trained(renderer, rendered)[0].partition("Hi")[0].lower()
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_6"])
+def test_tools_and_calls_of_any_form_get_transformers_ids(name):
+    items = {"type": "array", "items": {"type": "object", "properties": {"é": {"enum": [1, "b"]}}}}
+    schemas = [{}, {"type": "object", "properties": {}}, {"properties": {"items": items}}]
+    for parameters in schemas:
+        for arguments in ({}, {"items": [{"é": 1}], "note": 'a "b"\n'}, {"all": True}):
+            function = {"name": "order", "description": "Orders.", "parameters": parameters}
+            calls = [{"type": "function", "function": {"name": "order", "arguments": arguments}}]
+            turns = say("assistant", "", tool_calls=calls), say("tool", '{"ok": true} '), "Done.\n"
+            conversation = chat(" Go", *turns, tools=[{"type": "function", "function": function}])
+            expected = apply(name, conversation)["input_ids"]
+            assert stock_renderer(name).render(conversation).ids.tolist() == expected

@@ -12,6 +12,8 @@ _USER, _ASSISTANT = TOKEN_TYPES["user"], TOKEN_TYPES["assistant"]
 
 
 class PlainRenderer(LayoutRenderer):
+    variables: frozenset[str] = frozenset()  # it reads nothing of a `generation_config`
+
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer)
         bos, eos = self.tokenizer.bos_id, self.tokenizer.eos_id

@@ -1,6 +1,9 @@
 """What the tasks on conversations share: reading samples, rendering them, and counting."""
 
+import json
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,9 +14,9 @@ from chunkdata.chat.renderer import Conversation, ConversationRenderer, Rendered
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.rows import Shapes
 from chunkdata.chat.shapes.sample import Sample
-from chunkdata.common.checks import check_int
+from chunkdata.common.checks import check_choice, check_int
 from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample, ChunkDataError
+from chunkdata.errors import BadSample, ChunkDataError, warn
 from chunkdata.readers.pieces import Needs
 from chunkdata.tasks.documents import framed
 from chunkdata.tasks.packing import IGNORE, Flags
@@ -26,46 +29,77 @@ Ids = NDArray[np.int32]
 _IGNORED_FLAGS = bytes(flags for flags in range(256) if flags & IGNORE)
 # What a request asked of its own answer. The earlier turns were generated without it.
 _FOR_THE_LAST_ANSWER = ("tool_choice", "response_format", "response_schema")
+_NOT_OPTIONS = ("messages", "tools", "add_generation_prompt")
 
 
+@dataclass(eq=False, repr=False)
 class ChatTask(Task):
     """The base of SFT, Preference and Prompts, which describe its arguments."""
 
     # Which of a sample's answer, labels and rejected the task uses.
     reads: ClassVar[frozenset[str]] = frozenset()
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        seq_len: int,
-        pad_token_id: int | None,
-        renderer: Any,
-        chat_template: str | None,
-        columns: Mapping[str, str | None] | None,
-        overflow: str,
-        pad_to_multiple_of: int,
-        allow_control_tokens: bool,
-    ) -> None:
-        self.seq_len = check_int("seq_len", seq_len, 2)
-        self.pad_to_multiple_of = check_int("pad_to_multiple_of", pad_to_multiple_of)
-        self.overflow = overflow
-        self.allow_control_tokens = allow_control_tokens
-        self.shapes = Shapes(columns)
-        self.renderer: ConversationRenderer | None = None
-        self.tokenizer: Tokenizer | None = None
-        chosen = renderer is not None or chat_template is not None
-        if tokenizer is not None and not chosen:
-            self.tokenizer = tokenizer = Tokenizer.of(tokenizer)
-        # With no template, rows of text or ids can still be served.
-        if chosen or (self.tokenizer and "default" in self.tokenizer.chat_templates):
-            self.renderer = make_renderer(tokenizer, renderer, chat_template=chat_template)
-            self.tokenizer = self.renderer.tokenizer
-        self.samples = SampleReader(self.shapes, self.reads, self.renderer, allow_control_tokens)
-        if pad_token_id is None:
+    overflows: ClassVar[tuple[str, ...]] = ("truncate", "drop", "drop_oldest", "error")
+
+    tokenizer: Any  # becomes a Tokenizer, or stays None
+    seq_len: int
+    _: KW_ONLY
+    pad_token_id: Any = None
+    overflow: str = "truncate"
+    renderer: Any = None  # becomes a ConversationRenderer, unless there is no template
+    chat_template: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    columns: Mapping[str, str | None] | None = None
+    group_by_length: bool = False
+    pad_to_multiple_of: int = 1
+    allow_control_tokens: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("overflow", self.overflow, self.overflows)
+        check_choice("group_by_length", self.group_by_length, (False, True))
+        if self.group_by_length and getattr(self, "pack", False):
+            raise ValueError(
+                "group_by_length=True saves padding between rows of unlike length, and packed rows "
+                "all have seq_len tokens. Pass pack=False with it, or leave it out."
+            )
+        self.seq_len = check_int("seq_len", self.seq_len, 2)
+        self.pad_to_multiple_of = check_int("pad_to_multiple_of", self.pad_to_multiple_of)
+        self.shapes = Shapes(self.columns)
+        self.columns = self.shapes.columns or None
+        self._choose_renderer()
+        self.chat_template_kwargs = _checked_kwargs(self.chat_template_kwargs, self.renderer)
+        self.samples = SampleReader(
+            self.shapes, self.reads, self.renderer, self.allow_control_tokens
+        )
+        if self.pad_token_id is None:
             # Padding is masked by position, so any valid id serves.
             known = (self.tokenizer.pad_id, self.tokenizer.eos_id) if self.tokenizer else ()
-            pad_token_id = next((number for number in known if number is not None), 0)
-        self.pad_token_id = check_int("pad_token_id", pad_token_id, 0)
+            self.pad_token_id = next((number for number in known if number is not None), 0)
+        self.pad_token_id = check_int("pad_token_id", self.pad_token_id, 0)
+
+    def _choose_renderer(self) -> None:
+        chosen = self.renderer is not None or self.chat_template is not None
+        if self.tokenizer is not None and not chosen:
+            self.tokenizer = Tokenizer.of(self.tokenizer)
+        # With no template, rows of text or ids can still be served.
+        if chosen or (self.tokenizer and "default" in self.tokenizer.chat_templates):
+            template = self.chat_template
+            self.renderer = make_renderer(self.tokenizer, self.renderer, chat_template=template)
+            self.tokenizer = self.renderer.tokenizer
+
+    def __repr__(self) -> str:
+        shown = {"tokenizer": self.tokenizer and f"<{self.tokenizer.fingerprint}>"}
+        for name, value in self._options(*(field.name for field in fields(self)[1:])).items():
+            shown[name] = type(value).__name__ if name == "renderer" else reprlib.repr(value)
+        options = ", ".join(f"{name}={value}" for name, value in shown.items())
+        return f"{type(self).__name__}({options})"
+
+    def _options(self, *names: str) -> dict[str, Any]:
+        """Those that are not at their defaults. States from before an option lack its name."""
+        defaults = {field.name: field.default for field in fields(self)}
+        return {
+            name: getattr(self, name) for name in names if getattr(self, name) != defaults[name]
+        }
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -77,6 +111,7 @@ class ChatTask(Task):
             "columns": self.shapes.columns,
             "overflow": self.overflow,
             "allow_control_tokens": self.allow_control_tokens,
+            **self._options("chat_template_kwargs", "group_by_length"),
         }
 
     @property
@@ -109,12 +144,55 @@ class ChatTask(Task):
                     "applied. Give its messages instead, or pass allow_control_tokens=True."
                 )
 
+    def _conversation(
+        self, sample: Sample, messages: list[Message], *, last: bool = True
+    ) -> Conversation:
+        """What a renderer is given: templates are not to see the weights."""
+        for message in messages:
+            if "weight" in message:
+                messages = [{k: v for k, v in each.items() if k != "weight"} for each in messages]
+                break
+        config = sample.generation_config
+        if self.chat_template_kwargs:
+            own = {key: value for key, value in (config or {}).items() if value is not None}
+            config = {**self.chat_template_kwargs, **own}
+        if config and not last:
+            config = {
+                key: value for key, value in config.items() if key not in _FOR_THE_LAST_ANSWER
+            }
+        return Conversation(messages, sample.tools, config or None)
+
+    def _try(
+        self, sample: Sample, messages: list[Message], *, last: bool = True, prompt: bool = False
+    ) -> Rendered | BadSample:
+        """A render of which nothing is counted."""
+        conversation = self._conversation(sample, messages, last=last)
+        return self._render([conversation], Tally(), generation_prompt=prompt)[0]
+
+    def _end_at(
+        self, turn: int, sample: Sample, messages: list[Message], tally: Tally
+    ) -> list[Message]:
+        """Without the messages after this turn, if they make the template rewrite it."""
+        if turn == len(messages) - 1:
+            return messages
+        whole = self._try(sample, messages)
+        if isinstance(whole, BadSample) or whole.exact:
+            return messages
+        served = self._try(sample, messages[: turn + 1])
+        if isinstance(served, BadSample) or not served.spans:
+            return messages
+        if shared_length(served.ids, whole.ids) >= served.spans[-1].stop:
+            return messages
+        tally.changed["trailing_messages"] += len(messages) - turn - 1
+        return messages[: turn + 1]
+
     def _render(
         self, conversations: list[Conversation], tally: Tally, *, generation_prompt: bool = False
     ) -> list[Rendered | BadSample]:
         if not conversations:
             return []
-        renderer = self.renderer or make_renderer(self.tokenizer)  # which says what is missing
+        # Without one, this says what is missing.
+        renderer: ConversationRenderer = self.renderer or make_renderer(self.tokenizer)
         return renderer.render_all(conversations, tally, generation_prompt=generation_prompt)
 
     def _encode_texts(self, texts: list[str], tally: Tally, *, add_eos: bool) -> list[Ids]:
@@ -145,24 +223,24 @@ class ChatTask(Task):
         return min(longest + -longest % self.pad_to_multiple_of, self.seq_len)
 
 
-def conversation_of(sample: Sample, messages: list[Message], *, last: bool = True) -> Conversation:
-    """What a renderer is given: templates are not to see the weights."""
-    for message in messages:
-        if "weight" in message:
-            messages = [{k: v for k, v in each.items() if k != "weight"} for each in messages]
-            break
-    config = sample.generation_config
-    if config and not last:
-        config = {key: value for key, value in config.items() if key not in _FOR_THE_LAST_ANSWER}
-    return Conversation(messages, sample.tools, config or None)
+def _checked_kwargs(given: Any, renderer: Any) -> dict[str, Any] | None:
+    if given is None:
+        return None
+    try:
+        kwargs: dict[str, Any] = json.loads(json.dumps({**given}))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"chat_template_kwargs must be a dict of JSON values: {error}") from None
+    for name in kwargs.keys() & _NOT_OPTIONS:
+        raise ValueError(f"chat_template_kwargs cannot set {name!r}, which each row decides.")
+    if unused := sorted(kwargs.keys() - getattr(renderer, "variables", kwargs)):
+        warn(f"chat_template_kwargs has {unused}, which the template does not read. Check them.")
+    return kwargs or None
 
 
-def trained_turns(messages: list[Message]) -> list[int]:
-    return [
-        number
-        for number, message in enumerate(messages)
-        if message["role"] == "assistant" and "weight" not in message
-    ]
+def shared_length(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    different = (first[:length] != second[:length]).tobytes().find(1)
+    return length if different < 0 else different
 
 
 def has_target(flags: Flags) -> bool:

@@ -1,6 +1,8 @@
 """Preference pairs, for DPO and its relatives."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -9,12 +11,14 @@ import torch
 from numpy.typing import NDArray
 
 from chunkdata.chat.renderer import Conversation
+from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.sample import Sample
-from chunkdata.common.arrays import IGNORE_INDEX, objects, slices_of
-from chunkdata.common.checks import check_choice
+from chunkdata.common.arrays import IGNORE_INDEX, Ints, objects, slices_of
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.chat import ChatTask, conversation_of, has_target
+from chunkdata.tasks.chat import ChatTask, has_target
+from chunkdata.tasks.excerpts import newest_that_fit, trained_turns
 from chunkdata.tasks.fitting import tight_fit
 from chunkdata.tasks.packed import expand
 from chunkdata.tasks.packing import lay_out
@@ -50,48 +54,27 @@ class PreferenceBatch(Batch):
         return chosen, rejected
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class Preference(ChatTask):
     """Pairs of a chosen and a rejected answer, which share the ids of their prompt.
 
     Args:
         pack: Whether rows of `seq_len` tokens hold several whole pairs. If not, each side is a row
             of at most `seq_len` tokens, and `batch_size` counts pairs.
-        overflow: For a pair that does not fit: "truncate" its answers, "drop", or "error".
+        overflow: For a pair that does not fit: "truncate" its answers, "drop_oldest" exchanges of
+            its prompt, "drop" it, or "error".
 
     The other arguments are as for `SFT`.
     """
 
     reads = frozenset({"rejected"})
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        seq_len: int,
-        *,
-        pad_token_id: int | None = None,
-        pack: bool = False,
-        overflow: str = "truncate",
-        renderer: Any = None,
-        chat_template: str | None = None,
-        columns: Mapping[str, str | None] | None = None,
-        pad_to_multiple_of: int = 1,
-        allow_control_tokens: bool = False,
-    ) -> None:
-        check_choice("overflow", overflow, ("truncate", "drop", "error"))
-        super().__init__(
-            tokenizer,
-            seq_len,
-            pad_token_id,
-            renderer,
-            chat_template,
-            columns,
-            overflow,
-            pad_to_multiple_of,
-            allow_control_tokens,
-        )
+    pack: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.tokenizer is None:
             raise ValueError("Preference needs a tokenizer.")
-        self.pack = pack
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"pack": self.pack}
@@ -99,6 +82,11 @@ class Preference(ChatTask):
     @property
     def layout(self) -> Hashable:
         return "pairs", self.seq_len, self.pack
+
+    def row_widths(self, rows: Rows) -> Ints:
+        """What each unpacked row needs of a batch's width: its sides stand in separate rows."""
+        pairs = (row[0] for row in rows.columns["pairs"])
+        return np.array([max(len(p.chosen.ids), len(p.rejected.ids)) for p in pairs], np.int64)
 
     def _check(self, sample: Sample) -> None:
         if not sample.chosen or not sample.rejected:
@@ -112,12 +100,15 @@ class Preference(ChatTask):
     def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
         owners, pairs = [], []
         encoded = (self._encode(portion, context) for portion in self._read(samples, context))
-        for index, whole in chain.from_iterable(encoded):
+        for index, sample, whole in chain.from_iterable(encoded):
             try:
                 pair = self._fit(whole)
             except BadSample as error:
                 context.reject(index, error)
                 continue
+            if pair == "too_long" and self.overflow == "drop_oldest":
+                attempt = partial(self._with_prompt, sample)
+                pair = newest_that_fit(sample.conversation(), attempt) or pair
             if isinstance(pair, str):
                 context.tally.left_out[pair] += 1
                 continue
@@ -138,26 +129,46 @@ class Preference(ChatTask):
             targets=counts,
         )
 
-    def _encode(self, portion: Portion, context: BlockContext) -> list[tuple[int, Pair]]:
-        """The pairs at their full length, each with its sample's index."""
+    def _with_prompt(self, sample: Sample, prompt: list[Message]) -> Pair | None:
+        """The sample's answers after another prompt, if they fit there."""
+        sample = replace(sample, messages=prompt, prompt=None)
+        try:
+            pair = self._fit(
+                rendered_pair(sample, *self._render(self._sides(sample, Tally()), Tally()))
+            )
+        except BadSample:
+            return None
+        return None if isinstance(pair, str) else pair
+
+    def _sides(self, sample: Sample, tally: Tally) -> list[Conversation]:
+        prompt, conversations = sample.conversation(), []
+        for side in sample.chosen or [], sample.rejected or []:
+            messages = prompt + side
+            if turns := trained_turns(side):
+                messages = self._end_at(len(prompt) + turns[-1], sample, messages, tally)
+            conversations.append(self._conversation(sample, messages))
+        return conversations
+
+    def _encode(self, portion: Portion, context: BlockContext) -> list[tuple[int, Sample, Pair]]:
+        """The pairs at their full length, each with its sample and that one's index."""
         texts: list[str] = []
         conversations: list[Conversation] = []
         for _, sample in portion:
-            sides = sample.chosen or [], sample.rejected or []
             if sample.text is not None:
+                sides = sample.chosen or [], sample.rejected or []
                 texts += [sample.text + side[0]["content"] for side in sides]
             else:
-                prompt = sample.conversation()
-                conversations += [conversation_of(sample, prompt + side) for side in sides]
+                conversations += self._sides(sample, context.tally)
         encoded = iter(self._encode_texts(texts, context.tally, add_eos=True))
         rendered = iter(self._render(conversations, context.tally))
         pairs = []
         for index, sample in portion:
             try:
                 if sample.text is not None:
-                    pairs.append((index, text_pair(next(encoded), next(encoded))))
+                    pair = text_pair(next(encoded), next(encoded))
                 else:
-                    pairs.append((index, rendered_pair(sample, next(rendered), next(rendered))))
+                    pair = rendered_pair(sample, next(rendered), next(rendered))
+                pairs.append((index, sample, pair))
             except BadSample as error:
                 context.reject(index, error)
         return pairs
@@ -176,7 +187,7 @@ class Preference(ChatTask):
             return pair
         if self.overflow == "error":
             raise self._too_long(pair.length if self.pack else longer)
-        if self.overflow == "drop":
+        if self.overflow != "truncate":
             return "too_long"
         chosen, rejected = chosen.cut(limit), rejected.cut(limit)
         if not has_target(chosen.flags) or not has_target(rejected.flags):

@@ -1,21 +1,22 @@
 """Prompts to generate from, for GRPO and evaluation."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
-from chunkdata.chat.renderer import Conversation
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.common.arrays import objects, slices_of
-from chunkdata.common.checks import check_choice
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 from chunkdata.readers.pieces import Needs
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.chat import ChatTask, Ids, conversation_of
+from chunkdata.tasks.chat import ChatTask, Ids
+from chunkdata.tasks.excerpts import newest_that_fit
 from chunkdata.tasks.protocol import BlockContext
 from chunkdata.tasks.rows import Rows
 
@@ -35,46 +36,25 @@ class PromptBatch(Batch):
         return {name: inputs[name] for name in ("input_ids", "attention_mask", "position_ids")}
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class Prompts(ChatTask):
     """Conversations up to the opening of the assistant's turn, padded on the left.
 
     A row's last assistant message is not part of its prompt, but the reference.
 
     Args:
-        overflow: For a prompt of more than `seq_len` tokens: "drop" or "error".
+        overflow: For a prompt of more than `seq_len` tokens: "drop" it, "drop_oldest" exchanges of
+            it, or "error".
 
     The other arguments are as for `SFT`.
     """
 
     reads = frozenset({"answer", "labels"})
+    overflows = ("drop", "drop_oldest", "error")
     # Set by a trainer whose reward functions get all of a row's columns.
     keep_columns = False
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        seq_len: int,
-        *,
-        pad_token_id: int | None = None,
-        overflow: str = "drop",
-        renderer: Any = None,
-        chat_template: str | None = None,
-        columns: Mapping[str, str | None] | None = None,
-        pad_to_multiple_of: int = 1,
-        allow_control_tokens: bool = False,
-    ) -> None:
-        check_choice("overflow", overflow, ("drop", "error"))
-        super().__init__(
-            tokenizer,
-            seq_len,
-            pad_token_id,
-            renderer,
-            chat_template,
-            columns,
-            overflow,
-            pad_to_multiple_of,
-            allow_control_tokens,
-        )
+    overflow: str = "drop"
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | ({"keep_columns": True} if self.keep_columns else {})
@@ -91,7 +71,7 @@ class Prompts(ChatTask):
         references: dict[int, dict[str, Any]] = {}
         prompts: dict[int, Ids | BadSample] = {}
         texts: dict[int, str] = {}
-        conversations: dict[int, Conversation] = {}
+        chats: dict[int, Sample] = {}
         portions = self._read(samples, context, wants_answer=not self.keep_columns)
         for index, sample in chain.from_iterable(portions):
             references[index] = reference = _reference(sample)
@@ -102,12 +82,18 @@ class Prompts(ChatTask):
             elif sample.text is not None:
                 texts[index] = sample.text
             elif reference["messages"]:
-                conversations[index] = conversation_of(sample, reference["messages"])
+                chats[index] = sample
         encoded = self._encode_texts(list(texts.values()), context.tally, add_eos=False)
         prompts.update(zip(texts, encoded, strict=True))
-        results = self._render(list(conversations.values()), context.tally, generation_prompt=True)
-        for index, result in zip(conversations, results, strict=True):
-            prompts[index] = result if isinstance(result, BadSample) else result.ids
+        conversations = [self._conversation(chats[n], references[n]["messages"]) for n in chats]
+        results = self._render(conversations, context.tally, generation_prompt=True)
+        for (index, sample), result in zip(chats.items(), results, strict=True):
+            if isinstance(result, BadSample):
+                prompts[index] = result
+            elif len(result.ids) > self.seq_len and self.overflow == "drop_oldest":
+                prompts[index] = self._shorten(sample, references[index], result.ids, context.tally)
+            else:
+                prompts[index] = result.ids
 
         kept: dict[int, Ids] = {}
         for index in references:
@@ -131,6 +117,22 @@ class Prompts(ChatTask):
             tokens=list(map(len, kept.values())),
             targets=1,
         )
+
+    def _shorten(self, sample: Sample, reference: dict[str, Any], whole: Ids, tally: Tally) -> Ids:
+        """The newest exchanges that fit, which the reference then holds too; else the whole."""
+
+        def attempt(messages: list[Message]) -> tuple[list[Message], Ids] | None:
+            result = self._try(sample, messages, prompt=True)
+            if isinstance(result, BadSample) or len(result.ids) > self.seq_len:
+                return None
+            return messages, result.ids
+
+        found = newest_that_fit(reference["messages"], attempt)
+        if found is None:
+            return whole
+        reference["messages"], ids = found
+        tally.changed.update(truncated=1, truncated_tokens=len(whole) - len(ids))
+        return ids
 
     def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> list[Batch]:
         items = self.items(rows)

@@ -1,6 +1,8 @@
 """Supervised fine-tuning: conversations to rows in which only the assistant is trained."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -8,13 +10,23 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from chunkdata.chat.renderer import TOKEN_TYPES, Conversation, Rendered
+from chunkdata.chat.renderer import TOKEN_TYPES, Rendered
+from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.common.arrays import IGNORE_INDEX, objects, slices_of
 from chunkdata.common.checks import check_choice
+from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, warn
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.chat import ChatTask, Ids, conversation_of, has_target, trained_turns
+from chunkdata.tasks.chat import ChatTask, Ids, has_target, shared_length
+from chunkdata.tasks.excerpts import (
+    Excerpt,
+    first_messages,
+    newest_that_fit,
+    trained_turns,
+    turns_that_may_fit,
+    with_other_reasoning,
+)
 from chunkdata.tasks.fitting import tight_fit
 from chunkdata.tasks.packed import cut_batches, cut_items, expand, stack_items, with_filler
 from chunkdata.tasks.packing import (
@@ -29,9 +41,8 @@ from chunkdata.tasks.protocol import BlockContext
 from chunkdata.tasks.rows import Rows
 from chunkdata.tasks.samples import Portion
 
-# From a token's type to its flags.
-_TRAINED = bytes((kind << TYPE_SHIFT) % 256 for kind in range(256))
-_UNTRAINED = bytes(flags | IGNORE for flags in _TRAINED)
+_ROLES = ("system", "user", "assistant", "tool")
+_FEW_TURNS = 8  # so many are rendered one by one, with no look at which of them can fit
 
 
 class Example(NamedTuple):
@@ -50,6 +61,7 @@ class Example(NamedTuple):
         }
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class SFT(ChatTask):
     """Trains what the assistant says. A conversation is never split between rows.
 
@@ -58,48 +70,45 @@ class SFT(ChatTask):
         pack: Whether rows of `seq_len` tokens hold several conversations. If not, a row holds one,
             and a batch is padded to its longest row, rounded up to `pad_to_multiple_of`.
         turns: Train "all" assistant turns, only the "last", or "each" as a sample of its own.
-        overflow: For more than `seq_len` tokens: "truncate" on the right, "drop", or "error".
+        overflow: For more than `seq_len` tokens: "truncate" on the right, "drop_oldest"
+            exchanges, "drop" the sample, or "error".
+        train_roles: Whose messages are targets, of "system", "user", "assistant" and "tool".
+        train_reasoning: If False, the assistant's reasoning is context only.
         renderer: A name or a ConversationRenderer. None follows the tokenizer.
         chat_template: A template to use instead of the tokenizer's.
+        chat_template_kwargs: Variables for the template, unless a row sets them itself.
+        group_by_length: Whether unpacked rows of like length share a batch.
         columns: The data's own names for fields, such as {"prompt": "my_question"}.
         allow_control_tokens: Whether literals of control tokens in rows of bare text become those
             tokens. In messages they never do.
     """
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        seq_len: int,
-        *,
-        pad_token_id: int | None = None,
-        pack: bool = True,
-        turns: str = "all",
-        overflow: str = "truncate",
-        renderer: Any = None,
-        chat_template: str | None = None,
-        columns: Mapping[str, str | None] | None = None,
-        pad_to_multiple_of: int = 1,
-        allow_control_tokens: bool = False,
-    ) -> None:
-        check_choice("turns", turns, ("all", "last", "each"))
-        check_choice("overflow", overflow, ("truncate", "drop", "error"))
-        super().__init__(
-            tokenizer,
-            seq_len,
-            pad_token_id,
-            renderer,
-            chat_template,
-            columns,
-            overflow,
-            pad_to_multiple_of,
-            allow_control_tokens,
+    pack: bool = True
+    turns: str = "all"
+    train_roles: Sequence[str] = ("assistant",)
+    train_reasoning: bool = True
+
+    def __post_init__(self) -> None:
+        check_choice("turns", self.turns, ("all", "last", "each"))
+        check_choice("train_reasoning", self.train_reasoning, (True, False))
+        roles = [self.train_roles] if isinstance(self.train_roles, str) else self.train_roles
+        for role in roles or [""]:
+            check_choice("Each of train_roles", role, _ROLES)
+        self.train_roles = tuple(role for role in _ROLES if role in roles)
+        self._other_types = {TOKEN_TYPES[role] for role in roles if role != "assistant"}
+        # From a token's type to its flags: in the history, in messages to train, and in answers.
+        self._history, self._messages, self._answers = (
+            bytes((kind << TYPE_SHIFT) % 256 | IGNORE * (kind not in kinds) for kind in range(256))
+            for kinds in ((), self._other_types, range(256 * ("assistant" in roles)))
         )
-        self.pack = pack
-        self.turns = turns
         self._warned_inexact = False
+        super().__post_init__()
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"pack": self.pack, "turns": self.turns}
+        options = self._options("train_roles", "train_reasoning")
+        if "train_roles" in options:
+            options["train_roles"] = list(self.train_roles)  # as a stored state gives it back
+        return super().settings() | {"pack": self.pack, "turns": self.turns, **options}
 
     @property
     def layout(self) -> Hashable:
@@ -114,8 +123,8 @@ class SFT(ChatTask):
         # For each sample, its examples at their full length.
         found: dict[int, list[Example]] = {}
         texts: dict[int, str] = {}
-        conversations: list[Conversation] = []
-        wanted: list[tuple[int, list[int]]] = []  # for each conversation: its sample, its turns
+        excerpts: list[tuple[int, Sample, Excerpt]] = []
+        lost = Counter[int]()  # for each sample, the tokens that are in none of its examples
         for index, sample in portion:
             found.setdefault(index, [])
             if sample.input_ids is not None:
@@ -124,29 +133,27 @@ class SFT(ChatTask):
             elif sample.text is not None:
                 texts[index] = sample.text + (sample.chosen[0]["content"] if sample.chosen else "")
             else:
-                for conversation, turns in self._conversations(sample):
-                    conversations.append(conversation)
-                    wanted.append((index, turns))
+                own, lost[index] = self._excerpts(sample, context.tally)
+                excerpts += [(index, sample, excerpt) for excerpt in own]
 
         encoded = self._encode_texts(list(texts.values()), context.tally, add_eos=True)
         for index, ids in zip(texts, encoded, strict=True):
             found[index].append(Example(index, ids, _flags(len(ids), None, None)))
+        conversations = [self._conversation(s, e.messages, last=e.is_last) for _, s, e in excerpts]
         results = self._render(conversations, context.tally)
-        for (index, turns), rendered in zip(wanted, results, strict=True):
+        for (index, sample, excerpt), rendered in zip(excerpts, results, strict=True):
             if index not in found:
                 continue
-            if isinstance(rendered, BadSample):
-                context.reject(index, rendered)
+            try:
+                ids, flags, dropped = self._example(sample, excerpt, rendered, context.tally)
+            except BadSample as error:
+                context.reject(index, error)
                 del found[index]
                 continue
-            found[index].append(Example(index, rendered.ids, _turn_flags(rendered, turns)))
-            if (
-                not rendered.exact
-                and self.turns == "all"
-                and turns[0] != rendered.spans[-1].message
-            ):
-                self._count_inexact(context)
-        return [kept for index, whole in found.items() for kept in self._fit(index, whole, context)]
+            found[index].append(Example(index, ids, flags))
+            lost[index] += dropped
+        fitted = (self._fit(index, whole, lost[index], context) for index, whole in found.items())
+        return [example for kept in fitted for example in kept]
 
     def _check(self, sample: Sample) -> None:
         super()._check(sample)
@@ -158,21 +165,73 @@ class SFT(ChatTask):
                 "missing_field",
             )
 
-    def _conversations(self, sample: Sample) -> list[tuple[Conversation, list[int]]]:
-        """What to render of a sample, and the messages to train in each."""
+    def _excerpts(self, sample: Sample, tally: Tally) -> tuple[list[Excerpt], int]:
+        """What to render of a sample, and the tokens of the turns that surely do not fit."""
         messages = sample.conversation() + (sample.chosen or [])
         turns = trained_turns(messages)
         if self.turns == "all":
-            return [(conversation_of(sample, messages), turns)] if turns else []
+            for number in range(len(messages) - 1, turns[-1] if turns else -1, -1):
+                if TOKEN_TYPES[messages[number]["role"]] in self._other_types:
+                    return [Excerpt(messages)], 0
+            if not turns:
+                return [], 0
+            kept = self._end_at(turns[-1], sample, messages, tally)
+            return [Excerpt(kept) if kept is messages else first_messages(len(kept), messages)], 0
+        if self.turns == "each" and len(turns) > _FEW_TURNS:
+            longest = first_messages(turns[-1] + 1, messages)
+            whole = self._try(sample, longest.messages, last=longest.is_last)
+            if isinstance(whole, BadSample) or not whole.spans:
+                return [longest], 0  # to be refused or left out, as any other
+            return turns_that_may_fit(messages, whole, self.seq_len, self.overflow == "drop_oldest")
         # Later messages are left off, since templates may rewrite a turn once another follows.
-        last = max((n for n, each in enumerate(messages) if each["role"] == "assistant"), default=0)
-        return [
-            (conversation_of(sample, messages[: turn + 1], last=turn == last), [turn])
-            for turn in (turns if self.turns == "each" else turns[-1:])
-        ]
+        turns = turns if self.turns == "each" else turns[-1:]
+        return [first_messages(turn + 1, messages) for turn in turns], 0
 
-    def _count_inexact(self, context: BlockContext) -> None:
-        context.tally.changed["inexact_turns"] += 1
+    def _example(
+        self, sample: Sample, excerpt: Excerpt, rendered: Rendered | BadSample, tally: Tally
+    ) -> tuple[Ids, Flags, int]:
+        """An excerpt's ids and flags, and the tokens that it lost with its oldest exchanges."""
+        if isinstance(rendered, BadSample):
+            raise rendered
+        messages, length = excerpt.messages, max(excerpt.whole_length, len(rendered.ids))
+        if len(rendered.ids) > self.seq_len and self.overflow == "drop_oldest":
+            messages, rendered = self._shorten(sample, excerpt) or (messages, rendered)
+        flags = self._turn_flags(rendered, messages)
+        if not self.train_reasoning and (others := with_other_reasoning(messages)) != messages:
+            _ignore_differences(flags, rendered, self._try(sample, others, last=excerpt.is_last))
+        if not rendered.exact and self.turns == "all":
+            turns = trained_turns(messages)
+            if turns and turns[0] != rendered.spans[-1].message:
+                self._count_inexact(tally)
+        return rendered.ids, flags, length - len(rendered.ids)
+
+    def _shorten(self, sample: Sample, excerpt: Excerpt) -> tuple[list[Message], Rendered] | None:
+        def attempt(messages: list[Message]) -> tuple[list[Message], Rendered] | None:
+            result = self._try(sample, messages, last=excerpt.is_last)
+            if isinstance(result, BadSample) or len(result.ids) > self.seq_len:
+                return None
+            return messages, result
+
+        turns = trained_turns(excerpt.messages)
+        messages = excerpt.messages[: turns[-1] + 1] if turns else excerpt.messages
+        has_trailing = len(messages) < len(excerpt.messages)
+        return (attempt(messages) if has_trailing else None) or newest_that_fit(messages, attempt)
+
+    def _turn_flags(self, rendered: Rendered, messages: list[Message]) -> Flags:
+        # On arrays this short, bytes are several times quicker than NumPy.
+        types, spans = rendered.token_types.astype(np.uint8, copy=False).tobytes(), rendered.spans
+        flags = bytearray(types.translate(self._messages))
+        if self.turns != "all" and len(spans) > 1:
+            history, spans = spans[-2].stop, spans[-1:]
+            flags[:history] = types[:history].translate(self._history)
+        for message, start, stop in spans:
+            if "weight" not in messages[message]:
+                flags[start:stop] = types[start:stop].translate(self._answers)
+        flags[0] |= START | IGNORE
+        return np.frombuffer(flags, np.uint8)
+
+    def _count_inexact(self, tally: Tally) -> None:
+        tally.changed["inexact_turns"] += 1
         if not self._warned_inexact:
             self._warned_inexact = True
             warn(
@@ -181,9 +240,11 @@ class SFT(ChatTask):
                 'loader.stats.changed counts such conversations as "inexact_turns".'
             )
 
-    def _fit(self, index: int, whole: list[Example], context: BlockContext) -> list[Example]:
+    def _fit(
+        self, index: int, whole: list[Example], cut: int, context: BlockContext
+    ) -> list[Example]:
         """What remains of one sample's examples within `seq_len`."""
-        kept, cut, reason = [], 0, "no_target"
+        kept, reason = [], "too_long" if cut else "no_target"
         for example in whole:
             length = len(example.ids)
             if not has_target(example.flags):
@@ -200,7 +261,7 @@ class SFT(ChatTask):
                 )
             else:
                 cut += length
-                reason = "too_long" if self.overflow == "drop" else "prompt_too_long"
+                reason = "prompt_too_long" if self.overflow == "truncate" else "too_long"
         if not kept:
             context.tally.left_out[reason] += 1
         elif cut:
@@ -268,15 +329,15 @@ class SFT(ChatTask):
         return {name: torch.cat([tensor, tails[name]]) for name, tensor in item.items()}
 
 
-def _turn_flags(rendered: Rendered, turns: list[int]) -> Flags:
-    # On arrays this short, bytes are several times quicker than NumPy.
-    types = rendered.token_types.astype(np.uint8, copy=False).tobytes()
-    flags = bytearray(types.translate(_UNTRAINED))
-    for message, start, stop in rendered.spans:
-        if message in turns:
-            flags[start:stop] = types[start:stop].translate(_TRAINED)
-    flags[0] |= START | IGNORE
-    return np.frombuffer(flags, np.uint8)
+def _ignore_differences(flags: Flags, ours: Rendered, theirs: Rendered | BadSample) -> None:
+    """In each turn, from the first token that differs to the last. It works with any renderer."""
+    if isinstance(theirs, BadSample):
+        raise theirs
+    for span, twin in zip(ours.spans, theirs.spans, strict=True):
+        ids, others = ours.ids[span.start : span.stop], theirs.ids[twin.start : twin.stop]
+        before = shared_length(ids, others)
+        after = shared_length(ids[before:][::-1], others[before:][::-1])
+        flags[span.start + before : span.stop - after] |= IGNORE
 
 
 def _flags(length: int, mask: NDArray[np.bool_] | None, types: NDArray[np.uint8] | None) -> Flags:

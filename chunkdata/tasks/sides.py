@@ -10,7 +10,7 @@ from chunkdata.chat.renderer import Rendered, Span
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample
-from chunkdata.tasks.chat import Ids
+from chunkdata.tasks.chat import Ids, shared_length
 from chunkdata.tasks.packing import IGNORE, START, Flags
 
 # An answer's first characters may merge with the last tokens of the header before it.
@@ -47,14 +47,8 @@ def _side(ids: Ids, targets: Sequence[tuple[int, int]]) -> Side:
     return Side(ids, flags)
 
 
-def _shared_length(first: Ids, second: Ids) -> int:
-    length = min(len(first), len(second))
-    different = (first[:length] != second[:length]).tobytes().find(1)
-    return length if different < 0 else different
-
-
 def text_pair(chosen: Ids, rejected: Ids) -> Pair:
-    start = max(1, min(_shared_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1))
+    start = max(1, min(shared_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1))
     return Pair(
         _side(chosen, [(start, len(chosen))]), _side(rejected, [(start, len(rejected))]), start
     )
@@ -72,7 +66,7 @@ def rendered_pair(
     if not all(answers):
         raise BadSample("a side of this pair has no assistant message. Mend or drop the row.")
     start = min(spans[0].start for spans in answers)
-    prompt_len = min(start, _shared_length(chosen.ids, rejected.ids))
+    prompt_len = min(start, shared_length(chosen.ids, rejected.ids))
     if start - prompt_len > _MERGED_TOKENS:
         raise BadSample(
             "the chat template renders this pair's prompt differently for its two answers, as some "

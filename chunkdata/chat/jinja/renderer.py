@@ -70,6 +70,7 @@ class JinjaRenderer(LayoutRenderer):
     def _compile(self) -> None:
         tokens = self.tokenizer.named_tokens
         templates = {name: Template(source, tokens) for name, source in self._sources.items()}
+        self.variables = set[str]().union(*(each.variables for each in templates.values()))
         self._encoder = Encoder(self.tokenizer, set().union(*map(turn_markers, templates.values())))
         self._planners = {
             name: LayoutPlanner(each, self._encoder) for name, each in templates.items()
