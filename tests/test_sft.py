@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import chunkdata as cd
 from chunkdata.common.tally import Tally
-from chunkdata.tasks.fitting import best_fit, tight_fit
+from chunkdata.tasks.packing import best_fit, tight_fit
 from chunkdata.tasks.protocol import BlockContext
 from tests.support.chat import template as stock_template
 from tests.support.conversations import (

@@ -1,4 +1,4 @@
-"""Laying sequences out in rows of a fixed length.
+"""Choosing which sequences share a row of a fixed length, and laying them out in it.
 
 A packed row is two arrays, ids and flags, which is a sixth of the size of its tensors:
 
@@ -6,6 +6,8 @@ A packed row is two arrays, ids and flags, which is a sixth of the size of its t
     flags   S         S          SP   P        S: START | IGNORE     P: PAD | IGNORE
 """
 
+from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +22,8 @@ START = 1  # begins a segment
 IGNORE = 2  # is no target
 PAD = 4
 TYPE_SHIFT = 3  # the bits from here up hold the token type
+# How far short of a full row to look for two sequences, before settling for one.
+_MOST_SLACK = 32
 
 
 def lay_out(
@@ -54,3 +58,90 @@ def pad_tail(ids: NDArray[Any], flags: Flags, used: int, pad_id: int) -> None:
 def count_targets(flags: Flags) -> Ints:
     ignored = (flags & IGNORE).sum(axis=-1, dtype=np.uint32) // IGNORE
     return np.asarray(flags.shape[-1] - ignored.astype(np.int64))
+
+
+def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """Best-fit decreasing: for each row, the indices of its sequences. Both are in input order."""
+    rows: list[list[int]] = []
+    spaces: list[tuple[int, int]] = []  # (free positions, row), sorted
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        length = lengths[index]
+        tightest = bisect_left(spaces, (length, 0))
+        if tightest < len(spaces):
+            free, row = spaces.pop(tightest)
+        else:
+            free, row = capacity, len(rows)
+            rows.append([])
+        rows[row].append(index)
+        if free > length:
+            insort(spaces, (free - length, row))
+    return sorted(sorted(row) for row in rows)
+
+
+def tight_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """As `best_fit`, and never in more rows. Lengths are from 1 to `capacity`.
+
+    Best fit relies on short sequences to plug its gaps. Where all are of similar length, as with a
+    long system prompt, it leaves a twentieth of each row empty. Ending each row with one or two
+    sequences that fill it exactly avoids that.
+    """
+    rows = best_fit(lengths, capacity)
+    if (len(rows) - 1) * capacity < sum(lengths):
+        return rows
+    pool, filled = _Pool(lengths, capacity), []
+    while pool.present:
+        row: list[int] = []
+        free = capacity
+        chosen: Sequence[int] = [pool.longest(free)]
+        while chosen:
+            row += map(pool.take, chosen)
+            free -= sum(chosen)
+            chosen = pool.choose(free)
+        filled.append(sorted(row))
+    return sorted(filled) if len(filled) < len(rows) else rows
+
+
+class _Pool:
+    """The sequences that have no row yet. Sets of lengths are the bits of an integer."""
+
+    def __init__(self, lengths: Sequence[int], capacity: int) -> None:
+        self._capacity = capacity
+        self._indices: defaultdict[int, list[int]] = defaultdict(list)
+        for index, length in enumerate(lengths):
+            self._indices[length].append(index)
+        self.present = sum(1 << length for length in self._indices)
+        self._mirrored = sum(1 << (capacity - length) for length in self._indices)
+
+    def take(self, length: int) -> int:
+        index = self._indices[length].pop()
+        if not self._indices[length]:
+            self.present ^= 1 << length
+            self._mirrored ^= 1 << (self._capacity - length)
+        return index
+
+    def longest(self, limit: int) -> int:
+        """-1 if none is within the limit."""
+        return (self.present & ((2 << limit) - 1)).bit_length() - 1
+
+    def choose(self, free: int) -> Sequence[int]:
+        """The next lengths for a row with so much room."""
+        single = self.longest(free)
+        if single < 0:
+            return ()
+        if single == free:
+            return (single,)
+        if pair := self._pair(free):
+            return pair
+        shortest = self._capacity + 1 - self._mirrored.bit_length()
+        if free >= 3 * shortest:
+            return (self.longest(free - 2 * shortest),)
+        most = min(free - 1, 2 * single)
+        totals = range(most, max(single, most - _MOST_SLACK), -1)
+        return next(filter(None, map(self._pair, totals)), (single,))
+
+    def _pair(self, total: int) -> Sequence[int]:
+        """Two lengths with this sum. The most even ones, which saves the short ones for gaps."""
+        both = self.present & (self._mirrored >> (self._capacity - total))
+        most = total // 2 if len(self._indices[total // 2]) > 1 else (total - 1) // 2
+        smaller = (both & ((2 << most) - 1)).bit_length() - 1
+        return (smaller, total - smaller) if smaller > 0 else ()

@@ -19,9 +19,8 @@ from chunkdata.tasks.documents import (
     Documents,
     narrowest,
 )
-from chunkdata.tasks.fitting import best_fit
 from chunkdata.tasks.packed import cut_batches, cut_items, expand, stack_items, with_filler
-from chunkdata.tasks.packing import IGNORE, START, Flags, count_targets, lay_out, pad_tail
+from chunkdata.tasks.packing import IGNORE, START, Flags, best_fit, count_targets, lay_out, pad_tail
 from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tasks.rows import Rows
 from chunkdata.tokenizing.tokenizer import Tokenizer

@@ -27,7 +27,6 @@ from chunkdata.tasks.excerpts import (
     turns_that_may_fit,
     with_other_reasoning,
 )
-from chunkdata.tasks.fitting import tight_fit
 from chunkdata.tasks.packed import cut_batches, cut_items, expand, stack_items, with_filler
 from chunkdata.tasks.packing import (
     IGNORE,
@@ -36,6 +35,7 @@ from chunkdata.tasks.packing import (
     Flags,
     count_targets,
     lay_out,
+    tight_fit,
 )
 from chunkdata.tasks.protocol import BlockContext
 from chunkdata.tasks.rows import Rows
