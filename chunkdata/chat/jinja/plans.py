@@ -21,6 +21,7 @@ from chunkdata.errors import BadSample
 
 _CACHED_SHAPES, _CACHED_LONG_SHAPES = 2048, 128
 _LONG = 32  # values
+_FEW_PADS = 6
 # Each kind of whitespace stands outside in one of these and inside in the other.
 _PADS = ("\n\n\n\r\n\t   \n\n\n", "  \t\r\n\n\n\n  ")
 _TOOL_KEYS, _FUNCTION_KEYS = ("type", "function"), ("name", "description", "parameters")
@@ -91,8 +92,10 @@ class LayoutPlanner:
     ) -> Shape:
         """Whitespace that the template copies joins its value, and what it trims is dropped.
         Only the rest goes into the shape."""
-        # Learning takes five plans, and a long shape seldom comes again.
-        if not self._pads_can_move or (len(values) > _LONG and len(set(pads.values())) <= 2):
+        # Learning takes five plans. That pays if the shape will come again, or if a plan would
+        # have to ask about turns with many kinds of whitespace.
+        is_rare = len(values) > _LONG and any(extras for _, _, extras in shape.messages)
+        if not self._pads_can_move or (is_rare and len(set(pads.values())) <= _FEW_PADS):
             return skeleton.padded(shape, pads)
         rules, rest = self._pad_rules(shape, config, prompt), {}
         for edge, pad in pads.items():
