@@ -33,11 +33,12 @@ _MOST_ITEMS, _MOST_BITS = 1 << 27, 1 << 16
 class _Overrun(ChunkDataError):
     """No BadSample: which rows are skipped must not depend on a machine's speed."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(
-            f"The chat template {cause}, so it may never end. Mend its loops and macros, or pass "
-            "another as chat_template=."
-        )
+
+def _overrun(cause: str) -> _Overrun:
+    return _Overrun(
+        f"The chat template {cause}, so it may never end. Mend its loops and macros, or pass "
+        "another as chat_template=."
+    )
 
 
 class _Deadline:
@@ -51,7 +52,7 @@ class _Deadline:
 
     def check(self) -> None:
         if time.monotonic() > self._earliest and time.thread_time() > self._end:
-            raise _Overrun(f"has spent over {self._seconds:.0f} seconds on one conversation")
+            raise _overrun(f"has spent over {self._seconds:.0f} seconds on one conversation")
 
 
 @jinja2.pass_context
@@ -70,7 +71,7 @@ def _add_deadline_checks(tree: nodes.Template) -> None:
 
 def _check_size(size: float, limit: int = _MOST_ITEMS) -> None:
     if size > limit:
-        raise _Overrun("builds a text, list or number of enormous size")
+        raise _overrun("builds a text, list or number of enormous size")
 
 
 class _GenerationTag(jinja2.ext.Extension):
