@@ -207,7 +207,7 @@ class ChatTask(Task):
                 "not learn to stop. Pass a tokenizer that has an eos_token."
             )
         encoded = self.tokenizer.encode(texts, tally, control=self.allow_control_tokens)
-        ids, offsets = framed(*encoded, bos, eos)
+        ids, offsets = framed(encoded.ids, encoded.offsets, bos, eos)
         return np.split(ids.astype(np.int32, copy=False), offsets[1:-1])
 
     def _too_long(self, tokens: int) -> BadSample:
