@@ -12,14 +12,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from chunkdata.shuffling.places import Window
 
 import chunkdata as cd
 from benchmarks.checks import BATCH_SIZE, SEQ_LEN, expect
 from benchmarks.options import Options, run_alone
 from benchmarks.processes import Run, fresh
 from benchmarks.report import Findings, Target, median, runs_table
-from chunkdata.loading.transport import Transport
-from chunkdata.shuffling.places import Window
+from chunkdata.loader.ranks import Transport
 
 CHUNKS, DOCUMENTS, LENGTH = 10_000_000, 100, 500
 # Only upwards: on fewer ranks, rank 0 would take over windows that a mirror only claimed to open.

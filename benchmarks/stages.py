@@ -6,19 +6,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from chunkdata.loading.assembly import Assembler
+from chunkdata.loading.batches import Batches
+from chunkdata.loading.ledger import Journal
+from chunkdata.loading.planner import Planner
+from chunkdata.loading.prefetch import Lane
+from chunkdata.shuffling.building import BlockBuilder
+
 from benchmarks import jsonl, mixing, tokens
 from benchmarks.checks import Oracle
 from benchmarks.inputs import reference_ids, repeated
 from benchmarks.options import Options, run_alone
 from benchmarks.processes import Run, in_turn
 from benchmarks.report import Findings, median, number, table
-from chunkdata.loading.assembly import Assembler
-from chunkdata.loading.batches import Batches
-from chunkdata.loading.ledger import Journal
-from chunkdata.loading.planner import Planner
-from chunkdata.loading.prefetch import Lane
 from chunkdata.readers.json import JsonDecoder
-from chunkdata.shuffling.building import BlockBuilder
 from chunkdata.tokenizing.backends import FastBackend
 
 BUILDING = "Packing and shuffling rows"

@@ -8,9 +8,8 @@ from chunkdata.chat.shapes.sample import Sample
 from chunkdata.dataset import ChunkDataset
 from chunkdata.errors import BadSample, ChunkDataError, ChunkDataWarning
 from chunkdata.load import load, open_dataset
-from chunkdata.loading.loader import ChunkLoader
-from chunkdata.mixing.combined import CombinedDataset
-from chunkdata.mixing.parallel import ParallelDataset
+from chunkdata.loader.loader import ChunkLoader
+from chunkdata.mixing import CombinedDataset, ParallelDataset
 from chunkdata.optimizing.optimize import optimize
 from chunkdata.optimizing.tokenize import tokenize
 from chunkdata.readers.base import ChunkDataReader

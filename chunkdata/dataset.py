@@ -1,7 +1,7 @@
 """The dataset: a sampler's chunks, read, shuffled and made into samples."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sized
 from functools import cache, partial
 from typing import Any
 
@@ -10,17 +10,15 @@ from torch.utils.data import IterableDataset, get_worker_info
 from chunkdata.common.checks import check_bytes, check_choice, check_int
 from chunkdata.common.launch import launched_ranks, process_group_started
 from chunkdata.common.misuse import refuse_second_sharding
-from chunkdata.common.seeding import derive
 from chunkdata.common.shared import SharedInt
 from chunkdata.errors import warn
-from chunkdata.readers.base import as_piece_reader
-from chunkdata.sampler import DistributedChunkSampler, chunk_order
-from chunkdata.shuffling.building import BlockBuilder
-from chunkdata.shuffling.chunks import Reader
-from chunkdata.shuffling.deals import replay_deals
-from chunkdata.shuffling.iteration import LaneIterator
-from chunkdata.shuffling.places import ALGORITHM, Geometry, Place
-from chunkdata.shuffling.recipe import Recipe, Route
+from chunkdata.readers.base import Reader
+from chunkdata.readers.subset import adapted, unsplit
+from chunkdata.sampler import DistributedChunkSampler, chunk_order, refuse_missing_rank
+from chunkdata.stream.blocks import Builder
+from chunkdata.stream.iteration import StreamIterator
+from chunkdata.stream.position import ALGORITHM
+from chunkdata.stream.source import Source
 from chunkdata.tasks.protocol import Task
 
 
@@ -114,6 +112,14 @@ class ChunkDataset(EpochDataset):
         check_choice("on_error", self.on_error, ("raise", "skip"))
         self._warned = SharedInt()
 
+    def __repr__(self) -> str:
+        reader, chunks = type(self.chunk_reader).__name__, self.chunk_sampler.num_chunks
+        task = f", task={self.task!r}" if self.task else ""
+        return (
+            f"ChunkDataset({reader.lstrip('_')} with {chunks} chunks{task}, "
+            f"shuffle={self.chunk_sampler.shuffle}, seed={self.chunk_sampler.seed})"
+        )
+
     @property
     def epoch(self) -> int:
         return self.chunk_sampler.epoch
@@ -122,14 +128,15 @@ class ChunkDataset(EpochDataset):
         self.chunk_sampler.epoch = epoch
         self.chunk_sampler.set_epoch(epoch)
 
-    def _iterate(self) -> LaneIterator:
-        return self.lane_iterator(0)
+    def _iterate(self) -> StreamIterator:
+        return self.stream_iterator(0)
 
-    def lane_iterator(self, lap: int, share: float = 1) -> LaneIterator:
+    def stream_iterator(self, lap: int, share: float = 1) -> StreamIterator:
         """This rank's share, or this worker's part of it, with no lockstep."""
         sampler, worker = self.chunk_sampler, get_worker_info()
         if sampler.follows_group and process_group_started():
             sampler.rank, sampler.num_replicas = launched_ranks()
+        refuse_missing_rank(sampler)
         self._refuse_second_sharding()
         if sampler.num_replicas > 1 and not (worker and worker.id) and not self._warned.get():
             self._warned.set(1)
@@ -138,7 +145,7 @@ class ChunkDataset(EpochDataset):
                 "the first runs out. Use ChunkLoader, or torch's Join."
             )
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        ranks, recipe = sampler.num_replicas, self.recipe()
+        ranks = sampler.num_replicas
         lane, lanes = sampler.rank + ranks * number, ranks * workers
 
         @cache
@@ -146,8 +153,8 @@ class ChunkDataset(EpochDataset):
             own = {"ranks times workers": lanes, "rank and worker": lane, "algorithm": ALGORITHM}
             return self.data_settings() | self.row_settings() | own
 
-        route = partial(self.route, recipe, ranks=ranks, lanes=lanes, lane=lane)
-        return LaneIterator(route, settings, recipe.geometry(share), self.epoch, lap)
+        where = {"epoch": self.epoch, "lap": lap, "ranks": ranks, "lanes": lanes, "lane": lane}
+        return StreamIterator(self.source(), settings, share, **where)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker cannot see what wraps its DataLoader, but the pickling for it can.
@@ -158,36 +165,18 @@ class ChunkDataset(EpochDataset):
         if self.chunk_sampler.num_replicas > 1:
             refuse_second_sharding()
 
-    def recipe(self, track_origins: bool = False) -> Recipe:
-        reader = self.chunk_reader
-        custom = as_piece_reader(reader) is None
-        exclusive: tuple[object, ...] = (reader, self.transform) if custom else (self.transform,)
-        if custom and getattr(reader, "thread_safe", False):
-            exclusive = ()
-        builder = BlockBuilder(
+    def source(self, track_origins: bool = False) -> Source:
+        """The settings as they are now. Here a user's reader is adapted to the protocol of ours."""
+        sampler = self.chunk_sampler
+        reader = adapted(self.chunk_reader, sampler.num_chunks)
+        # A user's reader and transform may share state, so they take turns.
+        shares_state = not reader.weighs_bytes and not reader.thread_safe
+        exclusive = (*[unsplit(self.chunk_reader)] * shares_state, self.transform)
+        builder = Builder(
             self.task, self.transform, self.shuffle_cache, self.on_error, track_origins, exclusive
         )
-        return Recipe(reader, builder, self.cache_samples if custom else self.cache_bytes)
-
-    def route(
-        self,
-        recipe: Recipe,
-        geometry: Geometry,
-        epoch: int,
-        lap: int,
-        *,
-        history: Sequence[Sequence[int]] = (),
-        ranks: int,
-        lanes: int,
-        lane: int,
-        place: Place,
-    ) -> Route:
-        """`lap` counts the passes of a cycling source within an epoch."""
-        if lap:
-            epoch = derive(epoch, lap) % 2**31
-        order = chunk_order(self.chunk_sampler, epoch, len(history[0]) if history else ranks)
-        key = derive(self.chunk_sampler.seed, epoch, "cache")
-        return Route(recipe, replay_deals(order, history, lanes), lane, place, geometry, key)
+        cache = self.cache_bytes if reader.weighs_bytes else self.cache_samples
+        return Source(reader, builder, cache, sampler.seed, partial(chunk_order, sampler))
 
     def data_settings(self) -> dict[str, Any]:
         """What decides which samples a position stands for."""
@@ -202,4 +191,4 @@ class ChunkDataset(EpochDataset):
 
     def row_settings(self) -> dict[str, Any]:
         """What decides the rows that those samples become."""
-        return {"cache": self.recipe().cache} | (self.task.settings() if self.task else {})
+        return {"cache": self.source().cache} | (self.task.settings() if self.task else {})

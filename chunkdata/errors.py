@@ -12,6 +12,10 @@ class ChunkDataWarning(UserWarning):
     """Something that training survives, but that its owner should know."""
 
 
+class CorruptFile(ChunkDataError):
+    """A file's own bytes are at fault, so reading it again would fail at the same place."""
+
+
 class BadSample(ChunkDataError):
     """One sample is unusable. Raised with cause and remedy; the catcher adds file and position."""
 

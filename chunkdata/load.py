@@ -6,7 +6,7 @@ from collections.abc import Callable, Sized
 from typing import Any
 
 from chunkdata.dataset import ChunkDataset
-from chunkdata.loading.loader import ChunkLoader
+from chunkdata.loader.loader import ChunkLoader
 from chunkdata.readers.base import ChunkDataReader
 from chunkdata.readers.opening import open_reader
 from chunkdata.sampler import DistributedChunkSampler

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from torch.utils.data import Sampler, get_worker_info
@@ -11,8 +12,7 @@ from chunkdata.common.launch import launched_ranks
 from chunkdata.common.seeding import derive
 from chunkdata.common.shared import SharedInt
 from chunkdata.errors import ChunkDataError
-from chunkdata.shuffling.deals import Deal
-from chunkdata.shuffling.order import NO_CHUNK, Order, SeededOrder
+from chunkdata.stream.order import NO_CHUNK, Deal, Order, SeededOrder
 
 
 class DistributedChunkSampler(Sampler[int]):
@@ -21,12 +21,13 @@ class DistributedChunkSampler(Sampler[int]):
     Args:
         num_replicas: The number of data-parallel processes. None takes it, and the rank, from
             torch.distributed or from the loader's `group`.
+        rank: 0 if not given, but under torchrun it must be given here or to `set_rank`.
     """
 
     def __init__(
         self,
         num_replicas: int | None,
-        rank: int = 0,
+        rank: int | None = None,
         num_chunks: int = 0,
         shuffle: bool = False,
         *,
@@ -40,7 +41,17 @@ class DistributedChunkSampler(Sampler[int]):
         self.shuffle = bool(shuffle)
         self.seed = check_int("seed", seed, -(2**63))
         self._epoch = SharedInt()
-        DistributedChunkSampler.set_rank(self, rank)
+        self._rank: int | None = None
+        if rank is not None:
+            DistributedChunkSampler.set_rank(self, rank)
+
+    @property
+    def rank(self) -> int:
+        return self._rank or 0
+
+    @rank.setter
+    def rank(self, rank: int) -> None:
+        self._rank = rank
 
     @property
     def epoch(self) -> int:
@@ -62,6 +73,7 @@ class DistributedChunkSampler(Sampler[int]):
         return len(range(self.rank, self.num_chunks, self.num_replicas))
 
     def __iter__(self) -> Iterator[int]:
+        refuse_missing_rank(self)
         deal = Deal(_seeded_order(self, self.epoch), self.num_replicas)
         return iter(deal.chunks(self.rank, 0, deal.share(self.rank)))
 
@@ -71,16 +83,25 @@ def _seeded_order(sampler: DistributedChunkSampler, epoch: int) -> SeededOrder:
     return SeededOrder(sampler.num_chunks, key)
 
 
+def refuse_missing_rank(sampler: DistributedChunkSampler) -> None:
+    if sampler._rank is None and sampler.num_replicas > 1 and launched_ranks()[1] > 1:
+        raise ChunkDataError(
+            f"The sampler has num_replicas={sampler.num_replicas} but no rank, so every rank would "
+            "read the chunks of rank 0. Pass rank=, call set_rank, or pass num_replicas=None to "
+            "follow torch.distributed."
+        )
+
+
 def has_own_order(sampler: DistributedChunkSampler) -> bool:
     return type(sampler).__iter__ is not DistributedChunkSampler.__iter__
 
 
-def chunk_order(sampler: DistributedChunkSampler, epoch: int, ranks: int) -> Order:
+def chunk_order(sampler: DistributedChunkSampler, epoch: int, ranks: int, chunks: int) -> Order:
     """The order whose place `i * ranks + rank` holds that rank's chunk number i."""
     if type(sampler) is DistributedChunkSampler:
-        return _seeded_order(sampler, epoch)
+        return replace(_seeded_order(sampler, epoch), size=chunks)
     twin = copy.copy(sampler)
-    twin._epoch, twin.num_replicas = SharedInt(epoch), ranks
+    twin._epoch, twin.num_replicas, twin.num_chunks = SharedInt(epoch), ranks, chunks
     # The sampler's own epoch has been through its set_epoch already, but not in a worker's copy.
     if epoch != sampler.epoch or get_worker_info():
         twin.set_epoch(epoch)
@@ -99,10 +120,10 @@ def chunk_order(sampler: DistributedChunkSampler, epoch: int, ranks: int) -> Ord
             f"{type(sampler).__name__} gives another order each time, so ranks and workers could "
             "not agree. Seed its shuffle with self.seed and self.epoch."
         )
-    if not np.array_equal(dealt, np.arange(sampler.num_chunks)):
+    if not np.array_equal(dealt, np.arange(chunks)):
         raise ChunkDataError(
             f"{type(sampler).__name__} deals {len(dealt)} chunks to {ranks} ranks, "
-            f"{len(np.unique(dealt))} of them distinct, and not each of its {sampler.num_chunks} "
+            f"{len(np.unique(dealt))} of them distinct, and not each of its {chunks} "
             "once, so samples would repeat or be lost. Make __iter__ follow only self.rank, "
             "self.num_replicas and self.epoch."
         )

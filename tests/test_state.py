@@ -178,7 +178,7 @@ def test_a_custom_reader_that_changed_is_caught_by_its_fingerprint_or_its_open_b
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: state | {"format_version": 99}, "version 99, .* up to 1"),
+        (lambda state: state | {"format_version": 99}, "version 99, .* up to 2"),
         (lambda state: state | {"step": 4}, "damaged: its checksum is .* but should be"),
         (lambda state: state | {"position": state["position"][:-9]}, "damaged"),
         (lambda state: {"loader": state}, r"expected the keys .* found \['loader'\]"),

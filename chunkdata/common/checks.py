@@ -1,9 +1,11 @@
 """Checks of arguments, and of the optional dependencies that they call for."""
 
+import difflib
 import importlib
 import numbers
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from decimal import Decimal
 from types import ModuleType
 
 
@@ -28,6 +30,28 @@ def check_bytes(name: str, value: int | str) -> int:
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix) + 1 if prefix else 0
     return check_int(name, int(float(number) * (1024 if binary else 1000) ** power))
+
+
+def check_count(name: str, value: object) -> int:
+    """A number of tokens, given as 2000000, 2e6 or "2M"; also with K, B and T."""
+    text = re.sub(r"[_\s]", "", str(value)).lower()
+    match = re.fullmatch(r"(\d+(?:\.\d*)?(?:e\+?\d{1,2})?)([kmbt]?)", text)
+    count = Decimal(match[1]) * 1000 ** " kmbt".index(match[2] or " ") if match else 0
+    if not 1 <= count < 2**62 or count != int(count):
+        raise ValueError(f"{name} must be a whole number like 2000000, 2e6 or 2M, not {value!r}.")
+    return int(count)
+
+
+def check_keys(owner: str, keys: Iterable[object], known: Collection[str]) -> None:
+    for key in keys:
+        if key not in known:
+            raise ValueError(f"{owner} has no {key!r}. {suggest(str(key), known)}")
+
+
+def suggest(name: str, known: Collection[str]) -> str:
+    if close := difflib.get_close_matches(name.lower(), known, 1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from {', '.join(map(repr, sorted(known)))}."
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

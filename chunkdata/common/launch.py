@@ -1,6 +1,8 @@
 """What the launcher and the machine give this process: a rank, and a share of the cores."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -18,4 +20,7 @@ def launched_ranks() -> tuple[int, int]:
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):  # no cgroup, or "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores or 1, -(-quota // period))
     return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 # Reasons for leaving samples out that the user has asked for, and needs no warning about.
-INTENDED = frozenset({"transform", "drop_last_rows", "other_split"})
+INTENDED = frozenset({"transform", "drop_last_rows", "other_split", "skipped_rows"})
 
 
 @dataclass

@@ -12,7 +12,7 @@ from chunkdata.integrations.feeding import (
     follow_accumulation,
     for_averaging,
 )
-from chunkdata.loading.loader import ChunkLoader
+from chunkdata.loader.loader import ChunkLoader
 
 if TYPE_CHECKING:
     from accelerate import Accelerator

@@ -5,7 +5,7 @@ from typing import Any
 
 from chunkdata.errors import warn
 from chunkdata.integrations.feeding import sources_of, tell
-from chunkdata.loading.loader import ChunkLoader
+from chunkdata.loader.loader import ChunkLoader
 
 
 def is_set(args: Any, name: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from chunkdata.errors import ChunkDataError
-from chunkdata.loading.loader import ChunkLoader
+from chunkdata.loader.loader import ChunkLoader
 from chunkdata.tasks.batch import Batch
 
 log = logging.getLogger("chunkdata")

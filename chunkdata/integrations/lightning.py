@@ -17,7 +17,7 @@ from chunkdata.integrations.feeding import (
     for_averaging,
     unfinished_epoch,
 )
-from chunkdata.loading.loader import ChunkLoader
+from chunkdata.loader.loader import ChunkLoader
 
 require("lightning", "lightning", "ChunkDataModule")
 from lightning.pytorch import LightningDataModule  # noqa: E402

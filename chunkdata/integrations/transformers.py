@@ -25,7 +25,7 @@ from chunkdata.integrations.feeding import (
     follow_accumulation,
     unfinished_epoch,
 )
-from chunkdata.loading.loader import ChunkLoader
+from chunkdata.loader.loader import ChunkLoader
 from chunkdata.tasks.batch import Batch
 
 require("accelerate", "transformers", "ChunkTrainer")

@@ -115,9 +115,11 @@ def arrow(module: str = "pyarrow") -> Any:
 
 @contextmanager
 def arrow_errors(file: File) -> Iterator[None]:
+    # Not in the except clause, which a generator also passes when it is closed at exit.
+    arrow_error = arrow().ArrowException
     try:
         yield
-    except (arrow().ArrowException, OSError, ValueError, OverflowError) as error:
+    except (arrow_error, OSError, ValueError, OverflowError) as error:
         raise damaged(file.path, str(error).strip().rstrip(".")) from error
 
 

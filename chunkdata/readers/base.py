@@ -1,7 +1,12 @@
-"""The reader that users subclass, and the base of ours."""
+"""The reader that users subclass, the protocol of ours, and the adapter between them."""
 
+import os
+import threading
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,9 +14,12 @@ from numpy.typing import NDArray
 
 from chunkdata.common.checks import check_choice
 from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample, warn
+from chunkdata.errors import BadSample, ChunkDataError, warn
+from chunkdata.readers.listings import Difference
 from chunkdata.readers.origins import reject
 from chunkdata.readers.pieces import Needs, Piece
+
+Reader = Callable[[int], Iterable[Any]]
 
 
 class ChunkDataReader(ABC):
@@ -32,6 +40,9 @@ class ChunkDataReader(ABC):
 
 class PieceReader(ChunkDataReader):
     """A built-in reader: it knows its records' bytes and origins, and leaves parsing for later."""
+
+    weighs_bytes = True  # If not, its sizes and caches count samples, and its `size` chunks.
+    is_one_shot = False
 
     def __init__(self, on_error: str = "raise") -> None:
         check_choice("on_error", on_error, ("raise", "skip"))
@@ -65,6 +76,26 @@ class PieceReader(ChunkDataReader):
         Saved positions count pieces, so their bounds and sizes must follow from the data alone.
         """
 
+    def listing(self) -> str:
+        """Its files, as a state names them. Empty if it reads none."""
+        return ""
+
+    def as_listed(self, listing: str) -> "PieceReader":
+        """With the chunks of an earlier listing. It lacks those of files that it does not have."""
+        raise NotImplementedError
+
+    def compare(self, earlier: Sequence[str]) -> Difference:
+        raise NotImplementedError
+
+    def lacks(self, index: int) -> bool:
+        return False
+
+    def refuse_one_shot(self) -> None:
+        if self.is_one_shot:
+            raise ChunkDataError(
+                "Counting would use up this one-shot iterator. Set the steps yourself."
+            )
+
     def __call__(self, index: int) -> Iterable[Any]:
         if not 0 <= index < len(self):
             raise IndexError(f"There is no chunk {index}: this reader has {len(self)}.")
@@ -93,3 +124,79 @@ def as_piece_reader(reader: object) -> PieceReader | None:
     if isinstance(reader, PieceReader) and type(reader).__call__ is PieceReader.__call__:
         return reader
     return None
+
+
+class CustomReader(PieceReader):
+    """A user's reader under the protocol of ours. `needs.piece_bytes` counts its samples."""
+
+    weighs_bytes = False
+
+    def __init__(self, reader: Reader, chunks: int) -> None:
+        super().__init__()
+        self.reader, self._chunks = reader, chunks
+        self.thread_safe = getattr(reader, "thread_safe", False)
+        self.is_one_shot = isinstance(getattr(reader, "samples", None), Iterator)
+
+    def __len__(self) -> int:
+        return self._chunks
+
+    @property
+    def size(self) -> int:
+        return self._chunks
+
+    def fingerprint(self) -> str:
+        return str(getattr(self.reader, "fingerprint", str)())
+
+    def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
+        name = getattr(self.reader, "__name__", type(self.reader).__name__)
+        source = f"{name}, chunk {index}"
+        samples: Iterator[Any] | None = None
+        position, last = 0, False
+        while not last:
+            try:
+                with nullcontext() if self.thread_safe else lock_for(self.reader):
+                    if samples is None:
+                        result = _check_result(self.reader(index))
+                        # A list is in memory already, so it gains nothing by coming in pieces.
+                        limit = None if isinstance(result, list | tuple) else needs.piece_bytes
+                        samples = iter(result)
+                    records = list(islice(samples, limit))
+            except Exception as error:
+                raise ChunkDataError(
+                    f"{source}: reading failed with {type(error).__name__}: {error}"
+                ) from error
+            last = limit is None or len(records) < limit
+            positions = np.arange(position, position + len(records))
+            position += len(records)
+            sizes = np.ones(len(records), np.int64)
+            yield Piece(records, sizes, source, "sample", positions, extent=last, last=last)
+
+
+def _check_result(result: Any) -> Iterable[Any]:
+    if result is None or isinstance(result, str | bytes | Mapping):
+        raise TypeError(
+            f"the reader returned {type(result).__name__}. Return a list or iterator of samples."
+        )
+    if hasattr(result, "columns") and hasattr(result, "shape"):
+        raise TypeError(
+            f"the reader returned a {type(result).__name__}, which iterates over its columns. "
+            'Return its rows, as from to_dict("records"), to_dicts() or to_pylist().'
+        )
+    samples: Iterable[Any] = result
+    return samples
+
+
+_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_locks_guard = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    # A forked worker must not inherit a lock that one of our threads holds.
+    os.register_at_fork(before=_locks_guard.acquire, after_in_parent=_locks_guard.release)
+    os.register_at_fork(after_in_child=_locks.clear)
+    os.register_at_fork(after_in_child=_locks_guard.release)
+
+
+def lock_for(user_code: object) -> AbstractContextManager[Any]:
+    """One lock for each object, however many datasets and loaders share it."""
+    with _locks_guard:
+        lock: AbstractContextManager[Any] = _locks.setdefault(id(user_code), threading.RLock())
+        return lock

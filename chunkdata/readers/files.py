@@ -1,6 +1,8 @@
 """Readers of files: each file has a format, and the format divides it into chunks."""
 
+import copy
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -11,7 +13,8 @@ from numpy.typing import NDArray
 
 from chunkdata.common.checks import check_bytes
 from chunkdata.common.digests import digest
-from chunkdata.errors import ChunkDataError
+from chunkdata.errors import CorruptFile
+from chunkdata.readers import listings
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.storage.concurrency import overlapped
@@ -44,8 +47,8 @@ def count_ranges(size: int, chunk_bytes: int) -> int:
     return max(1, -(-size // chunk_bytes))
 
 
-def damaged(path: str, cause: str) -> ChunkDataError:
-    return ChunkDataError(f"{path} is cut or corrupt: {cause}. Download or write it again.")
+def damaged(path: str, cause: str) -> CorruptFile:
+    return CorruptFile(f"{path} is cut or corrupt: {cause}. Download or write it again.")
 
 
 def part_range(size: int, part: int, parts: int) -> tuple[int, int]:
@@ -68,6 +71,8 @@ class FileReader(PieceReader):
         self.chunk_bytes = check_bytes("chunk_bytes", chunk_bytes)
         parts = [form.count_parts(file, self.chunk_bytes) for file, form in self.files]
         self._first_chunks = np.cumsum([0, *parts])
+        self._lacking: frozenset[int] = frozenset()  # files, in a reader from `as_listed`
+        self._ends: dict[int, list[bytes]] = {}
 
     def __len__(self) -> int:
         return int(self._first_chunks[-1])
@@ -82,10 +87,63 @@ class FileReader(PieceReader):
         return np.repeat(sizes / np.maximum(parts, 1), parts)
 
     def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
-        number = int(np.searchsorted(self._first_chunks, index, "right")) - 1
+        number = self._file_of(index)
         first, end = self._first_chunks[number : number + 2].tolist()
         file, form = self.files[number]
         return form.pieces(file, index - first, end - first, needs)
+
+    def _file_of(self, index: int) -> int:
+        return int(np.searchsorted(self._first_chunks, index, "right")) - 1
+
+    def lacks(self, index: int) -> bool:
+        return bool(self._lacking) and self._file_of(index) in self._lacking
+
+    def listing(self) -> str:
+        return self._listing
+
+    def compare(self, earlier: Sequence[str]) -> listings.Difference:
+        return listings.compare(earlier, self._entries, self._hashes)
+
+    def as_listed(self, listing: str) -> "FileReader":
+        entries = listings.decode(listing)
+        found = listings.find(entries, self._entries, self._hashes)
+        reader = copy.copy(self)
+        reader.files = [self.files[number or 0] for number in found]
+        reader._first_chunks = np.cumsum([0, *(entry.chunks for entry in entries)])
+        reader._lacking = frozenset(place for place, number in enumerate(found) if number is None)
+        return reader
+
+    @cached_property
+    def _entries(self) -> list[listings.Entry]:
+        formats = {id(form): form for _, form in self.files}
+        kinds = {key: digest(repr(form))[:6] for key, form in formats.items()}
+        chunks = np.diff(self._first_chunks).tolist()
+        return [
+            listings.Entry(file.path.replace(os.sep, "/"), file.size, kinds[id(form)], count)
+            for (file, form), count in zip(self.files, chunks, strict=True)
+        ]
+
+    @cached_property
+    def _listing(self) -> str:
+        sample = [*{*self._sample(_FINGERPRINTED_FILES), *self._sample(listings.HASHED_FILES)}]
+        hashes = dict(zip(sample, self._hashes(sample), strict=True))
+        return listings.encode(listings.listed(self._entries, range(len(self.files)), hashes))
+
+    def _hashes(self, numbers: Sequence[int]) -> list[str]:
+        return [digest(ends) for ends in self._read_ends(numbers)]
+
+    def _sample(self, count: int) -> range:
+        return range(0, len(self.files), count_ranges(len(self.files), count))
+
+    def _read_ends(self, numbers: Sequence[int]) -> list[list[bytes]]:
+        def read(number: int) -> list[bytes]:
+            file = self.files[number][0]
+            starts = sorted({0, max(0, file.size - _FINGERPRINTED_BYTES)})
+            return [file.read(start, start + _FINGERPRINTED_BYTES) for start in starts]
+
+        unread = [number for number in numbers if number not in self._ends]
+        self._ends.update(zip(unread, overlapped(read, unread), strict=True))
+        return [self._ends[number] for number in numbers]
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -93,13 +151,7 @@ class FileReader(PieceReader):
     @cached_property
     def _fingerprint(self) -> str:
         listing = "\n".join(f"{file.name} {file.size} {form!r}" for file, form in self.files)
-        sampled = self.files[:: count_ranges(len(self.files), _FINGERPRINTED_FILES)]
-        places = [
-            (file, start)
-            for file, _ in sampled
-            for start in sorted({0, max(0, file.size - _FINGERPRINTED_BYTES)})
-        ]
-        ends = overlapped(lambda at: at[0].read(at[1], at[1] + _FINGERPRINTED_BYTES), places)
+        ends = [end for both in self._read_ends(self._sample(_FINGERPRINTED_FILES)) for end in both]
         return (
             f"{len(self.files)} files, {self.size} bytes, chunks of {self.chunk_bytes}, "
             f"hash {digest([listing, ends])}"

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from itertools import accumulate, compress, pairwise
 from typing import Any
@@ -14,8 +14,15 @@ from chunkdata.common.digests import digest
 from chunkdata.common.seeding import derive, scramble
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
-from chunkdata.readers.base import ChunkDataReader, PieceReader, as_piece_reader
+from chunkdata.readers.base import (
+    ChunkDataReader,
+    CustomReader,
+    PieceReader,
+    Reader,
+    as_piece_reader,
+)
 from chunkdata.readers.ids import IdDecoder
+from chunkdata.readers.listings import Difference
 from chunkdata.readers.pieces import Decoder, Needs, Piece
 
 Key = Callable[[Any], Any]
@@ -68,6 +75,18 @@ def _subset(
     if (ours := as_piece_reader(reader)) is not None:
         return _PieceSubset(ours, sieve)
     return (_SizedCustomSubset if isinstance(reader, Sized) else CustomSubset)(reader, sieve)
+
+
+def adapted(reader: Reader, chunks: int) -> PieceReader:
+    """Any reader under the one protocol that streams use."""
+    if isinstance(reader, CustomSubset):
+        return _PieceSubset(adapted(reader.whole, chunks), reader.sieve)
+    ours = as_piece_reader(reader)
+    return CustomReader(reader, chunks) if ours is None else ours
+
+
+def unsplit(reader: Reader) -> Reader:
+    return unsplit(reader.whole) if isinstance(reader, CustomSubset | _PieceSubset) else reader
 
 
 def kept_fraction(reader: object) -> float:
@@ -140,6 +159,20 @@ class _PieceSubset(PieceReader):
     def __init__(self, whole: PieceReader, sieve: Sieve) -> None:
         super().__init__(whole.on_error)
         self.whole, self.sieve = whole, sieve
+        self.weighs_bytes, self.is_one_shot = whole.weighs_bytes, whole.is_one_shot
+        self.thread_safe = whole.thread_safe
+
+    def listing(self) -> str:
+        return self.whole.listing()
+
+    def as_listed(self, listing: str) -> PieceReader:
+        return _PieceSubset(self.whole.as_listed(listing), self.sieve)
+
+    def compare(self, earlier: Sequence[str]) -> Difference:
+        return self.whole.compare(earlier)
+
+    def lacks(self, index: int) -> bool:
+        return self.whole.lacks(index)
 
     @property
     def concurrency(self) -> int:

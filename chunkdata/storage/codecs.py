@@ -9,7 +9,8 @@ from typing import Any
 
 import zstandard
 
-from chunkdata.storage.files import StorageError
+from chunkdata.errors import CorruptFile
+from chunkdata.storage.files import printable
 
 Read = Callable[[int], bytes]
 
@@ -62,9 +63,10 @@ class Decompressed:
                 parts.append(data)
                 size -= len(data)
         except (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
-            raise StorageError(
-                f"{self._path}, near byte {self.consumed}: the {self._codec or 'file'} stream is "
-                f"cut or corrupt ({error}). Download or write the file again."
+            raise CorruptFile(
+                f"{printable(self._path)}, near byte {self.consumed}: the "
+                f"{self._codec or 'file'} stream is cut or corrupt ({error}). Download or write "
+                "the file again."
             ) from error
         return b"".join(parts)
 

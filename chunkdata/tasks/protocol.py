@@ -1,23 +1,28 @@
 """All that datasets and loaders know of a task."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numpy.typing import NDArray
 
-from chunkdata.common.arrays import objects
+from chunkdata.common.arrays import Ints, objects
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 from chunkdata.readers.origins import Origin, reject
 from chunkdata.readers.pieces import Needs
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.rows import Rows
+from chunkdata.tasks.rows import FILLED, Rows
 
 # Each block pads its last row: half a row in about 350 at 2,048 tokens, and in 60 at 32k.
 _LEAST_BLOCK_BYTES = 3 << 20
 _BLOCK_BYTES_PER_POSITION = 256
+
+# For each length that a block was built at before: seq_len, stride, and a function that says which
+# of the rows that were built then have been delivered.
+Earlier = Sequence[tuple[int, int, Callable[[Rows], Ints]]]
 
 
 @dataclass
@@ -44,6 +49,7 @@ class Task(ABC):
     """Makes rows from samples, and batches from rows. It must be thread-safe and must pickle."""
 
     seq_len: int
+    group_by_length = False
 
     @abstractmethod
     def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
@@ -64,6 +70,28 @@ class Task(ABC):
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """Whatever decides the rows, as JSON values. Compared between ranks and on a resume."""
+
+    def rebuild(self, samples: Sequence[Any], context: BlockContext, earlier: Earlier) -> Rows:
+        """The rows of what is left of a block, whose other rows were delivered at other lengths."""
+        left = list(range(len(samples)))
+        for seq_len, _, delivered in earlier:
+            task = copy.copy(self)
+            task.seq_len = seq_len
+            numbered = BlockContext(lambda index: Origin("", "", index), Tally(), "skip", True)
+            rows = task.build([samples[index] for index in left], numbered)
+            members = [{origin.position for origin in row} for row in rows.columns["origins"]]
+            gone = set(delivered(rows).tolist())
+            # A sample with several rows stays as long as one of them does.
+            done = {place for row in gone for place in members[row]}.difference(
+                *(each for row, each in enumerate(members) if row not in gone)
+            )
+            left = [index for place, index in enumerate(left) if place not in done]
+        own = replace(context, origin=lambda index: context.origin(left[index]))
+        return self.build([samples[index] for index in left], own)
+
+    def row_widths(self, rows: Rows) -> Ints:
+        """What each row needs of a padded batch, for `group_by_length`."""
+        return rows.counts[:, FILLED]
 
     def no_rows(self) -> Rows:
         return self.build([], BlockContext(lambda index: Origin("", "", index), Tally()))

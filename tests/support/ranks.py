@@ -6,7 +6,7 @@ import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
-from chunkdata.loading.transport import Transport
+from chunkdata.loader.ranks import Transport
 
 WAIT_SECONDS = 120
 

@@ -27,7 +27,7 @@ from chunkdata.integrations.feeding import (
     sources_of,
 )
 from chunkdata.integrations.trl.base import RealRows, TrlTrainer
-from chunkdata.loading.loader import ChunkLoader
+from chunkdata.loader.loader import ChunkLoader
 from chunkdata.tasks.prompts import PromptBatch, Prompts
 
 Row = dict[str, Any]

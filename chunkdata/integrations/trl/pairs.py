@@ -25,7 +25,7 @@ from trl.trainer.reward_trainer import RewardTrainer
 from chunkdata.common.arrays import IGNORE_INDEX
 from chunkdata.integrations.feeding import check_loader
 from chunkdata.integrations.trl.base import RealRows, TrlTrainer
-from chunkdata.loading.loader import ChunkLoader
+from chunkdata.loader.loader import ChunkLoader
 from chunkdata.tasks.preference import Preference, PreferenceBatch
 
 _NO_PREDICTIONS = (

@@ -1,8 +1,14 @@
-"""How ranks talk: over a gloo group of their own, so that the trainer's collectives never wait."""
+"""How ranks talk. This file performs every collective.
+
+They go over a gloo group of the loader's own, so that the trainer's collectives never wait. All
+exchanges are the same all-gather, so any of them can carry an error or a farewell in place of its
+message. That is how one rank's failure reaches the others, and how `break` leaves none unmatched.
+"""
 
 import contextlib
+import math
 import pickle
-from abc import ABC, abstractmethod
+import time
 from collections.abc import Collection, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -11,36 +17,30 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from chunkdata.common.digests import digest
 from chunkdata.common.launch import process_group_started
-from chunkdata.errors import ChunkDataError
+from chunkdata.common.settings import differences
+from chunkdata.errors import ChunkDataError, describe_failure
+from chunkdata.processes import dumps
 
-_FRAME_BYTES = 1024
-
-
-class Transport(ABC):
-    rank: int
-    ranks: int
-
-    @abstractmethod
-    def gather(self, message: Any) -> list[Any]:
-        """Every rank's message, in rank order."""
-
-    @abstractmethod
-    def swap(self, outgoing: Mapping[int, bytes], senders: Collection[int]) -> dict[int, bytes]:
-        """Send to some ranks and receive from others. Ranks with neither need not call it."""
-
-    def close(self) -> None:  # noqa: B027 - most transports hold nothing
-        pass
+_FRAME_BYTES = 2048
 
 
-class Alone(Transport):
+class Transport:
+    """That of a rank that is alone."""
+
     rank, ranks = 0, 1
 
     def gather(self, message: Any) -> list[Any]:
+        """Every rank's message, in rank order."""
         return [message]
 
     def swap(self, outgoing: Mapping[int, bytes], senders: Collection[int]) -> dict[int, bytes]:
+        """Send to some ranks and receive from others. Ranks with neither need not call it."""
         return {}
+
+    def close(self) -> None:
+        pass
 
 
 class GlooTransport(Transport):
@@ -118,3 +118,71 @@ class GlooTransport(Transport):
                 "must iterate the loader; to run on one rank alone, pass distributed=False. "
                 f"({error})"
             ) from error
+
+
+class Lockstep:
+    """One iteration's exchanges."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport, self.rank, self.ranks = transport, transport.rank, transport.ranks
+        # True once no rank will exchange again, so that nobody waits for a last word.
+        self.over = False
+        # Infinite while it waits for other ranks, which has a timeout of its own.
+        self.last_contact = 0.0
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        self.over, self.last_contact = True, math.inf
+        yield
+        self.over, self.last_contact = False, time.monotonic()
+
+    def exchange(self, message: Any) -> list[Any]:
+        with self._waiting():
+            replies = self._transport.gather((None, message))
+            for rank, (problem, _) in enumerate(replies):
+                if problem:
+                    raise ChunkDataError(f"Rank {rank} {problem}")
+        return [reply for _, reply in replies]
+
+    def hand_over(self, outgoing: Mapping[int, Any], senders: Collection[int]) -> list[Any]:
+        """Send each rank its rows, and return those that the `senders` have for this one."""
+        failure = None
+        try:
+            parcels = {rank: dumps(rows) for rank, rows in outgoing.items()}
+        except Exception as error:  # The receivers are waiting, and must get something.
+            failure = ChunkDataError(
+                f"Samples must pickle, so that ranks can hand them over to each other: {error}"
+            )
+            parcels = dict.fromkeys(outgoing, dumps(None))
+        with self._waiting():
+            arrived = self._transport.swap(parcels, senders) if parcels or senders else {}
+        received = {rank: pickle.loads(parcel) for rank, parcel in arrived.items()}
+        for rank in (rank for rank, rows in received.items() if rows is None):
+            failure = failure or ChunkDataError(f"Rank {rank} failed: its samples do not pickle.")
+        if failure:
+            raise failure
+        return list(received.values())
+
+    def agree(self, settings: dict[str, Any]) -> None:
+        """Raise on every rank unless all have the same settings."""
+        if len(set(self.exchange(digest(settings)))) == 1:
+            return
+        first, *others = self.exchange(settings)
+        rank, other = next((n, other) for n, other in enumerate(others, 1) if other != first)
+        self.over = True
+        raise ChunkDataError(
+            "The ranks' loaders differ, so samples would repeat or be lost: "
+            f"{differences(first, other, ('on rank 0', f'on rank {rank}'))}. Give all ranks "
+            "the same files, seed and settings, and load the same state on all of them."
+        )
+
+    def leave(self, error: BaseException | None) -> None:
+        """Answer the others' next exchange with the reason why this rank stops."""
+        if self.over:
+            return
+        self.over = True
+        problem = "left its loop early. All ranks must take the same steps, or break together."
+        if error is not None:
+            problem = f"failed: {describe_failure(error)}"
+        with contextlib.suppress(ChunkDataError):  # If they are gone, there is nobody to tell.
+            self._transport.gather((problem, None))

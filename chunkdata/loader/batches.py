@@ -1,0 +1,192 @@
+"""From a round's rows to this rank's batches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from chunkdata.common.arrays import Ints, objects, slices_of
+from chunkdata.common.seeding import Rngs
+from chunkdata.errors import ChunkDataError
+from chunkdata.loader.ledger import PADDING, PASSES, ROWS, Ledger, Plan
+from chunkdata.loader.plan import Rules
+from chunkdata.tasks.batch import Batch
+from chunkdata.tasks.protocol import Task, items_of
+from chunkdata.tasks.rows import Rows
+
+
+class Table(NamedTuple):
+    """Rows of one kind: of one source, or of all that share batches."""
+
+    kind: int
+    places: Ints  # of each row in the plan
+    rows: Rows
+
+    def only(self, chosen: Ints) -> "Table":
+        """Copies nothing if that is all of them, in order."""
+        if len(chosen) == len(self.places) and (np.diff(chosen) == 1).all():
+            return self
+        return Table(self.kind, self.places[chosen], self.rows[chosen])
+
+
+@dataclass
+class Delivery:
+    batch: Any
+    rows: int = 0
+    origins: list[list[Any]] | None = None
+    source_ids: list[int] | None = None
+    ends_group: bool = True
+
+
+@dataclass(frozen=True)
+class Assembler:
+    rules: Rules
+    collate_fn: Callable[[list[Any]], Any] | None
+    pin_memory: bool
+    rank: int
+
+    def assemble(
+        self, plan: Plan, arrived: list[Table], ledger: Ledger, go_on: Callable[[], None]
+    ) -> tuple[list[Delivery], Ints]:
+        """A delivery for each step, and this rank's counts `[step * sources + source, count]`."""
+        blend, steps = self.rules.blend, len(plan.makers)
+        tasks = [dataset.task for dataset in blend.sources.values()]
+        lanes = [span.stop - span.start for span in plan.spans.values()]
+        source_of = np.repeat([source for source, _ in plan.spans], lanes)
+        counts, tables = np.zeros((steps * len(tasks), PASSES), np.int64), {}
+        for kind in sorted({table.kind for table in arrived}):
+            own = [table for table in arrived if table.kind == kind]
+            places = np.concatenate([table.places for table in own])
+            table = Table(kind, places, Rows.concatenate([table.rows for table in own]))
+            cells = plan.steps[places] * len(tasks) + source_of[plan.streams[places]]
+            tables[kind] = table.only(self._batch_order(places, cells, len(tasks)))
+            counts[:, ROWS] += np.bincount(cells, minlength=len(counts))
+            # A row's counts lie in the same order, with the positions filled in place of padding.
+            for column, values in enumerate(table.rows.counts.T, ROWS + 1):
+                counts[:, column] += np.bincount(cells, values, len(counts)).astype(np.int64)
+        if blend.method == "parallel":
+            tables, tasks = {0: self._join(plan, tables, tasks, ledger)} if tables else {}, [None]
+        # Each source of "per_stream" has batches of its own; else the first task makes them all.
+        makers = plan.makers * (blend.method == "per_stream")
+        deliveries = [Delivery([]) for _ in makers]
+        for maker in set(makers.tolist()):
+            own_steps, task = np.flatnonzero(makers == maker), tasks[maker]
+            nothing = Table(maker, own_steps[:0], Rows.of({"sample": objects([])}))
+            _, places, rows = tables.get(maker) or (
+                nothing._replace(rows=task.no_rows()) if task else nothing
+            )
+            sizes = np.bincount(plan.steps[places], minlength=steps)[own_steps].tolist()
+            made = self._deliver(task, rows, sizes, source_of[plan.streams[places]], go_on)
+            for step, delivery in zip(own_steps.tolist(), made, strict=True):
+                deliveries[step] = delivery
+        by_step = counts.reshape(steps, len(blend.sources), PASSES)
+        filled = by_step[:, :, PADDING].sum(1)
+        positions = [
+            each.batch["input_ids"].numel() if isinstance(each.batch, Batch) else 0
+            for each in deliveries
+        ]
+        by_step[:, :, PADDING] = 0
+        by_step[np.arange(steps), plan.makers, PADDING] = np.maximum(positions - filled, 0)
+        return deliveries, counts
+
+    def finish(self, deliveries: list[Delivery], targets: Ints, into_group: int) -> None:
+        """Add what only all ranks together know: the targets of each batch's optimizer step."""
+        shares = (np.maximum(targets, 1) / self.rules.ranks).astype(np.float32)
+        for step, delivery in enumerate(deliveries):
+            closes = (into_group + step + 1) % self.rules.accumulation_steps == 0
+            delivery.ends_group = closes or step == len(deliveries) - 1
+            if isinstance(delivery.batch, Batch):
+                delivery.batch["num_items_in_batch"] = torch.from_numpy(shares[step, ...])
+
+    def _batch_order(self, places: Ints, cells: Ints, sources: int) -> Ints:
+        """The plan's. A plan by rank lists a step source by source, so those are interleaved."""
+        if self.rules.streams or len(set((cells % sources).tolist())) == 1:
+            return np.argsort(places)
+        order = np.lexsort((places, cells))
+        cells = cells[order]
+        first, end = np.searchsorted(cells, cells), np.searchsorted(cells, cells, "right")
+        within = (np.arange(len(cells)) - first + 0.5) / (end - first)
+        return order[np.lexsort((within, cells // sources))]
+
+    def _deliver(
+        self,
+        task: Task | None,
+        rows: Rows,
+        sizes: list[int],
+        sources: Ints,
+        go_on: Callable[[], None],
+    ) -> list[Delivery]:
+        blend, batch_size, spans = self.rules.blend, self.rules.batch_size, slices_of(sizes)
+        if task and not self.collate_fn:
+            batches: list[Any] = task.batches(rows, sizes, batch_size)
+        else:
+            items = items_of(task, rows)
+            batches = [self._collate(items[span], go_on) for span in spans]
+        deliveries = []
+        for batch, size, span in zip(batches, sizes, spans, strict=True):
+            delivery = Delivery(batch, size)
+            # Filler rows come from nowhere.
+            filler = batch_size - size if isinstance(batch, Batch) else 0
+            if "origins" in rows.columns:
+                delivery.origins = rows.columns["origins"][span].tolist() + [[]] * filler
+                if isinstance(batch, Batch):
+                    batch.origins = delivery.origins
+            if blend.is_mixture and blend.method != "parallel":
+                delivery.source_ids = sources[span].tolist() + [-1] * filler
+                if isinstance(batch, Batch):
+                    batch["source_ids"] = torch.from_numpy(np.array(delivery.source_ids))
+            if self.pin_memory:
+                delivery.batch = _pinned(batch)
+            deliveries.append(delivery)
+        return deliveries
+
+    def _collate(self, samples: list[Any], go_on: Callable[[], None]) -> Any:
+        go_on()
+        if not samples:
+            return []
+        if self.collate_fn:
+            return self.collate_fn(samples)
+        try:
+            return default_collate(samples)
+        except (TypeError, RuntimeError, KeyError) as error:
+            raise ChunkDataError(
+                f"torch's default collate cannot batch these samples ({type(error).__name__}: "
+                f"{error}). Give the dataset a task, or pass collate_fn; collate_fn=list gives "
+                "the samples as they are."
+            ) from error
+
+    def _join(
+        self, plan: Plan, tables: dict[int, Table], tasks: list[Task | None], ledger: Ledger
+    ) -> Table:
+        """Make one row from each source's rows at the same place."""
+        blend, places = self.rules.blend, tables[0].places
+        assert blend.join is not None
+        steps = plan.steps[places]
+        keys: list[Any] = [("row", n) for n in (ledger.drawn + places // len(tasks)).tolist()]
+        if not self.rules.streams:
+            within = np.arange(len(steps)) - np.searchsorted(steps, steps)
+            pairs = zip((ledger.step + steps).tolist(), within.tolist(), strict=True)
+            keys = [(self.rank, *pair) for pair in pairs]
+        sources = [table.rows for table in tables.values()]
+        samples = zip(*map(items_of, tasks, sources), strict=True)
+        joined = [
+            blend.join(each, Rngs(blend.seed, ledger.epoch, *key))
+            for each, key in zip(samples, keys, strict=True)
+        ]
+        columns = {"sample": objects(joined)}
+        if "origins" in sources[0].columns:
+            columns["origins"] = np.sum([rows.columns["origins"] for rows in sources], axis=0)
+        return Table(0, places, Rows.of(columns))
+
+
+def _pinned(value: Any) -> Any:
+    if hasattr(value, "pin_memory"):
+        return value.pin_memory()
+    if type(value) is dict:
+        return {key: _pinned(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_pinned, value))
+    return value

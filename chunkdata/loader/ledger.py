@@ -1,0 +1,199 @@
+"""The ledger: where every stream of every source stands. All ranks keep the same one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from chunkdata.common.arrays import Ints
+from chunkdata.common.tally import Tally
+from chunkdata.stream.position import Geometry, Mark, Route, advance
+from chunkdata.stream.source import Part
+
+# The columns of `Ledger.counts`.
+ROWS, SAMPLES, TOKENS, PADDING, TARGETS, PASSES = range(6)
+
+# A source's number and a lap: the passes over it that were finished before, in this epoch.
+Key = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One pass over one source. Its streams are those of its parts, end to end."""
+
+    parts: tuple[Part, ...] = ()  # none until it begins
+    routes: tuple[Route, ...] = ()
+    given: tuple[int, ...] = ()  # each stream's rows since the streams last changed
+    order: str = ""  # hash of the order, if a sampler subclass made it
+    done: int = 0  # in the unit of `Mark.extent`
+    is_over: bool = False  # and no other follows in this epoch
+    # Each stream's blocks that are built but not wholly delivered. Never saved.
+    offered: tuple[tuple[Mark, ...], ...] = ()
+
+    @property
+    def has_begun(self) -> bool:
+        return any(len(route) > 1 or route[0].first or route[0].deal for route in self.routes)
+
+    def by_part(self) -> list[tuple[Part, Sequence[Route]]]:
+        ends = np.cumsum([part.lanes for part in self.parts]).tolist()
+        pairs = zip(self.parts, ends, strict=True)
+        return [(part, self.routes[end - part.lanes : end]) for part, end in pairs]
+
+    def with_parts(self, parts: Sequence[tuple[Part, Sequence[Route]]]) -> "Pass":
+        routes = tuple(route for _, own in parts for route in own)
+        given = (0,) * len(routes)
+        return replace(self, parts=tuple(part for part, _ in parts), routes=routes, given=given)
+
+    def after(self, taken: Ints | None, tally: Tally) -> "Pass":
+        """After each stream's next `taken` rows; with None, after all that they have offered."""
+        routes, offered, done = list(self.routes), list(self.offered), self.done
+        for stream in range(len(offered)) if taken is None else np.flatnonzero(taken).tolist():
+            wanted, marks = None if taken is None else int(taken[stream]), offered[stream]
+            while marks and wanted != 0:
+                mark, marks = marks[0], marks[1:]
+                rows = mark.left if wanted is None else min(wanted, mark.left)
+                wanted = None if wanted is None else wanted - rows
+                routes[stream] = advance(routes[stream], mark, rows)
+                done += mark.extent_of(rows)
+                if mark.tally:
+                    tally.add(mark.tally)
+                if rows < mark.left:
+                    marks = (mark._replace(position=routes[stream][0], tally=None), *marks)
+            offered[stream] = marks
+        given = self.given if taken is None else tuple((taken + self.given).tolist())
+        return Pass(
+            self.parts, tuple(routes), given, self.order, done, self.is_over, tuple(offered)
+        )
+
+
+def dealt_again(
+    part: Part, routes: Sequence[Route], lanes: int, geometry: Geometry
+) -> tuple[Part, list[Route]]:
+    """The open windows and unopened chunks of a part, shared out among `lanes` streams."""
+    history = *part.history, tuple(route[-1].first for route in routes)
+    part = part._replace(lanes=lanes, geometries=(*part.geometries, geometry), history=history)
+    windows = [position for route in routes for position in route[:-1]]
+    return part, [(*windows[lane::lanes], *rest) for lane, rest in enumerate(part.unopened())]
+
+
+class PassEnd(NamedTuple):
+    row: int  # of the plan: it counts once the row of this number has been delivered
+    key: Key
+    follows: bool  # whether the source goes on with another lap
+    dropped: int = 0  # rows, under drop_last
+
+
+class Plan(NamedTuple):
+    """The next steps, numbered from 0. A stream gives its rows in the order listed."""
+
+    # For each row:
+    steps: Ints
+    streams: Ints  # numbered over all passes, as in `spans`
+    ranks: Ints  # that gets it
+    # For each step:
+    makers: Ints  # the source whose task makes the batches
+    drawn: Ints  # rows of the epoch's sequence, from the start of the plan to the end of this step
+    spans: dict[Key, slice]
+    ends: list[PassEnd]
+    ends_epoch: bool
+    dropped: int = 0  # rows at the end of the epoch, under drop_last
+    unfinished: Sequence[int] = ()  # sources that the end of the epoch leaves rows in
+
+
+@dataclass(frozen=True)
+class Ledger:
+    # Each source's current pass, and the later ones that the streams have opened already.
+    passes: dict[Key, Pass]
+    laps: tuple[int, ...]
+    # `[source, count]` over all ranks and epochs. A last row has what belongs to no source.
+    counts: Ints
+    epoch: int = 0
+    # In this epoch, also what was skipped:
+    step: int = 0  # batches
+    group: int = 0  # optimizer steps that are complete
+    drawn: int = 0  # rows
+    tokens_drawn: int = 0  # rows times their seq_len
+    finished: bool = False  # the epoch has nothing left
+    # The batches and optimizer steps of the epochs before it:
+    first_step: int = 0
+    first_group: int = 0
+    # Of the last step, so that a group of accumulated steps is not resumed in another shape.
+    shape: tuple[int, int, int] = (0, 0, 1)  # ranks, batch size, accumulation steps
+    into_group: int = 0  # batches of an unfinished group that were handed out
+    group_targets: int = 0  # of that whole group
+    steps: int = 0  # handed out, over all epochs
+    tally: Tally = field(default_factory=Tally)
+
+    @classmethod
+    def fresh(cls, sources: int, epoch: int) -> "Ledger":
+        passes = {(source, 0): Pass() for source in range(sources)}
+        return cls(passes, (0,) * sources, np.zeros((sources + 1, 6), np.int64), epoch)
+
+    def current(self) -> list[Pass]:
+        return [self.passes[key] for key in enumerate(self.laps)]
+
+    def rewound(self, epoch: int) -> "Ledger":
+        """The start of an epoch. The counts go on."""
+        moves_on = epoch != self.epoch
+        return replace(
+            Ledger.fresh(len(self.laps), epoch),
+            counts=self.counts,
+            first_step=self.first_step + self.step * moves_on,
+            first_group=self.first_group + self.group * moves_on,
+            steps=self.steps,
+            tally=self.tally,
+        )
+
+    def after(self, plan: Plan, counts: Ints, targets: Ints, seq_len: int, steps: int) -> "Ledger":
+        """After so many steps of a plan, which deliver `counts[step, source, count]`.
+
+        Steps are planned ahead, but the ledger is asked for as of the batch just handed out. So it
+        is worked out only when someone asks. `targets` has those of each step's whole group.
+        """
+        finished = plan.ends_epoch and steps == len(plan.makers)
+        rows = int(np.searchsorted(plan.steps, steps))
+        passes, laps, tally = dict(self.passes), list(self.laps), self.tally.copy()
+        total = max(span.stop for span in plan.spans.values())
+        taken = np.bincount(plan.streams[:rows], minlength=total)
+        for key, span in plan.spans.items():
+            if taken[span].any():
+                passes[key] = passes[key].after(taken[span], tally)
+        totals = self.counts.copy()
+        totals[:-1, :PASSES] += counts[:steps].sum(0)
+        dropped = plan.dropped * finished
+        for end in plan.ends:
+            if end.row < rows or finished:
+                passes[end.key] = replace(passes[end.key].after(None, tally), is_over=True)
+                totals[end.key[0], PASSES] += 1
+                dropped += end.dropped
+                if end.follows:
+                    del passes[end.key]
+                    laps[end.key[0]] += 1
+        if dropped:
+            tally.left_out["drop_last_rows"] += dropped
+        groups, into_group = divmod(self.into_group + steps, self.shape[2])
+        if finished and into_group:
+            groups, into_group = groups + 1, 0
+        drawn = int(plan.drawn[steps - 1]) if steps else 0
+        return replace(
+            self,
+            passes=passes,
+            laps=tuple(laps),
+            counts=totals,
+            step=self.step + steps,
+            group=self.group + groups,
+            drawn=self.drawn + drawn,
+            tokens_drawn=self.tokens_drawn + drawn * seq_len,
+            finished=finished,
+            into_group=into_group,
+            group_targets=int(targets[steps - 1]) if into_group else 0,
+            steps=self.steps + steps,
+            tally=tally,
+        )
+
+    def without(self, skipped: Ints, steps: int) -> "Ledger":
+        """With the counts and steps that were skipped taken out of what was delivered."""
+        tally = self.tally.copy()
+        tally.left_out["skipped_rows"] += int(skipped[:, ROWS].sum())
+        return replace(self, counts=self.counts - skipped, steps=self.steps - steps, tally=tally)

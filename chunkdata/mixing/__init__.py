@@ -1,1 +1,0 @@
-"""Datasets made of several sources, and the schedule that draws from them."""

@@ -1,1 +1,0 @@
-"""From chunks to blocks of rows, and the coordinates that say how far that has come."""

@@ -1,0 +1,1 @@
+"""One stream: from a position, through chunks, windows and blocks, to rows."""

@@ -1,0 +1,264 @@
+"""A stream: its chunks, through windows and fills, to blocks of rows. Read `fills` first.
+
+A window opens a stream's next chunks until the cache is full. Short chunks fit in one fill. Long
+ones take turns, a piece each, and pass through the cache together. Each fill is shuffled and cut
+into blocks:
+
+    chunks    A: a1 a2 a3 a4    B: b1    C: c1 c2
+    fills     [a1 b1 c1 a2] [c2 a3 a4]
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from chunkdata.common.seeding import derive
+from chunkdata.common.tally import Tally
+from chunkdata.errors import CorruptFile, warn
+from chunkdata.readers.base import PieceReader
+from chunkdata.readers.pieces import Piece
+from chunkdata.stream.blocks import Block, Builder, Fill, changed, cut_blocks
+from chunkdata.stream.order import NO_CHUNK, STRATA, Deal
+from chunkdata.stream.position import (
+    LENIENT,
+    UNFINISHED,
+    Geometry,
+    Position,
+    Route,
+    decode_layout,
+    encode_layout,
+)
+
+_MOST_CHUNKS = 4096
+# Whoever sets a smaller cache than this does not expect it to mix.
+_REAL_CACHE = 2000
+
+# Starts a read, here or in another thread. The result waits for its piece.
+StartRead = Callable[[Callable[[], Piece]], Callable[[], Piece]]
+
+
+@dataclass
+class _Chunk:
+    pieces: Iterator[Piece] | None  # None where there is no chunk, or no longer one
+    slot: int = 0  # its number in the window
+    read: int = 0  # pieces so far
+    records: int = 0
+    held: int = 0
+    reading: Callable[[], Piece] | None = None
+
+    def next_piece(self) -> Piece:
+        return next(self.pieces or iter(()), None) or Piece.empty()
+
+
+@dataclass(frozen=True)
+class Streams:
+    """The streams that share one pass over a reader. None depends on `start_read` or `ahead`."""
+
+    reader: PieceReader
+    builder: Builder
+    deals: Sequence[Deal]
+    geometries: Sequence[Geometry]  # of each deal
+    key: int
+    start_read: StartRead = lambda read: read
+    ahead: int = 1  # reads under way
+
+    def fills(self, route: Route) -> Iterator[Fill]:
+        """One stream from a position on: for each fill, read when asked for, its blocks' jobs."""
+        for at in route:
+            geometry, share = self.geometries[at.deal], self.deals[at.deal].share(at.lane)
+            end = at.first + at.size if at.size else share
+            upcoming, waiting = self._chunks(at, end), deque[_Chunk]()
+            while at.first < end:
+                window = _Window(self, geometry)
+                if at.layout and not window.reopen(at, list(self._chunks(at, end))):
+                    at = _start_over(at, "other records")
+                if not at.layout:
+                    window = _Window(self, geometry)
+                    at = at._replace(size=window.open(at, waiting, upcoming, share))
+                    if not window.pass_fills(at.fill):
+                        yield from self.fills((_start_over(at, "fewer records"),))
+                        break
+                while True:
+                    key = derive(self.key, *at.window, at.fill)
+                    fill = cut_blocks(*window.take(at), geometry, self.builder.shuffle, key)
+                    if fill is None:
+                        yield from self.fills((_start_over(at, "fewer blocks"),))
+                        break
+                    yield fill
+                    del fill
+                    if not window.pass_fills(1):
+                        break
+                    at = Position(*at.window, at.fill + 1)
+                at = Position(at.deal, at.lane, at.first + at.size)
+
+    def blocks(self, route: Route, rows_before: int = 0) -> Iterator[Block]:
+        """The stream built block by block, with no prefetch: only remote reads overlap."""
+        ahead = self.reader.concurrency
+        pool = ThreadPoolExecutor(ahead, "chunkdata-read")
+        start_read = (lambda read: pool.submit(read).result) if ahead > 1 else self.start_read
+        streams = Streams(
+            self.reader, self.builder, self.deals, self.geometries, self.key, start_read, ahead
+        )
+        try:
+            for job in itertools.chain.from_iterable(streams.fills(route)):
+                block = self.builder.finish(self.builder.build(job()), rows_before)
+                rows_before += len(block.rows)
+                yield block
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _chunks(self, at: Position, end: int) -> Iterator[_Chunk]:
+        for start in range(at.first, end, 1024):
+            for index in self.deals[at.deal].chunks(at.lane, start, min(1024, end - start)):
+                exists = index != NO_CHUNK and not self.reader.lacks(index)
+                yield _Chunk(
+                    self._pieces(index, self.geometries[at.deal].piece) if exists else None
+                )
+
+    def _pieces(self, index: int, piece_size: int) -> Iterator[Piece]:
+        extent = 0.0
+        try:
+            for piece in self.reader.pieces(index, self.builder.needs(piece_size)):
+                extent += piece.extent
+                yield piece
+                del piece
+        except CorruptFile as error:
+            if self.builder.on_error == "raise":
+                raise
+            rest = Piece.empty(max(1.0, self.reader.chunk_extents()[index] - extent))
+            rest.tally = Tally(examples={"unreadable_bytes": str(error)})
+            rest.tally.left_out["unreadable_bytes"] = round(rest.extent)
+            yield rest
+
+
+def _start_over(at: Position, found: str) -> Position:
+    """For a window that is not what it was when the position was saved."""
+    if not at.check.startswith(LENIENT):
+        raise changed(at, found)
+    warn("A window that was open in the state has changed. It starts over, so samples repeat.")
+    return Position(*at.window)
+
+
+class _Window:
+    """The chunks that are open together, and the pieces of their current fill."""
+
+    def __init__(self, streams: Streams, geometry: Geometry) -> None:
+        self._start_read, self._ahead = streams.start_read, streams.ahead
+        self._shuffle, self._geometry = streams.builder.shuffle, geometry
+        # With no shuffle, a larger cache would only delay the first batch.
+        self._budget = geometry.cache if self._shuffle else geometry.block
+        self._unfinished: deque[_Chunk] = deque()
+        self._pieces: list[Piece | int] = []  # for a piece of a removed file, its count
+        self._layout: list[Sequence[int]] = []
+        self._used = 0
+
+    def open(self, at: Position, waiting: deque[_Chunk], more: Iterator[_Chunk], share: int) -> int:
+        """Read the first fill. Returns the window's size, which a new one finds as it opens."""
+        size = 0
+        while True:
+            waiting.extend(itertools.islice(more, self._ahead - len(waiting)))
+            if not waiting or (not at.size and self._is_full(size, share - at.first - size)):
+                break
+            waiting[0].slot, size = size, size + 1
+            self._add_piece(waiting)
+            if self._unfinished and not self._shuffle and not at.size:
+                break
+        crowded = waiting and size == 1 and self._used >= self._budget >= _REAL_CACHE
+        if crowded and self._shuffle and not self._geometry.small:
+            warn(
+                "One chunk fills the shuffle cache, so samples of different chunks do not mix. "
+                "Raise cache_samples or cache_bytes, or let the reader return an iterator."
+            )
+        if self._geometry.small:
+            self._used -= sum(chunk.held for chunk in self._unfinished)
+        self._fill_up()
+        return size
+
+    def _is_full(self, chunks: int, left: int) -> bool:
+        used, budget = self._used, self._budget
+        if chunks >= _MOST_CHUNKS:
+            return True
+        if self._geometry.small:
+            # A small last window would pad as much as a full one, so this one takes its chunks.
+            return used >= budget and left >= chunks
+        if used >= budget:
+            return True
+        if left <= chunks:
+            # Two equal windows mix better than a full one and a small last one.
+            return used * (chunks + left) > budget * chunks
+        # Whole rounds of the order mix best, so a window prefers to end with one.
+        return chunks % STRATA == 0 and used * 4 >= self._geometry.cache
+
+    def pass_fills(self, count: int) -> bool:
+        """Go on by so many fills. False if the window has no more."""
+        for _ in range(count):
+            if not self._unfinished:
+                return False
+            # However much the decoders hold, half of the budget stays for records.
+            held = min(sum(chunk.held for chunk in self._unfinished), self._budget // 2)
+            self._pieces, self._layout, self._used = [], [], 0 if self._geometry.small else held
+            self._fill_up()
+        return True
+
+    def _fill_up(self) -> None:
+        while self._unfinished and self._used < self._budget:
+            self._add_piece(self._unfinished, self._geometry.small)
+
+    def _add_piece(self, queue: deque[_Chunk], records_only: bool = False) -> None:
+        chunk = queue[0]
+        held, place = chunk.held, (chunk.slot, chunk.read, chunk.records)
+        piece = self._read(queue)
+        self._pieces.append(piece)
+        self._layout.append((*place, len(piece.records)))
+        self._used += int(piece.sizes.sum()) + (0 if records_only else chunk.held - held)
+        if not piece.last:
+            self._unfinished.append(chunk)
+
+    def _read(self, queue: deque[_Chunk]) -> Piece:
+        """The next piece of the first chunk, which leaves the queue."""
+        for each in itertools.islice(queue, self._ahead):
+            each.reading = each.reading or self._start_read(partial(_Chunk.next_piece, each))
+        chunk = queue.popleft()
+        assert chunk.reading is not None
+        piece, chunk.reading = chunk.reading(), None
+        chunk.read, chunk.records = chunk.read + 1, chunk.records + len(piece.records)
+        chunk.held = 0 if piece.last else piece.held
+        return piece
+
+    def reopen(self, at: Position, chunks: list[_Chunk]) -> bool:
+        """Read a saved position's fill, and no chunk that ended before it. False on a change."""
+        rows = decode_layout(at.layout).tolist()
+        wanted = {(slot, piece): rest for slot, piece, *rest in rows}
+        ends = {slot: piece + (count != UNFINISHED) for slot, piece, _, count in rows}
+        going_on = [slot for slot, _, _, count in rows if count == UNFINISHED]
+        for slot, chunk in enumerate(chunks):
+            chunk.slot = slot
+        queue, found = deque(chunks[slot] for slot in ends if chunks[slot].pieces), {}
+        while queue:
+            chunk = queue[0]
+            place, first = (chunk.slot, chunk.read), chunk.records
+            piece = self._read(queue)
+            if place in wanted:
+                found[place] = piece
+                if wanted[place] != [first, len(piece.records)]:
+                    return False
+            is_there = chunk.read == ends[chunk.slot]
+            if piece.last != (is_there and chunk.slot not in going_on):
+                return False
+            if not is_there:
+                queue.append(chunk)
+        self._unfinished.extend(chunks[slot] for slot in going_on if chunks[slot].pieces)
+        self._pieces = [
+            found.get((slot, piece), count) for slot, piece, _, count in rows if count != UNFINISHED
+        ]
+        return all(wanted[each.slot, each.read][0] == each.records for each in self._unfinished)
+
+    def take(self, at: Position) -> tuple[Position, str, list[Piece | int], bool]:
+        """The fill for `cut_blocks`, which the window then lets go of."""
+        going_on = [(each.slot, each.read, each.records, UNFINISHED) for each in self._unfinished]
+        layout = at.layout or encode_layout([*self._layout, *going_on])
+        pieces, self._pieces = self._pieces, []
+        return at, layout, pieces, not going_on

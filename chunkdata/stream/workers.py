@@ -1,0 +1,248 @@
+"""Where reading and building run: one pool of threads or processes for all streams."""
+
+import itertools
+import pickle
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from chunkdata.common.buffers import release_idle
+from chunkdata.errors import ChunkDataError
+from chunkdata.processes import WorkerProcess, dumps
+from chunkdata.readers.base import CustomReader, PieceReader
+from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.stream.blocks import Block, Job
+from chunkdata.stream.source import Source
+from chunkdata.stream.stream import Streams
+
+T = TypeVar("T")
+
+THREAD_PREFIX = "chunkdata-"
+_THREAD_SAFE_READS = 4
+
+
+class Cancelled(BaseException):
+    """The iteration was stopped. Not an Exception, so that nothing mistakes it for a fault."""
+
+
+def forget_locals(error: BaseException | None) -> None:
+    """A stored error keeps the frames that it passed through, and with them the cache."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+
+
+class Threads:
+    """Unlike ThreadPoolExecutor's, these are daemons, so a stuck reader cannot block the exit."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self._name, self._size, self._started = THREAD_PREFIX + name, size, itertools.count()
+        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._idle: list[None] = []
+        self._closed = False
+
+    def submit(self, function: Callable[[], T], future: "Future[T] | None" = None) -> "Future[T]":
+        """It takes no lock, which a finalizer could find held."""
+        if self._closed:
+            raise Cancelled
+        future = future or Future()
+        self._jobs.put((future, function))
+        try:
+            self._idle.pop()
+        except IndexError:
+            if next(self._started) < self._size:
+                thread = threading.Thread(None, self._work, self._name, daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        return future
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            if not self._closed:
+                forget_locals(_run(*job))
+            del job
+            self._idle.append(None)
+        self._jobs.put(None)
+
+    def close(self) -> None:
+        """Start nothing more."""
+        self._closed = True
+        self._jobs.put(None)
+
+    def join(self, deadline: float) -> None:
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+def _run(future: "Future[T]", function: Callable[[], T]) -> BaseException | None:
+    try:
+        future.set_result(function())
+    except BaseException as error:  # whoever waits for the future raises it
+        future.set_exception(error)
+        return error
+    return None
+
+
+class _Resident:
+    """What a worker process holds: the builders, the custom readers, and their open chunks."""
+
+    def __init__(self) -> None:
+        self._payload = b""
+        self._open: dict[int, Iterator[Piece]] = {}
+
+    def begin(self, payload: bytes) -> None:
+        self._open.clear()
+        if payload != self._payload:  # Loading a tokenizer again would cost a second an epoch.
+            self._builders, self._readers = pickle.loads(payload)
+            self._payload = payload
+
+    def build(self, source: int, job: Job) -> Block:
+        block: Block = self._builders[source].build(job)
+        return block
+
+    def read(self, source: int, ticket: int, index: int, needs: Needs) -> Piece | None:
+        pieces = self._open.pop(ticket, None) or self._readers[source].pieces(index, needs)
+        piece = next(pieces, None)
+        if piece and not piece.last:
+            self._open[ticket] = pieces
+        return piece
+
+
+def start_processes(count: int, start_method: str) -> list[WorkerProcess]:
+    return [WorkerProcess(n, dumps({"": _Resident()}), start_method) for n in range(count)]
+
+
+class Pool:
+    """One epoch's threads. Its `processes` belong to the loader, and serve the next epoch too."""
+
+    def __init__(
+        self, sources: Sequence[Source], threads: int, processes: Sequence[WorkerProcess]
+    ) -> None:
+        self._sources, self.slots = sources, len(processes) or threads
+        self._payload = self._pickled() if processes else b""
+        # Each process, its lock, and whether it has this epoch's payload yet.
+        self._processes = [(each, threading.Lock(), threading.Event()) for each in processes]
+        self._free: SimpleQueue[int] = SimpleQueue()
+        for number in range(len(processes)):
+            self._free.put(number)
+        self._tickets = itertools.count()
+        reads = max(map(self._reads_ahead, range(len(sources))))
+        self._fillers = Threads("fill", max(threads, reads))
+        self._builders = Threads("build", self.slots)
+        self._readers = Threads("read", reads)
+        # One thread for a whole epoch, as an iterator over a database cursor demands.
+        self._user_reader = Threads("user-read", 1)
+        self._stopped: Future[None] = Future()
+        self.is_stopped = False
+        self.last_progress = time.monotonic()
+
+    def _pickled(self) -> bytes:
+        builders = [replace(source.builder, exclusive=()) for source in self._sources]
+        readers = [None if each.reader.weighs_bytes else each.reader for each in self._sources]
+        try:
+            return dumps((builders, readers))
+        except Exception as error:  # pickling raises whatever the objects do
+            raise ChunkDataError(
+                f"With num_workers > 0 the reader, transform and task must pickle: {error}. "
+                "Define them at the top level of a module, or use num_workers=0."
+            ) from error
+
+    def _reads_ahead(self, source: int) -> int:
+        reader = self._sources[source].reader
+        if reader.weighs_bytes:
+            return reader.concurrency
+        return 2 * len(self._processes) or (_THREAD_SAFE_READS if reader.thread_safe else 1)
+
+    def serving(self, source: int, streams: Streams, sharers: int) -> Streams:
+        """The same streams with their reads in this pool, of which this rank holds `sharers`."""
+        reader, reads = streams.reader, self._reads_ahead(source)
+        threads: Threads | None = self._readers if reads > 1 else self._user_reader
+        if reader.weighs_bytes and reads == 1:
+            threads = None  # For a local file, a hop to another thread costs more than the read.
+        elif self._processes and not reader.weighs_bytes:
+            reader = _InProcesses(reader, partial(self._read_in_process, source))
+        start_read = partial(self._start_read, threads)
+        return replace(streams, reader=reader, start_read=start_read, ahead=-(-reads // sharers))
+
+    def _start_read(
+        self, threads: Threads | None, read: Callable[[], Piece]
+    ) -> Callable[[], Piece]:
+        self.go_on()
+        return partial(self.result, threads.submit(read)) if threads else read
+
+    def _read_in_process(self, source: int, index: int, needs: Needs) -> Iterator[Piece]:
+        ticket = next(self._tickets)  # A chunk stays with the process that has it open.
+        number = ticket % len(self._processes)
+        while piece := self._call(number, "read", source, ticket, index, needs):
+            yield piece
+
+    def _call(self, number: int, *request: Any) -> Any:
+        process, lock, has_begun = self._processes[number]
+        with lock:
+            self.go_on()
+            if not has_begun.is_set():
+                process.call("", "begin", self._payload)
+                has_begun.set()
+            return process.call("", *request)
+
+    def fill(self, function: Callable[[], None]) -> None:
+        self._fillers.submit(function)
+
+    def build(self, source: int, job: Callable[[], Job], into: "Future[Block]") -> None:
+        self._builders.submit(partial(self._build, source, job), into)
+
+    def _build(self, source: int, job: Callable[[], Job]) -> Block:
+        builder = self._sources[source].builder
+        if not self._processes or not (builder.task or builder.transform):
+            return builder.build(job(), self.go_on)
+        number = self._free.get()
+        try:
+            block: Block = self._call(number, "build", source, job())
+            return block
+        finally:
+            self._free.put(number)
+
+    def go_on(self) -> None:
+        """Called between pieces of work: a sign of life, and the place to stop."""
+        self.last_progress = time.monotonic()
+        if self.is_stopped:
+            raise Cancelled
+
+    def result(self, future: "Future[T]") -> T:
+        if not future.done():
+            either: list[Future[Any]] = [future, self._stopped]
+            futures.wait(either, return_when=futures.FIRST_COMPLETED)
+        self.go_on()
+        return future.result()
+
+    def stop(self) -> None:
+        self.is_stopped = True
+        with suppress(futures.InvalidStateError):
+            self._stopped.set_result(None)
+        for threads in (self._fillers, self._builders, self._readers, self._user_reader):
+            threads.close()
+
+    def join(self, deadline: float) -> bool:
+        """Returns whether the processes are idle."""
+        for threads in (self._fillers, self._builders, self._readers, self._user_reader):
+            threads.join(deadline)
+        release_idle()
+        return not any(lock.locked() for _, lock, _ in self._processes)
+
+
+class _InProcesses(CustomReader):
+    def __init__(self, reader: PieceReader, read: Callable[[int, Needs], Iterator[Piece]]) -> None:
+        super().__init__(reader, len(reader))
+        self._read = read
+
+    def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
+        return self._read(index, needs)
