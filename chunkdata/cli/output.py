@@ -1,10 +1,8 @@
 """Writing to a terminal. Whatever comes from the data passes through `printable`."""
 
 import json
-import os
 import re
 import sys
-import unicodedata
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
@@ -12,29 +10,11 @@ from typing import Any
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from chunkdata.common.tally import Tally
+from chunkdata.common.terminal import count as count
+from chunkdata.common.terminal import printable as printable
+from chunkdata.common.terminal import say as say
 
-# Controls, invisible and direction-changing characters, surrogates, and line separators.
-_UNSAFE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
-_JOINERS = "\u200c\u200d"  # needed by emoji and by several scripts
 _OPTION = re.compile(r"""(?<!\S)(\w+)=("[^"]*"|'[^']*'|\{[^}]*\}|True|(?=[.,]?(?:\s|$)))""")
-
-
-def printable(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(
-        ascii(each)[1:-1]
-        if unicodedata.category(each) in _UNSAFE and each not in _JOINERS
-        else each
-        for each in text
-    )
-
-
-def say(line: str = "", *, highlight: bool = False) -> None:
-    line = printable(line)
-    if highlight and sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
-        line = f"\x1b[32m{line}\x1b[0m"
-    print(line)
 
 
 def complain(kind: str, message: str) -> None:
@@ -66,10 +46,6 @@ def with_flags(message: str, args: Namespace) -> str:
         return " ".join(f"--{name.replace('_', '-')} {each}".strip() for each in values) or match[0]
 
     return _OPTION.sub(flag, message) if "=" in message else message
-
-
-def count(number: float, noun: str) -> str:
-    return f"{number:,.0f} {noun}{'s' * (round(number) != 1)}"
 
 
 def size(number: float) -> str:
