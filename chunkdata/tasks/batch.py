@@ -1,27 +1,28 @@
 """The batch, and its way into a model."""
 
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
-from chunkdata.errors import ChunkDataError
+from chunkdata.common.arrays import IGNORE_INDEX
+from chunkdata.errors import ChunkDataError, warn
+from chunkdata.tasks.forms import Form, arrange, move, segment_bounds
+from chunkdata.tasks.models import form_for, is_vouched_for
+from chunkdata.tasks.showing import Shown, describe_rows, targets_of
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
-_MODEL_INPUTS = ("input_ids", "labels", "position_ids", "attention_mask", "num_items_in_batch")
-# These carry state along the row, or ignore position_ids.
-_LEAKING_MODELS = frozenset({
-    "bamba", "bloom", "falcon_h1", "falcon_mamba", "jamba", "lfm2", "lfm2_moe", "mamba", "mamba2",
-    "mpt", "nemotron_h", "qwen3_5", "qwen3_5_moe", "qwen3_next", "recurrent_gemma", "rwkv", "xlstm",
-    "zamba", "zamba2",
-})  # fmt: skip
-_LEAKING_LAYERS = frozenset({"linear_attention", "mamba", "conv", "hybrid"})
-# The first release that was checked. Earlier ones may let packed documents see each other.
-_LEAST_TRANSFORMERS = 5, 27
-_UNPACK = "Pass pack=False to the task, or isolate_documents=False to Pretrain to accept that."
+_MODEL_INPUTS = "input_ids", "labels", "shift_labels", "position_ids", "attention_mask"
+_COUNT = "num_items_in_batch"
+_FLEX_BLOCK = 128
+
+# Lightning casts the floats among a batch's `items()` to the model's type, and makes a new batch
+# of them. float16 would turn the count into infinity, and bfloat16 round it. The new batch finds
+# the right one here, by the `input_ids`, which pass unchanged.
+_counts: Any = WeakIdKeyDictionary()
 
 
 class Batch(dict[str, torch.Tensor]):
@@ -29,6 +30,19 @@ class Batch(dict[str, torch.Tensor]):
 
     # For each row, where each of its documents came from. Needs `track_origins=True`.
     origins: list[list[Any]] | None = None
+    # By name, a tensor of this batch and the one that it was moved or cut from.
+    _sources: Mapping[str, tuple[torch.Tensor, torch.Tensor]] = {}
+    _is_shard = False
+
+    def __init__(self, *args: Any, **tensors: torch.Tensor) -> None:
+        super().__init__(*args, **tensors)
+        if getattr(self.get(_COUNT), "itemsize", 4) < 4 and "input_ids" in self:
+            self[_COUNT] = _counts.get(self["input_ids"], self[_COUNT])
+
+    def items(self) -> Any:
+        if _COUNT in self and torch.is_tensor(self.get("input_ids")):
+            _counts[self["input_ids"]] = self[_COUNT]
+        return super().items()
 
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         mapped = type(self)({name: function(tensor) for name, tensor in self.items()})
@@ -36,45 +50,57 @@ class Batch(dict[str, torch.Tensor]):
         return mapped
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
-        return self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        moved = self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return moved._made_from(self)
 
     def pin_memory(self) -> "Batch":
-        return self.map(torch.Tensor.pin_memory)
+        return self.map(torch.Tensor.pin_memory)._made_from(self)
+
+    def _made_from(self, other: "Batch") -> "Batch":
+        names = self.keys() & {"position_ids", _COUNT}
+        self._sources = {name: (self[name], other._source(name)) for name in names}
+        return self
+
+    def _source(self, name: str) -> torch.Tensor:
+        """The tensor as the loader gave it: whole, and readable without waiting for a GPU."""
+        own, source = self._sources.get(name, (None, self[name]))
+        return source if own is self[name] else self[name]
 
     def for_model(self, model: torch.nn.Module) -> dict[str, Any]:
         """Keyword arguments for a transformers model, wrapped or not, that keep documents apart."""
-        config = _config_of(model)
         inputs: dict[str, Any] = {name: self[name] for name in _MODEL_INPUTS if name in self}
-        if "labels" not in self:
-            inputs.pop("num_items_in_batch", None)
-        if "attention_mask" in self:
+        if "attention_mask" in self and not self._is_shard:
             # Some attention kernels fail on a filler row with nothing to attend to.
             mask = self["attention_mask"]
             inputs["attention_mask"] = mask | ~mask.any(1, keepdim=True)
-        else:
-            _refuse_leaks(config)
-            _refuse_old_transformers(config)
-            if "flash" in str(getattr(config, "_attn_implementation", "")):
-                inputs |= self.varlen_arguments()
         device = next(model.parameters(), self["input_ids"]).device
-        for name, value in inputs.items():
-            if isinstance(value, torch.Tensor) and device.type != "meta":
-                inputs[name] = value.to(device, non_blocking=device.type == "cuda")
+        if device.type != "meta":
+            inputs = {name: move(tensor, device) for name, tensor in inputs.items()}
+        if "labels" in self and _COUNT in self:
+            # Not a tensor, which FSDP, DeepSpeed and Fabric would cast to half precision.
+            inputs[_COUNT] = float(self._source(_COUNT))
+        if "position_ids" in self and "attention_mask" not in self:
+            compiler: Any = torch.compiler  # which must not trace a probe
+            decide = compiler.disable(form_for) if compiler.is_compiling() else form_for
+            form = decide(model, self["input_ids"].shape[-1])
+            if self._is_shard and Form.ONE_ROW in form:
+                raise ChunkDataError(
+                    "This model keeps packed documents apart only in a batch of one whole row, "
+                    "which a shard is not. Train it without context parallelism."
+                )
+            inputs = arrange(inputs, form, self._source("position_ids"))
+        if self._is_shard and not is_vouched_for(model):
+            warn(
+                "This is a shard of a batch, so the model's attention must reach the other ranks' "
+                "columns and keep documents apart there, as transformers' own does not. If it "
+                "does, set model.isolates_documents = True."
+            )
         # With a cache, transformers no longer looks for packed documents.
         return inputs | {"use_cache": False}
 
     def varlen_arguments(self) -> dict[str, Any]:
         """Segment bounds over the flattened batch, named as transformers names them."""
-        positions = self["position_ids"].flatten()
-        starts = (positions == 0).nonzero().flatten()
-        bounds = torch.cat([starts, starts.new_tensor([len(positions)])]).to(torch.int32)
-        longest = int(bounds.diff().max())
-        return {
-            "cu_seq_lens_q": bounds,
-            "cu_seq_lens_k": bounds,
-            "max_length_q": longest,
-            "max_length_k": longest,
-        }
+        return segment_bounds(self._source("position_ids"), self["position_ids"].device)
 
     def additive_mask(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """`[batch, 1, length, length]`: 0 where a query may see a key, else the lowest value."""
@@ -84,41 +110,65 @@ class Batch(dict[str, torch.Tensor]):
         return mask.masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
 
     def flex_mask(self) -> "BlockMask":
-        """The same mask for `flex_attention`."""
-        from torch.nn.attention.flex_attention import create_block_mask
+        """The same mask for `flex_attention`, made from the ends of its blocks alone."""
+        from torch.nn.attention.flex_attention import BlockMask
 
         segments = self["segment_ids"]
+        length = segments.shape[1]
 
         def visible(row: Any, head: Any, query: Any, key: Any) -> Any:
             return (query >= key) & (segments[row, query] == segments[row, key])
 
-        rows, length = segments.shape
-        return create_block_mask(visible, rows, None, length, length, device=segments.device)
+        def listed(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            marks = blocks[:, None].int()
+            return marks.sum(-1).int(), marks.argsort(dim=-1, descending=True, stable=True).int()
 
-
-def _config_of(model: torch.nn.Module) -> Any:
-    # DDP, FSDP, torch.compile and PEFT all keep the model among their submodules.
-    configs = (getattr(module, "config", None) for module in model.modules())
-    return next((config for config in configs if hasattr(config, "model_type")), None)
-
-
-def _refuse_old_transformers(config: Any) -> None:
-    transformers: Any = sys.modules.get("transformers")
-    if transformers is None or not isinstance(config, transformers.PretrainedConfig):
-        return
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < _LEAST_TRANSFORMERS:
-        raise ChunkDataError(
-            f"transformers {transformers.__version__} may let packed documents see each other. "
-            f"Upgrade it to {'.'.join(map(str, _LEAST_TRANSFORMERS))}, or do not pack. {_UNPACK}"
+        # A segment is one stretch of its row. Queries go down these tables, and keys across.
+        starts = torch.arange(0, length, _FLEX_BLOCK, device=segments.device)
+        ends = starts + _FLEX_BLOCK
+        first, last = segments[:, starts], segments[:, ends.clamp(max=length) - 1]
+        some = (first[:, :, None] == last[:, None]).tril(-1) | (starts[:, None] == starts)
+        full = (last[:, :, None] == first[:, None]).tril(-1) & (ends <= length)[:, None]
+        return BlockMask.from_kv_blocks(
+            *listed(some & ~full), *listed(full), _FLEX_BLOCK, visible, (length, length)
         )
 
+    def shard_sequence(self, rank: int, size: int, *, balanced: bool = False) -> "Batch":
+        """This rank's columns, for context parallelism over `size` ranks.
 
-def _refuse_leaks(config: Any) -> None:
-    config = getattr(config, "text_config", None) or config
-    kind = getattr(config, "model_type", "").removesuffix("_text")
-    layers = getattr(config, "layer_types", None) or ()
-    if kind in _LEAKING_MODELS or _LEAKING_LAYERS.intersection(layers):
-        raise ChunkDataError(
-            f"A {kind} model lets packed documents see each other, whatever the batch says. "
-            + _UNPACK
-        )
+        `shift_labels` holds each column's next token and is made before the cut, so no target is
+        lost. `balanced` takes part `rank` of `2 * size` and its mirror, to even out the attention.
+        """
+        shape, parts = self["input_ids"].shape, size * (1 + balanced)
+        if not 0 <= rank < size:
+            raise ValueError(f"rank must be at least 0 and below size={size}, not {rank}.")
+        if self._is_shard:
+            raise ValueError("This batch is a shard already. Cut the whole batch, once.")
+        if shape[1] % parts:
+            raise ValueError(
+                f"Rows of {shape[1]} tokens do not divide into {parts} equal parts. Make seq_len, "
+                f"and with pack=False also pad_to_multiple_of, a multiple of {parts}."
+            )
+        chosen = (rank, parts - 1 - rank) if balanced else (rank,)
+
+        def cut(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.shape[:2] != shape:
+                return tensor
+            return torch.cat([tensor.chunk(parts, 1)[part] for part in chosen], 1)
+
+        shifted = torch.nn.functional.pad(targets_of(self)[:, 1:], (0, 1), value=IGNORE_INDEX)
+        # Not of this batch's own class, whose methods take whole rows.
+        shard = Batch({**self, "shift_labels": shifted}).map(cut)
+        shard.origins, shard._is_shard = self.origins, size > 1
+        return shard._made_from(self)
+
+    def show(self, tokenizer: Any) -> Shown:
+        """Prints the rows as text with the targets marked, or displays them in a notebook."""
+        rows = describe_rows(self, tokenizer)
+        for row, origins in zip(rows, self.origins or (), strict=False):
+            if len(origins) == len(row["documents"]):
+                for document, origin in zip(row["documents"], origins, strict=True):
+                    document["origin"] = origin
+        shown = Shown(rows)
+        shown.display()
+        return shown
