@@ -1,5 +1,6 @@
 """Pretraining: documents to packed rows."""
 
+import copy
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -20,9 +21,18 @@ from chunkdata.tasks.documents import (
     narrowest,
 )
 from chunkdata.tasks.packed import cut_batches, cut_items, expand, stack_items, with_filler
-from chunkdata.tasks.packing import IGNORE, START, Flags, best_fit, count_targets, lay_out, pad_tail
-from chunkdata.tasks.protocol import BlockContext, Task
-from chunkdata.tasks.rows import Rows
+from chunkdata.tasks.packing import (
+    IGNORE,
+    PAD,
+    START,
+    Flags,
+    best_fit,
+    count_targets,
+    lay_out,
+    pad_tail,
+)
+from chunkdata.tasks.protocol import BlockContext, Earlier, Task
+from chunkdata.tasks.rows import SAMPLES, Rows
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 
@@ -121,7 +131,26 @@ class Pretrain(Task):
         )
 
     def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
-        documents = self.encoder.encode(samples, context)
+        return self._pack(self.encoder.encode(samples, context), context)
+
+    def rebuild(self, samples: Sequence[Any], context: BlockContext, earlier: Earlier) -> Rows:
+        """Packs the tokens' places as their ids were packed, to see which have been delivered."""
+        whole = self.encoder.encode(samples, context)
+        left = np.arange(len(whole.ids), dtype=np.int32)
+        for seq_len, stride, delivered in earlier:
+            task = copy.copy(self)
+            task.seq_len, task.stride = seq_len, stride
+            rows = task._pack(_fragments(whole, left), context)
+            left = left[~np.isin(_own_rows(rows), delivered(rows))]
+        rows = self._pack(_fragments(whole, left), context)
+        is_first = np.isin(left, whole.offsets)
+        rows.counts[:, SAMPLES] = np.bincount(_own_rows(rows)[is_first], minlength=len(rows))
+        is_padding = (rows.columns["flags"] & PAD) != 0
+        ids = whole.ids[np.where(is_padding, 0, rows.columns["ids"])].astype(np.int32)
+        ids[is_padding] = self.pad_token_id
+        return Rows(rows.columns | {"ids": ids}, rows.counts)
+
+    def _pack(self, documents: Documents, context: BlockContext) -> Rows:
         # With room to pad the last row.
         flags = np.zeros(len(documents.ids) + self.seq_len, np.uint8)
         if self.isolate_documents:
@@ -205,3 +234,19 @@ class Pretrain(Task):
 
     def collate(self, items: list[Any]) -> Batch:
         return stack_items(items)
+
+
+def _fragments(whole: Documents, places: NDArray[np.int32]) -> Documents:
+    """The runs of these places within documents, as documents whose ids are the places."""
+    starts = np.flatnonzero((np.diff(places, prepend=-2) > 1) | np.isin(places, whole.offsets))
+    documents = np.searchsorted(whole.offsets, places[starts], "right") - 1
+    return Documents(places, np.append(starts, len(places)), whole.samples[documents])
+
+
+def _own_rows(rows: Rows) -> Ints:
+    """For rows of places: in rising order of place, the row that has it as more than overlap."""
+    flags = rows.columns["flags"]
+    numbers, columns = np.nonzero((flags & PAD) == 0)
+    order = np.argsort(flags[numbers, columns] & IGNORE, kind="stable")
+    _, firsts = np.unique(rows.columns["ids"][numbers, columns][order], return_index=True)
+    return numbers[order[firsts]]
