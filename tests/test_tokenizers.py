@@ -88,6 +88,32 @@ def test_tiktoken_runs_on_the_fast_backend(gpt2):
     ours, texts = Tokenizer(encoding), [*odd_texts(), "a<|endoftext|>"]
     assert encode(ours, texts) == encoding.encode_ordinary_batch(texts)
     assert (bool(ours._fast), ours.eos_id) == (True, GPT2_EOS)
+    theirs = Tokenizer(gpt2)
+    assert ours.fingerprint != theirs.fingerprint
+    assert ours.matches(theirs.fingerprint) and theirs.matches(ours.fingerprint)
+
+
+@pytest.mark.filterwarnings("ignore:Not using the fast")
+def test_stored_ids_fit_a_tokenizer_with_added_tokens_but_not_one_with_swapped_tokens(tmp_path):
+    def tokenizer(*words):
+        vocabulary = {word: number for number, word in enumerate(["?", *words])}
+        return tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+
+    def tokens(data, task):
+        return [
+            token for batch in cd.load(data, task, batch_size=1) for token in real_tokens(batch)
+        ]
+
+    recorded = cd.Pretrain(tokenizer("cat", "dog"), 4, eos_token_id=0)
+    cd.tokenize(cd.SequenceReader(["dog"]), recorded, tmp_path, progress=False)
+    larger, swapped = tokenizer("cat", "dog", "eel"), tokenizer("dog", "cat")
+    assert tokens(tmp_path, cd.Pretrain(larger, 4, eos_token_id=0)) == [2, 0]
+    for data, task in [
+        (cd.subsample(cd.open_reader(tmp_path), 1), cd.Pretrain(swapped, 4, eos_token_id=0)),
+        (tmp_path, cd.SFT(swapped, 4)),
+    ]:
+        with pytest.raises(cd.ChunkDataError, match="another tokenizer"):
+            tokens(data, task)
 
 
 def test_any_object_with_encode_serves_and_an_unknown_eos_is_asked_for():

@@ -106,12 +106,12 @@ class _PathReader(FileReader):
         self._downloads = options.get("max_concurrent_downloads")
 
     def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
-        recorded = self.recorded_tokenizer
-        if recorded and needs.tokenizer and needs.tokenizer != recorded:
+        recorded, given = self.recorded_tokenizer, needs.tokenizer
+        if recorded and given and not given.matches(recorded):
             path = next(file.path for file, _ in self.files if PART_NAME.fullmatch(file.name))
             raise ChunkDataError(
                 f"The ids in {os.path.dirname(path)} were made with another tokenizer ({recorded}) "
-                f"than the task's ({needs.tokenizer}). Use that one, or tokenize again. If both "
+                f"than the task's ({given.fingerprint}). Use that one, or tokenize again. If both "
                 "give these ids the same meaning, pass None for the tokenizer, and eos_token_id=."
             )
         return super().pieces(index, needs)

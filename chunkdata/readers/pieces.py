@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -59,6 +59,12 @@ class Piece:
         return Origin(self.source, self.unit, int(self.positions[index]))
 
 
+class KnownTokenizer(Protocol):
+    fingerprint: str
+
+    def matches(self, fingerprint: str) -> bool: ...
+
+
 @dataclass(frozen=True)
 class Needs:
     """What the consumer of a reader needs, so that the reader can do less or cut better."""
@@ -70,7 +76,7 @@ class Needs:
     unweighed: frozenset[str] = frozenset()  # in lower case
     presence: frozenset[str] = frozenset()  # likewise, but so large that a value becomes True
     named: frozenset[str] = frozenset()  # by the user; a table that lacks one gives its nearest
-    tokenizer: str | None = None  # its fingerprint, which stored ids must have been made with
+    tokenizer: KnownTokenizer | None = None  # which stored ids must fit
 
     def further(self, names: Sequence[str]) -> set[str]:
         """Those of a table's columns that are wanted without being weighed."""

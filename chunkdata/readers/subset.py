@@ -193,7 +193,8 @@ class _PieceSubset(PieceReader):
 
     def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
         # Records must be the same whatever the task needs, or the sides could overlap.
-        return map(self.sieve.apply, self.whole.pieces(index, Needs(needs.piece_bytes)))
+        needs = Needs(needs.piece_bytes, tokenizer=needs.tokenizer)
+        return map(self.sieve.apply, self.whole.pieces(index, needs))
 
 
 class CustomSubset(ChunkDataReader):

@@ -3,7 +3,7 @@
 import json
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -116,7 +116,7 @@ class ChatTask(Task):
 
     @property
     def needs(self) -> Needs:
-        return self.shapes.finder.needs
+        return replace(self.shapes.finder.needs, tokenizer=self.tokenizer)
 
     def _read(
         self, rows: Sequence[Any], context: BlockContext, *, wants_answer: bool = False

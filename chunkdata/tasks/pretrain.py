@@ -124,10 +124,11 @@ class Pretrain(Task):
     @property
     def needs(self) -> Needs:
         columns = frozenset({self.encoder.text_field, IDS_FIELD})
-        tokenizer = self.tokenizer.fingerprint if self.tokenizer else None
-        eos_id = self.encoder.eos_id
         return Needs(
-            columns=columns, eos_token_id=eos_id, unweighed=FURTHER_FIELDS, tokenizer=tokenizer
+            columns=columns,
+            eos_token_id=self.encoder.eos_id,
+            unweighed=FURTHER_FIELDS,
+            tokenizer=self.tokenizer,
         )
 
     def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:

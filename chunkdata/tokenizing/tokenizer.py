@@ -1,7 +1,9 @@
 """The tokenizer that tasks use: the reference's ids, at the fast backend's speed."""
 
+import base64
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,10 @@ _PROBES = [
     "1.\n\n2   3 x4y\t\t56",
     "a" * 300 + " " * 70 + "=" * 90,
 ]
+# Byte-level vocabularies spell each unprintable byte as a letter from U+0100 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_LETTER_OF = [chr(256 + _UNPRINTABLE.index(n) if n in _UNPRINTABLE else n) for n in range(256)]
+_BYTE_OF = {letter: byte for byte, letter in enumerate(_LETTER_OF)}
 _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 _FIRST_CHECKED_TEXTS = 16
 _CHECKED_CHARACTERS = 1000
@@ -58,9 +64,9 @@ class Tokenizer:
         if self.eos_id is None and (after or len(usual) == 1):
             self.eos_id = (after or usual)[-1]
 
-        words = "\0".join(sorted(vocabulary, key=lambda word: (vocabulary[word], word)))
-        probed = self._reference.encode(_PROBES, False).ids
-        self.fingerprint = f"{len(vocabulary)} tokens, hash {digest([words, probed])}"
+        self._probed = self._reference.encode(_PROBES, False).ids
+        self.fingerprint = self._fingerprint_of(_in_order(vocabulary))
+        self._matches = {self.fingerprint: True}
         self._leaks = self._find_leaks(named_id("unk"))
         self._unchecked: int | None = None
         self._fast: FastBackend | None = None
@@ -69,6 +75,25 @@ class Tokenizer:
     @classmethod
     def of(cls, source: Any) -> "Tokenizer":
         return source if isinstance(source, cls) else cls(source)
+
+    def matches(self, fingerprint: str) -> bool:
+        """Whether ids made under that fingerprint mean the same here.
+
+        They do if tokens have only been added since, or if one of the two is from tiktoken.
+        """
+        if fingerprint not in self._matches:
+            words = _in_order(self._reference.vocabulary())[: int(fingerprint.split()[0])]
+            spellings = [words]
+            for respell in _to_base64, _from_base64:
+                with suppress(KeyError, ValueError):
+                    control = self.control_tokens
+                    spellings.append([each if each in control else respell(each) for each in words])
+            self._matches[fingerprint] = fingerprint in map(self._fingerprint_of, spellings)
+        return self._matches[fingerprint]
+
+    def _fingerprint_of(self, words: list[str]) -> str:
+        hashed = digest(["\0".join(words), self._probed])
+        return f"{len(words)} tokens, hash {hashed}"
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_fast": self._fast is not None}
@@ -176,6 +201,18 @@ class Tokenizer:
             and self.control_tokens[token] in encoded.row(number)
         ]
         return re.compile("|".join(cuts)) if cuts else None
+
+
+def _in_order(vocabulary: dict[str, int]) -> list[str]:
+    return sorted(vocabulary, key=lambda word: (vocabulary[word], word))
+
+
+def _to_base64(word: str) -> str:
+    return base64.b64encode(bytes(_BYTE_OF[letter] for letter in word)).decode()
+
+
+def _from_base64(word: str) -> str:
+    return "".join(_LETTER_OF[byte] for byte in base64.b64decode(word, validate=True))
 
 
 def _warn_slow(cause: str) -> None:
