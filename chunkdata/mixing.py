@@ -233,7 +233,9 @@ class CombinedDataset(MixedDataset):
             table = [schedule(0) if schedule else _checked(weights, names)]
         else:
             table = [self._sizes()]
-        self._check_rows(share_batches=batching_method == "stratified")
+        if batching_method == "stratified":
+            self._check_layouts()
+        self._check_tokenizers()
         limits = max_passes if isinstance(max_passes, Mapping) else dict.fromkeys(names, max_passes)
         check_keys("max_passes", map(str, limits), names)
         limits = {str(k): check_int("max_passes", n) for k, n in limits.items() if n is not None}
@@ -274,25 +276,39 @@ class CombinedDataset(MixedDataset):
             table.append(_checked(dict.fromkeys(names, 0) | dict(phase["weights"]), names))
         return table, tuple(itertools.accumulate(tokens))
 
-    def _check_rows(self, share_batches: bool) -> None:
+    def _check_layouts(self) -> None:
         layouts = {name: each.task and each.task.layout for name, each in self.datasets.items()}
-        if share_batches and (pair := _first_difference(layouts)):
-            raise ValueError(
-                f"The sources {pair[0]!r} and {pair[1]!r} make rows that cannot share a batch "
-                f"({layouts[pair[0]]} and {layouts[pair[1]]}). Give them the same task settings, "
-                'or pass batching_method="per_stream".'
-            )
-        tokenizers = {
-            name: tokenizer
-            for name, each in self.datasets.items()
-            if (tokenizer := each.row_settings().get("tokenizer") or _recorded_tokenizer(each))
+        (first, layout), *others = layouts.items()
+        for name, other in others:
+            if other != layout:
+                raise ValueError(
+                    f"The sources {first!r} and {name!r} make rows that cannot share a batch "
+                    f"({layout} and {other}). Give them the same task settings, or pass "
+                    'batching_method="per_stream".'
+                )
+
+    def _check_tokenizers(self) -> None:
+        used: dict[str, Any] = {
+            name: getattr(each.task, "tokenizer", None) for name, each in self.datasets.items()
         }
-        if pair := _first_difference(tokenizers):
-            raise ValueError(
-                f"The sources {pair[0]!r} and {pair[1]!r} have different tokenizers "
-                f"({tokenizers[pair[0]]} and {tokenizers[pair[1]]}), so one id would stand for two "
-                "tokens. Give them the same tokenizer, or tokenize the files again."
-            )
+        prints: dict[str, Any] = {
+            name: used[name].fingerprint
+            if used[name]
+            else getattr(unsplit(dataset.chunk_reader), "recorded_tokenizer", None)
+            for name, dataset in self.datasets.items()
+        }
+        known = [name for name, fingerprint in prints.items() if fingerprint]
+        # A tokenizer also matches those that it has only added tokens to.
+        largest = max(known, key=lambda name: int(prints[name].split()[0]), default="")
+        for name in known:
+            if prints[name] != prints[largest] and not (
+                used[largest] and used[largest].matches(prints[name])
+            ):
+                raise ValueError(
+                    f"The sources {largest!r} and {name!r} have different tokenizers "
+                    f"({prints[largest]} and {prints[name]}), so one id would stand for two "
+                    "tokens. Give them the same tokenizer, or tokenize the files again."
+                )
 
     def _iterate(self) -> Iterator[Any]:
         blend = self._blend
@@ -324,18 +340,6 @@ class CombinedDataset(MixedDataset):
                 return
             else:
                 weights[0, source] = 0
-
-
-def _recorded_tokenizer(dataset: ChunkDataset) -> str | None:
-    files = getattr(unsplit(dataset.chunk_reader), "files", ())
-    return next(
-        filter(None, (getattr(form, "recorded_tokenizer", None) for _, form in files)), None
-    )
-
-
-def _first_difference(values: Mapping[str, Any]) -> tuple[str, str] | None:
-    first = next(iter(values), "")
-    return next(((first, name) for name in values if values[name] != values[first]), None)
 
 
 def _scheduled(function: Any, names: tuple[str, ...], step: int) -> tuple[float, ...]:

@@ -306,3 +306,18 @@ def test_unshuffled_parallel_sources_stay_aligned_on_one_rank():
     expected = [f"a{number}-b{number}" for number in range(9)]
     assert list(dataset) == expected
     assert [row for batch in cd.ChunkLoader(dataset, 4) for row in batch] == expected
+
+
+def test_sources_with_different_tokenizers_are_refused(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": "One text."}] * 5)
+    names = {"gpt2": "openai-community/gpt2", "smol": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+    tasks = {name: cd.Pretrain(tokenizer, 8) for name, tokenizer in names.items()}
+    texts = {name: cd.open_dataset(path, task) for name, task in tasks.items()}
+    with pytest.raises(ValueError, match="'gpt2' and 'smol' have different tokenizers"):
+        cd.CombinedDataset(texts)
+    cd.tokenize(path, tasks["gpt2"], tmp_path / "ids", progress=False)
+    ids = cd.open_dataset(tmp_path / "ids", cd.Pretrain(None, 8, eos_token_id=50256))
+    with pytest.raises(ValueError, match="'ids' and 'smol' have different tokenizers"):
+        cd.CombinedDataset({"smol": texts["smol"], "ids": ids}, batching_method="per_stream")
+    both = cd.ChunkLoader(cd.CombinedDataset({"gpt2": texts["gpt2"], "ids": ids}), 2)
+    assert count_units([both], real_tokens)[50256] == 10

@@ -109,8 +109,8 @@ class _Resident:
         block: Block = self._builders[source].build(job)
         return block
 
-    def read(self, source: int, ticket: int, index: int, needs: Needs) -> Piece | None:
-        pieces = self._open.pop(ticket, None) or self._readers[source].pieces(index, needs)
+    def read(self, source: int, ticket: int, index: int, size: int) -> Piece | None:
+        pieces = self._open.pop(ticket, None) or self._readers[source].pieces(index, Needs(size))
         piece = next(pieces, None)
         if piece and not piece.last:
             self._open[ticket] = pieces
@@ -182,7 +182,7 @@ class Pool:
     def _read_in_process(self, source: int, index: int, needs: Needs) -> Iterator[Piece]:
         ticket = next(self._tickets)  # A chunk stays with the process that has it open.
         number = ticket % len(self._processes)
-        while piece := self._call(number, "read", source, ticket, index, needs):
+        while piece := self._call(number, "read", source, ticket, index, needs.piece_bytes):
             yield piece
 
     def _call(self, number: int, *request: Any) -> Any:
