@@ -36,9 +36,6 @@ from tests.support.chat import (
 )
 from tests.support.data import NumberTokenizer
 
-# The fast backend does not take Metaspace tokenizers.
-pytestmark = pytest.mark.filterwarnings("ignore:Not using the fast tokenizer backend")
-
 
 def turns(body="{{ m.content }}", head=""):
     """A small template in the ChatML manner."""

@@ -1,3 +1,4 @@
+import copy
 import pickle
 import random
 import warnings
@@ -15,6 +16,7 @@ from chunkdata.common.tally import Tally
 from chunkdata.tokenizing.backends import FastBackend
 from chunkdata.tokenizing.tokenizer import Tokenizer
 from tests.support.data import real_tokens
+from tests.test_chat_renderers import sentencepiece
 
 GPT2 = "openai-community/gpt2"
 GPT2_EOS = 50256
@@ -189,3 +191,20 @@ def test_a_saved_folder_keeps_its_named_chat_templates(tmp_path):
     saved.chat_template = {"default": "{{ 1 }}", "tool_use": "{{ 2 }}", "rag": "{{ 3 }}"}
     saved.save_pretrained(tmp_path)
     assert Tokenizer(tmp_path).chat_templates == saved.chat_template
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("scheme", ["first", "always", "never"])
+def test_a_metaspace_tokenizer_gets_its_own_ids_from_the_fast_backend(scheme, split):
+    stock = copy.deepcopy(sentencepiece("first").backend_tokenizer)
+    stock.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=split)
+    stock.add_tokens([tokenizers.AddedToken("<t>", normalized=False)])
+    rng, ours = random.Random(0), Tokenizer(stock)
+    words = ["Hello", "there", " ", "  ", "\n", "\u2581", "<t>", "</s>", "<|end|>", "é", "you"]
+    texts = ["".join(rng.choices(words, k=rng.randrange(6))) for _ in range(500)]
+    for control in (False, True):
+        stock.encode_special_tokens = not control
+        expected = [stock.encode(text, add_special_tokens=False).ids for text in texts]
+        found = ours.encode(texts, control=control)
+        assert [found.row(number).tolist() for number in range(500)] == expected
+    assert ours._fast

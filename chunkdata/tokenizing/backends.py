@@ -50,6 +50,23 @@ class FastBackend:
         return Encoded(np.frombuffer(ids, "<i4"), np.frombuffer(offsets, "<i8"))
 
 
+class _SpaceFirst(FastBackend):
+    """Puts SentencePiece's space before each text, but not after its added tokens."""
+
+    def __init__(self, tokenizer: fastokens.Tokenizer, space: str, added: list[Any]) -> None:
+        super().__init__(tokenizer)
+        self._space = space
+        self._unspaced = {
+            control: (" ", space, *(t["content"] for t in added if control or not t["special"]))
+            for control in (False, True)
+        }
+
+    def encode(self, texts: list[str], control: bool) -> Encoded:
+        space, bare = self._space, self._unspaced[control]
+        spaced = [space + text if text and not text.startswith(bare) else text for text in texts]
+        return super().encode(spaced, control)
+
+
 class Reference(ABC):
     """The user's own tokenizer, which decides what the right ids are."""
 
@@ -125,8 +142,34 @@ class TokenizersReference(Reference):
     def fast(self) -> FastBackend:
         # It neither frames nor decodes, so those parts need not be ones that it knows.
         parts = msgspec.json.decode(self._spec, type=dict[str, msgspec.Raw])
-        spec = msgspec.json.encode(parts | {"post_processor": None, "decoder": None})
-        return FastBackend(fastokens.Tokenizer.from_json_str(spec.decode()))
+        changes: dict[str, Any] = {"post_processor": None, "decoder": None}
+        splitter, normalizer, added = (
+            msgspec.json.decode(parts.get(name, b"null"))
+            for name in ("pre_tokenizer", "normalizer", "added_tokens")
+        )
+        if splitter and splitter["type"] == "Metaspace" and not normalizer:
+            changes |= _spell_out_metaspace(splitter, added or [])
+        spec = msgspec.json.encode(parts | changes)
+        tokenizer = fastokens.Tokenizer.from_json_str(spec.decode())
+        if "normalizer" in changes and splitter.get("prepend_scheme") == "first":
+            return _SpaceFirst(tokenizer, splitter["replacement"], added or [])
+        return FastBackend(tokenizer)
+
+
+def _spell_out_metaspace(metaspace: dict[str, Any], added: list[Any]) -> dict[str, Any]:
+    """The same steps as parts that fastokens knows. Nothing, if they could give other ids."""
+    space, scheme = metaspace["replacement"], metaspace.get("prepend_scheme")
+    has_spaces = any(" " in token["content"] or space in token["content"] for token in added)
+    is_normalized = any(token["normalized"] for token in added)
+    if scheme is None or has_spaces or (scheme == "always" and is_normalized):
+        return {}
+    patterns = [{"String": " "}, *[{"Regex": rf"\A{space}?"}] * (scheme == "always")]
+    steps = [{"type": "Replace", "pattern": pattern, "content": space} for pattern in patterns]
+    words = {"pattern": {"String": space}, "behavior": "MergedWithNext", "invert": False}
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": steps},
+        "pre_tokenizer": {"type": "Split", **words} if metaspace.get("split", True) else None,
+    }
 
 
 class TiktokenReference(Reference):
