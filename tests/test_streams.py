@@ -1,0 +1,299 @@
+"""With `streams`, the data and settings define one sequence of rows, whatever the hardware.
+
+The sequence is what one rank delivers row by row. It is checked against the raw files, and every
+other way through the epoch against it.
+"""
+
+import gzip
+import json
+import random
+from collections import Counter
+from itertools import islice
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import chunkdata as cd
+from tests.jobs import same_run
+from tests.release import corpus, runs
+from tests.release.cases import CASES
+from tests.support.data import numbered_documents, write_jsonl
+from tests.support.ranks import on_ranks
+from tests.support.resume import plain
+from tests.support.torchrun import torchrun
+
+pytestmark = pytest.mark.filterwarnings("ignore::chunkdata.ChunkDataWarning")
+
+ENDLESS_ROWS = 240
+ONE_CORPUS = [(corpus.DOCUMENTS, 10)]
+THREE_CORPORA = [*ONE_CORPUS, (150, 5000), (25, 8000)]
+# For each case its numbers of streams, and which documents it delivers whole, if that is known.
+TRIED = {
+    "jsonl": ((1, 2, 5, 64), ONE_CORPUS),
+    "jsonl, no task": ((3, 64), ONE_CORPUS),
+    "jsonl, unshuffled": ((4,), ONE_CORPUS),
+    "jsonl, transform": ((6,), None),
+    "jsonl, bad records": ((3,), None),
+    "jsonl.gz, one file": ((5,), [(130, 10)]),
+    "jsonl.zst, heavy": ((3,), [*ONE_CORPUS, (120, 5000)]),
+    "csv.xz": ((2, 7), ONE_CORPUS),
+    "parquet, long chunks": ((3,), ONE_CORPUS),
+    "megatron": ((5,), ONE_CORPUS),
+    "bare uint16": ((7,), [(3000, 10)]),
+    "best fit": ((4,), ONE_CORPUS),
+    "sft": ((5,), None),
+    "sft, unpacked": ((2,), None),
+    "custom lists": ((7,), ONE_CORPUS),
+    "custom iterators, task": ((2, 64), ONE_CORPUS),
+    "sampler subclass": ((3,), ONE_CORPUS),
+    "split": ((5,), None),
+    "mixture": ((2, 64), THREE_CORPORA),
+    "mixture of custom readers": ((5,), [*ONE_CORPUS, (90, 5000)]),
+    "mixture, until one ends": ((5,), None),
+    "mixture, cycling": ((1, 7), None),
+    "mixture of custom readers, cycling": ((4,), None),
+    "parallel": ((3,), None),
+}
+
+
+class Layout(NamedTuple):
+    ranks: int
+    batch_size: int
+    accumulation: int = 1
+
+    @property
+    def rows(self):
+        return self.ranks * self.batch_size * self.accumulation
+
+
+class Leg(NamedTuple):
+    steps: list  # the sorted rows of each optimizer step
+    batches: int  # of each rank
+    state: dict
+    stats: object
+
+
+def random_layout(rng):
+    return Layout(rng.randint(1, 5), rng.randint(1, 4), rng.randint(1, 3))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return corpus.generate(tmp_path_factory.mktemp("streams"))
+
+
+def rows_of(batch, source_ids):
+    """Each row with its source, as text, with no filler and no padding."""
+    if isinstance(batch, cd.Batch):
+        real = batch["segment_ids"] > 0
+        rows = [
+            {key: batch[key][row][real[row]] for key in ("input_ids", "labels", "position_ids")}
+            for row in range(len(real))
+            if real[row].any()
+        ]
+        source_ids = [source for source in source_ids if source >= 0]
+    else:
+        rows = batch
+    pairs = zip(source_ids, plain(rows), strict=True)
+    return [json.dumps([source, row]) for source, row in pairs]
+
+
+def run(name, folder, layout, state=None, steps=None, epoch=0, **options):
+    """So many optimizer steps, or the rest of the epoch."""
+
+    def make_loader():
+        dataset = CASES[name].dataset(folder)
+        sources = getattr(dataset, "datasets", {"": dataset}).values()
+        return cd.ChunkLoader(
+            dataset,
+            layout.batch_size,
+            accumulation_steps=layout.accumulation,
+            collate_fn=None if any(source.task for source in sources) else list,
+            **options,
+        )
+
+    def work(loader):
+        if state:
+            loader.load_state_dict(json.loads(json.dumps(state)))
+        else:
+            loader.dataset.reset(epoch)
+        groups, group, batches = [], [], 0
+        for batch in islice(loader, steps and steps * layout.accumulation):
+            claimed = isinstance(batch, cd.Batch) and float(batch["num_items_in_batch"])
+            group.append((rows_of(batch, loader.source_ids), claimed))
+            batches += 1
+            if loader.ends_optimizer_step:
+                groups.append(group)
+                group = []
+        assert not group
+        return groups, batches, loader.state_dict(), loader.stats
+
+    results = on_ranks(layout.ranks, make_loader, work)
+    assert all(each[1:] == results[0][1:] for each in results)
+    found = []
+    for groups in zip(*(each[0] for each in results), strict=True):
+        batches = [batch for group in groups for batch in group]
+        found.append(sorted(row for rows, _ in batches for row in rows))
+        if batches[0][1]:
+            labels = [label for row in found[-1] for label in json.loads(row)[1]["labels"]]
+            share = max(1, sum(label != -100 for label in labels)) / layout.ranks
+            assert [claimed for _, claimed in batches] == pytest.approx([share] * len(batches))
+    return Leg(found, *results[0][1:])
+
+
+def sequence_of(name, folder, **options):
+    steps = ENDLESS_ROWS if CASES[name].ends == "never" else None
+    leg = run(name, folder, Layout(1, 1), steps=steps, **options)
+    return [row for (row,) in leg.steps], leg.stats
+
+
+def in_steps(sequence, size):
+    return [sorted(sequence[start : start + size]) for start in range(0, len(sequence), size)]
+
+
+def counts_of(stats):
+    return stats.rows, stats.samples, stats.tokens, stats.targets, stats.left_out, stats.changed
+
+
+def check_against_the_files(name, folder, sequence):
+    case, documents = CASES[name], TRIED[name][1]
+    found = Counter(runs.numbers_in([json.loads(row)[1] for row in sequence]))
+    if documents:
+        assert found == Counter(
+            n for each in documents for run in corpus.documents(*each) for n in run
+        )
+    elif case.ends == "all":  # The default's batches are the recorded ones of the release.
+        default = run(name, folder, Layout(1, 50)).steps
+        assert found == Counter(
+            runs.numbers_in([json.loads(row)[1] for rows in default for row in rows])
+        )
+    else:
+        sources = [
+            [found[n] for run in corpus.documents(*each) for n in run] for each in case.sources
+        ]
+        spans = [(min(counts), max(counts)) for counts in sources]
+        assert all(most - least <= 1 for least, most in spans), spans
+        assert (1, 1) in spans if case.ends == "first" else max(spans)[0] >= 1, spans
+
+
+def check_layouts(name, folder, streams, rng):
+    sequence, stats = sequence_of(name, folder, streams=streams)
+    check_against_the_files(name, folder, sequence)
+    ends = CASES[name].ends
+    for layout in random_layout(rng), random_layout(rng):
+        steps = len(sequence) // layout.rows if ends == "never" else None
+        leg = run(name, folder, layout, steps=steps, streams=streams)
+        assert leg.steps == in_steps(sequence, layout.rows)[:steps], layout
+        if ends == "all":
+            assert leg.batches == -(-len(sequence) // (layout.ranks * layout.batch_size)), layout
+            assert counts_of(leg.stats) == counts_of(stats), layout
+
+    state, done, chain = None, 0, []
+    while done < len(sequence):
+        layout = random_layout(rng)
+        steps = rng.randint(1, 1 + len(sequence) // layout.rows // 2)
+        if ends == "never" and done + steps * layout.rows > len(sequence):
+            break
+        chain.append((layout, steps))
+        leg = run(name, folder, layout, state, steps, streams=streams)
+        assert leg.steps == in_steps(sequence[done:], layout.rows)[:steps], chain
+        state, done = leg.state, done + steps * layout.rows
+    if ends == "all":
+        assert counts_of(leg.stats) == counts_of(stats), chain
+
+
+@pytest.mark.parametrize(
+    ("name", "streams"), [(name, streams) for name in TRIED for streams in TRIED[name][0]]
+)
+def test_any_layout_and_any_chain_of_resizes_follows_one_sequence(name, streams, folder):
+    check_layouts(name, folder, streams, random.Random(f"{name} {streams}"))
+
+
+@pytest.mark.parametrize("name", ["jsonl", "mixture"])
+def test_a_later_epoch_has_another_sequence_which_holds_across_its_start(name, folder):
+    first, _ = sequence_of(name, folder, streams=5)
+    second, _ = sequence_of(name, folder, streams=5, epoch=1)
+    check_against_the_files(name, folder, second)
+    assert len(set(first) & set(second)) < len(first) / 2
+    state = run(name, folder, Layout(3, 2, 2), streams=5).state
+    assert run(name, folder, Layout(2, 7), state, streams=5).steps == in_steps(second, 14)
+
+
+@pytest.mark.parametrize("name", ["jsonl", "custom lists", "mixture"])
+def test_drop_last_leaves_out_the_same_rows_on_any_layout(name, folder):
+    sequence, _ = sequence_of(name, folder, streams=5)
+    sizes = [size for size in (14, 22) if len(sequence) % size > 2]
+    assert sizes
+    for size in sizes:
+        for layout in Layout(1, size), Layout(2, 1, size // 2), Layout(2, size // 2):
+            leg = run(name, folder, layout, streams=5, drop_last=True)
+            assert leg.steps == in_steps(sequence, size)[:-1], layout
+            assert leg.stats.left_out["drop_last_rows"] == len(sequence) % size
+
+
+def test_a_state_inside_an_optimizer_step_finishes_that_step(folder):
+    def make_loader():
+        return cd.ChunkLoader(CASES["jsonl"].dataset(folder), 2, accumulation_steps=3, streams=5)
+
+    def broken(loader):
+        batches = list(islice(loader, 7))
+        loader.load_state_dict(loader.state_dict())
+        return plain([*batches, *loader])
+
+    assert on_ranks(2, make_loader, broken) == plain(on_ranks(2, make_loader, list))
+
+
+@pytest.mark.parametrize("name", ["mixture, per stream", "mixture, weights by step"])
+def test_mixtures_that_count_steps_give_equal_steps_for_equal_products(name, folder):
+    layouts = Layout(1, 12), Layout(2, 3, 2), Layout(3, 4), Layout(4, 1, 3)
+    first, *others = (run(name, folder, each, steps=20, streams=5).steps for each in layouts)
+    assert len(first) > 10 and others == [first] * 3
+
+
+def test_workers_and_prefetching_do_not_change_the_steps(folder):
+    name = "mixture of custom readers"
+    sequence, _ = sequence_of(name, folder, streams=5)
+    options = {"num_workers": 2, "prefetch_factor": 1, "track_origins": True}
+    assert run(name, folder, Layout(1, 9), streams=5, **options).steps == in_steps(sequence, 9)
+
+
+def test_fewer_streams_than_ranks_is_slow_and_says_so(folder):
+    with pytest.warns(cd.ChunkDataWarning, match="streams"):
+        run("jsonl", folder, Layout(3, 2), streams=2)
+
+
+@pytest.mark.parametrize("streams", [0, -1, 2.5, True, "8"])
+def test_streams_must_be_a_positive_whole_number(streams, folder):
+    with pytest.raises((TypeError, ValueError), match="streams must"):
+        cd.load(folder / "small.jsonl", batch_size=2, streams=streams)
+
+
+def test_a_state_with_other_streams_is_refused(folder):
+    state = run("jsonl", folder, Layout(2, 3), steps=4, streams=5).state
+    with pytest.raises(cd.ChunkDataError, match="streams"):
+        run("jsonl", folder, Layout(1, 6), state, streams=4)
+
+
+def test_torchrun_trains_the_same_run_on_any_layout_and_across_resizes(tmp_path):
+    texts = numbered_documents([1 + number * number % 23 for number in range(400)])
+    rows = [{"text": text} for text in texts]
+    (tmp_path / "data").mkdir()
+    write_jsonl(tmp_path / "data" / "a.jsonl", rows[:250])
+    write_jsonl(tmp_path / "data" / "b.jsonl", rows[250:253])
+    write_jsonl(tmp_path / "data" / "c.jsonl.gz", rows[253:], gzip.open)
+    layouts = [Layout(2, 3, 2), Layout(1, 12), Layout(4, 1, 3), Layout(3, 4)]
+    for layout in layouts:
+        steps = 1000 if layout == layouts[-1] else 3 + layout.ranks
+        torchrun(layout.ranks, same_run.__file__, tmp_path, *layout[1:], steps)
+
+    for streams in same_run.STREAMS:
+        names = [*(layout.ranks for layout in layouts), "resized"]
+        first, *others = (torch.load(tmp_path / f"{streams}-{name}.pt") for name in names)
+        tokens = [token for rows in first["steps"] for row in rows for token in row if token]
+        assert sorted(tokens) == [int(word) for text in texts for word in text.split()]
+        assert {len(rows) for rows in first["steps"][:-1]} == {12}
+        assert len(first["steps"]) > 20 and first["losses"][-2] < first["losses"][0] / 2
+        for name, other in zip(names[1:], others, strict=True):
+            assert other["steps"] == first["steps"], (streams, name)
+            assert other["losses"] == pytest.approx(first["losses"], rel=1e-5), (streams, name)
