@@ -25,6 +25,7 @@ SECTIONS = {
     "step": "Beside a training step",
     "lockstep": "Lockstep",
     "shuffle": "Shuffle quality",
+    "streams": "The cost of streams",
     "guarantees": "Guarantees",
     "faults": "Killed ranks",
     "scaling": "Scaling and memory",

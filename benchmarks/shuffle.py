@@ -1,7 +1,9 @@
-"""How well batches mix a corpus that is sorted by label."""
+"""How well batches mix a corpus that is sorted by label, and one of long books."""
 
+import gzip
 import json
 from functools import partial
+from itertools import islice
 from operator import itemgetter
 from pathlib import Path
 
@@ -9,14 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 import chunkdata as cd
-from benchmarks.checks import expect
-from benchmarks.corpus import read_texts
+from benchmarks.checks import BATCH_SIZE, SEQ_LEN, expect
+from benchmarks.corpus import read_texts, write_jsonl
 from benchmarks.inputs import derived, size_name
 from benchmarks.options import Options, run_alone
-from benchmarks.processes import on_ranks
+from benchmarks.packing import text_task
+from benchmarks.processes import fresh, on_ranks
 from benchmarks.report import Findings, Target, number, table
 
 LABELS, GLOBAL_BATCH = 10, 256
+SHARDS, STREAMS, BOOK_BYTES = 60, 64, 500_000
 
 
 def sorted_corpus(options: Options) -> tuple[Path, int]:
@@ -32,11 +36,33 @@ def sorted_corpus(options: Options) -> tuple[Path, int]:
     return derived(options.data, f"sorted-{options.copies}", build), len(texts) * options.copies
 
 
-def labels_by_step(folder: Path, rank: int, ranks: int) -> list[list[int]]:
-    batch_size = GLOBAL_BATCH // ranks
-    return list(
-        cd.load(folder, batch_size=batch_size, transform=itemgetter("label"), collate_fn=list)
-    )
+def gzip_shards(options: Options) -> Path:
+    """The sorted corpus, cut in its order."""
+    whole, each = sorted_corpus(options)
+
+    def build(folder: Path) -> None:
+        with (whole / "sorted.jsonl").open("rb") as lines:
+            for shard in range(SHARDS):
+                content = b"".join(islice(lines, len(range(shard, LABELS * each, SHARDS))))
+                (folder / f"{shard:02}.jsonl.gz").write_bytes(gzip.compress(content, 1))
+
+    return derived(options.data, f"sorted-{options.copies}-in-{SHARDS}", build)
+
+
+def library(data: Path, copies: int) -> Path:
+    """The corpus joined into books, in one file."""
+
+    def build(folder: Path) -> None:
+        text = "\n\n".join(read_texts(data) * copies)
+        starts = range(0, len(text) - BOOK_BYTES + 1, BOOK_BYTES)
+        write_jsonl(folder / "books.jsonl", ({"text": text[n : n + BOOK_BYTES]} for n in starts))
+
+    return derived(data, f"books-{copies}", build)
+
+
+def labels_by_step(folder: Path, streams: int | None, rank: int, ranks: int) -> list[list[int]]:
+    options = {"transform": itemgetter("label"), "collate_fn": list, "streams": streams}
+    return list(cd.load(folder, batch_size=GLOBAL_BATCH // ranks, **options))
 
 
 def mean_distance(batches: list[NDArray[np.int64]]) -> float:
@@ -45,24 +71,75 @@ def mean_distance(batches: list[NDArray[np.int64]]) -> float:
     return float(np.abs(np.array(counts) / GLOBAL_BATCH - 1 / LABELS).sum(1).mean() / 2)
 
 
-def measure(options: Options) -> Findings:
-    folder, each = sorted_corpus(options)
+def distance_of(folder: Path, streams: int | None, ranks: int, each: int) -> float:
+    steps = zip(*on_ranks(ranks, partial(labels_by_step, folder, streams)), strict=True)
+    batches = [np.concatenate(parts).astype(np.int64) for parts in steps]
+    expect("Samples by label", np.bincount(np.concatenate(batches)).tolist(), [each] * LABELS)
+    return mean_distance(batches)
+
+
+def measure_labels(options: Options) -> Findings:
+    plain, each = sorted_corpus(options)
     shuffled = np.random.default_rng(0).permutation(np.repeat(np.arange(LABELS), each))
     best = mean_distance(np.split(shuffled, range(GLOBAL_BATCH, len(shuffled), GLOBAL_BATCH)))
-    distances, targets = {"a full shuffle": best}, []
-    for ranks, name in ((1, "1 rank"), (8, "8 ranks")):
-        steps = zip(*on_ranks(ranks, partial(labels_by_step, folder)), strict=True)
-        batches = [np.concatenate(parts).astype(np.int64) for parts in steps]
-        expect("Samples by label", np.bincount(np.concatenate(batches)).tolist(), [each] * LABELS)
-        distances[f"chunkdata on {name}"] = distance = mean_distance(batches)
-        measure = f"Distance of the label mix against a full shuffle, {name}"
-        targets.append(Target(measure, distance / best, "x", 1.5, 1.1, True))
+    folders = {"one plain file": plain, f"{SHARDS} gzip shards": gzip_shards(options)}
+    orders = {"1 rank": (None, 1), "8 ranks": (None, 8), f"{STREAMS} streams": (STREAMS, 1)}
+    distances, targets = {"a full shuffle": [best] * len(folders)}, []
+    for order, (streams, ranks) in orders.items():
+        for stored, folder in folders.items():
+            distance = distance_of(folder, streams, ranks, each)
+            distances.setdefault(f"chunkdata on {order}", []).append(distance)
+            measure = f"Distance of the label mix against a full shuffle, {order}"
+            if streams:
+                targets.append(Target(f"{measure}, {stored}", distance / best, "x", 1.2, 1.1, True))
+            elif folder == plain:
+                targets.append(Target(measure, distance / best, "x", 1.5, 1.1, True))
     note = (
         f"{size_name(options.data, LABELS * options.copies)} sorted into {LABELS} labels. The mean "
         f"total-variation distance of a global batch of {GLOBAL_BATCH} samples from the true mix."
     )
-    rows = [(name, number(distance)) for name, distance in distances.items()]
-    return Findings(f"{note}\n\n{table(['Order', 'Distance'], rows)}", targets, distances)
+    rows = [(name, *map(number, found)) for name, found in distances.items()]
+    return Findings(f"{note}\n\n{table(['Order', *folders], rows)}", targets, distances)
+
+
+def books_by_row(folder: Path, streams: int | None) -> list[set[int]]:
+    options = {"track_origins": True, "streams": streams}
+    loader = cd.load(folder, text_task(), batch_size=BATCH_SIZE, **options)
+    return [{origin.position for origin in row} for _ in loader for row in loader.origins if row]
+
+
+def mean_books(rows: list[set[int]]) -> float:
+    starts = range(0, len(rows) - GLOBAL_BATCH + 1, GLOBAL_BATCH)
+    return float(np.mean([len(set().union(*rows[n : n + GLOBAL_BATCH])) for n in starts]))
+
+
+def measure_books(options: Options) -> Findings:
+    """At two sizes, since a full shuffle of more books draws from more of them."""
+    found: dict[int, list[float]] = {}
+    least = -(-8 * BOOK_BYTES // options.data.stat().st_size)  # for some hundred rows
+    for copies in (least, 2 * least * options.copies):
+        folder = library(options.data, copies)
+        default, streamed = (fresh(partial(books_by_row, folder, n)) for n in (None, STREAMS))
+        count = (folder / "books.jsonl").read_bytes().count(b"\n")
+        expect("Books", [len(set().union(*rows)) for rows in (default, streamed)], [count] * 2)
+        shuffled = [default[row] for row in np.random.default_rng(0).permutation(len(default))]
+        found[count] = [mean_books(rows) for rows in (shuffled, default, streamed)]
+    note = (
+        f"Books of {BOOK_BYTES // 1000} kB on one rank. The mean number of books in {GLOBAL_BATCH} "
+        f"consecutive rows of {SEQ_LEN:,} tokens."
+    )
+    head = ["Books", "A full shuffle", "chunkdata", f"chunkdata on {STREAMS} streams"]
+    rows = [(count, *map(number, means)) for count, means in found.items()]
+    best, _, ours = found[min(found)]
+    measure = f"Books in {GLOBAL_BATCH} rows against a full shuffle, {STREAMS} streams"
+    target = Target(measure, 100 * ours / best, "%", 70)
+    return Findings(f"{note}\n\n{table(head, rows)}", [target], found)
+
+
+def measure(options: Options) -> Findings:
+    labels, books = measure_labels(options), measure_books(options)
+    runs = {"labels": labels.runs, "books": books.runs}
+    return Findings(f"{labels.markdown}\n\n{books.markdown}", labels.targets + books.targets, runs)
 
 
 if __name__ == "__main__":
