@@ -106,10 +106,9 @@ class Position:
         return self.loader.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        options = {"adapt": True} if self.adapt else {}
-        load: Callable[..., object] = self.loader.load_state_dict
-        if account := load(state, force_override_state_dict=self.force, **options):
-            tell(str(account))
+        options = {"adapt": self.adapt, "force_override_state_dict": self.force}
+        if (changes := self.loader.load_state_dict(state, **options)) is not None:
+            tell(str(changes))
 
     def refuse_missing(self) -> None:
         if not self.force:

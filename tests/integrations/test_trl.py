@@ -11,6 +11,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RewardConfig, Re
 
 import chunkdata as cd
 from chunkdata.integrations.trl import ChunkDPOTrainer
+from chunkdata.tasks.forms import Form
 from tests.integrations.huggingface_job import arguments, sft_trainer
 from tests.integrations.training import make_model, run_job
 from tests.integrations.trl_job import (
@@ -74,7 +75,10 @@ def test_one_rank_has_the_loss_metrics_and_weights_of_trl(tmp_path, kind):
     check_against_trl(kind, run, tmp_path)
 
 
-def test_packing_changes_nothing_under_lora_where_one_model_is_also_the_reference(tmp_path):
+@pytest.mark.parametrize("form", [Form.POSITIONS, Form.BOUNDS | Form.ONE_ROW], ids=str)
+def test_packing_changes_nothing_under_lora_in_any_form_of_batch(tmp_path, monkeypatch, form):
+    monkeypatch.setattr("chunkdata.tasks.batch.form_for", lambda model, width: form)
+
     def train(pack):
         tokenizer, settings = make_tokenizer(), {"max_steps": 2, "save_strategy": "no"}
         task = cd.Preference(tokenizer, 64, pack=pack)

@@ -104,9 +104,7 @@ class ChunkGRPOTrainer(TrlTrainer, GRPOTrainer):
     def _stand_in(self, dataset: Any, args: Any) -> Any:
         """TRL tells from the first row whether completions end with an assistant's turn."""
         if not hasattr(self, "_first_row"):
-            state = dataset.state_dict()
-            rows = _rows_of(next(iter(dataset), []))
-            dataset.load_state_dict(state)
+            rows = _rows_of(dataset.peek() or [])
             chat = any(gather_object([is_conversational(row) for row in rows[:1]]))
             self._first_row = {"prompt": [{"role": "user", "content": ""}] if chat else ""}
         return Dataset.from_list([self._first_row])
