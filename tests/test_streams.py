@@ -8,7 +8,9 @@ import gzip
 import json
 import random
 from collections import Counter
-from itertools import islice
+from functools import partial
+from itertools import islice, product, repeat
+from operator import add
 from typing import NamedTuple
 
 import pytest
@@ -18,8 +20,8 @@ import chunkdata as cd
 from tests.jobs import same_run
 from tests.release import corpus, runs
 from tests.release.cases import CASES
-from tests.support.data import numbered_documents, write_jsonl
-from tests.support.ranks import on_ranks
+from tests.support.data import ListReader, numbered_documents, write_jsonl
+from tests.support.ranks import on_loaders, on_ranks
 from tests.support.resume import plain
 from tests.support.torchrun import torchrun
 
@@ -249,6 +251,73 @@ def test_mixtures_that_count_steps_give_equal_steps_for_equal_products(name, fol
     layouts = Layout(1, 12), Layout(2, 3, 2), Layout(3, 4), Layout(4, 1, 3)
     first, *others = (run(name, folder, each, steps=20, streams=5).steps for each in layouts)
     assert len(first) > 10 and others == [first] * 3
+
+
+def random_dataset(seed):
+    """Tiny sources of odd sizes, mixed in any way."""
+    rng = random.Random(seed)
+    sources = [
+        cd.open_dataset(
+            ListReader([rng.randint(1, 3), *rng.choices([0, 1, 2, 5, 17], k=rng.randint(0, 6))]),
+            transform=partial(add, 1000 * source),
+            cache_samples=rng.choice([4, 100]),
+        )
+        for source in range(rng.randint(1, 3))
+    ]
+    if len(sources) == 1:
+        return sources[0]
+    fixed = rng.choices([1, 2, 7], k=len(sources))
+    weights = rng.choice([fixed, lambda step: [1 + step % 4, *fixed[1:]]])
+    method = {"batching_method": rng.choice(["stratified", "per_stream"])}
+    return rng.choice(
+        [
+            cd.CombinedDataset(sources, **method),
+            cd.CombinedDataset(sources, weights, iterate_over_all=False, **method),
+            cd.CombinedDataset(sources, weights, cycle=True, **method),
+            cd.ParallelDataset(sources, lambda samples, rngs: [*samples, rngs.random.random()]),
+        ]
+    )
+
+
+def two_epochs(seed, layouts, **options):
+    """Their optimizer steps, each on the next of the layouts; of an endless run, the first 12."""
+    steps, state = [], None
+
+    def work(loader):
+        if state:
+            loader.load_state_dict(state)
+        rows = []
+        for batch in loader:
+            rows += batch
+            if loader.ends_optimizer_step:
+                break
+        return rows, loader.state_dict(), loader.stats.left_out
+
+    while len(steps) < 12 and not (state and state["epoch"] == 2):
+        ranks, batch_size, accumulation = next(layouts)
+        options |= {"accumulation_steps": accumulation, "collate_fn": list}
+        loaders = [
+            cd.ChunkLoader(random_dataset(seed), batch_size, **options) for _ in range(ranks)
+        ]
+        results = on_loaders(loaders, work)
+        steps.append((sorted(row for rows, *_ in results for row in rows), results[0][2]))
+        state = results[0][1]
+    return steps
+
+
+def check_tiny_mixture(seed):
+    rng = random.Random(seed)
+    rows = rng.choice([2, 4, 6, 12])
+    options = {"streams": rng.choice([1, 2, 5, 64]), "drop_last": rng.random() < 0.4}
+    every = (Layout(*each) for each in product(range(1, 5), range(1, 13), range(1, 4)))
+    layouts = rng.choices([each for each in every if each.rows == rows], k=12)
+    expected = two_epochs(seed, repeat(Layout(1, rows)), **options)
+    assert two_epochs(seed, iter(layouts), **options) == expected, (options, layouts)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_tiny_mixtures_of_any_kind_can_be_resized_at_every_step(seed):
+    check_tiny_mixture(seed)
 
 
 def test_workers_and_prefetching_do_not_change_the_steps(folder):
