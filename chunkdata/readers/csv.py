@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample, ChunkDataError
+from chunkdata.errors import BadSample, ChunkDataError, CorruptFile
 from chunkdata.readers.options import Limits, Options
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.streams import Saved, Stream, StreamedFormat
@@ -106,7 +106,7 @@ class CsvFormat(StreamedFormat):
                 lines.start_row()
         except csv.Error as error:
             quotes = "Fix its quotes, or pass quoted=False if quotes are plain text in this file."
-            raise ChunkDataError(
+            raise CorruptFile(
                 f"{file.path}, line {lines.row_start}: the row cannot be read ({error}). "
                 + (quotes if self.quoted else "Fix or remove it.")
             ) from error

@@ -9,7 +9,7 @@ from dataclasses import replace
 from io import BytesIO
 from typing import Any, BinaryIO, cast
 
-from chunkdata.errors import ChunkDataError
+from chunkdata.errors import ChunkDataError, CorruptFile
 from chunkdata.readers import csv
 from chunkdata.readers.arrow import ArrowFileFormat, ArrowStreamFormat, arrow
 from chunkdata.readers.files import Format, count_ranges, damaged
@@ -92,7 +92,7 @@ def _format_by_magic(start: bytes) -> str | None:
 
 def _refuse_web_page(file: File, start: bytes) -> None:
     if is_web_page(start):
-        raise ChunkDataError(
+        raise CorruptFile(
             f"{file.path} is an HTML or XML page, as a failed download leaves. Download it again "
             'from its raw link, signed in if need be. To read pages as text, pass format="text".'
         )

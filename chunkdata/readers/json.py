@@ -16,7 +16,7 @@ import numpy as np
 
 from chunkdata.common.arrays import Ints
 from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample, ChunkDataError
+from chunkdata.errors import BadSample, CorruptFile
 from chunkdata.readers.files import damaged
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
@@ -181,7 +181,7 @@ class _Cutter:
             yield span
         self._unfinished += data[cuts[-1] if cuts else 0 :]
         if self._array_closed and self._unfinished.strip() != b"]":
-            raise ChunkDataError(
+            raise CorruptFile(
                 f"{self._where}: more follows the end of the JSON array. If each line is a record, "
                 'pass format="jsonl"; otherwise give each array a file of its own.'
             )
@@ -225,7 +225,7 @@ class _Cutter:
         newlines = kinds == ord("\n")
         if (broken := newlines & inside).any():
             line = self._scanned_lines + newlines[: broken.argmax()].sum()
-            raise ChunkDataError(
+            raise CorruptFile(
                 f"{self._file.path}, line {line}: "
                 "not valid JSON (a string is not closed on its line). Fix the line."
             )

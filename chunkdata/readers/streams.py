@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from chunkdata.errors import ChunkDataError
+from chunkdata.errors import CorruptFile
 from chunkdata.readers.files import Format
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
@@ -119,7 +119,7 @@ class Stream:
             text = self._text.decode(data, not data)
         except UnicodeError as error:
             before = data[: getattr(error, "start", 0)].count(b"\n")
-            raise ChunkDataError(
+            raise CorruptFile(
                 f"{self._file.path}, near line {self._lines + before + 1}: the text is not "
                 f"{self._encoding} ({getattr(error, 'reason', error)}). Name its encoding with "
                 "encoding=, or download the file again if it is cut."
