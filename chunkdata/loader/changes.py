@@ -8,22 +8,24 @@ made. With `force`, the loader's settings win in any case, and what no longer fi
     seq_len          each open block notes what it has delivered, and its rest is packed anew
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
+from chunkdata.common.arrays import Ints
 from chunkdata.common.seeding import derive, permutation
 from chunkdata.common.settings import differences
 from chunkdata.errors import ChunkDataError, warn
-from chunkdata.loader.ledger import ROWS, Ledger, Pass, dealt_again
+from chunkdata.loader.ledger import PASSES, ROWS, TOKENS, Ledger, Pass
 from chunkdata.loader.plan import Rules
 from chunkdata.loader.rounds import first_parts
 from chunkdata.loader.state import Setup
 from chunkdata.readers import listings
+from chunkdata.readers.files import FileReader
 from chunkdata.readers.listings import Difference
+from chunkdata.readers.subset import unsplit
 from chunkdata.stream.position import (
     COUNT,
     EXTENT_SCALE,
@@ -31,7 +33,6 @@ from chunkdata.stream.position import (
     SLOT,
     UNFINISHED,
     Position,
-    Route,
     decode_layout,
 )
 from chunkdata.stream.source import PERIOD, Part, Source
@@ -58,11 +59,12 @@ class Changes:
     def __str__(self) -> str:
         if not self.lines:
             return "Nothing has changed."
-        repeats = "Nothing repeats."
-        if self.repeated_rows:
-            tokens = f" ({self.repeated_tokens:,} tokens)" if self.repeated_tokens else ""
-            repeats = f"At most {self.repeated_rows:,} rows{tokens} repeat."
-        return "\n".join([*self.lines, repeats])
+        tokens = f" ({self.repeated_tokens:,} tokens)" if self.repeated_tokens else ""
+        repeats = f"at most {self.repeated_rows:,} rows{tokens} repeat"
+        repeats = repeats if self.repeated_rows else "nothing repeats"
+        if self.added and self.removed:
+            repeats = f"a changed or renamed file is read in full. Of the other files, {repeats}"
+        return "\n".join([*self.lines, f"{repeats[0].upper()}{repeats[1:]}."])
 
 
 def fit_ledger(
@@ -87,7 +89,7 @@ def fit_ledger(
         changes.lines.append(f"{found}: the unseen rows come in a new order.")
 
     sources = [dataset.source() for dataset in blend.sources.values()]
-    counts, laps, passes = np.zeros((len(sources) + 1, 6), np.int64), [], []
+    counts, laps, passes = np.zeros((len(sources) + 1, PASSES + 1), np.int64), [], []
     for number, wanted in enumerate(first_parts(rules, sources)):
         name, lap, fitted = own.names[number], 0, Pass()
         if name in saved.names:
@@ -97,24 +99,22 @@ def fit_ledger(
                 name if len(sources) > 1 else None,
                 sources[number],
                 wanted,
-                saved.settings[old],
-                own.settings[number],
+                (saved.settings[old], own.settings[number]),
                 (ledger.epoch, lap),
+                counts[number],
                 changes,
             )
             fitted = fitter.fit(ledger.passes[old, lap], saved.listings[old], adapt, force)
         if saved.streams != own.streams and fitted.parts:
-            first, *others = fitted.by_part()
-            fitted = fitted.with_parts(
-                [dealt_again(*first, wanted.lanes, *wanted.geometries), *others]
-            )
+            fitted = fitted.dealt_again(wanted.lanes, *wanted.geometries)
         laps.append(lap)
         passes.append(fitted)
     counts[-1, ROWS + 1 :] = (ledger.counts.sum(0) - counts.sum(0))[ROWS + 1 :]
 
     finished = ledger.finished and not (changes.added and blend.until == "all")
-    if blend.phase_ends:  # Phases may have been added, or sources given more passes.
-        finished = ledger.tokens_drawn >= blend.phase_ends[-1] and not ledger.into_group
+    if blend.until == "never":  # Phases may have been added, or sources given more passes.
+        end = blend.phase_ends[-1] if blend.phase_ends else np.inf
+        finished = ledger.tokens_drawn >= end and not ledger.into_group
     keyed = dict(zip(enumerate(laps), passes, strict=True))
     ledger = replace(ledger, passes=keyed, laps=tuple(laps), counts=counts, finished=finished)
     if force and ledger.step and not any(each.parts for each in passes):
@@ -129,22 +129,28 @@ class _Fitter:
     name: str | None
     source: Source
     wanted: Part  # as a new pass would begin
-    saved: dict[str, dict[str, Any]]
-    now: dict[str, dict[str, Any]]
+    settings: tuple[dict[str, dict[str, Any]], ...]  # in the state, and now
     epoch_and_lap: tuple[int, int]
+    counts: Ints  # its row of the ledger's
     changes: Changes
 
     def __post_init__(self) -> None:
-        self._old, self._new = (each["data"] | each["rows"] for each in (self.saved, self.now))
+        self._old, self._new = (each["data"] | each["rows"] for each in self.settings)
         keys = self._old.keys() | self._new.keys()
         self._differing = {key for key in keys if self._old.get(key) != self._new.get(key)}
 
     def fit(self, own: Pass, listing: str, adapt: bool, force: bool) -> Pass:
         reader, files = self.source.reader, None
+        whole = unsplit(reader)
+        if not listing and self._differing & _OF_FILES and isinstance(whole, FileReader):
+            listing = whole.listing_before(str(self._old["data"]), self._old["chunks"])
         earlier = [part.files or listing for part in own.parts] or [listing]
-        if listing and reader.listing() and (self._differing or earlier != [reader.listing()]):
+        is_same = earlier == [reader.listing()] and not any(part.files for part in own.parts)
+        if listing and reader.listing() and (self._differing & _OF_FILES or not is_same):
             files = reader.compare(earlier)
             self._differing |= {"data"} if files.removed or files.added else set()
+            found_again = zip(own.parts, files.kept, strict=False)
+            own = replace(own, parts=tuple(_with_entries(*each) for each in found_again))
         if not self._differing:
             return _each_position(own, _lenient) if force else own
         obstacle = self._obstacle(own, files)
@@ -174,18 +180,19 @@ class _Fitter:
             return ""
         if not self.source.reader.listing():
             return "adapt=True follows changes in files only, and this reader lists none."
+        # A fingerprint ends with the splits that were taken of the files.
+        if len({str(each["data"]).partition(", part ")[2] for each in (self._old, self._new)}) > 1:
+            return "adapt=True cannot keep the place through a change of split or subsample."
         if files is None:
             return (
-                "This state does not name its files, as none of format 1 does. Load it with the "
-                "old files and save it again; that state adapts."
+                "This state does not name its files, as none of format 1 does, and they could not "
+                "be told from the others. Load it with the old files and save it again; that state "
+                "adapts."
             )
-        # A fingerprint ends with the splits that were taken of the files.
-        if len({each["data"].partition(", part ")[2] for each in (self._old, self._new)}) > 1:
-            return "adapt=True cannot keep the place through a change of split or subsample."
         return ""
 
     def _start_over(self, own: Pass) -> tuple[str, Pass]:
-        if self._differing & self.now["data"].keys():
+        if self._differing & self.settings[1]["data"].keys():
             outcome = "Its position means nothing now, so its epoch starts over: samples that were"
             return f"{outcome} seen in it will be seen again.", Pass()
         names_pieces = all(at.layout for route in own.routes for at in route[:-1])
@@ -210,47 +217,79 @@ class _Fitter:
         if files:
             self.changes.removed += [entry.name for entry in files.removed]
             self.changes.added += [entry.name for entry in files.added]
-        if self._differing & _OF_FILES:
-            own = self._with_files(own, files) if files and own.has_begun else Pass()
+        if not own.has_begun:
+            return Pass()
+        if files:
+            own = self._with_added(self._after_removal(own, files), files)
         if self._differing & {"seq_len", "stride"}:
             lengths = self._old["seq_len"], self._old.get("stride", 0)
             own = _each_position(own, lambda at: _repacked(at, *lengths))
+            if self._old.get("turns") == "each":
+                self._count_open_blocks(own)
+        lanes, (geometry,) = self.wanted[:2]
+        if self._differing - _OF_FILES and own.parts[0].geometries[-1] != geometry:
+            own = own.dealt_again(lanes, geometry)
         return own
 
-    def _with_files(self, own: Pass, files: Difference) -> Pass:
-        parts: list[tuple[Part, Sequence[Route]]] = []
-        pace = 0.0  # rows a tick, of all streams that have not ended
-        for number, (part, routes) in enumerate(own.by_part()):
-            part = part._replace(files=listings.encode(files.kept[number]))
-            streams = self.source.streams(part, *self.epoch_and_lap, number)
-            without_removed = partial(self._without_removed, streams)
-            parts.append((part, [(*map(without_removed, r[:-1]), r[-1]) for r in routes]))
-            share = streams.deals[-1].share
-            pace += sum(len(r) > 1 or r[-1].first < share(r[-1].lane) for r in routes) / part.period
-        if not files.added:
-            return replace(own.with_parts(parts), given=own.given)
-        # The new streams take their turns as often as lets them end with the others.
-        size = sum(entry.size for entry in files.added)
-        chunks = sum(entry.chunks for entry in files.added)
-        kept = sum(entry.size for entries in files.kept for entry in entries if entry.kind)
-        everything = sum(entry.size for entries in files.kept for entry in entries)
-        left = kept * max(0, 1 - own.done / EXTENT_SCALE / max(1, everything))
-        lanes, geometries = self.wanted.lanes, self.wanted.geometries
-        if geometries[0].small:
-            lanes = max(1, min(chunks, round(lanes * size / max(1, size + left))))
-        period = min(lanes, chunks) * left / max(1, size) / pace if pace and left else PERIOD
-        period = max(1, min(round(period), _LONGEST_PERIOD))
-        part = Part(lanes, geometries, (), listings.encode(files.added), period)
-        return replace(own.with_parts([*parts, (part, part.unopened())]), is_over=False)
+    def _count_open_blocks(self, own: Pass) -> None:
+        """A conversation whose turns are rows of their own comes whole if one has yet to."""
+        for route in own.routes:
+            for at in route:
+                self._count_repeats(at)
+
+    def _count_repeats(self, at: Position) -> None:
+        for seq_len, _, rows, _ in (*at.earlier, (self._old.get("seq_len", 0), 0, at.row, 0)):
+            self.changes.repeated_rows += rows
+            self.changes.repeated_tokens += rows * seq_len
+
+    def _streams(self, own: Pass) -> list[Streams]:
+        """Those of each stream's part."""
+        parts = (
+            self.source.streams(each, *self.epoch_and_lap, n) for n, each in enumerate(own.parts)
+        )
+        return [each for each in parts for _ in range(each.deals[-1].lanes)]
+
+    def _after_removal(self, own: Pass, files: Difference) -> Pass:
+        if not files.removed:
+            return own
+        routes = tuple(
+            (*(self._without_removed(streams, at) for at in route[:-1]), route[-1])
+            for streams, route in zip(self._streams(own), own.routes, strict=True)
+        )
+        kept, removed = _size_kept(files), sum(entry.size for entry in files.removed)
+        return replace(own, routes=routes, done=own.done * kept // max(1, kept + removed))
+
+    def _with_added(self, own: Pass, files: Difference) -> Pass:
+        """The new streams take their turns as often as lets them end with the others."""
+        if not (chunks := sum(entry.chunks for entry in files.added)):
+            return own
+        periods = [part.period for part in own.parts for _ in range(part.lanes)]
+        pace = sum(  # in rows a tick
+            (len(route) > 1 or route[0].first < streams.deals[-1].share(route[0].lane)) / period
+            for streams, route, period in zip(self._streams(own), own.routes, periods, strict=True)
+        )
+        size = max(1, sum(entry.size for entry in files.added))
+        left = max(1, _size_kept(files) - own.done / EXTENT_SCALE)
+        first = own.parts[0]
+        lanes = max(1, min(chunks, round(first.lanes * size / (size + left))))
+        period = max(1, min(round(lanes * left / size / pace) if pace else PERIOD, _LONGEST_PERIOD))
+        part = _with_entries(Part(lanes, first.geometries[-1:], period=period), files.added)
+        self.counts[PASSES] -= own.is_over  # It is counted when it ends again.
+        return replace(own.with_parts([*own.by_part(), (part, part.unopened())]), is_over=False)
 
     def _without_removed(self, streams: Streams, at: Position) -> Position:
         """A block that held records of a removed file is another now, and starts over."""
         chunks = streams.deals[at.deal].chunks(at.lane, at.first, at.size)
         gone = np.array([index >= 0 and streams.reader.lacks(index) for index in chunks])
-        if not gone.any() or at.is_between_blocks or not at.check:
+        if not gone.any() or at.is_between_blocks or at == Position(*at.window):
             return at
         if not at.layout:
-            self.changes.lines.append("A window from a state of format 1 starts over, and repeats.")
+            line = "A window that has been open since a state of format 1 starts over."
+            if (line := f"{self.name}: {line}" if self.name else line) not in self.changes.lines:
+                self.changes.lines.append(line)
+                rows, tokens = self.counts[[ROWS, TOKENS]].tolist()
+                self.changes.repeated_rows += rows
+                self.changes.repeated_tokens += max(tokens, rows * self._old.get("seq_len", 0))
             return Position(*at.window)
         layout = decode_layout(at.layout)
         layout = layout[layout[:, COUNT] != UNFINISHED]
@@ -259,10 +298,16 @@ class _Fitter:
             lost = lost[permutation(len(lost), derive(streams.key, *at.window, at.fill))]
         if not lost[at.start : at.stop].any():
             return at
-        delivered = [(self._old.get("seq_len", 0), at.row), *(each[::2] for each in at.earlier)]
-        self.changes.repeated_rows += sum(rows for _, rows in delivered)
-        self.changes.repeated_tokens += sum(seq_len * rows for seq_len, rows in delivered)
+        self._count_repeats(at)
         return _lenient(at)._replace(row=0, earlier=())
+
+
+def _with_entries(part: Part, entries: list[listings.Entry]) -> Part:
+    return part._replace(files=listings.encode(entries), entries=entries)
+
+
+def _size_kept(files: Difference) -> int:
+    return sum(entry.size for entries in files.kept for entry in entries if entry.kind)
 
 
 def _each_position(own: Pass, change: Callable[[Position], Position]) -> Pass:

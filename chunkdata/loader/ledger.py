@@ -45,6 +45,26 @@ class Pass:
         given = (0,) * len(routes)
         return replace(self, parts=tuple(part for part, _ in parts), routes=routes, given=given)
 
+    def dealt_again(self, lanes: int, geometry: Geometry) -> "Pass":
+        """Its open windows and unopened chunks, shared out among `lanes` streams.
+
+        Parts that joined later keep their share of the streams, and their pace.
+        """
+        parts: list[tuple[Part, Sequence[Route]]] = []
+        for old, routes in self.by_part():
+            own, period = lanes, old.period
+            if parts:
+                chunks = sum(entry.chunks for entry in old.entries)
+                own = max(1, min(round(old.lanes * lanes / self.parts[0].lanes), chunks))
+                period = max(1, round(period * own * self.parts[0].lanes / (old.lanes * lanes)))
+            history = *old.history, tuple(route[-1].first for route in routes)
+            geometries = *old.geometries, geometry
+            part = old._replace(lanes=own, geometries=geometries, history=history, period=period)
+            windows = [position for route in routes for position in route[:-1]]
+            dealt = [(*windows[lane::own], *rest) for lane, rest in enumerate(part.unopened())]
+            parts.append((part, dealt))
+        return self.with_parts(parts)
+
     def after(self, taken: Ints | None, tally: Tally) -> "Pass":
         """After each stream's next `taken` rows; with None, after all that they have offered."""
         routes, offered, done = list(self.routes), list(self.offered), self.done
@@ -65,16 +85,6 @@ class Pass:
         return Pass(
             self.parts, tuple(routes), given, self.order, done, self.is_over, tuple(offered)
         )
-
-
-def dealt_again(
-    part: Part, routes: Sequence[Route], lanes: int, geometry: Geometry
-) -> tuple[Part, list[Route]]:
-    """The open windows and unopened chunks of a part, shared out among `lanes` streams."""
-    history = *part.history, tuple(route[-1].first for route in routes)
-    part = part._replace(lanes=lanes, geometries=(*part.geometries, geometry), history=history)
-    windows = [position for route in routes for position in route[:-1]]
-    return part, [(*windows[lane::lanes], *rest) for lane, rest in enumerate(part.unopened())]
 
 
 class PassEnd(NamedTuple):

@@ -20,7 +20,7 @@ from chunkdata.common.arrays import Ints
 from chunkdata.common.digests import digest
 from chunkdata.errors import ChunkDataError, describe_failure
 from chunkdata.loader.batches import Assembler, Delivery, Table
-from chunkdata.loader.ledger import PASSES, TARGETS, Key, Ledger, Pass, Plan, dealt_again
+from chunkdata.loader.ledger import PASSES, TARGETS, Key, Ledger, Pass, Plan
 from chunkdata.loader.plan import Rules, Supply, Unknown, plan_by_rank
 from chunkdata.loader.ranks import Lockstep
 from chunkdata.loader.sequence import plan_sequence
@@ -151,19 +151,16 @@ class Rounds(Iterator[Round]):
         """With the streams that it needs here. If it had others, its rest is dealt afresh."""
         if not own.parts:
             return own.with_parts([(wanted, wanted.unopened())])
-        parts, geometry = own.by_part(), wanted.geometries[0]
-        for number, (part, routes) in enumerate(parts):
-            old = part.geometries[-1]
-            budgets = [
-                each.geometries[-1].cache * (each.lanes if old.small else 1)
-                for each in (part, wanted)
-            ]
-            is_due = number == 0 and budgets[1] > _GROWTH * budgets[0]
-            if old.small != geometry.small or is_due:
-                parts[number] = dealt_again(part, routes, wanted.lanes, geometry)
-            elif not old.small and part.lanes != wanted.lanes:
-                parts[number] = dealt_again(part, routes, wanted.lanes, old)
-        return own if parts == own.by_part() else own.with_parts(parts)
+        part, geometry = own.parts[0], wanted.geometries[0]
+        old = part.geometries[-1]
+        has, due = (
+            each.geometries[-1].cache * (each.lanes if old.small else 1) for each in (part, wanted)
+        )
+        if old.small != geometry.small or due > _GROWTH * has:
+            return own.dealt_again(wanted.lanes, geometry)
+        return (
+            own if old.small or part.lanes == wanted.lanes else own.dealt_again(wanted.lanes, old)
+        )
 
     def _open(self, key: Key) -> None:
         """Give this rank its streams of a pass."""

@@ -16,7 +16,7 @@ from chunkdata.common.tally import Tally
 from chunkdata.errors import ChunkDataError
 from chunkdata.loader.ledger import PASSES, ROWS, Ledger, Pass
 from chunkdata.stream.position import ALGORITHM, Geometry, route_from_format_1, route_from_json
-from chunkdata.stream.source import Part
+from chunkdata.stream.source import PERIOD, Part
 
 FORMAT_VERSION = 2
 _KEYS = ("format_version", "epoch", "step", "position", "checksum")
@@ -54,7 +54,7 @@ def encode_position(ledger: Ledger, setup: Setup) -> str:
             "name": name,
             "settings": settings,
             "lap": lap,
-            "parts": [part._replace(files=str(bool(part.files))) for part in own.parts],
+            "parts": [[*part[:3], bool(part.files), part.period] for part in own.parts],
             "routes": [[*route[:-1], route[-1][:3]] for route in own.routes],
             "given": own.given,
             "order": own.order,
@@ -89,7 +89,7 @@ def decode_state(state: Mapping[str, Any]) -> tuple[Ledger, Setup]:
                 lanes,
                 tuple(Geometry(*each) for each in geometries),
                 tuple(map(tuple, history)),
-                listing if has_own == "True" else "",
+                listing if has_own else "",
                 period,
             )
             for (lanes, geometries, history, has_own, period), listing in zip(
@@ -145,10 +145,10 @@ def _verified(state: Mapping[str, Any]) -> Any:
 def _from_format_1(old: Any, step: int) -> Any:
     """It had one stream a rank, named no files, and kept most counts for all sources together."""
     (ranks, batch_size, accumulation), (steps, *totals) = old["shape"], old["totals"]
-    sources, counts = [], np.zeros((len(old["sources"]) + 1, 6), np.int64)
+    sources, counts = [], np.zeros((len(old["sources"]) + 1, PASSES + 1), np.int64)
     for number, (name, saved) in enumerate(old["sources"].items()):
         history, places = saved["history"], saved["places"]
-        part = Part(len(places), (saved["geometry"],) * (len(history) + 1), history)
+        part = len(places), [saved["geometry"]] * (len(history) + 1), history, False, PERIOD
         routes = [route_from_format_1(each, len(history), n) for n, each in enumerate(places)]
         new = {"name": name, "parts": [part] if places else [], "routes": routes}
         sources.append(saved | new | {"given": [0] * len(places), "is_over": False})

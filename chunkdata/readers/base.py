@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from chunkdata.common.checks import check_choice
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError, warn
-from chunkdata.readers.listings import Difference
+from chunkdata.readers.listings import Difference, Entry
 from chunkdata.readers.origins import reject
 from chunkdata.readers.pieces import Needs, Piece
 
@@ -80,8 +80,8 @@ class PieceReader(ChunkDataReader):
         """Its files, as a state names them. Empty if it reads none."""
         return ""
 
-    def as_listed(self, listing: str) -> "PieceReader":
-        """With the chunks of an earlier listing. It lacks those of files that it does not have."""
+    def as_listed(self, entries: Sequence[Entry]) -> "PieceReader":
+        """With the chunks of a listing that `compare` has seen. It lacks those of removed files."""
         raise NotImplementedError
 
     def compare(self, earlier: Sequence[str]) -> Difference:

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -27,6 +28,9 @@ _SMALLEST_CHUNK = 32_000
 _CHUNK_GROWTH = 2000  # 1 MB of data has chunks of 45 kB, and 500 MB has the largest
 _FINGERPRINTED_FILES = 8
 _FINGERPRINTED_BYTES = 4096
+# A listing has hashes of so many files. Every rank reads their ends as it starts.
+_HASHED_LOCAL_FILES, _HASHED_REMOTE_FILES = 256, 32
+_GUESSES = 8
 
 
 class Format(ABC):
@@ -72,7 +76,7 @@ class FileReader(PieceReader):
         parts = [form.count_parts(file, self.chunk_bytes) for file, form in self.files]
         self._first_chunks = np.cumsum([0, *parts])
         self._lacking: frozenset[int] = frozenset()  # files, in a reader from `as_listed`
-        self._ends: dict[int, list[bytes]] = {}
+        self._known_hashes: dict[int, str] = {}
 
     def __len__(self) -> int:
         return int(self._first_chunks[-1])
@@ -102,16 +106,29 @@ class FileReader(PieceReader):
         return self._listing
 
     def compare(self, earlier: Sequence[str]) -> listings.Difference:
-        return listings.compare(earlier, self._entries, self._hashes)
+        return listings.compare(earlier, self._entries, self._hashes, self._hashed)
 
-    def as_listed(self, listing: str) -> "FileReader":
-        entries = listings.decode(listing)
-        found = listings.find(entries, self._entries, self._hashes)
+    def as_listed(self, entries: Sequence[listings.Entry]) -> "FileReader":
         reader = copy.copy(self)
-        reader.files = [self.files[number or 0] for number in found]
+        reader.files = [self.files[entry.number] for entry in entries]
         reader._first_chunks = np.cumsum([0, *(entry.chunks for entry in entries)])
-        reader._lacking = frozenset(place for place, number in enumerate(found) if number is None)
+        reader._lacking = frozenset(place for place, entry in enumerate(entries) if not entry.kind)
         return reader
+
+    def listing_before(self, fingerprint: str, chunks: int) -> str:
+        """That of an earlier fingerprint, if only one run of files has come since. Else empty."""
+        if not (match := re.match(r"(\d+) files, (\d+) bytes, chunks of (\d+)", fingerprint)):
+            return ""
+        count, size, chunk_bytes = map(int, match.groups())
+        if (more := len(self.files) - count) < 0:
+            return ""
+        ends = np.cumsum([0, *(file.size for file, _ in self.files)])
+        starts = np.flatnonzero(ends[more:] - ends[: count + 1] == self.size - size).tolist()
+        for start in dict.fromkeys(starts[: -_GUESSES - 1 : -1] + starts[:_GUESSES]):
+            before = FileReader(self.files[:start] + self.files[start + more :], chunk_bytes)
+            if len(before) == chunks and fingerprint.startswith(before.fingerprint()):
+                return before.listing()
+        return ""
 
     @cached_property
     def _entries(self) -> list[listings.Entry]:
@@ -125,25 +142,28 @@ class FileReader(PieceReader):
 
     @cached_property
     def _listing(self) -> str:
-        sample = [*{*self._sample(_FINGERPRINTED_FILES), *self._sample(listings.HASHED_FILES)}]
-        hashes = dict(zip(sample, self._hashes(sample), strict=True))
-        return listings.encode(listings.listed(self._entries, range(len(self.files)), hashes))
+        self.fingerprint()  # whose files are then read only once
+        numbers = range(len(self.files))
+        return listings.encode(listings.listed(self._entries, numbers, self._hashes, self._hashed))
+
+    @property
+    def _hashed(self) -> int:
+        is_local = all(file.is_local for file, _ in self.files)
+        return _HASHED_LOCAL_FILES if is_local else _HASHED_REMOTE_FILES
 
     def _hashes(self, numbers: Sequence[int]) -> list[str]:
-        return [digest(ends) for ends in self._read_ends(numbers)]
+        self._read_ends([number for number in numbers if number not in self._known_hashes])
+        return [self._known_hashes[number] for number in numbers]
 
-    def _sample(self, count: int) -> range:
-        return range(0, len(self.files), count_ranges(len(self.files), count))
-
-    def _read_ends(self, numbers: Sequence[int]) -> list[list[bytes]]:
+    def _read_ends(self, numbers: Sequence[int]) -> list[bytes]:
         def read(number: int) -> list[bytes]:
             file = self.files[number][0]
             starts = sorted({0, max(0, file.size - _FINGERPRINTED_BYTES)})
-            return [file.read(start, start + _FINGERPRINTED_BYTES) for start in starts]
+            ends = [file.read(start, start + _FINGERPRINTED_BYTES) for start in starts]
+            self._known_hashes[number] = digest(ends)[:10]
+            return ends
 
-        unread = [number for number in numbers if number not in self._ends]
-        self._ends.update(zip(unread, overlapped(read, unread), strict=True))
-        return [self._ends[number] for number in numbers]
+        return [end for ends in overlapped(read, numbers) for end in ends]
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -151,7 +171,8 @@ class FileReader(PieceReader):
     @cached_property
     def _fingerprint(self) -> str:
         listing = "\n".join(f"{file.name} {file.size} {form!r}" for file, form in self.files)
-        ends = [end for both in self._read_ends(self._sample(_FINGERPRINTED_FILES)) for end in both]
+        step = count_ranges(len(self.files), _FINGERPRINTED_FILES)
+        ends = self._read_ends(range(0, len(self.files), step))
         return (
             f"{len(self.files)} files, {self.size} bytes, chunks of {self.chunk_bytes}, "
             f"hash {digest([listing, ends])}"

@@ -1,15 +1,17 @@
 """A reader's files as a state names them, and finding them again after the data has changed."""
 
 import base64
+import hashlib
 import json
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-# Of so many files, a listing holds a hash of both ends.
-HASHED_FILES = 32
 _NAMED_FILES = 5
+# Random names do not compress. A listing that would be larger than this has them shortened.
+_CHARACTERS_A_FILE, _SPARE_CHARACTERS = 28, 50_000
+_WIDTHS = 64, 40, 24, 19, 15, 7
 
 # The hashes of the files with these numbers.
 Hashes = Callable[[Sequence[int]], list[str]]
@@ -20,7 +22,8 @@ class Entry(NamedTuple):
     size: int
     kind: str  # a hash of its format and options; empty once the file has been removed
     chunks: int
-    hash: str = ""
+    hash: str = ""  # of both ends, for some of the files
+    number: int = -1  # among the files that there are now. Never saved.
 
 
 class Difference(NamedTuple):
@@ -47,8 +50,8 @@ class Difference(NamedTuple):
 
 
 def encode(entries: Sequence[Entry]) -> str:
-    """By column, since like values compress: about 6 bytes a file for numbered shards."""
-    text = json.dumps(list(zip(*entries, strict=True)), separators=(",", ":"))
+    """By column, since like values compress: about 8 characters a file for numbered shards."""
+    text = json.dumps(list(zip(*entries, strict=True))[:-1], separators=(",", ":"))
     return base64.b64encode(zlib.compress(text.encode())).decode()
 
 
@@ -57,56 +60,89 @@ def decode(listing: str) -> list[Entry]:
     return [Entry(*values) for values in zip(*columns, strict=True)]
 
 
-def listed(files: Sequence[Entry], numbers: Sequence[int], hashes: dict[int, str]) -> list[Entry]:
+def listed(
+    files: Sequence[Entry], numbers: Sequence[int], hashes: Hashes, hashed: int
+) -> list[Entry]:
     """Some of the files, without the folder that all share: the data may move."""
     names = [each.name for each in files]
     shared, last = min(names, default="").split("/")[:-1], max(names, default="")
     while not last.startswith(prefix := "".join(f"{folder}/" for folder in shared)):
         shared.pop()
-    return [
-        files[n]._replace(name=names[n][len(prefix) :], hash=hashes.get(n, "")) for n in numbers
-    ]
+    sample = numbers[:: max(1, -(-len(numbers) // hashed))]
+    known = dict(zip(sample, hashes(sample), strict=True))
+    entries = [Entry(names[n][len(prefix) :], *files[n][1:4], known.get(n, ""), n) for n in numbers]
+
+    def within(width: int, some: list[Entry]) -> list[Entry]:
+        return [Entry(_shortened(each.name, width), *each[1:]) for each in some]
+
+    some, width = entries[:: len(entries) // 4000 + 1], 1 << 20
+    room = len(some) * (_CHARACTERS_A_FILE + _SPARE_CHARACTERS / max(1, len(entries)))
+    for narrower in _WIDTHS:
+        if not some or len(encode(within(width, some))) <= room:
+            break
+        width = narrower
+    return within(width, entries)
 
 
-def find(
-    entries: Sequence[Entry], files: Sequence[Entry], hashes: Hashes, taken: Collection[int] = ()
-) -> list[int | None]:
-    """For each entry the number of the same file, all below whichever folder holds the most."""
+def _shortened(name: str, width: int) -> str:
+    """Each part of a path that is longer than `width` as its start and a hash."""
+    if len(name) <= width:
+        return name
+    if "/" in name:
+        return "/".join(_shortened(part, width) for part in name.split("/"))
+    code = hashlib.sha256(name.encode("utf-8", "surrogatepass")).digest()[:6]
+    return f"{name[: width - 7]}~{base64.urlsafe_b64encode(code).decode()[:6]}"
+
+
+def compare(
+    listings: Sequence[str], files: Sequence[Entry], hashes: Hashes, hashed: int
+) -> Difference:
+    kept, removed, free = [], [], dict(enumerate(files))
+    for entries in map(decode, listings):
+        lacking = {place: entry for place, entry in enumerate(entries) if entry.kind}
+        for by_path in (True, False):
+            for place, number in _find(lacking, free, hashes, by_path).items():
+                entries[place] = Entry(*lacking.pop(place)[:-1], number)
+                del free[number]
+        for place, entry in lacking.items():
+            entries[place] = entry._replace(kind="")
+        removed += lacking.values()
+        kept.append(entries)
+    return Difference(kept, removed, listed(files, list(free), hashes, hashed))
+
+
+def _find(
+    entries: dict[int, Entry], files: dict[int, Entry], hashes: Hashes, by_path: bool
+) -> dict[int, int]:
+    """The files of these entries: by path, below whichever folder holds the most, or by name."""
+    if not entries:
+        return {}
     wanted = defaultdict[tuple[str, int, str], list[int]](list)
-    for place, entry in enumerate(entries):
-        wanted[entry[:3]].append(place)
-    depths = {entry.name.count("/") + 1 for entry in entries}
+    for place, (name, size, kind, *_) in entries.items():
+        wanted[name if by_path else name.rpartition("/")[2], size, kind].append(place)
+    depths = sorted({name.count("/") + 1 for name, _, _ in wanted})
+    # If names were shortened, it was to this. If not, no longer one could match.
+    width = max(7, *(len(part) for name, _, _ in wanted for part in name.split("/")))
     folders = defaultdict[str, dict[int, int]](dict)
-    for number, file in enumerate(files):
-        for depth in depths if number not in taken else ():
+    queues: dict[tuple[object, ...], deque[int]] = {}
+    for number, file in files.items():
+        for depth in depths:
             name = "/".join(file.name.split("/")[-depth:])
-            if places := wanted.get((name, file.size, file.kind)):
-                found = folders[file.name.removesuffix(name)]
-                # URLs that differ only in their query have one name, and go by their order.
-                found.setdefault(next((n for n in places if n not in found), places[0]), number)
+            if places := wanted.get(key := (_shortened(name, width), file.size, file.kind)):
+                # Files of one name and size, such as URLs that differ in their query, go by order.
+                folder = file.name.removesuffix(name) if by_path else ""
+                if (folder, key) not in queues:
+                    queues[folder, key] = deque(places)
+                if queue := queues[folder, key]:
+                    folders[folder][queue.popleft()] = number
     best: dict[int, int] = {}
     for found in sorted(folders.values(), key=len, reverse=True):
         if len(found) > len(best):
-            hashed = [place for place in found if entries[place].hash]
-            for place, own in zip(hashed, hashes([found[n] for n in hashed]), strict=True):
-                if own != entries[place].hash:
-                    del found[place]
-            best = max(best, found, key=len)
-    return [best.get(place) for place in range(len(entries))]
-
-
-def compare(listings: Sequence[str], files: Sequence[Entry], hashes: Hashes) -> Difference:
-    kept, removed, taken = [], [], set[int]()
-    for entries in map(decode, listings):
-        for place, number in enumerate(find(entries, files, hashes, taken)):
-            if number is not None:
-                taken.add(number)
-            elif entries[place].kind:
-                removed.append(entries[place])
-                entries[place] = entries[place]._replace(kind="")
-        kept.append(entries)
-    new = [number for number in range(len(files)) if number not in taken]
-    sample = new[:: max(1, -(-len(new) // HASHED_FILES))]
-    return Difference(
-        kept, removed, listed(files, new, dict(zip(sample, hashes(sample), strict=True)))
-    )
+            sample = [place for place in found if entries[place].hash]
+            pairs = zip(sample, hashes([found[place] for place in sample]), strict=True)
+            same = {place for place, own in pairs if own == entries[place].hash}
+            # Files with no hash go with most of those that have one: shards share names and sizes.
+            trusts = 2 * len(same) > len(sample) or (by_path and not sample)
+            sure = {p: n for p, n in found.items() if p in same or (trusts and not entries[p].hash)}
+            best = max(best, sure, key=len)
+    return best

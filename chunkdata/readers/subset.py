@@ -22,7 +22,7 @@ from chunkdata.readers.base import (
     as_piece_reader,
 )
 from chunkdata.readers.ids import IdDecoder
-from chunkdata.readers.listings import Difference
+from chunkdata.readers.listings import Difference, Entry
 from chunkdata.readers.pieces import Decoder, Needs, Piece
 
 Key = Callable[[Any], Any]
@@ -165,8 +165,8 @@ class _PieceSubset(PieceReader):
     def listing(self) -> str:
         return self.whole.listing()
 
-    def as_listed(self, listing: str) -> PieceReader:
-        return _PieceSubset(self.whole.as_listed(listing), self.sieve)
+    def as_listed(self, entries: Sequence[Entry]) -> PieceReader:
+        return _PieceSubset(self.whole.as_listed(entries), self.sieve)
 
     def compare(self, earlier: Sequence[str]) -> Difference:
         return self.whole.compare(earlier)

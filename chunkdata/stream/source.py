@@ -9,6 +9,7 @@ import numpy as np
 
 from chunkdata.common.seeding import derive
 from chunkdata.readers.base import PieceReader
+from chunkdata.readers.listings import Entry
 from chunkdata.readers.pieces import Piece
 from chunkdata.readers.probes import probe
 from chunkdata.stream.blocks import Builder, cut_blocks
@@ -44,6 +45,7 @@ class Part(NamedTuple):
     history: tuple[tuple[int, ...], ...] = ()
     files: str = ""  # as `PieceReader.listing` has them; empty for the reader's own
     period: int = PERIOD
+    entries: Sequence[Entry] = ()  # those files, as they were found on loading. Never saved.
 
     def unopened(self) -> list[Route]:
         return [(Position(len(self.history), lane),) for lane in range(self.lanes)]
@@ -82,7 +84,7 @@ class Source:
         """Those of part `number`. `lap` counts the passes of a cycling source within an epoch."""
         if lap:
             epoch = derive(epoch, lap) % 2**31
-        reader = self.reader.as_listed(part.files) if part.files else self.reader
+        reader = self.reader.as_listed(part.entries) if part.files else self.reader
         key = derive(self.seed, epoch, "cache")
         if number:
             key = derive(key, "part", number)
