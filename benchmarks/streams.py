@@ -1,21 +1,23 @@
 """What `streams` costs: one rank that holds all of them, and a mixture of very many sources."""
 
 import time
+from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import chunkdata as cd
-from benchmarks.checks import BATCH_SIZE, SEQ_LEN, Oracle, check_batches, copy_of, timed_epoch
+from benchmarks.checks import BATCH_SIZE, SEQ_LEN, Oracle, timed_epoch
 from benchmarks.inputs import derived, reference_ids, repeated, size_name
 from benchmarks.options import Options, run_alone
 from benchmarks.packing import text_task, token_loader
-from benchmarks.processes import Run, in_turn, peak_megabytes, spawned
+from benchmarks.processes import Run, in_turn, spawned
 from benchmarks.report import Findings, Target, median, ratio, runs_table
 
-STREAMS, SOURCES, MIXED_STEPS = 64, 300, 5000
+STREAMS, SOURCES = 64, 300
 OURS = f"{STREAMS} streams"
 CONTENDERS = {"default": None, OURS: STREAMS}
+COLUMNS = {"speed": "Million tokens a second", "peak": "Peak MB", "padding": "Padding, %"}
 
 
 def token_files(data: Path, copies: int) -> Path:
@@ -41,14 +43,13 @@ def measure_one_rank(options: Options) -> Findings:
         "100 zstd shards": (repeated(data, copies, files=100, suffix=".jsonl.zst"), copies),
         "token files": (token_files(data, 4 * copies), 4 * copies),
     }
-    columns = {"speed": "Million tokens a second", "peak": "Peak MB", "padding": "Padding, %"}
     findings = Findings(f"A whole epoch on one rank, in rows of {SEQ_LEN:,} tokens.", runs={})
     for kind, (folder, count) in inputs.items():
         oracle = Oracle(reference_ids(data), count)
         calls = {name: partial(epoch, folder, each, oracle) for name, each in CONTENDERS.items()}
         findings.runs[kind] = runs = in_turn(calls, options.fewer_repeats, spawned)
         head = f"{size_name(data, count)} of text as {kind}"
-        findings.markdown += f"\n\n{runs_table(head, runs, **columns)}"
+        findings.markdown += f"\n\n{runs_table(head, runs, **COLUMNS)}"
         speed = 100 * ratio(runs, ["default"], OURS)
         peak = median(runs[OURS], "peak") / median(runs["default"], "peak")
         padding = median(runs[OURS], "padding")
@@ -60,30 +61,26 @@ def measure_one_rank(options: Options) -> Findings:
     return findings
 
 
-def mixed_steps(folder: Path, streams: int | None, oracle: Oracle) -> Run:
-    task, start = text_task(), time.perf_counter()
-    sources = {path.name: cd.open_dataset(path, task) for path in sorted(folder.iterdir())}
-    with cd.ChunkLoader(cd.CombinedDataset(sources), BATCH_SIZE, streams=streams) as loader:
-        batches = iter(loader)
-        first = copy_of(next(batches))
-        seconds = time.perf_counter() - start
-        for _ in islice(batches, MIXED_STEPS - 1):
-            pass
-        run = {"first": seconds, "peak": peak_megabytes()}
-    check_batches([first], oracle)
-    return run
+def mixed_epoch(folder: Path, streams: int | None, oracle: Oracle) -> Run:
+    task, run = text_task(), {}
+
+    def batches() -> Iterator[Any]:
+        start = time.perf_counter()
+        sources = {path.name: cd.open_dataset(path, task) for path in sorted(folder.iterdir())}
+        for batch in cd.ChunkLoader(cd.CombinedDataset(sources), BATCH_SIZE, streams=streams):
+            run.setdefault("first", time.perf_counter() - start)
+            yield batch
+
+    return timed_epoch(batches, oracle) | run
 
 
 def measure_sources(options: Options) -> Findings:
     data, copies = options.data, 6 * options.copies
-    folder, oracle = repeated(data, copies, files=SOURCES), Oracle(reference_ids(data))
-    calls = {name: partial(mixed_steps, folder, each, oracle) for name, each in CONTENDERS.items()}
+    folder, oracle = repeated(data, copies, files=SOURCES), Oracle(reference_ids(data), copies)
+    calls = {name: partial(mixed_epoch, folder, each, oracle) for name, each in CONTENDERS.items()}
     runs = in_turn(calls, options.fewest_repeats, spawned)
-    note = (
-        f"{size_name(data, copies)} of JSONL as {SOURCES} sources, from opening the files to step "
-        f"{MIXED_STEPS:,}."
-    )
-    markdown = runs_table("Loader", runs, first="First batch, s", peak="Peak MB")
+    note = f"{size_name(data, copies)} of JSONL as {SOURCES} sources, for a whole epoch."
+    markdown = runs_table("Loader", runs, first="First batch, s", **COLUMNS)
     subject = f"with {SOURCES} sources and {OURS}"
     targets = [
         Target(f"Peak memory {subject}", median(runs[OURS], "peak"), " MB", 1200, None, True),
