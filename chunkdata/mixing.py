@@ -16,7 +16,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -55,6 +55,14 @@ class Blend:
     def seq_len(self) -> int:
         task = next(iter(self.sources.values())).task
         return task.seq_len if task else 1
+
+    @cached_property
+    def most_passes(self) -> list[float]:
+        """Over each source in an epoch."""
+        return [
+            self.max_passes.get(name, np.inf if self.until == "never" else 1)
+            for name in self.sources
+        ]
 
     def weights(self, steps: Ints) -> Floats:
         """`[step, source]`, without phases."""

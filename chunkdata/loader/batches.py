@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,25 +11,11 @@ from torch.utils.data import default_collate
 from chunkdata.common.arrays import Ints, objects, slices_of
 from chunkdata.common.seeding import Rngs
 from chunkdata.errors import ChunkDataError
-from chunkdata.loader.ledger import PADDING, PASSES, ROWS, Ledger, Plan
+from chunkdata.loader.ledger import PADDING, PASSES, Ledger, Plan
 from chunkdata.loader.plan import Rules
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.protocol import Task, items_of
 from chunkdata.tasks.rows import Rows
-
-
-class Table(NamedTuple):
-    """Rows of one kind: of one source, or of all that share batches."""
-
-    kind: int
-    places: Ints  # of each row in the plan
-    rows: Rows
-
-    def only(self, chosen: Ints) -> "Table":
-        """Copies nothing if that is all of them, in order."""
-        if len(chosen) == len(self.places) and (np.diff(chosen) == 1).all():
-            return self
-        return Table(self.kind, self.places[chosen], self.rows[chosen])
 
 
 @dataclass
@@ -47,26 +33,25 @@ class Assembler:
     collate_fn: Callable[[list[Any]], Any] | None
     pin_memory: bool
     rank: int
+    go_on: Callable[[], None]  # raises if the batches are no longer wanted
 
     def assemble(
-        self, plan: Plan, arrived: list[Table], ledger: Ledger, go_on: Callable[[], None]
+        self, plan: Plan, tables: dict[int, Rows], ledger: Ledger
     ) -> tuple[list[Delivery], Ints]:
-        """A delivery for each step, and this rank's counts `[step * sources + source, count]`."""
+        """A delivery for each step, and this rank's counts `[step, source, count]`."""
         blend, steps = self.rules.blend, len(plan.makers)
         tasks = [dataset.task for dataset in blend.sources.values()]
         lanes = [span.stop - span.start for span in plan.spans.values()]
         source_of = np.repeat([source for source, _ in plan.spans], lanes)
-        counts, tables = np.zeros((steps * len(tasks), PASSES), np.int64), {}
-        for kind in sorted({table.kind for table in arrived}):
-            own = [table for table in arrived if table.kind == kind]
-            places = np.concatenate([table.places for table in own])
-            table = Table(kind, places, Rows.concatenate([table.rows for table in own]))
+        counts = np.zeros((steps, len(tasks), PASSES), np.int64)
+        for maker, rows in tables.items():
+            places = rows.columns["place"]
             cells = plan.steps[places] * len(tasks) + source_of[plan.streams[places]]
-            tables[kind] = table.only(self._batch_order(places, cells, len(tasks)))
-            counts[:, ROWS] += np.bincount(cells, minlength=len(counts))
+            tables[maker] = rows.only(self._batch_order(places, cells, len(tasks)))
             # A row's counts lie in the same order, with the positions filled in place of padding.
-            for column, values in enumerate(table.rows.counts.T, ROWS + 1):
-                counts[:, column] += np.bincount(cells, values, len(counts)).astype(np.int64)
+            for column, values in enumerate([None, *rows.counts.T]):
+                sums = np.bincount(cells, values, steps * len(tasks)).astype(np.int64)
+                counts[:, :, column] += sums.reshape(steps, len(tasks))
         if blend.method == "parallel":
             tables, tasks = {0: self._join(plan, tables, tasks, ledger)} if tables else {}, [None]
         # Each source of "per_stream" has batches of its own; else the first task makes them all.
@@ -74,22 +59,19 @@ class Assembler:
         deliveries = [Delivery([]) for _ in makers]
         for maker in set(makers.tolist()):
             own_steps, task = np.flatnonzero(makers == maker), tasks[maker]
-            nothing = Table(maker, own_steps[:0], Rows.of({"sample": objects([])}))
-            _, places, rows = tables.get(maker) or (
-                nothing._replace(rows=task.no_rows()) if task else nothing
+            rows = tables.get(maker) or (
+                task.no_rows() if task else Rows.of({"sample": objects([])})
             )
+            places = rows.columns.get("place", own_steps[:0])
             sizes = np.bincount(plan.steps[places], minlength=steps)[own_steps].tolist()
-            made = self._deliver(task, rows, sizes, source_of[plan.streams[places]], go_on)
+            made = self._deliver(task, rows, sizes, source_of[plan.streams[places]])
             for step, delivery in zip(own_steps.tolist(), made, strict=True):
                 deliveries[step] = delivery
-        by_step = counts.reshape(steps, len(blend.sources), PASSES)
-        filled = by_step[:, :, PADDING].sum(1)
-        positions = [
-            each.batch["input_ids"].numel() if isinstance(each.batch, Batch) else 0
-            for each in deliveries
-        ]
-        by_step[:, :, PADDING] = 0
-        by_step[np.arange(steps), plan.makers, PADDING] = np.maximum(positions - filled, 0)
+        padding = -counts[:, :, PADDING].sum(1)
+        for step, each in enumerate(deliveries):
+            padding[step] += each.batch["input_ids"].numel() if isinstance(each.batch, Batch) else 0
+        counts[:, :, PADDING] = 0
+        counts[np.arange(steps), plan.makers, PADDING] = np.maximum(padding, 0)
         return deliveries, counts
 
     def finish(self, deliveries: list[Delivery], targets: Ints, into_group: int) -> None:
@@ -112,19 +94,14 @@ class Assembler:
         return order[np.lexsort((within, cells // sources))]
 
     def _deliver(
-        self,
-        task: Task | None,
-        rows: Rows,
-        sizes: list[int],
-        sources: Ints,
-        go_on: Callable[[], None],
+        self, task: Task | None, rows: Rows, sizes: list[int], sources: Ints
     ) -> list[Delivery]:
         blend, batch_size, spans = self.rules.blend, self.rules.batch_size, slices_of(sizes)
         if task and not self.collate_fn:
             batches: list[Any] = task.batches(rows, sizes, batch_size)
         else:
             items = items_of(task, rows)
-            batches = [self._collate(items[span], go_on) for span in spans]
+            batches = [self._collate(items[span]) for span in spans]
         deliveries = []
         for batch, size, span in zip(batches, sizes, spans, strict=True):
             delivery = Delivery(batch, size)
@@ -143,8 +120,8 @@ class Assembler:
             deliveries.append(delivery)
         return deliveries
 
-    def _collate(self, samples: list[Any], go_on: Callable[[], None]) -> Any:
-        go_on()
+    def _collate(self, samples: list[Any]) -> Any:
+        self.go_on()
         if not samples:
             return []
         if self.collate_fn:
@@ -159,10 +136,10 @@ class Assembler:
             ) from error
 
     def _join(
-        self, plan: Plan, tables: dict[int, Table], tasks: list[Task | None], ledger: Ledger
-    ) -> Table:
+        self, plan: Plan, tables: dict[int, Rows], tasks: list[Task | None], ledger: Ledger
+    ) -> Rows:
         """Make one row from each source's rows at the same place."""
-        blend, places = self.rules.blend, tables[0].places
+        blend, places = self.rules.blend, tables[0].columns["place"]
         assert blend.join is not None
         steps = plan.steps[places]
         keys: list[Any] = [("row", n) for n in (ledger.drawn + places // len(tasks)).tolist()]
@@ -170,16 +147,16 @@ class Assembler:
             within = np.arange(len(steps)) - np.searchsorted(steps, steps)
             pairs = zip((ledger.step + steps).tolist(), within.tolist(), strict=True)
             keys = [(self.rank, *pair) for pair in pairs]
-        sources = [table.rows for table in tables.values()]
+        sources = list(tables.values())
         samples = zip(*map(items_of, tasks, sources), strict=True)
         joined = [
             blend.join(each, Rngs(blend.seed, ledger.epoch, *key))
             for each, key in zip(samples, keys, strict=True)
         ]
-        columns = {"sample": objects(joined)}
+        columns = {"sample": objects(joined), "place": places}
         if "origins" in sources[0].columns:
             columns["origins"] = np.sum([rows.columns["origins"] for rows in sources], axis=0)
-        return Table(0, places, Rows.of(columns))
+        return Rows.of(columns)
 
 
 def _pinned(value: Any) -> Any:

@@ -20,7 +20,6 @@ from chunkdata.common.settings import differences
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.loader.ledger import PASSES, ROWS, TOKENS, Ledger, Pass
 from chunkdata.loader.plan import Rules
-from chunkdata.loader.rounds import first_parts
 from chunkdata.loader.state import Setup
 from chunkdata.readers import listings
 from chunkdata.readers.files import FileReader
@@ -90,7 +89,7 @@ def fit_ledger(
 
     sources = [dataset.source() for dataset in blend.sources.values()]
     counts, laps, passes = np.zeros((len(sources) + 1, PASSES + 1), np.int64), [], []
-    for number, wanted in enumerate(first_parts(rules, sources)):
+    for number, wanted in enumerate(rules.first_parts(sources)):
         name, lap, fitted = own.names[number], 0, Pass()
         if name in saved.names:
             old = saved.names.index(name)

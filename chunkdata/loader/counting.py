@@ -26,7 +26,7 @@ class Stretch(NamedTuple):
 def stretches(rules: Rules, rows: Sequence[int]) -> Iterator[Stretch]:
     """The course of a cycling mixture whose sources have so many rows."""
     blend = rules.blend
-    left = np.array(rows) * [blend.max_passes.get(name, np.inf) for name in blend.sources]
+    left = np.array(rows) * blend.most_passes
     ends: Sequence[float] = [-(-end // blend.seq_len) for end in blend.phase_ends] or [np.inf]
     for phase, (weights, length) in enumerate(zip(blend.table, np.diff([0, *ends]), strict=True)):
         while length > 0:
@@ -41,8 +41,7 @@ def stretches(rules: Rules, rows: Sequence[int]) -> Iterator[Stretch]:
 
 def count_steps(rules: Rules, rows: Sequence[int], ledger: Ledger) -> int:
     """Each rank's batches in the epoch that `ledger` begins."""
-    blend, step_rows = rules.blend, rules.ranks * rules.batch_size
-    unit = rules.accumulation_steps if rules.streams else 1
+    blend, step_rows, unit = rules.blend, rules.ranks * rules.batch_size, rules.unit
 
     def steps(count: int) -> int:
         return count // (unit * step_rows) * unit if rules.drop_last else -(-count // step_rows)

@@ -17,6 +17,9 @@ ROWS, SAMPLES, TOKENS, PADDING, TARGETS, PASSES = range(6)
 # A source's number and a lap: the passes over it that were finished before, in this epoch.
 Key = tuple[int, int]
 
+# A pass gets larger windows in mid-run once its source is due this much more memory.
+_GROWTH = 1.5
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -64,6 +67,18 @@ class Pass:
             dealt = [(*windows[lane::own], *rest) for lane, rest in enumerate(part.unopened())]
             parts.append((part, dealt))
         return self.with_parts(parts)
+
+    def fitted(self, wanted: Part) -> "Pass":
+        """With the streams that a new pass gets. If it had others, its rest is dealt afresh."""
+        if not self.parts:
+            return self.with_parts([(wanted, wanted.unopened())])
+        part, geometry = self.parts[0], wanted.geometries[0]
+        old = part.geometries[-1]
+        if old.small != geometry.small or wanted.memory > _GROWTH * part.memory:
+            return self.dealt_again(wanted.lanes, geometry)
+        if old.small or part.lanes == wanted.lanes:
+            return self
+        return self.dealt_again(wanted.lanes, old)
 
     def after(self, taken: Ints | None, tally: Tally) -> "Pass":
         """After each stream's next `taken` rows; with None, after all that they have offered."""
@@ -142,6 +157,12 @@ class Ledger:
 
     def current(self) -> list[Pass]:
         return [self.passes[key] for key in enumerate(self.laps)]
+
+    def reopened(self, max_passes: Sequence[float]) -> "Ledger":
+        """A cycling source that had run out goes on if it may have more passes now."""
+        states = zip(self.laps, self.current(), max_passes, strict=True)
+        laps = tuple(lap + (own.is_over and lap + 1 < most) for lap, own, most in states)
+        return replace(self, laps=laps)
 
     def rewound(self, epoch: int) -> "Ledger":
         """The start of an epoch. The counts go on."""

@@ -23,10 +23,11 @@ from chunkdata.errors import ChunkDataError, warn
 from chunkdata.loader.batches import Assembler, Delivery
 from chunkdata.loader.changes import Changes, fit_ledger
 from chunkdata.loader.counting import count_steps
+from chunkdata.loader.holdings import Holdings
 from chunkdata.loader.ledger import PASSES, Ledger
 from chunkdata.loader.plan import Rules
 from chunkdata.loader.ranks import Lockstep
-from chunkdata.loader.rounds import Rounds, first_parts
+from chunkdata.loader.rounds import make_rounds
 from chunkdata.loader.run import Connection, Run, end_processes
 from chunkdata.loader.state import Setup, decode_state, encode_position, encode_state
 from chunkdata.loader.stats import Stats, epoch_progress
@@ -183,7 +184,7 @@ class ChunkLoader:
         if blend.until == "never" and not (blend.phase_ends or is_limited):
             raise ChunkDataError("With cycle=True an epoch has no end. Choose a number of steps.")
         sources = [dataset.source() for dataset in blend.sources.values()]
-        pairs = list(zip(sources, first_parts(rules, sources), strict=True))
+        pairs = list(zip(sources, rules.first_parts(sources), strict=True))
         if blend.phase_ends and not blend.max_passes:
             rows = [1] * len(sources)
         elif exact:
@@ -379,12 +380,18 @@ class ChunkLoader:
                 connection.processes += start_processes(self.num_workers, self._start_method)
             pool = Pool(sources, self._threads, connection.processes)
             pins = self._pin_memory is not False and torch.cuda.is_available()
-            assembler = Assembler(rules, self.collate_fn, pins, lockstep.rank)
-            ledger = replace(ledger, shape=self._shape())
-            rounds = Rounds(rules, ledger, sources, assembler, pool, lockstep)
+            assembler = Assembler(rules, self.collate_fn, pins, lockstep.rank, pool.go_on)
+            holdings = Holdings(rules, sources, pool, lockstep)
+            ledger = replace(ledger, shape=self._shape()).reopened(rules.blend.most_passes)
+            ledger = holdings.open(ledger, list(enumerate(ledger.laps)))
+            orders = zip(rules.blend.sources, ledger.current(), strict=True)
+            lockstep.agree({f"the sampler's order ({name})": each.order for name, each in orders})
+            rounds = make_rounds(rules, ledger, holdings, assembler, lockstep)
             limits = self._prefetch_factor, self._timeout
             device = torch.cuda.current_device() if pins else None
-            connection.run = Run(rounds, pool, lockstep, connection.processes, *limits, device)
+            connection.run = Run(
+                rounds, holdings, pool, lockstep, connection.processes, *limits, device
+            )
         except BaseException as error:
             end_processes(connection.processes)
             if isinstance(error, Exception):

@@ -14,6 +14,7 @@ of 3, and 9 and 4 rows:
 `sequence.py` plans for `streams`.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from numpy.typing import NDArray
 from chunkdata.common.arrays import Floats, Ints
 from chunkdata.loader.ledger import Key, Ledger, PassEnd, Plan
 from chunkdata.mixing import Blend, empty_source
+from chunkdata.stream.source import Part, Source
 
 PLENTY = 1 << 40
 
@@ -33,6 +35,29 @@ class Rules(NamedTuple):
     accumulation_steps: int
     drop_last: bool
     streams: int | None
+
+    @property
+    def unit(self) -> int:
+        """The batches that `drop_last`, "per_stream" and weights by step take for one step."""
+        return self.accumulation_steps if self.streams else 1
+
+    def step_number(self, ledger: Ledger) -> int:
+        """In that unit, over all epochs."""
+        return (
+            ledger.first_group + ledger.group if self.streams else ledger.first_step + ledger.step
+        )
+
+    def first_parts(self, sources: Sequence[Source]) -> list[Part]:
+        """What each source's passes begin with: its number of streams, and their sizes."""
+        parts = []
+        for source, share in zip(sources, self.blend.shares(), strict=True):
+            lanes = None
+            if self.streams:
+                # Nobody knows what weight a function will give a source later.
+                share = max(share, 1 / len(sources)) if self.blend.schedule else share
+                lanes = max(1, round(self.streams * share))
+            parts.append(Part(lanes or self.ranks, (source.geometry(share, lanes),)))
+        return parts
 
 
 class Supply(NamedTuple):

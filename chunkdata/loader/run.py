@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from queue import Empty, SimpleQueue
 
@@ -13,8 +13,9 @@ import torch.distributed as dist
 from chunkdata.common.launch import launched_ranks, process_group_started
 from chunkdata.errors import ChunkDataError
 from chunkdata.loader.batches import Delivery
+from chunkdata.loader.holdings import Holdings
 from chunkdata.loader.ranks import GlooTransport, Lockstep, Transport
-from chunkdata.loader.rounds import Round, Rounds
+from chunkdata.loader.rounds import Round
 from chunkdata.processes import WorkerProcess
 from chunkdata.stream.workers import THREAD_PREFIX, Cancelled, Pool, forget_locals
 
@@ -28,7 +29,8 @@ class Run:
 
     def __init__(
         self,
-        rounds: Rounds,
+        rounds: Iterator[Round],
+        holdings: Holdings,
         pool: Pool,
         lockstep: Lockstep,
         processes: list[WorkerProcess],
@@ -36,7 +38,7 @@ class Run:
         timeout: float,
         cuda_device: int | None,
     ) -> None:
-        self._rounds, self._pool, self._lockstep = rounds, pool, lockstep
+        self._holdings, self._pool, self._lockstep = holdings, pool, lockstep
         self._processes, self._timeout = processes, timeout
         self._ready: SimpleQueue[Round | BaseException] = SimpleQueue()
         self._room: SimpleQueue[None] = SimpleQueue()  # A finalizer may use it, unlike a semaphore.
@@ -47,10 +49,12 @@ class Run:
         self.is_stopped = False
         self._reason: Exception | None = None
         name = f"{THREAD_PREFIX}rounds"
-        self.thread = threading.Thread(None, self._produce, name, (cuda_device,), daemon=True)
+        self.thread = threading.Thread(
+            None, self._produce, name, (rounds, cuda_device), daemon=True
+        )
         self.thread.start()
 
-    def _produce(self, cuda_device: int | None) -> None:
+    def _produce(self, rounds: Iterator[Round], cuda_device: int | None) -> None:
         # Freeing a round takes a millisecond, which is better spent here than in the trainer.
         recent: deque[Round] = deque()
         try:
@@ -62,7 +66,7 @@ class Run:
                 self._pool.go_on()
                 while len(recent) > self._ready.qsize() + 1:  # The trainer is past these.
                     recent.popleft()
-                recent.append(next(self._rounds))
+                recent.append(next(rounds))
                 self._ready.put(recent[-1])
         except BaseException as error:  # the consumer raises it
             self._lockstep.leave(self._reason if isinstance(error, Cancelled) else error)
@@ -70,7 +74,8 @@ class Run:
             self._ready.put(error)
         finally:
             recent.clear()
-            self._rounds.close()
+            self._holdings.close()
+            del rounds
 
     def upcoming(self) -> Delivery | None:
         """The next delivery, or None at the end of the epoch. Waits for it."""

@@ -18,7 +18,7 @@ import numpy as np
 
 from chunkdata.common.arrays import Ints
 from chunkdata.loader.ledger import Key, Ledger, PassEnd, Plan
-from chunkdata.loader.plan import PLENTY, Rules, Supply, Unknown, refuse_empty
+from chunkdata.loader.plan import Rules, Supply, Unknown, refuse_empty
 
 # A place that stays empty: in the rest of a "per_stream" step whose source has run out.
 _HOLE = -1
@@ -37,7 +37,7 @@ def plan_sequence(rules: Rules, ledger: Ledger, supply: Supply, most: int) -> Pl
     blend, group = rules.blend, rules.accumulation_steps
     # A row of "parallel" has a place for each source.
     width = len(blend.sources) if blend.method == "parallel" else 1
-    step, unit = rules.ranks * rules.batch_size * width, _unit_steps(rules)
+    step, unit = rules.ranks * rules.batch_size * width, rules.unit
     first = group - ledger.into_group
     steps = first + max(0, most - first) // group * group
     # Far enough beyond a step to know whether it is the last.
@@ -88,19 +88,14 @@ def plan_sequence(rules: Rules, ledger: Ledger, supply: Supply, most: int) -> Pl
     )
 
 
-def _unit_steps(rules: Rules) -> int:
-    """The batches that `drop_last`, "per_stream" and weights by step treat as one step."""
-    return rules.accumulation_steps if rules.streams else 1
-
-
 def _draw(rules: Rules, ledger: Ledger, supply: Supply, count: int, least: int) -> _Drawn:
     """The streams of the next `count` places, as far as they are known to hold those rows.
 
     If that is less than `least`, `unknown` asks for those.
     """
     blend, laps = rules.blend, list(ledger.laps)
-    unit = _unit_steps(rules) * rules.ranks * rules.batch_size
-    begun = ledger.into_group % _unit_steps(rules) * rules.ranks * rules.batch_size
+    unit = rules.unit * rules.ranks * rules.batch_size
+    begun = ledger.into_group % rules.unit * rules.ranks * rules.batch_size
     alive = np.array([not each.is_over for each in ledger.current()])
     streams, sources = np.full(count, _HOLE), np.zeros(count, np.int64)
     taken, ends, done = np.zeros_like(supply.held), list[PassEnd](), 0
@@ -123,13 +118,10 @@ def _draw(rules: Rules, ledger: Ledger, supply: Supply, count: int, least: int) 
 
         # The source of this place has run out.
         done, source = stop, int(sources[stop])
-        key, limit = (
-            (source, laps[source]),
-            blend.max_passes.get(list(blend.sources)[source], PLENTY),
-        )
+        key = source, laps[source]
         refuse_empty(rules, ledger, supply, key)
         into_unit = (begun + done) % unit if blend.method == "per_stream" else 0
-        if blend.until == "never" and laps[source] + 1 < limit:
+        if laps[source] + 1 < blend.most_passes[source]:
             laps[source] += 1
             if (source, laps[source]) not in supply.spans:
                 unknown = Unknown(taken, (source, laps[source]))
@@ -152,7 +144,7 @@ def schedule(rules: Rules, ledger: Ledger, alive: np.ndarray, start: int, stop: 
     blend, step = rules.blend, rules.ranks * rules.batch_size
     if blend.method == "parallel":
         return np.arange(start, stop) % len(alive)
-    unit, begun = _unit_steps(rules) * step, ledger.into_group % _unit_steps(rules) * step
+    unit, begun = rules.unit * step, ledger.into_group % rules.unit * step
     if blend.phase_ends:
         left = -((ledger.tokens_drawn - blend.phase_ends[-1]) // blend.seq_len)
         group = rules.accumulation_steps * step  # The optimizer step that gets there is finished.
@@ -168,8 +160,7 @@ def schedule(rules: Rules, ledger: Ledger, alive: np.ndarray, start: int, stop: 
         tokens = ledger.tokens_drawn + places * blend.seq_len
         which = np.searchsorted(blend.phase_ends[:-1], tokens, "right")
     elif blend.schedule:
-        by_batch, by_group = ledger.first_step + ledger.step, ledger.first_group + ledger.group
-        numbers = (by_group if rules.streams else by_batch) + np.arange(units[0], units[-1] + 1)
+        numbers = rules.step_number(ledger) + np.arange(units[0], units[-1] + 1)
         weights, which = blend.weights(numbers), units - units[0]
     weights = weights * alive
     if (starved := ~weights.any(1)).any():

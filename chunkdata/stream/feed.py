@@ -23,6 +23,8 @@ class Feed:
         self._stream, self._builder = streams.fills(route), streams.builder
         self._pool, self._source, self._depth = pool, source, depth
         self._rows_before, self._block_rows = rows_before, 0
+        # Streams use up their blocks together, so they ask at different points to even the work.
+        self._lead = 0.1 + 0.6 * ((route[-1].lane + source) * 0.618 % 1)
         self._asked: deque[Future[Block]] = deque()
         self._rows: deque[Rows] = deque()
         self.held = 0
@@ -36,8 +38,8 @@ class Feed:
         self._end: BaseException | None = None
 
     def ask(self, rows: int) -> None:
-        """Start on the next blocks, if `rows` would leave less than half of the last one."""
-        if self._depth > 1 or self.held <= rows + self._block_rows // 2:
+        """Start on the next blocks, if `rows` would leave only a part of the last one."""
+        if self._depth > 1 or self.held <= rows + self._block_rows * self._lead:
             while len(self._asked) < self._depth and not (self.ended or self.failure):
                 self._asked.append(Future())
                 with self._lock:

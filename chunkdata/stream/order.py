@@ -17,7 +17,6 @@ left, and those can be dealt again:
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 
@@ -28,13 +27,6 @@ STRATA = 64
 # Near 64 / golden ratio, so that neighbours within a round lie far apart in the corpus.
 _STRATUM_STEP = 39
 NO_CHUNK = -1
-
-
-class Order(Protocol):
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, places: Ints, /) -> Ints:
-        """The chunks at these places. A subclass's uneven order has NO_CHUNK at some."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +51,10 @@ class SeededOrder:
         strata[in_last_round] = longer[slots[in_last_round]]
         bits = int(sizes.max()).bit_length()
         return np.asarray(bounds[strata] + _permute(rounds, sizes[strata], strata, bits, self.key))
+
+
+# The chunks by place. A sampler subclass's is an array, with NO_CHUNK where shares are uneven.
+Order = SeededOrder | Ints
 
 
 def _permute(values: Ints, sizes: Ints, strata: Ints, bits: int, key: int) -> Ints:

@@ -47,6 +47,11 @@ class Part(NamedTuple):
     period: int = PERIOD
     entries: Sequence[Entry] = ()  # those files, as they were found on loading. Never saved.
 
+    @property
+    def memory(self) -> int:
+        """The cache of all its streams, or of one rank's."""
+        return self.geometries[-1].cache * (self.lanes if self.geometries[-1].small else 1)
+
     def unopened(self) -> list[Route]:
         return [(Position(len(self.history), lane),) for lane in range(self.lanes)]
 

@@ -12,14 +12,14 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from chunkdata.common.seeding import derive
 from chunkdata.common.tally import Tally
 from chunkdata.errors import CorruptFile, warn
 from chunkdata.readers.base import PieceReader
-from chunkdata.readers.pieces import Piece
+from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.stream.blocks import Block, Builder, Fill, changed, cut_blocks
 from chunkdata.stream.order import NO_CHUNK, STRATA, Deal
 from chunkdata.stream.position import (
@@ -64,6 +64,7 @@ class Streams:
     key: int
     start_read: StartRead = lambda read: read
     ahead: int = 1  # reads under way
+    pieces_of: Callable[[int, Needs], Iterator[Piece]] | None = None  # in place of the reader's
 
     def fills(self, route: Route) -> Iterator[Fill]:
         """One stream from a position on: for each fill, read when asked for, its blocks' jobs."""
@@ -99,9 +100,7 @@ class Streams:
         ahead = self.reader.concurrency
         pool = ThreadPoolExecutor(ahead, "chunkdata-read")
         start_read = (lambda read: pool.submit(read).result) if ahead > 1 else self.start_read
-        streams = Streams(
-            self.reader, self.builder, self.deals, self.geometries, self.key, start_read, ahead
-        )
+        streams = replace(self, start_read=start_read, ahead=ahead)
         try:
             for job in itertools.chain.from_iterable(streams.fills(route)):
                 block = self.builder.finish(self.builder.build(job()), rows_before)
@@ -121,7 +120,9 @@ class Streams:
     def _pieces(self, index: int, piece_size: int) -> Iterator[Piece]:
         extent = 0.0
         try:
-            for piece in self.reader.pieces(index, self.builder.needs(piece_size)):
+            for piece in (self.pieces_of or self.reader.pieces)(
+                index, self.builder.needs(piece_size)
+            ):
                 extent += piece.extent
                 yield piece
                 del piece

@@ -17,7 +17,6 @@ from typing import Any, TypeVar
 from chunkdata.common.buffers import release_idle
 from chunkdata.errors import ChunkDataError
 from chunkdata.processes import WorkerProcess, dumps
-from chunkdata.readers.base import CustomReader, PieceReader
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.stream.blocks import Block, Job
 from chunkdata.stream.source import Source
@@ -169,9 +168,9 @@ class Pool:
         if reader.weighs_bytes and reads == 1:
             threads = None  # For a local file, a hop to another thread costs more than the read.
         elif self._processes and not reader.weighs_bytes:
-            reader = _InProcesses(reader, partial(self._read_in_process, source))
+            streams = replace(streams, pieces_of=partial(self._read_in_process, source))
         start_read = partial(self._start_read, threads)
-        return replace(streams, reader=reader, start_read=start_read, ahead=-(-reads // sharers))
+        return replace(streams, start_read=start_read, ahead=-(-reads // sharers))
 
     def _start_read(
         self, threads: Threads | None, read: Callable[[], Piece]
@@ -237,12 +236,3 @@ class Pool:
             threads.join(deadline)
         release_idle()
         return not any(lock.locked() for _, lock, _ in self._processes)
-
-
-class _InProcesses(CustomReader):
-    def __init__(self, reader: PieceReader, read: Callable[[int, Needs], Iterator[Piece]]) -> None:
-        super().__init__(reader, len(reader))
-        self._read = read
-
-    def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
-        return self._read(index, needs)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from chunkdata.common.arrays import Ints
+from chunkdata.common.arrays import Ints, join_arrays
 
 # The columns of `Rows.counts`.
 SAMPLES, TOKENS, FILLED, TARGETS = range(4)
@@ -44,13 +44,14 @@ class Rows:
     def concatenate(cls, parts: Sequence["Rows"]) -> "Rows":
         if len(parts) == 1:
             return parts[0]
-        return cls(
-            {
-                name: np.concatenate([part.columns[name] for part in parts])
-                for name in parts[0].columns
-            },
-            np.concatenate([part.counts for part in parts]),
-        )
+        columns = {
+            name: _stacked([part.columns[name] for part in parts]) for name in parts[0].columns
+        }
+        return cls(columns, _stacked([part.counts for part in parts]))
+
+    def only(self, chosen: Ints) -> "Rows":
+        """Copies nothing if that is all of them, in order."""
+        return self if np.array_equal(chosen, np.arange(len(self))) else self[chosen]
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -59,3 +60,13 @@ class Rows:
         return Rows(
             {name: column[index] for name, column in self.columns.items()}, self.counts[index]
         )
+
+
+def _stacked(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    dtype, shapes = (
+        np.result_type(*{each.dtype for each in arrays}),
+        {each.shape[1:] for each in arrays},
+    )
+    if dtype.hasobject or len(shapes) > 1:
+        return np.concatenate(arrays)
+    return join_arrays(arrays, dtype).reshape(sum(map(len, arrays)), *shapes.pop())
