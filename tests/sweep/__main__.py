@@ -110,7 +110,9 @@ def sweep_class(name):
     except (Exception, SystemExit) as error:
         return name, " ".join(repr(error).split())[:300]
     found = [examine(name, model, {}) | {"changes": {}, "probe": probe_accepts(model)}]
-    for changes in variants(model) if found[0]["verdict"][0] != "leaks" else ():
+    for changes in variants(model):
+        if found[0]["verdict"][0] == "leaks" and "layer_types" not in changes:
+            continue
         with contextlib.suppress(Exception):  # Not all settings go together.
             other = tiny_model(name, **changes)
             same = names_of(other.config), NAMES[first_right_form(other, DENSE)]

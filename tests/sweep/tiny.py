@@ -87,6 +87,7 @@ SPECIAL = {
     "lfm2": _CONV,
     "lfm2_moe": _CONV,
     "mimo_v2_flash": {"num_key_value_heads": 1},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"]},
     "reformer": {"hidden_size": 256},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128},
     "xmod": {"default_language": "en_XX"},
