@@ -16,12 +16,15 @@ from chunkdata.readers.base import ChunkDataReader
 from chunkdata.readers.memory import IterableReader, SequenceReader, TokenArrayReader
 from chunkdata.readers.opening import JsonlReader, TextReader, TokenReader, open_reader
 from chunkdata.readers.subset import split, subsample
+from chunkdata.recipe import load_recipe
 from chunkdata.sampler import DistributedChunkSampler
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.prompts import Prompts
 from chunkdata.tasks.sft import SFT
+from chunkdata.tracing.finding import find_steps
+from chunkdata.tracing.steps import trace
 
 __version__ = "0.1.0"
 
@@ -54,7 +57,9 @@ __all__ = [
     "TokenArrayReader",
     "TokenReader",
     "as_sample",
+    "find_steps",
     "load",
+    "load_recipe",
     "make_renderer",
     "open_dataset",
     "open_reader",
@@ -63,4 +68,5 @@ __all__ = [
     "split",
     "subsample",
     "tokenize",
+    "trace",
 ]

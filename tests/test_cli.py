@@ -5,7 +5,6 @@ import random
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,53 +15,21 @@ import zstandard
 
 import chunkdata as cd
 from chunkdata.cli import output
-from chunkdata.cli.main import main
 from chunkdata.storage.files import File
+from tests.support.recipes import TEMPLATE, run_cli, save_bytewise
 from tests.support.torchrun import ROOT, torchrun
 
-TEMPLATE = (
-    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
-    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
-)
 EOS = 257
 
 
-class Result(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        return json.loads(self.out)
-
-
 @pytest.fixture
-def run(capsys):
-    def run(*arguments):
-        try:
-            code = main(list(map(str, arguments)))
-        except SystemExit as stop:
-            code = stop.code
-        return Result(code, *capsys.readouterr())
-
-    return run
+def run():
+    return run_cli
 
 
 @pytest.fixture(scope="module")
 def bytewise(tmp_path_factory):
-    """A chat tokenizer with one token a byte, so that every count can be worked out by hand."""
-    folder = tmp_path_factory.mktemp("tokenizer")
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    model = tokenizers.models.BPE({letter: n for n, letter in enumerate(alphabet)}, [])
-    tokenizer = tokenizers.Tokenizer(model)
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"eos_token": "</s>", "chat_template": TEMPLATE}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return f"--tokenizer={folder}"
+    return f"--tokenizer={save_bytewise(tmp_path_factory.mktemp('tokenizer'))}"
 
 
 def lines(rows):

@@ -8,16 +8,18 @@ from difflib import get_close_matches
 from typing import Any
 
 import chunkdata
-from chunkdata.cli import check, inspect, preview, tokenize
-from chunkdata.cli.setup import TASKS
+from chunkdata.cli import check, inspect, plan, preview, tokenize, trace
 from chunkdata.common.checks import check_bytes
 from chunkdata.readers.options import FORMATS
+from chunkdata.recipe import TASKS
 
 _EXAMPLES = """examples:
   chunkdata inspect 'data/*.jsonl.zst' --tokenizer openai-community/gpt2 --seq-len 2048
   chunkdata preview chats.json --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
   chunkdata check data/
   chunkdata tokenize data/ tokens/ --tokenizer openai-community/gpt2
+  chunkdata plan recipe.yaml --global-batch 512
+  chunkdata trace recipe.yaml --step 4100 --global-batch 512 --state checkpoints/
 
 exit codes: 0 done, 1 bad data or another failure, 2 wrong arguments"""
 
@@ -38,7 +40,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="chunkdata",
-        description="See, check and tokenize training data before it reaches a GPU.",
+        description="See, check and tokenize training data, and plan and trace runs.",
         epilog=_EXAMPLES,
         allow_abbrev=False,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -47,16 +49,30 @@ def _make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     def add(name: str, module: Any, summary: str) -> argparse.ArgumentParser:
+        takes = "RECIPE" if module in (plan, trace) else "PATHS..."
         command = commands.add_parser(
             name,
             help=summary,
             description=module.__doc__,
-            usage=f"chunkdata {name} PATHS... {'OUT ' * (module is tokenize)}[options]",
+            usage=f"chunkdata {name} {takes} {'OUT ' * (module is tokenize)}[options]",
             prog=f"chunkdata {name}",
             allow_abbrev=False,  # or a later flag could break a script
         )
         command.set_defaults(run=module.run, command=command)
-        _add_common(command, needs_tokenizer=module is tokenize)
+        option = command.add_argument
+        option("--json", action="store_true", help="print the result as one JSON object")
+        option("--traceback", action="store_true", help="show Python's traceback for an error")
+        if takes == "RECIPE":
+            option("recipe", metavar="RECIPE", help="a recipe's YAML file")
+            option(
+                "--global-batch",
+                type=_at_least(1),
+                required=module is trace,
+                metavar="ROWS",
+                help="of an optimizer step: ranks times batch size times accumulation steps",
+            )
+        else:
+            _add_data(command, needs_tokenizer=module is tokenize)
         return command
 
     command = add("inspect", inspect, "formats, sizes, row shapes and token counts, from a sample")
@@ -82,14 +98,29 @@ def _make_parser() -> argparse.ArgumentParser:
     option("--num-workers", type=_at_least(0), metavar="N", help="use N processes, not threads")
     option("--on-error", choices=("raise", "skip"), help="stop at a bad row (default), or count it")
     option("--overwrite", action="store_true", help="replace earlier output in OUT")
+
+    option = add("plan", plan, "a recipe's tokens, passes and steps, before it runs").add_argument
+    option("--exact", action="store_true", help="count all tokens, in place of a sample")
+    option("--svg", metavar="FILE", help="also write the chart of the mixture to this file")
+
+    option = add("trace", trace, "what a step held, or when a document was seen").add_argument
+    option("--step", type=_at_least(0), metavar="N", help="from 0; with --find, where to begin")
+    option(
+        "--state",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="saved states or checkpoints, or folders of them; the nearest before N is taken",
+    )
+    option("--adapt", action="store_true", help="the run was resumed from that state with changes")
+    option("--find", metavar="FILE[:LINE]", help="list the steps that hold this file or document")
+    option("--until", type=_at_least(1), metavar="N", help="search all steps before this one")
     return parser
 
 
-def _add_common(command: argparse.ArgumentParser, needs_tokenizer: bool) -> None:
+def _add_data(command: argparse.ArgumentParser, needs_tokenizer: bool) -> None:
     option: Callable[..., Any] = command.add_argument
     option("paths", nargs="+", metavar="PATHS", help="files, folders, quoted globs or URLs")
-    option("--json", action="store_true", help="print the result as one JSON object")
-    option("--traceback", action="store_true", help="show Python's traceback for an error")
 
     option = command.add_argument_group("the task").add_argument
     option("-t", "--tokenizer", required=needs_tokenizer, help="a hub name, folder or file")

@@ -13,18 +13,11 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.opening import open_reader
 from chunkdata.readers.options import Options
+from chunkdata.recipe import TASKS
 from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.pretrain import Pretrain
-from chunkdata.tasks.prompts import Prompts
 from chunkdata.tasks.protocol import Task
-from chunkdata.tasks.sft import SFT
 
-TASKS: dict[str, Any] = {
-    "pretrain": Pretrain,
-    "sft": SFT,
-    "preference": Preference,
-    "prompts": Prompts,
-}
 UNLIMITED = 2**31 - 1
 
 _PRETRAIN_SEQ_LEN = 2048

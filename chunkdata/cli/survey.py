@@ -11,9 +11,10 @@ import numpy as np
 from chunkdata.chat.shapes.fields import names_in
 from chunkdata.chat.shapes.tokenized import BOUND_NAMES
 from chunkdata.cli.reading import Findings, Found
-from chunkdata.cli.setup import TASKS, Setup
+from chunkdata.cli.setup import Setup
 from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
+from chunkdata.recipe import TASKS
 from chunkdata.tasks.chat import ChatTask
 from chunkdata.tasks.documents import field_of
 from chunkdata.tasks.protocol import Task

@@ -1,0 +1,167 @@
+"""Say how many tokens each source of a recipe has, what each phase draws, how many passes that
+makes, and which source runs dry and when."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from chunkdata.cli import chart, output
+from chunkdata.common.launch import usable_cores
+from chunkdata.common.terminal import printable, say
+from chunkdata.errors import warn
+from chunkdata.loader.counting import count_steps, stretches
+from chunkdata.loader.ledger import Ledger
+from chunkdata.loader.plan import Rules
+from chunkdata.loader.rounds import first_parts
+from chunkdata.mixing import blend_of, empty_source
+from chunkdata.recipe import load_recipe
+from chunkdata.stream.position import EXTENT_SCALE, Position
+from chunkdata.stream.source import Part, Source
+from chunkdata.tasks.rows import TOKENS
+
+
+def run(args: Namespace) -> int:
+    loader = load_recipe(args.recipe, batch_size=args.global_batch or 1, distributed=False)
+    rules = Rules(
+        blend_of(loader.dataset), 1, loader.batch_size, 1, loader.drop_last, loader.streams
+    )
+    plan = _plan(rules, _measure(rules, args.exact), args.global_batch)
+    plan = {"exact": args.exact} | plan
+    if args.svg:
+        Path(args.svg).write_text(chart.as_svg(plan["mixture"]), "utf-8")
+    if args.json:
+        output.print_json(plan)
+    else:
+        _show(plan)
+    if plan["ends_early"]:
+        warn(
+            f"The run ends after about {chart.rounded(plan['tokens'])} of its "
+            f"{chart.rounded(rules.blend.phase_ends[-1])} tokens: every source of a phase reaches "
+            "its max_passes. Raise one, or add data."
+        )
+    return 0
+
+
+def _measure(rules: Rules, exact: bool) -> list[tuple[int, int]]:
+    """The rows and tokens of a pass over each source."""
+    sources = [dataset.source() for dataset in rules.blend.sources.values()]
+    bar = output.progress("Counting", sum(source.reader.size for source in sources))
+
+    def count(source: Source, part: Part, lane: int) -> tuple[int, int]:
+        rows = tokens = 0
+        for block in source.streams(part, 0).blocks((Position(0, lane),)):
+            rows, tokens = rows + len(block.rows), tokens + int(block.rows.counts[:, TOKENS].sum())
+            bar.update(block.mark.extent / EXTENT_SCALE)
+        return rows, tokens
+
+    found, pool = [], ThreadPoolExecutor(usable_cores())
+    try:
+        for source, part in zip(sources, first_parts(rules, sources), strict=True):
+            if exact:
+                lanes = pool.map(partial(count, source, part), range(part.lanes))
+                rows, tokens = map(sum, zip(*lanes, strict=True))
+            else:
+                rows, tokens = pool.map(partial(source.estimate_rows, part, 0), (-1, TOKENS))
+                bar.update(source.reader.size)
+            found.append((rows, tokens))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        bar.close()
+    return found
+
+
+def _plan(rules: Rules, measured: list[tuple[int, int]], batch: int | None) -> dict[str, Any]:
+    """A run's tokens are rows times seq_len, as in a recipe. A source's are its real ones."""
+    blend, rows = rules.blend, [count for count, _ in measured]
+    names, seq_len = list(blend.sources), blend.seq_len
+    if 0 in rows:
+        raise empty_source(names[rows.index(0)])
+    limits = blend.max_passes if blend.phase_ends else dict.fromkeys(names, 1)
+    drawn, done, mixture = np.zeros((len(blend.table), len(names))), 0.0, []
+    dry: dict[int, dict[str, int | None]] = {}
+
+    def moment(row: float) -> dict[str, int | None]:
+        return {"tokens": round(row) * seq_len, "step": batch and round(row) // batch}
+
+    for phase, length, shares, runs_dry in stretches(
+        rules._replace(blend=replace(blend, max_passes=limits)), rows
+    ):
+        span = {"start": round(done) * seq_len, "stop": round(done + length) * seq_len}
+        mixture.append(span | {"shares": dict(zip(names, shares.tolist(), strict=True))})
+        drawn[phase] += length * shares
+        done += length
+        dry |= {source: moment(done) | {"phase": phase + 1} for source in runs_dry}
+
+    def draws(count: float, source: int) -> dict[str, float]:
+        return {"drawn": round(count * seq_len), "passes": round(float(count / rows[source]), 4)}
+
+    sources = {
+        name: {"tokens": measured[n][1], "rows": rows[n], **draws(drawn[:, n].sum(), n)}
+        | {"max_passes": limits.get(name), "runs_dry": dry.get(n)}
+        for n, name in enumerate(names)
+    }
+    phases = [
+        {
+            "tokens": round(own.sum()) * seq_len,
+            "first_step": moment(before)["step"],
+            "sources": {name: draws(own[n], n) for n, name in enumerate(names) if own[n]},
+        }
+        for own, before in zip(drawn, drawn.sum(1).cumsum() - drawn.sum(1), strict=True)
+    ]
+    tokens = round(done) * seq_len
+    return {
+        "seq_len": seq_len,
+        "tokens": tokens,
+        "global_batch": batch,
+        "steps": batch and count_steps(rules, rows, Ledger.fresh(len(names), 0)),
+        "ends_early": bool(blend.phase_ends) and tokens < blend.phase_ends[-1],
+        "sources": sources,
+        "phases": phases,
+        "mixture": mixture,
+    }
+
+
+def _show(plan: dict[str, Any]) -> None:
+    rounded, batch = chart.rounded, plan["global_batch"]
+
+    def when(at: dict[str, Any] | None) -> str:
+        step = f", step {at['step']:,}" if at and batch else ""
+        return f"after {rounded(at['tokens'])} tokens{step}, in phase {at['phase']}" if at else "no"
+
+    steps = f", {plan['steps']:,} steps of {batch:,} rows" if batch else ""
+    say(f"{rounded(plan['tokens'])} tokens in rows of {plan['seq_len']:,}{steps}")
+    say(f"Sources are {'counted' if plan['exact'] else 'sampled; --exact counts them'}.")
+    table = [["Source", "Tokens", "Drawn", "Passes", "Runs dry"]]
+    for name, own in plan["sources"].items():
+        figures = rounded(own["tokens"]), rounded(own["drawn"]), f"{own['passes']:,.2f}"
+        table.append([name, *figures, when(own["runs_dry"])])
+    _table(table)
+    for number, phase in enumerate(plan["phases"], 1):
+        start = f", from step {phase['first_step']:,}" if batch else ""
+        table = [[f"Phase {number}: {rounded(phase['tokens'])}{start}", "Share", "Drawn", "Passes"]]
+        for name, own in phase["sources"].items():
+            share = own["drawn"] / max(1, phase["tokens"])
+            table.append([name, f"{share:.1%}", rounded(own["drawn"]), f"{own['passes']:,.2f}"])
+        _table(table)
+    say()
+    for line in chart.as_text(plan["mixture"]):
+        say(line)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> None:
+    """Three columns of figures follow the first."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    say()
+    for row in cells:
+        aligned = [
+            cell.rjust(width) if 1 <= place <= 3 else cell.ljust(width)
+            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ]
+        say("  ".join(aligned).rstrip())

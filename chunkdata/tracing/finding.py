@@ -1,0 +1,243 @@
+"""At which steps a file or a document was seen.
+
+A row's place depends on how many rows its source has made before it, so that source is tokenized
+up to there. Of the other sources of a cycling mixture, only those that can drop out are.
+"""
+
+import os
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chunkdata.common.checks import check_int, suggest
+from chunkdata.dataset import ChunkDataset
+from chunkdata.errors import ChunkDataError, warn
+from chunkdata.loader.ledger import PASSES, Ledger
+from chunkdata.loader.loader import ChunkLoader
+from chunkdata.loader.sequence import schedule
+from chunkdata.mixing import Blend
+from chunkdata.readers.files import FileReader
+from chunkdata.readers.origins import LineCounter, Origin
+from chunkdata.readers.subset import unsplit
+from chunkdata.storage.urls import resolve
+from chunkdata.tracing.checkpoints import States, read_states
+from chunkdata.tracing.replay import Replay, alone, ledger_of, progress
+from chunkdata.tracing.steps import files_of
+
+_ROWS_AT_ONCE = 64
+_PLACES_AT_ONCE = 1 << 16
+# An endless run is searched no further once a source has had no row for so many steps.
+_IDLE_STEPS = 100_000
+
+
+class Found(NamedTuple):
+    file: str
+    steps: list[int]  # all of `searched` that hold it
+    searched: range
+
+
+class _Visit(NamedTuple):
+    """Some rows of the source in question, which may be none."""
+
+    step: int
+    origins: list[Origin]
+    # The ledger right after them, where there is one, and the source's number in it.
+    position: Callable[[], tuple[Ledger, int]] | None = None
+
+
+def find_steps(
+    loader: ChunkLoader,
+    file: str | os.PathLike[str],
+    line: int | None = None,
+    *,
+    start: int | None = None,
+    stop: int | None = None,
+    state: States = None,
+    global_batch: int | None = None,
+    adapt: bool = False,
+) -> Found:
+    """The optimizer steps that hold a file, or its document at a line (in a table, a row).
+
+    Args:
+        file: Its path, or as much of the end of it as tells it from the others.
+        start: The first step to search. By default that of the earliest `state`, or 0.
+        stop: The step to stop before. By default the search ends once it has been seen in one pass.
+
+    The other arguments are as for `trace`.
+    """
+    states = read_states(state)
+    start = (states[0].step if states else 0) if start is None else check_int("start", start, 0)
+    stop = None if stop is None else check_int("stop", stop, start + 1)
+    replay = Replay(loader, states, start, global_batch, adapt)
+    blend = replay.blend
+    path, holders = _named(blend, os.fspath(file))
+    datasets, sources = list(blend.sources.values()), []
+    for source in holders:
+        if blend.schedule or blend.table[:, source].any():
+            wanted = None if line is None else _at_line(datasets[source], path, line)
+            sources.append((source, wanted))
+    steps, ends = set[int](), list[int]()
+    for source, wanted in sources:
+        own = Replay(loader, states, start, global_batch, adapt) if ends else replay
+        found, end = _search(own, source, path, wanted, start, stop)
+        steps |= found
+        ends.append(end)
+    end = max(start, min(ends, default=start))
+    replay.check(max(steps, default=end))
+    return Found(path, sorted(steps), range(start, end))
+
+
+def _search(
+    replay: Replay, source: int, path: str, wanted: set[Origin] | None, start: int, stop: int | None
+) -> tuple[set[int], int]:
+    """The steps found, and the first that was not searched."""
+    blend, steps = replay.blend, set[int]()
+    can_part = blend.until == "never" and blend.method == "stratified" and len(blend.sources) > 1
+    first = drawn = end = replay.start.first_group + replay.start.group
+    last_pass, pending = None, None
+    visits = (_apart if can_part else _together)(replay, source)
+    with closing(visits), progress(stop and stop - first) as reach:
+        for step, origins, position in visits:
+            if stop is not None and step >= stop:
+                return steps, stop
+            reach(step - first)
+            end, drawn = step + 1, step if origins else drawn
+            if step < start:
+                continue
+            if any(each.source == path if wanted is None else each in wanted for each in origins):
+                steps.add(step)
+            if stop is None and step - drawn > _IDLE_STEPS and not blend.phase_ends:
+                warn(f"The search ends, as its source has had no row since step {drawn:,}.")
+                break
+            if stop is None and position:
+                ledger, number = position()
+                passes, blocks = _passes(ledger, number), _open_blocks(ledger, number)
+                # The pass that is under way may be past the document, but the next is not.
+                last_pass = passes + 1 if last_pass is None else last_pass
+                if steps and pending is None:
+                    last_pass, pending = passes, blocks
+                # All rows of a document are in one block, which was open at the first of them.
+                if passes > last_pass or (wanted and pending is not None and not blocks & pending):
+                    stop = end
+    return steps, end
+
+
+def _passes(ledger: Ledger, source: int) -> int:
+    """Grows with each pass that is finished or that an epoch cuts short."""
+    return max(int(ledger.counts[source, PASSES]), ledger.epoch + ledger.finished)
+
+
+def _open_blocks(ledger: Ledger, source: int) -> set[tuple[int, ...]]:
+    routes = enumerate(ledger.current()[source].routes)
+    return {(n, *at.window, at.fill, at.block) for n, route in routes for at in route if at.row}
+
+
+def _together(replay: Replay, source: int) -> Generator[_Visit, None, None]:
+    is_joined = replay.blend.method == "parallel"
+    with replay.loader:
+        for step, rows in replay.steps():
+            origins = [each for own, _, some in rows if own == source or is_joined for each in some]
+            yield _Visit(step, origins, lambda: (ledger_of(replay.loader), source))
+
+
+def _apart(replay: Replay, source: int) -> Generator[_Visit, None, None]:
+    """Reads each source that matters on its own, and takes its rows' places from the schedule."""
+    blend, ledger = replay.blend, replay.start
+    limits = [blend.max_passes.get(name, np.inf) for name in blend.sources]
+    first, place = ledger.first_group + ledger.group, 0
+    alive = np.array([not each.is_over for each in ledger.current()])
+    with ExitStack() as stack:
+        loaders = {
+            number: stack.enter_context(_only(replay, number))
+            for number, limit in enumerate(limits)
+            if number == source or limit < np.inf
+        }
+        rows = {number: _rows(loader) for number, loader in loaders.items()}
+        while alive[source]:
+            drawn = schedule(replay.rules, ledger, alive, place, place + _PLACES_AT_ONCE)
+            if not len(drawn):
+                return
+            for offset in np.flatnonzero(np.isin(drawn, list(rows))).tolist():
+                number = int(drawn[offset])
+                if (row := next(rows[number], None)) is None:
+                    alive[number], drawn = False, drawn[:offset]
+                    break
+                if number == source:
+                    position = (lambda: (ledger_of(loaders[source]), 0)) if row[1] else None
+                    yield _Visit(first + (place + offset) // replay.rows, row[0], position)
+            place += len(drawn)
+            yield _Visit(first + (place - 1) // replay.rows, [])
+
+
+@dataclass(frozen=True)
+class _Share(Blend):
+    """One source of a mixture, with the streams and the memory that it has there."""
+
+    share: float = 1
+
+    def shares(self) -> list[float]:
+        return [self.share]
+
+
+def _only(replay: Replay, number: int) -> ChunkLoader:
+    blend = replay.blend
+    name, share = list(blend.sources)[number], blend.shares()[number]
+    own = _Share(
+        {name: blend.sources[name]},
+        np.ones((1, 1)),
+        until="never",
+        max_passes={key: limit for key, limit in blend.max_passes.items() if key == name},
+        share=max(share, 1 / len(blend.sources)) if blend.schedule else share,
+    )
+    loader = alone(own, _ROWS_AT_ONCE, streams=replay.streams)
+    loader.load_state_dict(replay.loader.state_dict(), adapt=True)  # which forgets the others
+    return loader
+
+
+def _rows(loader: ChunkLoader) -> Iterator[tuple[list[Origin], bool]]:
+    """Each row's origins, and whether the loader's position is right after it."""
+    for _ in loader:
+        for number, origins in enumerate(loader.origins, 1):
+            yield origins, number == len(loader.origins)
+
+
+def _named(blend: Blend, name: str) -> tuple[str, list[int]]:
+    """The file that is meant, and the sources that have it."""
+    files = [files_of(dataset) for dataset in blend.sources.values()]
+    paths, ending = {path for own in files for path in own}, "/" + os.path.normpath(name)
+    close = sorted({resolve(name)} & paths or {path for path in paths if path.endswith(ending)})
+    if len(close) > 1:
+        raise ChunkDataError(f"{name} could be {close[0]} or {close[1]}. Give more of its path.")
+    if not close:
+        names = {os.path.basename(path) for path in paths}
+        advice = suggest(os.path.basename(name), names) if names else ""
+        advice = advice if advice.startswith("Did") else "Check it against the sources' paths."
+        raise ChunkDataError(f"No source has the file {name}. {advice}")
+    return close[0], [number for number, own in enumerate(files) if close[0] in own]
+
+
+def _at_line(dataset: ChunkDataset, path: str, line: int) -> set[Origin]:
+    """Reads the file up to there, and tokenizes nothing."""
+    line, (file, form) = check_int("line", line, 0), files_of(dataset)[path]
+    whole: Any = unsplit(dataset.chunk_reader)
+    reader, counter = FileReader([(file, form)], whole.chunk_bytes), LineCounter(file)
+    needs = dataset.source().builder.needs(1 << 20)
+    pieces = (piece for index in range(len(reader)) for piece in reader.pieces(index, needs))
+    origins = (piece.origin(n) for piece in pieces for n in range(len(piece.records)))
+    found, before, unit = set(), None, "line"
+    for row, origin in enumerate(origins):
+        _, unit, position = counter.locate(origin)
+        if unit.endswith("row"):  # Arrow files count them from each chunk's start.
+            unit, position = "row", row
+        if position > line:
+            break
+        if position == line:
+            found.add(origin)
+        before = position
+    if not found:
+        nearest = "" if before is None else f" The last before it begins at {unit} {before}."
+        raise ChunkDataError(f"No document begins at {unit or 'line'} {line} of {path}.{nearest}")
+    return found

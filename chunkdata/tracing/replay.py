@@ -1,0 +1,215 @@
+"""Running a loader's past again, in one process, on copies of its datasets.
+
+A replay begins at the nearest state before its step. Whether the run went on from there as the
+loader would now, only the next state can tell, so the replay is held against that one.
+"""
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from tqdm import tqdm  # type: ignore[import-untyped]
+
+from chunkdata.common.checks import check_int
+from chunkdata.common.shared import SharedInt
+from chunkdata.errors import ChunkDataError, warn
+from chunkdata.loader.ledger import Ledger
+from chunkdata.loader.loader import ChunkLoader
+from chunkdata.loader.plan import Rules
+from chunkdata.loader.rounds import first_parts
+from chunkdata.loader.state import Setup, decode_state, encode_state
+from chunkdata.mixing import Blend, MixedDataset, blend_of
+from chunkdata.tracing.checkpoints import Saved
+
+_QUIET_SECONDS = 3
+
+# A row's source, the row, and the origins of its documents.
+Row = tuple[int, Any, list[Any]]
+
+
+class _Copy(MixedDataset):
+    """Shares readers and tasks with the datasets of a blend, but not their epoch or rank."""
+
+    def __init__(self, blend: Blend) -> None:
+        self.datasets = {name: copy.copy(dataset) for name, dataset in blend.sources.items()}
+        for dataset in self.datasets.values():
+            dataset.source().reader.refuse_one_shot()
+            sampler = dataset.chunk_sampler = copy.copy(dataset.chunk_sampler)
+            sampler._epoch, sampler.follows_group = SharedInt(), True
+        self._blend = replace(blend, sources=self.datasets)
+
+    def blend(self) -> Blend:
+        return self._blend
+
+    def _iterate(self) -> Iterator[Any]:
+        raise TypeError("Only a loader iterates over this dataset.")
+
+
+def alone(blend: Blend, batch_size: int, **options: Any) -> ChunkLoader:
+    """A loader of this process only, whose batches are lists of rows."""
+    fixed: dict[str, Any] = {"rewind": False, "distributed": False, "pin_memory": False}
+    return ChunkLoader(
+        _Copy(blend), batch_size, collate_fn=list, track_origins=True, **fixed, **options
+    )
+
+
+def ledger_of(loader: ChunkLoader) -> Ledger:
+    return decode_state(loader.state_dict())[0]
+
+
+@contextmanager
+def progress(total: int | None) -> Iterator[Callable[[int], None]]:
+    """Takes the steps done. Its bar appears once they have taken a while, in a log too."""
+    began, bars = time.monotonic(), list[Any]()
+
+    def reach(done: int) -> None:
+        # With tqdm's own delay, any warning would bring the bar out early.
+        if not bars and time.monotonic() - began >= _QUIET_SECONDS:
+            bars.append(tqdm(None, "Replaying", total, unit=" steps", initial=done, mininterval=1))
+        for bar in bars:
+            bar.update(done - bar.n)
+
+    try:
+        yield reach
+    finally:
+        for bar in bars:
+            bar.close()
+
+
+class Replay:
+    _outdated: Setup | None = None  # of the state that it began at, if that had to adapt
+
+    def __init__(
+        self,
+        loader: ChunkLoader,
+        states: list[Saved],
+        step: int,
+        global_batch: int | None,
+        adapt: bool,
+    ) -> None:
+        if not isinstance(loader, ChunkLoader) or not loader.streams:
+            raise ValueError(
+                "Only a ChunkLoader with streams= can be traced: without them, the rows of a step "
+                "depend on the ranks."
+            )
+        if global_batch is None:
+            global_batch = loader.num_replicas * loader.batch_size * loader.accumulation_steps
+        self.rows = check_int("global_batch", global_batch)
+        self.blend, self.streams = blend_of(loader.dataset), loader.streams
+        self.rules = Rules(self.blend, 1, self.rows, 1, loader.drop_last, loader.streams)
+        own = Saved("the loader's own state", *decode_state(loader.state_dict()))
+        self._states = sorted([*states, *[own] * bool(own.step)], key=lambda each: each.step)
+        self._before = [each for each in self._states if each.step <= step]
+        if self._before:
+            self._begin_at([e for e in self._before if e.step == self._before[-1].step], adapt)
+        else:
+            self.loader, self.origin = self._twin(1), "the start"
+            self.loader.dataset.reset(0 if own.ledger.first_group else own.ledger.epoch)
+        self.start = ledger_of(self.loader)
+
+    def _twin(self, parts: int) -> ChunkLoader:
+        options = {"streams": self.streams, "drop_last": self.rules.drop_last}
+        return alone(self.blend, max(1, self.rows // parts), accumulation_steps=parts, **options)
+
+    def _restored(self, saved: Saved) -> tuple[ChunkLoader, str]:
+        """A loader at that state, and what has changed since."""
+        ranks, batch_size, parts = saved.ledger.shape
+        loader = self._twin(parts if saved.ledger.into_group else 1)
+        state = encode_state(
+            replace(saved.ledger, shape=(1, ranks * batch_size, parts)), saved.setup
+        )
+        try:
+            changes = loader.load_state_dict(state, adapt=True)
+        except ChunkDataError as error:
+            raise ChunkDataError(f"{saved.name}: {error}") from error
+        return loader, " ".join(changes.lines if changes else ())
+
+    def _changes(self, saved: Saved) -> str:
+        try:
+            return self._restored(saved)[1]
+        except ChunkDataError as error:
+            return str(error)
+
+    def _begin_at(self, nearest: list[Saved], adapt: bool) -> None:
+        saved = min(nearest, key=lambda each: bool(self._changes(each)))
+        (self.loader, changes), self.origin = self._restored(saved), saved.name
+        if changes and not adapt:
+            raise ChunkDataError(
+                f"The data or settings have changed since {saved.name} was saved at step "
+                f"{saved.step}: {changes} If the run was resumed from this very state with these "
+                "changes, pass adapt=True to make them here too. For a step before the change, use "
+                "the recipe and the files as they were; for one after it, a later state."
+            )
+        self._outdated = saved.setup if changes else None
+        if saved.ledger.into_group:
+            next(self._steps())
+            state = self.loader.state_dict()
+            self.loader.close()
+            self.loader = self._twin(1)
+            self.loader.load_state_dict(state)
+
+    def check(self, step: int) -> None:
+        """Raise or warn if the states show that the run came to `step` in another way."""
+        later = self._states[len(self._before) :]
+        if not later:
+            ranks, batch_size, parts = self._before[-1].ledger.shape if self._before else (0, 0, 0)
+            if (rows := ranks * batch_size * parts) not in (0, self.rows):
+                warn(
+                    f"The step before {self.origin} had {rows} rows, not {self.rows}. The result "
+                    "holds only if the run changed its global batch there."
+                )
+            return
+        saved = next((each for each in later if each.step > step), later[-1])
+        if later[0].setup == self._outdated:
+            raise ChunkDataError(
+                f"The run was not changed at {self.origin}: at step {later[0].step}, "
+                f"{later[0].name} still has the old data and settings. Trace with those."
+            )
+        if changes := self._changes(saved):
+            warn(
+                f"The run was changed between {self.origin} and {saved.name}, at step "
+                f"{saved.step}, so the result holds only for steps before that change. That state "
+                f"differs so: {changes}"
+            )
+        elif what := self._difference(ledger_of(self._restored(saved)[0])):
+            raise ChunkDataError(
+                f"The run did not get from {self.origin} to {saved.name}, at step {saved.step}, "
+                f"with these settings: {what}. Use those of the step's own time, and a state from "
+                "after the last change before it."
+            )
+
+    def _difference(self, later: Ledger) -> str:
+        start = self.start
+        if not self._before:
+            sources = [dataset.source() for dataset in self.blend.sources.values()]
+            pairs = zip(later.current(), first_parts(self.rules, sources), strict=True)
+            if any(own.parts not in ((), (first,)) for own, first in pairs):
+                return "it began with other files, weights, streams or seq_len"
+        if later.epoch != start.epoch or later.finished or later.into_group:
+            return ""
+        steps, rows = later.group - start.group, later.drawn - start.drawn
+        if rows != steps * self.rows:
+            return f"its {steps:,} steps had {rows:,} rows, and not {self.rows} each"
+        if later.tokens_drawn - start.tokens_drawn != rows * self.blend.seq_len:
+            return "some of its steps had another seq_len"
+        return ""
+
+    def _steps(self) -> Iterator[tuple[int, list[Row]]]:
+        loader, rows = self.loader, list[Row]()
+        for batch in loader:
+            rows += zip(loader.source_ids, batch, loader.origins, strict=True)
+            if loader.ends_optimizer_step:
+                yield loader.optimizer_step - 1, rows
+                rows = []
+
+    def steps(self) -> Iterator[tuple[int, list[Row]]]:
+        """Each optimizer step and its rows. A run with phases is one epoch; others go on."""
+        with self.loader:
+            while True:
+                is_whole, first = not self.loader.step, self.loader.optimizer_step
+                yield from self._steps()
+                if self.blend.phase_ends or (is_whole and self.loader.optimizer_step == first):
+                    return

@@ -1,0 +1,134 @@
+"""What a step held."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from chunkdata.common.checks import check_int
+from chunkdata.dataset import ChunkDataset
+from chunkdata.errors import ChunkDataError
+from chunkdata.loader.loader import ChunkLoader
+from chunkdata.mixing import Blend
+from chunkdata.readers.origins import LineCounter, Origin
+from chunkdata.readers.subset import unsplit
+from chunkdata.storage.urls import is_url
+from chunkdata.tasks.preference import Preference
+from chunkdata.tasks.showing import LEGEND, Shown, describe_rows
+from chunkdata.tracing.checkpoints import States, read_states
+from chunkdata.tracing.replay import Replay, Row, progress
+
+# Lines are counted from the start of each file, which must not take much longer than the replay.
+_COUNTED_BYTES = 4 << 30
+_REMOTE_COST = 16
+
+
+@dataclass(frozen=True, repr=False)
+class Trace:
+    """The rows of an optimizer step, as JSON values. Printing it shows them as text."""
+
+    step: int
+    epoch: int
+    rows: list[dict[str, Any]]
+
+    def shown(self) -> Shown:
+        return Shown(self.rows, f"Step {self.step}, in epoch {self.epoch}. {LEGEND}")
+
+    def __str__(self) -> str:
+        return str(self.shown())
+
+    def __repr__(self) -> str:
+        return f"Trace(step={self.step}, epoch={self.epoch}, {len(self.rows)} rows)"
+
+
+def trace(
+    loader: ChunkLoader,
+    step: int,
+    *,
+    state: States = None,
+    global_batch: int | None = None,
+    adapt: bool = False,
+) -> Trace:
+    """Rebuild an optimizer step of a loader with `streams`. The loader stays as it is.
+
+    Args:
+        step: Counted from 0 over the whole run, skipped steps included.
+        state: States, checkpoints, or files and folders of them. The nearest before the step is
+            taken, which may be the loader's own.
+        global_batch: The rows of a step over all ranks. By default the loader's.
+        adapt: Whether the run was resumed from that state with today's files and `seq_len`.
+    """
+    step = check_int("step", step, 0)
+    replay = Replay(loader, read_states(state), step, global_batch, adapt)
+    replay.check(step)
+    blend, start = replay.blend, replay.start
+    end = first = start.first_group + start.group
+    if blend.phase_ends:
+        end -= min(0, start.tokens_drawn - blend.phase_ends[-1]) // (replay.rows * blend.seq_len)
+    if step < end or not blend.phase_ends:
+        with replay.loader, progress(step + 1 - first) as reach:
+            for number, rows in replay.steps():
+                if number == step:
+                    lines = _lines(blend, (origin for *_, origins in rows for origin in origins))
+                    described = [_describe(blend, row, lines) for row in rows]
+                    return Trace(step, replay.loader.epoch, described)
+                reach(number + 1 - first)
+        end = replay.loader.optimizer_step
+    raise ChunkDataError(
+        f"There is no step {step}: with {replay.rows} rows a step, the run ends after {end:,} "
+        "steps, which count from 0."
+    )
+
+
+def files_of(dataset: ChunkDataset) -> dict[str, tuple[Any, Any]]:
+    """Each file and its format, by path."""
+    files = getattr(unsplit(dataset.chunk_reader), "files", ())
+    return {file.path: (file, form) for file, form in files}
+
+
+def _lines(blend: Blend, origins: Iterable[Origin]) -> dict[Origin, Origin]:
+    files = {path: each for data in blend.sources.values() for path, each in files_of(data).items()}
+    by_file = defaultdict[str, list[Origin]](list)
+    for origin in sorted(set(origins)):
+        if origin.unit == "byte" and origin.source in files:
+            by_file[origin.source].append(origin)
+    lines, budget = dict[Origin, Origin](), _COUNTED_BYTES
+    for path, own in by_file.items():
+        counter, cost = LineCounter(files[path][0]), _REMOTE_COST if is_url(path) else 1
+        own = [origin for origin in own if origin.position * cost <= budget]
+        lines |= {origin: counter.locate(origin) for origin in own}
+        budget -= own[-1].position * cost if own else 0
+    return lines
+
+
+def _describe(blend: Blend, row: Row, lines: dict[Origin, Origin]) -> dict[str, Any]:
+    source, item, origins = row
+    origins = [lines.get(origin, origin) for origin in origins]
+    name, dataset = list(blend.sources.items())[source]
+    is_joined = blend.method == "parallel"
+    named = {"source": name} if blend.is_mixture and not is_joined else {}
+    places = [
+        named | {"file": each.source} | ({each.unit: each.position} if each.unit else {})
+        for each in origins
+    ]
+    labels = [{"origin": f"{name}: {each}" if named else str(each)} for each in origins]
+    if is_joined or not (task := dataset.task):
+        run = {"trained": False, "tokens": 0, "text": repr(item)}
+        label = "; ".join(each["origin"] for each in labels)
+        document = {"origin": label, "input_ids": [], "trained_tokens": 0, "runs": [run]}
+        return {"sample": item, "origins": places, "documents": [document], "padding": 0}
+    batch = task.collate([item])
+    parts = describe_rows(batch, getattr(task, "tokenizer", None))  # an unpacked pair has two
+    documents = [document for part in parts for document in part["documents"]]
+    if isinstance(task, Preference):
+        labels = [label | {"side": side} for label in labels for side in ("chosen", "rejected")]
+    if len(labels) != len(documents):  # Documents that are not isolated form one.
+        labels = [{"origin": "; ".join(each["origin"] for each in labels)}] * len(documents)
+    is_pair = len(parts) > 1
+    ids = batch["input_ids"][batch["segment_ids"] > 0] if is_pair else batch["input_ids"][0]
+    return {
+        "input_ids": ids.tolist(),
+        "origins": places,
+        "documents": [label | each for label, each in zip(labels, documents, strict=True)],
+        "padding": 0 if is_pair else parts[0]["padding"],
+    }
