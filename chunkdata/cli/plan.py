@@ -18,7 +18,6 @@ from chunkdata.errors import warn
 from chunkdata.loader.counting import count_steps, stretches
 from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.plan import Rules
-from chunkdata.loader.rounds import first_parts
 from chunkdata.mixing import blend_of, empty_source
 from chunkdata.recipe import load_recipe
 from chunkdata.stream.position import EXTENT_SCALE, Position
@@ -62,7 +61,7 @@ def _measure(rules: Rules, exact: bool) -> list[tuple[int, int]]:
 
     found, pool = [], ThreadPoolExecutor(usable_cores())
     try:
-        for source, part in zip(sources, first_parts(rules, sources), strict=True):
+        for source, part in zip(sources, rules.first_parts(sources), strict=True):
             if exact:
                 lanes = pool.map(partial(count, source, part), range(part.lanes))
                 rows, tokens = map(sum, zip(*lanes, strict=True))

@@ -19,7 +19,6 @@ from chunkdata.errors import ChunkDataError, warn
 from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.loader.plan import Rules
-from chunkdata.loader.rounds import first_parts
 from chunkdata.loader.state import Setup, decode_state, encode_state
 from chunkdata.mixing import Blend, MixedDataset, blend_of
 from chunkdata.tracing.checkpoints import Saved
@@ -185,7 +184,7 @@ class Replay:
         start = self.start
         if not self._before:
             sources = [dataset.source() for dataset in self.blend.sources.values()]
-            pairs = zip(later.current(), first_parts(self.rules, sources), strict=True)
+            pairs = zip(later.current(), self.rules.first_parts(sources), strict=True)
             if any(own.parts not in ((), (first,)) for own, first in pairs):
                 return "it began with other files, weights, streams or seq_len"
         if later.epoch != start.epoch or later.finished or later.into_group:
