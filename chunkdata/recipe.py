@@ -99,7 +99,8 @@ def _mixture(
             "max_passes needs phases. Without them, every source is delivered once."
         )
     datasets = {name: source.open(seed, access) for name, source in sources.items()}
-    with _blaming(top["sources"], {f"'{n}'": each.node for n, each in sources.items()} | top):
+    named = {repr(name): each.node for name, each in sources.items()}
+    with _blaming(top.pop("sources"), named | top):
         return CombinedDataset(datasets, **options)
 
 

@@ -110,6 +110,8 @@ def test_a_recipe_means_the_same_however_it_is_typed_and_saved(write):
         ("max_passes: 2", "shuffle: nope", 6, "true or false"),
         ("max_passes: 2", "\n    packing: tight", 7, "packing must be one of"),
         ("max_passes: 2", "\n    format: xml", 7, "format must be one of"),
+        ("max_passes: 2", "storage_options: anon", 6, "must be keys with values, not 'anon'"),
+        ("max_passes: 2", "isolate_documents: no", 5, "'web' and 'code' .* cannot share a batch"),
         ("max_passes: 2", "seq_len: 32", 4, "one seq_len"),
         ("code.jsonl", "gone.jsonl", 6, "No file is at or matches .*gone.jsonl"),
         ("code.jsonl", "*.jsonl", 6, "put quotes around"),

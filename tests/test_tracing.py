@@ -298,3 +298,17 @@ def test_find_on_the_command_line_in_other_formats(tmp_path):
     assert "The last before it begins at line 20" in find("a.jsonl.gz:21").err
     assert "Did you mean 'b.parquet'" in find("b.parqet").err
     assert run_cli("trace", tmp_path / "recipe.yaml", "--global-batch=8").code == 2
+
+
+def test_find_follows_a_source_that_had_dropped_out_and_may_now_go_on(folder):
+    _, states = record(recipe(folder), 75)
+    (folder / "recipe.yaml").write_text(
+        RECIPE.replace("passes: 2", "passes: 3").replace("6K", "12K")
+    )
+    loader = recipe(folder)
+    loader.load_state_dict(states[75])
+    assert loader.stats.sources["code"].passes == 2
+    rows, _ = record(loader)
+    token = line_of(folder / "code.jsonl", 9)[0]
+    (step,) = [step for step, own in rows.items() if any(token in row for row in own)]
+    assert step in cd.find_steps(recipe(folder), "code.jsonl", 9, state=states[75]).steps

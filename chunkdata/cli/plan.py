@@ -135,7 +135,7 @@ def _show(plan: dict[str, Any]) -> None:
 
     steps = f", {plan['steps']:,} steps of {batch:,} rows" if batch else ""
     say(f"{rounded(plan['tokens'])} tokens in rows of {plan['seq_len']:,}{steps}")
-    say(f"Sources are {'counted' if plan['exact'] else 'sampled; --exact counts them'}.")
+    say("All is counted." if plan["exact"] else "Large sources are sampled; --exact counts all.")
     table = [["Source", "Tokens", "Drawn", "Passes", "Runs dry"]]
     for name, own in plan["sources"].items():
         figures = rounded(own["tokens"]), rounded(own["drawn"]), f"{own['passes']:,.2f}"

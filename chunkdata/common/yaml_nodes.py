@@ -87,7 +87,10 @@ class Node:
         content, is_open = self.content, "Any" in hint or "int | str" in hint
         if self.is_nothing and ("None" in hint or "Any" in hint):
             return None
-        if isinstance(content, dict) and (is_open or "Mapping" in hint):
+        if mapping := re.search(r"Mapping\[[^,]*, (.*)\]", hint):
+            entries = self.entries() if content != {} else {}
+            return {key: node.value(mapping[1]) for key, node in entries.items()}
+        if isinstance(content, dict) and is_open:
             return {key: node.value(hint) for key, node in content.items()}
         if isinstance(content, list) and (is_open or "Sequence" in hint):
             return [node.value(hint) for node in content]

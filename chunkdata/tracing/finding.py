@@ -148,7 +148,10 @@ def _apart(replay: Replay, source: int) -> Generator[_Visit, None, None]:
     blend, ledger = replay.blend, replay.start
     limits = [blend.max_passes.get(name, np.inf) for name in blend.sources]
     first, place = ledger.first_group + ledger.group, 0
-    alive = np.array([not each.is_over for each in ledger.current()])
+    # A source that had dropped out goes on if it may have more passes now.
+    alive = ~np.array([each.is_over for each in ledger.current()]) | (
+        np.add(ledger.laps, 1) < limits
+    )
     with ExitStack() as stack:
         loaders = {
             number: stack.enter_context(_only(replay, number))

@@ -123,7 +123,8 @@ class Replay:
         try:
             changes = loader.load_state_dict(state, adapt=True)
         except ChunkDataError as error:
-            raise ChunkDataError(f"{saved.name}: {error}") from error
+            cause = str(error).partition(", or pass force_override")[0].rstrip(".")
+            raise ChunkDataError(f"{saved.name}: {cause}.") from error
         return loader, " ".join(changes.lines if changes else ())
 
     def _changes(self, saved: Saved) -> str:

@@ -131,4 +131,5 @@ def _describe(blend: Blend, row: Row, lines: dict[Origin, Origin]) -> dict[str, 
         "origins": places,
         "documents": [label | each for label, each in zip(labels, documents, strict=True)],
         "padding": 0 if is_pair else parts[0]["padding"],
+        **({"answer": answers[0]} if (answers := getattr(batch, "answers", None)) else {}),
     }
