@@ -3,10 +3,10 @@ makes, and which source runs dry and when."""
 
 from argparse import Namespace
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,7 @@ from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.plan import Rules
 from chunkdata.mixing import blend_of, empty_source
 from chunkdata.recipe import load_recipe
-from chunkdata.stream.position import EXTENT_SCALE, Position
-from chunkdata.stream.source import Part, Source
-from chunkdata.tasks.rows import TOKENS
+from chunkdata.stream.source import Part, Size, Source
 
 
 def run(args: Namespace) -> int:
@@ -47,37 +45,41 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _measure(rules: Rules, exact: bool) -> list[tuple[int, int]]:
-    """The rows and tokens of a pass over each source."""
+def _measure(rules: Rules, exact: bool) -> list[Size]:
+    """A pass over each source."""
     sources = [dataset.source() for dataset in rules.blend.sources.values()]
     bar = output.progress("Counting", sum(source.reader.size for source in sources))
 
-    def count(source: Source, part: Part, lane: int) -> tuple[int, int]:
-        rows = tokens = 0
-        for block in source.streams(part, 0).blocks((Position(0, lane),)):
-            rows, tokens = rows + len(block.rows), tokens + int(block.rows.counts[:, TOKENS].sum())
-            bar.update(block.mark.extent / EXTENT_SCALE)
-        return rows, tokens
+    has_ended = Event()
 
-    found, pool = [], ThreadPoolExecutor(usable_cores())
+    def advance(stored: float) -> None:
+        if has_ended.is_set():  # Or Ctrl-C would wait for whole streams.
+            raise CancelledError
+        bar.update(stored)
+
+    def measure(source: Source, part: Part, lane: int) -> Size:
+        if exact:
+            return source.count(part, 0, [lane], advance)
+        size = source.estimate(part, 0)
+        advance(source.reader.size)
+        return size
+
+    pool = ThreadPoolExecutor(usable_cores())
     try:
-        for source, part in zip(sources, rules.first_parts(sources), strict=True):
-            if exact:
-                lanes = pool.map(partial(count, source, part), range(part.lanes))
-                rows, tokens = map(sum, zip(*lanes, strict=True))
-            else:
-                rows, tokens = pool.map(partial(source.estimate_rows, part, 0), (-1, TOKENS))
-                bar.update(source.reader.size)
-            found.append((rows, tokens))
+        jobs = [
+            [pool.submit(measure, source, part, n) for n in range(part.lanes if exact else 1)]
+            for source, part in zip(sources, rules.first_parts(sources), strict=True)
+        ]
+        return [Size.total([job.result() for job in own]) for own in jobs]
     finally:
+        has_ended.set()
         pool.shutdown(wait=False, cancel_futures=True)
         bar.close()
-    return found
 
 
-def _plan(rules: Rules, measured: list[tuple[int, int]], batch: int | None) -> dict[str, Any]:
+def _plan(rules: Rules, measured: list[Size], batch: int | None) -> dict[str, Any]:
     """A run's tokens are rows times seq_len, as in a recipe. A source's are its real ones."""
-    blend, rows = rules.blend, [count for count, _ in measured]
+    blend, rows = rules.blend, [size.rows for size in measured]
     names, seq_len = list(blend.sources), blend.seq_len
     if 0 in rows:
         raise empty_source(names[rows.index(0)])
@@ -101,7 +103,7 @@ def _plan(rules: Rules, measured: list[tuple[int, int]], batch: int | None) -> d
         return {"drawn": round(count * seq_len), "passes": round(float(count / rows[source]), 4)}
 
     sources = {
-        name: {"tokens": measured[n][1], "rows": rows[n], **draws(drawn[:, n].sum(), n)}
+        name: {"tokens": measured[n].tokens, "rows": rows[n], **draws(drawn[:, n].sum(), n)}
         | {"max_passes": limits.get(name), "runs_dry": dry.get(n)}
         for n, name in enumerate(names)
     }

@@ -190,12 +190,12 @@ class ChunkLoader:
         elif exact:
             rows = self._connection.sum_over_ranks(
                 lambda rank, ranks: [
-                    source.count_rows(part, epoch, range(rank, part.lanes, ranks))
+                    source.count(part, epoch, range(rank, part.lanes, ranks)).rows
                     for source, part in pairs
                 ]
             )
         else:
-            rows = [source.estimate_rows(part, epoch) for source, part in pairs]
+            rows = [source.estimate(part, epoch).rows for source, part in pairs]
         return count_steps(rules, rows, self._ledger().rewound(epoch))
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from chunkdata.common.seeding import derive
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.listings import Entry
@@ -14,8 +12,9 @@ from chunkdata.readers.pieces import Piece
 from chunkdata.readers.probes import probe
 from chunkdata.stream.blocks import Builder, cut_blocks
 from chunkdata.stream.order import Order, SeededOrder, replay_deals
-from chunkdata.stream.position import Geometry, Position, Route
+from chunkdata.stream.position import EXTENT_SCALE, Geometry, Position, Route
 from chunkdata.stream.stream import Streams
+from chunkdata.tasks.rows import TOKENS, Rows
 
 _PIECE_BYTES = 1 << 20
 _PIECE_SAMPLES = 128
@@ -54,6 +53,19 @@ class Part(NamedTuple):
 
     def unopened(self) -> list[Route]:
         return [(Position(len(self.history), lane),) for lane in range(self.lanes)]
+
+
+class Size(NamedTuple):
+    rows: int
+    tokens: int
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Size":
+        return cls(len(rows), int(rows.counts[:, TOKENS].sum()))
+
+    @classmethod
+    def total(cls, sizes: Sequence["Size"]) -> "Size":
+        return cls(sum(each.rows for each in sizes), sum(each.tokens for each in sizes))
 
 
 @dataclass(frozen=True)
@@ -100,28 +112,35 @@ class Source:
         deals = replay_deals(order, part.history, part.lanes)
         return Streams(reader, self.builder, deals, part.geometries, key)
 
-    def count_rows(self, part: Part, epoch: int, lanes: Sequence[int], column: int = -1) -> int:
-        """The rows that these streams make in an epoch, or the sum of a column of their counts."""
+    def count(
+        self,
+        part: Part,
+        epoch: int,
+        lanes: Sequence[int],
+        advance: Callable[[float], object] = lambda _: None,
+    ) -> Size:
+        """What these streams make in an epoch. `advance` hears of each block's stored size."""
         self.reader.refuse_one_shot()
-        streams = self.streams(part, epoch)
-        blocks = (block for lane in lanes for block in streams.blocks((Position(0, lane),)))
-        return sum(
-            len(rows) if column < 0 else int(rows.counts[:, column].sum()) for _, rows, *_ in blocks
-        )
+        streams, sizes = self.streams(part, epoch), []
+        for lane in lanes:
+            for block in streams.blocks((Position(0, lane),)):
+                sizes.append(Size.of(block.rows))
+                advance(block.mark.extent / EXTENT_SCALE)
+        return Size.total(sizes)
 
-    def estimate_rows(self, part: Part, epoch: int, column: int = -1) -> int:
-        """Scale up the rows of evenly spaced probes. Data no larger than the probes is counted."""
+    def estimate(self, part: Part, epoch: int) -> Size:
+        """Scale up what evenly spaced probes make. Data no larger than the probes is counted."""
         self.reader.refuse_one_shot()
         in_bytes, geometry = self.reader.weighs_bytes, part.geometries[-1]
         probes, width = (_PROBES, _PROBE_BYTES) if in_bytes else (_PROBED_CHUNKS, 1)
         if self.reader.size <= probes * width:
-            return self.count_rows(part, epoch, range(part.lanes), column)
+            return self.count(part, epoch, range(part.lanes))
         pieces = self._probe(probes, width, width if in_bytes else geometry.piece)
-        rows, extent = 0, 0.0
+        sizes, extent = [], 0.0
         for fill in _in_fills(pieces, geometry.cache):
             extent += sum(piece.extent for piece in fill)
-            rows += self._rows_of(fill, geometry, column)
-        return round(rows * self.reader.size / extent)
+            sizes.append(self._size_of(fill, geometry))
+        return Size(*(round(each * self.reader.size / extent) for each in Size.total(sizes)))
 
     def guess_rows(self) -> float:
         """Rougher and quicker: the records of a few probes, and the rows that some of them make."""
@@ -140,19 +159,17 @@ class Source:
                 break  # Chunks this long tell their size only by being read.
         if not records:
             return 0
-        density = self._rows_of(built, geometry) / max(1, sum(len(each.records) for each in built))
+        rows = self._size_of(built, geometry).rows
+        density = rows / max(1, sum(len(each.records) for each in built))
         return records * density * self.reader.size / max(extent, 1)
 
     def _probe(self, probes: int, width: int, piece_size: int) -> Iterator[Piece]:
         pieces_of = partial(self.reader.pieces, needs=self.builder.needs(piece_size))
         return probe(pieces_of, self.reader.chunk_extents(), probes * width, probes)
 
-    def _rows_of(self, pieces: list[Piece], geometry: Geometry, column: int = -1) -> int:
+    def _size_of(self, pieces: list[Piece], geometry: Geometry) -> Size:
         jobs = cut_blocks(Position(0, 0), "", pieces, True, geometry, True, 0) or ()
-        built = [self.builder.build(job()).rows for job in jobs]
-        return int(
-            np.sum([len(rows) if column < 0 else rows.counts[:, column].sum() for rows in built])
-        )
+        return Size.total([Size.of(self.builder.build(job()).rows) for job in jobs])
 
 
 def _in_fills(pieces: Iterator[Piece], budget: int) -> Iterator[list[Piece]]:
