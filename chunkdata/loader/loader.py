@@ -262,12 +262,13 @@ class ChunkLoader:
         if run is None:
             run = self._start(before)
             self._place(before, is_kept=True)
-        while run and left and (delivery := self._hand_out(run)):
-            left -= delivery.ends_group
-        after = self._ledger()
-        counts = (after.counts - before.counts) * (np.arange(after.counts.shape[1]) != PASSES)
-        skipped = self._skipped
-        self._skipped = skipped[0] + counts, skipped[1] + after.steps - before.steps
+        try:
+            while run and left and (delivery := self._hand_out(run)):
+                left -= delivery.ends_group
+        finally:
+            after, skipped = self._ledger(), self._skipped
+            counts = (after.counts - before.counts) * (np.arange(after.counts.shape[1]) != PASSES)
+            self._skipped = skipped[0] + counts, skipped[1] + after.steps - before.steps
         if run and not live:
             run.stop()
         if left:
