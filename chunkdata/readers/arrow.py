@@ -119,6 +119,8 @@ def arrow_errors(file: File) -> Iterator[None]:
     arrow_error = arrow().ArrowException
     try:
         yield
+    except MemoryError:  # Arrow's is one of its exceptions too, but says nothing of the file.
+        raise
     except (arrow_error, OSError, ValueError, OverflowError) as error:
         raise damaged(file.path, str(error).strip().rstrip(".")) from error
 

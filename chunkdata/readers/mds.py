@@ -188,7 +188,7 @@ class MdsFormat(Format):
         stored, codec = file.read(0, file.size), _WHOLE_CODECS[self.codec or ""]
         try:
             return bytes(pa.decompress(stored, self.raw_bytes, codec, asbytes=True))
-        except (OSError, pa.ArrowException) as error:
+        except (OSError, pa.ArrowInvalid) as error:
             raise damaged(file.path, str(error).rstrip(".")) from error
 
     def _range(self, file: File, read: Read, first: int, end: int, needs: Needs) -> Iterator[Piece]:

@@ -6,7 +6,7 @@ A block is a pure function of its position, so it does not matter who builds it,
 import sys
 import zlib
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,8 +18,8 @@ from chunkdata.common.arrays import Ints, objects
 from chunkdata.common.digests import digest
 from chunkdata.common.seeding import Rngs, derive, permutation, takes_rngs
 from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample, ChunkDataError, warn
-from chunkdata.readers.base import lock_for
+from chunkdata.errors import BadSample, ChunkDataError, CorruptFile, warn
+from chunkdata.readers.base import PieceReader, lock_for
 from chunkdata.readers.origins import Origin, reject
 from chunkdata.readers.pieces import Decoder, Needs, Piece
 from chunkdata.readers.records import Records, gatherer
@@ -149,6 +149,23 @@ class Builder:
         # A transform may read any column.
         return replace(needs, columns=None) if self.transform else needs
 
+    def pieces(self, reader: PieceReader, piece_size: int, index: int) -> Iterator[Piece]:
+        """A chunk's. Under "skip", an empty one stands for what a corrupt file does not give."""
+        extent = 0.0
+        try:
+            for piece in reader.pieces(index, self.needs(piece_size)):
+                extent += piece.extent
+                yield piece
+                del piece
+        except CorruptFile as error:
+            if self.on_error == "raise":
+                raise
+            rest = Piece.empty(max(1.0, reader.chunk_extents()[index] - extent))
+            # The message begins with the file, and each gets a warning of its own.
+            rest.tally.examples[str(error).partition(",")[0].partition(" is ")[0]] = str(error)
+            rest.tally.left_out["unreadable_bytes"] = round(rest.extent)
+            yield rest
+
     def build(self, job: Job, go_on: Callable[[], None] = lambda: None) -> Block:
         """All rows of a block. `go_on` raises if they are no longer wanted."""
         tally = Tally()
@@ -166,18 +183,16 @@ class Builder:
                 _bytes_of(samples[:1]),
             )
         else:
-            earlier = [
-                (seq_len, stride, partial(self._delivered, job, count, phase))
-                for seq_len, stride, count, phase in job.mark.position.earlier
-            ]
-            task = self.task
+            task, is_rest = self.task, bool(job.mark.position.earlier)
             rows = (
-                task.rebuild(samples, context, earlier) if earlier else task.build(samples, context)
+                self._rebuild(task, samples, context, job)
+                if is_rest
+                else task.build(samples, context)
             )
             check, row_bytes = f"{_checksum(rows):08x}", task.seq_len * _TENSOR_BYTES_PER_POSITION
             if self.shuffle:
                 rows = rows[permutation(len(rows), job.key)]
-        if job.mark.tally:
+        if job.mark.tally and not job.mark.position.earlier:
             tally.add(job.mark.tally)
         mark = job.mark._replace(tally=tally or None, end=len(rows), row_bytes=row_bytes)
         return Block(mark, rows, f"{len(rows)}-{check}", job.wave)
@@ -186,7 +201,7 @@ class Builder:
         """Leave out what was delivered before a resume. `rows_before` counts its stream's rows."""
         mark, rows, check, wave = block
         at = mark.position
-        if at.check:
+        if at.check and (at.row or not at.earlier):
             mark = mark._replace(tally=None)
         if at.check and at.check.removeprefix(LENIENT) != check:
             if not at.check.startswith(LENIENT):
@@ -198,6 +213,20 @@ class Builder:
             at = at if at.row else at._replace(phase=rows_before % wave)
             rows = rows[_in_waves(self.task.row_widths(rows), at.phase, wave)]
         return Block(mark._replace(position=at._replace(check=check)), rows[at.row :])
+
+    def _rebuild(self, task: Task, samples: Sequence[Any], context: BlockContext, job: Job) -> Rows:
+        """The block has been counted, so its tally keeps only what the new length adds to that."""
+        earlier = [
+            (seq_len, stride, partial(self._delivered, job, count, phase))
+            for seq_len, stride, count, phase in job.mark.position.earlier
+        ]
+        tally, before = context.tally, context.tally.copy()
+        rows = task.rebuild(samples, context, earlier)
+        counted = replace(context, tally=before, on_error="skip")
+        task.at_length(*earlier[-1][:2]).rebuild(samples, counted, earlier)
+        tally.left_out -= before.left_out
+        tally.changed -= before.changed
+        return rows
 
     def _delivered(self, job: Job, count: int, phase: int, rows: Rows) -> Ints:
         """Which of the rows that the task built were the first `count` to be delivered."""

@@ -164,7 +164,7 @@ class Source:
         return records * density * self.reader.size / max(extent, 1)
 
     def _probe(self, probes: int, width: int, piece_size: int) -> Iterator[Piece]:
-        pieces_of = partial(self.reader.pieces, needs=self.builder.needs(piece_size))
+        pieces_of = partial(self.builder.pieces, self.reader, piece_size)
         return probe(pieces_of, self.reader.chunk_extents(), probes * width, probes)
 
     def _size_of(self, pieces: list[Piece], geometry: Geometry) -> Size:

@@ -16,8 +16,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from chunkdata.common.seeding import derive
-from chunkdata.common.tally import Tally
-from chunkdata.errors import CorruptFile, warn
+from chunkdata.errors import warn
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.stream.blocks import Block, Builder, Fill, changed, cut_blocks
@@ -110,29 +109,11 @@ class Streams:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _chunks(self, at: Position, end: int) -> Iterator[_Chunk]:
+        size = self.geometries[at.deal].piece
         for start in range(at.first, end, 1024):
             for index in self.deals[at.deal].chunks(at.lane, start, min(1024, end - start)):
                 exists = index != NO_CHUNK and not self.reader.lacks(index)
-                yield _Chunk(
-                    self._pieces(index, self.geometries[at.deal].piece) if exists else None
-                )
-
-    def _pieces(self, index: int, piece_size: int) -> Iterator[Piece]:
-        extent = 0.0
-        try:
-            for piece in (self.pieces_of or self.reader.pieces)(
-                index, self.builder.needs(piece_size)
-            ):
-                extent += piece.extent
-                yield piece
-                del piece
-        except CorruptFile as error:
-            if self.builder.on_error == "raise":
-                raise
-            rest = Piece.empty(max(1.0, self.reader.chunk_extents()[index] - extent))
-            rest.tally = Tally(examples={"unreadable_bytes": str(error)})
-            rest.tally.left_out["unreadable_bytes"] = round(rest.extent)
-            yield rest
+                yield _Chunk(self.builder.pieces(self.reader, size, index) if exists else None)
 
 
 def _start_over(at: Position, found: str) -> Position:

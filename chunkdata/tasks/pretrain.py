@@ -1,6 +1,5 @@
 """Pretraining: documents to packed rows."""
 
-import copy
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -139,9 +138,7 @@ class Pretrain(Task):
         whole = self.encoder.encode(samples, context)
         left = np.arange(len(whole.ids), dtype=np.int32)
         for seq_len, stride, delivered in earlier:
-            task = copy.copy(self)
-            task.seq_len, task.stride = seq_len, stride
-            rows = task._pack(_fragments(whole, left), context)
+            rows = self.at_length(seq_len, stride)._pack(_fragments(whole, left), context)
             left = left[~np.isin(_own_rows(rows), delivered(rows))]
         rows = self._pack(_fragments(whole, left), context)
         is_first = np.isin(left, whole.offsets)

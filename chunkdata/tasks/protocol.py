@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
@@ -25,6 +25,9 @@ _BLOCK_BYTES_PER_POSITION = 256
 Earlier = Sequence[tuple[int, int, Callable[[Rows], Ints]]]
 
 
+_Task = TypeVar("_Task", bound="Task")
+
+
 @dataclass
 class BlockContext:
     """How a task accounts for the samples of one block, which it knows by their index."""
@@ -33,6 +36,15 @@ class BlockContext:
     tally: Tally
     on_error: str = "raise"
     track_origins: bool = False
+
+    @classmethod
+    def unheeded(cls) -> "BlockContext":
+        """For building rows only to look at them. An origin's position is its sample's index."""
+        return cls(lambda index: Origin("", "", index), Tally(), "skip", True)
+
+    def among(self, indices: Sequence[int]) -> "BlockContext":
+        """For only these samples, numbered anew."""
+        return replace(self, origin=lambda index: self.origin(indices[index]))
 
     def reject(self, index: int, error: BadSample) -> None:
         """Raise with the sample's file and position, or count it under `on_error="skip"`."""
@@ -71,23 +83,25 @@ class Task(ABC):
     def settings(self) -> dict[str, Any]:
         """Whatever decides the rows, as JSON values. Compared between ranks and on a resume."""
 
+    def at_length(self: _Task, seq_len: int, stride: int) -> _Task:
+        task = copy.copy(self)
+        vars(task).update(seq_len=seq_len, stride=stride)
+        return task
+
     def rebuild(self, samples: Sequence[Any], context: BlockContext, earlier: Earlier) -> Rows:
         """The rows of what is left of a block, whose other rows were delivered at other lengths."""
         left = list(range(len(samples)))
-        for seq_len, _, delivered in earlier:
-            task = copy.copy(self)
-            task.seq_len = seq_len
-            numbered = BlockContext(lambda index: Origin("", "", index), Tally(), "skip", True)
-            rows = task.build([samples[index] for index in left], numbered)
+        for seq_len, stride, delivered in earlier:
+            task = self.at_length(seq_len, stride)
+            rows = task.build([samples[index] for index in left], BlockContext.unheeded())
             members = [{origin.position for origin in row} for row in rows.columns["origins"]]
             gone = set(delivered(rows).tolist())
-            # A sample with several rows stays as long as one of them does.
+            # A sample with several rows comes again in full, unless its task knows better.
             done = {place for row in gone for place in members[row]}.difference(
                 *(each for row, each in enumerate(members) if row not in gone)
             )
             left = [index for place, index in enumerate(left) if place not in done]
-        own = replace(context, origin=lambda index: context.origin(left[index]))
-        return self.build([samples[index] for index in left], own)
+        return self.build([samples[index] for index in left], context.among(left))
 
     def row_widths(self, rows: Rows) -> Ints:
         """What each row needs of a padded batch, for `group_by_length`."""

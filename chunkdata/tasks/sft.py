@@ -37,7 +37,7 @@ from chunkdata.tasks.packing import (
     lay_out,
     tight_fit,
 )
-from chunkdata.tasks.protocol import BlockContext
+from chunkdata.tasks.protocol import BlockContext, Earlier
 from chunkdata.tasks.rows import Rows
 from chunkdata.tasks.samples import Portion
 
@@ -51,6 +51,7 @@ class Example(NamedTuple):
     sample: int  # its index in the block
     ids: Ids
     flags: Flags
+    part: int = 0  # tells those of one sample apart, at any `seq_len`
 
     def as_row(self) -> dict[str, NDArray[Any]]:
         """The tokenized row from which SFT makes this example again."""
@@ -129,7 +130,7 @@ class SFT(ChatTask):
             found.setdefault(index, [])
             if sample.input_ids is not None:
                 marks = _flags(len(sample.input_ids), sample.loss_mask, sample.token_types)
-                found[index].append(Example(index, sample.input_ids, marks))
+                found[index].append(Example(index, sample.input_ids, marks, len(found[index])))
             elif sample.text is not None:
                 texts[index] = sample.text + (sample.chosen[0]["content"] if sample.chosen else "")
             else:
@@ -150,7 +151,7 @@ class SFT(ChatTask):
                 context.reject(index, error)
                 del found[index]
                 continue
-            found[index].append(Example(index, ids, flags))
+            found[index].append(Example(index, ids, flags, len(excerpt.messages)))
             lost[index] += dropped
         fitted = (self._fit(index, whole, lost[index], context) for index, whole in found.items())
         return [example for kept in fitted for example in kept]
@@ -256,9 +257,8 @@ class SFT(ChatTask):
                 return []
             elif self.overflow == "truncate" and has_target(example.flags[: self.seq_len]):
                 cut += length - self.seq_len
-                kept.append(
-                    Example(index, example.ids[: self.seq_len], example.flags[: self.seq_len])
-                )
+                ids, flags = example.ids[: self.seq_len], example.flags[: self.seq_len]
+                kept.append(example._replace(ids=ids, flags=flags))
             else:
                 cut += length
                 reason = "prompt_too_long" if self.overflow == "truncate" else "too_long"
@@ -269,7 +269,33 @@ class SFT(ChatTask):
         return kept
 
     def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
-        examples = self.encode(samples, context)
+        return self._rows(self.encode(samples, context), context)
+
+    def rebuild(self, samples: Sequence[Any], context: BlockContext, earlier: Earlier) -> Rows:
+        """By example, since those of one sample may lie in different rows."""
+        done, left, unheeded = (
+            set[tuple[int, int]](),
+            [*range(len(samples))],
+            BlockContext.unheeded(),
+        )
+
+        def unseen(task: SFT, context: BlockContext) -> list[Example]:
+            found = task.encode([samples[index] for index in left], context.among(left))
+            found = [each._replace(sample=left[each.sample]) for each in found]
+            return [each for each in found if (each.sample, each.part) not in done]
+
+        for seq_len, stride, delivered in earlier:
+            task = self.at_length(seq_len, stride)
+            examples = unseen(task, unheeded)
+            rows = task._rows([e._replace(sample=n) for n, e in enumerate(examples)], unheeded)
+            gone = {at.position for row in rows.columns["origins"][delivered(rows)] for at in row}
+            done |= {(examples[n].sample, examples[n].part) for n in gone}
+            whole = {examples[n].sample for n in gone}
+            whole -= {each.sample for n, each in enumerate(examples) if n not in gone}
+            left = [index for index in left if index not in whole]
+        return self._rows(unseen(self, context), context)
+
+    def _rows(self, examples: list[Example], context: BlockContext) -> Rows:
         owners = [example.sample for example in examples]
         ids = [example.ids for example in examples]
         flags = [example.flags for example in examples]
