@@ -223,23 +223,10 @@ class _Fitter:
         if self._differing & {"seq_len", "stride"}:
             lengths = self._old["seq_len"], self._old.get("stride", 0)
             own = _each_position(own, lambda at: _repacked(at, *lengths))
-            if self._old.get("turns") == "each":
-                self._count_open_blocks(own)
         lanes, (geometry,) = self.wanted[:2]
         if self._differing - _OF_FILES and own.parts[0].geometries[-1] != geometry:
             own = own.dealt_again(lanes, geometry)
         return own
-
-    def _count_open_blocks(self, own: Pass) -> None:
-        """A conversation whose turns are rows of their own comes whole if one has yet to."""
-        for route in own.routes:
-            for at in route:
-                self._count_repeats(at)
-
-    def _count_repeats(self, at: Position) -> None:
-        for seq_len, _, rows, _ in (*at.earlier, (self._old.get("seq_len", 0), 0, at.row, 0)):
-            self.changes.repeated_rows += rows
-            self.changes.repeated_tokens += rows * seq_len
 
     def _streams(self, own: Pass) -> list[Streams]:
         """Those of each stream's part."""
@@ -267,14 +254,21 @@ class _Fitter:
             (len(route) > 1 or route[0].first < streams.deals[-1].share(route[0].lane)) / period
             for streams, route, period in zip(self._streams(own), own.routes, periods, strict=True)
         )
-        size = max(1, sum(entry.size for entry in files.added))
-        left = max(1, _size_kept(files) - own.done / EXTENT_SCALE)
+        kept = [entry for entries in files.kept for entry in entries if entry.kind]
+        unseen = 1 - own.done / EXTENT_SCALE / max(1, _size_kept(files))
+        size, left = max(1, self._guess_rows(files.added)), max(1, self._guess_rows(kept) * unseen)
         first = own.parts[0]
         lanes = max(1, min(chunks, round(first.lanes * size / (size + left))))
         period = max(1, min(round(lanes * left / size / pace) if pace else PERIOD, _LONGEST_PERIOD))
         part = _with_entries(Part(lanes, first.geometries[-1:], period=period), files.added)
         self.counts[PASSES] -= own.is_over  # It is counted when it ends again.
         return replace(own.with_parts([*own.by_part(), (part, part.unopened())]), is_over=False)
+
+    def _guess_rows(self, entries: list[listings.Entry]) -> float:
+        """Stored bytes would not do: the new files may be compressed, and the old ones not."""
+        reader, builder = self.source.reader.as_listed(entries), self.source.builder
+        lenient = replace(builder, on_error="skip")
+        return replace(self.source, reader=reader, builder=lenient).guess_rows()
 
     def _without_removed(self, streams: Streams, at: Position) -> Position:
         """A block that held records of a removed file is another now, and starts over."""
@@ -297,7 +291,9 @@ class _Fitter:
             lost = lost[permutation(len(lost), derive(streams.key, *at.window, at.fill))]
         if not lost[at.start : at.stop].any():
             return at
-        self._count_repeats(at)
+        for seq_len, _, rows, _ in (*at.earlier, (self._old.get("seq_len", 0), 0, at.row, 0)):
+            self.changes.repeated_rows += rows
+            self.changes.repeated_tokens += rows * seq_len
         return _lenient(at)._replace(row=0, earlier=())
 
 

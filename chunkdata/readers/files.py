@@ -110,6 +110,7 @@ class FileReader(PieceReader):
 
     def as_listed(self, entries: Sequence[listings.Entry]) -> "FileReader":
         reader = copy.copy(self)
+        reader.size = sum(entry.size for entry in entries)
         reader.files = [self.files[entry.number] for entry in entries]
         reader._first_chunks = np.cumsum([0, *(entry.chunks for entry in entries)])
         reader._lacking = frozenset(place for place, entry in enumerate(entries) if not entry.kind)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 _NAMED_FILES = 5
 # Random names do not compress. A listing that would be larger than this has them shortened.
 _CHARACTERS_A_FILE, _SPARE_CHARACTERS = 28, 50_000
-_WIDTHS = 64, 40, 24, 19, 15, 7
+_WIDTHS = 64, 40, 25, 21, 17, 13, 9
 
 # The hashes of the files with these numbers.
 Hashes = Callable[[Sequence[int]], list[str]]
@@ -90,14 +90,14 @@ def _shortened(name: str, width: int) -> str:
         return name
     if "/" in name:
         return "/".join(_shortened(part, width) for part in name.split("/"))
-    code = hashlib.sha256(name.encode("utf-8", "surrogatepass")).digest()[:6]
-    return f"{name[: width - 7]}~{base64.urlsafe_b64encode(code).decode()[:6]}"
+    code = hashlib.sha256(name.encode("utf-8", "surrogatepass")).hexdigest()
+    return f"{name[: width - 9]}~{code[:8]}"
 
 
 def compare(
     listings: Sequence[str], files: Sequence[Entry], hashes: Hashes, hashed: int
 ) -> Difference:
-    kept, removed, free = [], [], dict(enumerate(files))
+    kept, removed, free = [], list[Entry](), dict(enumerate(files))
     for entries in map(decode, listings):
         lacking = {place: entry for place, entry in enumerate(entries) if entry.kind}
         for by_path in (True, False):
@@ -122,7 +122,7 @@ def _find(
         wanted[name if by_path else name.rpartition("/")[2], size, kind].append(place)
     depths = sorted({name.count("/") + 1 for name, _, _ in wanted})
     # If names were shortened, it was to this. If not, no longer one could match.
-    width = max(7, *(len(part) for name, _, _ in wanted for part in name.split("/")))
+    width = max(_WIDTHS[-1], *(len(part) for name, _, _ in wanted for part in name.split("/")))
     folders = defaultdict[str, dict[int, int]](dict)
     queues: dict[tuple[object, ...], deque[int]] = {}
     for number, file in files.items():

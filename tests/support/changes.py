@@ -67,6 +67,12 @@ def numbered_shards(folder, count=4, suffix=".jsonl", documents=40):
     return shards
 
 
+def caches(state):
+    """Of each source, over its streams."""
+    parts = [source["parts"][0] for source in json.loads(state["position"])["sources"]]
+    return [lanes * geometries[-1][0] for lanes, geometries, *_ in parts]
+
+
 class Stretch(NamedTuple):
     steps: list  # for each optimizer step, all ranks' batches
     states: list  # before each, and after the last
