@@ -12,7 +12,15 @@ import chunkdata as cd
 from chunkdata.tokenizing import tokenizer as tokenizing
 from tests.support.data import real_tokens, write_jsonl
 from tests.support.ranks import on_ranks
-from tests.support.recipes import CODE, RECIPE, rows_of, run_cli, save_bytewise, write_corpus
+from tests.support.recipes import (
+    CODE,
+    RECIPE,
+    rows_of,
+    run_cli,
+    save_bytewise,
+    write_corpus,
+    write_shard,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*max_passes")
 
@@ -144,11 +152,14 @@ def test_a_mistake_is_named_with_its_line(write, old, new, line, message):
         cd.load_recipe(path, batch_size=1)
 
 
-def test_a_file_that_is_too_large_or_not_utf_8_is_refused(write):
+def test_a_file_that_is_too_large_or_not_utf_8_is_refused(write, monkeypatch):
     with pytest.raises(cd.ChunkDataError, match="larger than 1,048,576 bytes"):
         cd.load_recipe(write(RECIPE + "#" * 2**20), batch_size=1)
     with pytest.raises(cd.ChunkDataError, match="line 10: This is not text in UTF-8"):
         cd.load_recipe(write(RECIPE + "# café\n", "cp1252"), batch_size=1)
+    monkeypatch.setattr("chunkdata.common.yaml_nodes._MOST_VALUES", 30)
+    with pytest.raises(cd.ChunkDataError, match="line 6: The file has more than 30 keys"):
+        cd.load_recipe(write(RECIPE), batch_size=1)
 
 
 def test_without_phases_everything_arrives_once(folder, write):
@@ -259,3 +270,17 @@ def test_the_plan_of_many_sources_without_phases(tmp_path):
     result = run_cli("plan", tmp_path / "recipe.json", "--global-batch=10")
     assert result.out.startswith("1.25K tokens in rows of 16, 8 steps of 10 rows")
     assert "3 others" in result.out
+
+
+def test_the_plan_scales_up_a_sample_of_a_large_source(tmp_path, monkeypatch):
+    monkeypatch.setattr("chunkdata.stream.source._PROBES", 8)  # 1 MB in place of 50
+    write_shard(tmp_path / "a.jsonl", 10**6, 12_000)
+    tokens = (tmp_path / "a.jsonl").read_text().count(",") + 2 * 12_000
+    task = "task: {name: pretrain, seq_len: 16, eos_token_id: 0}"
+    (tmp_path / "recipe.yaml").write_text(f"{task}\nsources: {{a: a.jsonl}}")
+    sampled, exact = (
+        run_cli("plan", tmp_path / "recipe.yaml", "--json", *flags).json["sources"]["a"]["tokens"]
+        for flags in ([], ["--exact"])
+    )
+    assert sampled != exact == tokens
+    assert sampled == pytest.approx(tokens, rel=0.03)

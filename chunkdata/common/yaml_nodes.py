@@ -16,6 +16,7 @@ from chunkdata.errors import ChunkDataError
 
 _MOST_BYTES = 1 << 20
 _MOST_EXPANDED = 4 * _MOST_BYTES
+_MOST_VALUES = 50_000
 _DEEPEST = 20
 _NOTHING = ("", "~", "null", "none")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -115,8 +116,7 @@ def read_yaml(path: str) -> Node:
             "folder or glob."
         )
     try:
-        # A parser's events construct nothing, so no tag can run anything.
-        events, documents = yaml.parse(data, yaml.SafeLoader), []
+        events, documents = _events(path, data), []
         for event in events:
             if isinstance(event, yaml.DocumentStartEvent):
                 documents.append(_node(path, next(events), events, {}, 0))
@@ -136,6 +136,17 @@ def read_yaml(path: str) -> Node:
     if others:
         raise others[0].error("A second document begins here. Remove it, or the --- above it.")
     return first
+
+
+def _events(file: str, data: bytes) -> Iterator[Any]:
+    """A parser's events construct nothing, so no tag can run anything."""
+    for number, event in enumerate(yaml.parse(data, yaml.SafeLoader)):
+        if number > _MOST_VALUES:
+            raise Node(file, event.start_mark.line + 1).error(
+                f"The file has more than {_MOST_VALUES:,} keys and values. Name data by folder or "
+                "glob."
+            )
+        yield event
 
 
 def _node(file: str, event: Any, events: Iterator[Any], anchors: dict[str, Node], at: int) -> Node:
