@@ -35,6 +35,7 @@ class Story:
     def __init__(self, folder, seed):
         self.rng = rng = random.Random(seed)
         self.mixing = rng.choice([None, None, "all", "cycle"])
+        self.method = rng.choice(["stratified", "stratified", "per_stream"])
         self.is_split, self.shuffle = rng.random() < 0.2, rng.random() < 0.7
         self.suffixes = rng.sample(SUFFIXES[: 4 if self.is_split else 5], rng.randint(1, 3))
         self.packing, self.overlaps = rng.choice(["concatenate", "best_fit"]), rng.random() < 0.25
@@ -59,10 +60,9 @@ class Story:
 
         datasets = {name: dataset(shards) for name, shards in self.sources.items()}
         cycling = {"weights": self.weights, "cycle": True, "max_passes": 2}
+        how = {"batching_method": self.method} | (cycling if self.mixing == "cycle" else {})
         if self.mixing:
-            datasets["a"] = cd.CombinedDataset(
-                datasets, **cycling if self.mixing == "cycle" else {}
-            )
+            datasets["a"] = cd.CombinedDataset(datasets, **how)
         options = {"accumulation_steps": layout[2], "streams": self.streams}
         return cd.ChunkLoader(datasets["a"], layout[1], **options)
 
@@ -222,6 +222,41 @@ def test_files_that_are_added_after_the_last_step_still_join_that_epoch(tmp_path
     assert (rest.states[-1]["epoch"], rest.stats.sources["0"].passes) == (0, 1)
 
 
+@pytest.mark.parametrize("streams", [None, 3])
+def test_an_epoch_that_a_source_has_ended_goes_on_if_that_source_gains_files(tmp_path, streams):
+    short, long = Shards(tmp_path / "short", 2 * FIRST_ID), numbered_shards(tmp_path / "long")
+    short.write("0.jsonl", [5] * 20)
+
+    def make():
+        datasets = [cd.open_dataset(each.folder, pretrain()) for each in (short, long)]
+        mixture = cd.CombinedDataset(datasets, [1, 1], iterate_over_all=False)
+        return cd.ChunkLoader(mixture, 2, streams=streams)
+
+    first = run(make)
+    short.write("1.jsonl", [5] * 20)
+    rest = run(make, first.states[-1], adapt=True)
+    assert sorted(n for n in first.ids() + rest.ids() if n >= 2 * FIRST_ID) == short.ids()
+    assert rest.stats.sources["0"].passes == 1
+
+
+def test_a_sampler_with_an_order_of_its_own_follows_changes(tmp_path):
+    class Backwards(cd.DistributedChunkSampler):
+        def __iter__(self):
+            return iter(range(self.num_chunks)[::-1][self.rank :: self.num_replicas])
+
+    def make():
+        reader = cd.open_reader(tmp_path, chunk_bytes=900)
+        sampler = Backwards(None, num_chunks=len(reader))
+        return cd.ChunkLoader(cd.ChunkDataset(sampler, reader, task=pretrain(), cache_bytes=900), 2)
+
+    shards = numbered_shards(tmp_path)
+    first = run(make, steps=3, ranks=2)
+    shards.remove("0.jsonl")
+    shards.write("new.jsonl", [5] * 90)
+    rest = run(make, first.states[-1], ranks=3, adapt=True)
+    assert sorted(first.ids() + rest.ids()) == sorted(shards.ids())
+
+
 def test_the_epoch_after_a_change_is_that_of_a_fresh_loader(tmp_path):
     shards = numbered_shards(tmp_path)
     state = run(loader_of(shards), steps=9).states[-1]
@@ -254,6 +289,7 @@ def test_a_refusal_names_the_files_and_leaves_the_loader_alone(tmp_path):
         ({"seed": 1}, "a change of seed"),
         ({"task": pretrain(packing="best_fit")}, "a change of packing"),
         ({"shuffle": False}, "a change of shuffle"),
+        ({"format": "jsonl"}, "a change of the reader's options"),
     ],
 )
 def test_what_cannot_adapt_says_why(tmp_path, options, cause):
@@ -309,11 +345,11 @@ NAMES = {
 
 
 @pytest.mark.parametrize("kind", NAMES)
-def test_a_listing_has_under_30_characters_a_file_and_tells_which_one_has_gone(kind):
+def test_a_listing_is_small_with_any_names_and_tells_which_one_has_gone(kind):
     rng, count = random.Random(0), 100_000 if kind == "hashed" else 20_000
     files = entries_of(sorted(f"/data/{NAMES[kind](rng, n)}" for n in range(count)), rng)
     listing = listings.encode(listings.listed(files, range(count), hashes_by_number, 32))
-    assert len(listing) < 29 * count + 50_000
+    assert len(listing) < 27 * count + 50_000
     found = listings.compare([listing], files[:-1], hashes_by_number, 32)
     assert not found.added
     assert [each.size for each in found.removed] == [files[-1].size]

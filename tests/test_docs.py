@@ -25,7 +25,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
         "CONTRIBUTING.md",
         *(
             f"docs/{name}.md"
-            for name in ["api", "chat-masks", "distributed", "migrating", "mixing"]
+            for name in ["api", "changes", "chat-masks", "distributed", "migrating", "mixing"]
         ),
     ],
 )

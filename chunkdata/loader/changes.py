@@ -110,7 +110,8 @@ def fit_ledger(
         passes.append(fitted)
     counts[-1, ROWS + 1 :] = (ledger.counts.sum(0) - counts.sum(0))[ROWS + 1 :]
 
-    finished = ledger.finished and not (changes.added and blend.until == "all")
+    can_go_on = blend.until == "all" or not any(each.is_over for each in passes)
+    finished = ledger.finished and not (can_go_on and adapt and (changes.added or new))
     if blend.until == "never":  # Phases may have been added, or sources given more passes.
         end = blend.phase_ends[-1] if blend.phase_ends else np.inf
         finished = ledger.tokens_drawn >= end and not ledger.into_group
@@ -188,6 +189,9 @@ class _Fitter:
                 "be told from the others. Load it with the old files and save it again; that state "
                 "adapts."
             )
+        kinds = {} if _size_kept(files) else {entry[:2]: entry.kind for entry in files.removed}
+        if any(kinds.get(entry[:2], entry.kind) != entry.kind for entry in files.added):
+            return "adapt=True cannot keep the place through a change of the reader's options."
         return ""
 
     def _start_over(self, own: Pass) -> tuple[str, Pass]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 _NAMED_FILES = 5
 # Random names do not compress. A listing that would be larger than this has them shortened.
-_CHARACTERS_A_FILE, _SPARE_CHARACTERS = 28, 50_000
+_CHARACTERS_A_FILE, _SPARE_CHARACTERS = 26, 50_000
 _WIDTHS = 64, 40, 25, 21, 17, 13, 9
 
 # The hashes of the files with these numbers.

@@ -141,7 +141,7 @@ def open_reader(
 
     Args:
         chunk_bytes: The size of the chunks of files that can be split. By default up to 1 MB.
-        on_error: "raise", or "skip" to count bad records and go on. A damaged file always raises.
+        on_error: "raise", or "skip" to count bad records and a corrupt file's rest, and go on.
         storage_options: For the client of an object store.
         format: "jsonl", "json", "text", "csv", "parquet", "arrow", "tokens", "webdataset" or
             "raw". By default each file's content and name decide.
