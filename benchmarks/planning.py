@@ -1,6 +1,5 @@
 """Ten million chunks on 1,024 simulated ranks: the state's size, planning time, and messages."""
 
-import io
 import itertools
 import json
 import pickle
@@ -8,22 +7,28 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from chunkdata.shuffling.places import Window
 
 import chunkdata as cd
 from benchmarks.checks import BATCH_SIZE, SEQ_LEN, expect
 from benchmarks.options import Options, run_alone
 from benchmarks.processes import Run, fresh
 from benchmarks.report import Findings, Target, median, runs_table
+from chunkdata.loader.ledger import PASSES, Ledger, Pass
+from chunkdata.loader.plan import Rules, Supply
 from chunkdata.loader.ranks import Transport
+from chunkdata.loader.sequence import plan_sequence
+from chunkdata.mixing import blend_of
+from chunkdata.stream.position import Mark, Position
 
 CHUNKS, DOCUMENTS, LENGTH = 10_000_000, 100, 500
 # Only upwards: on fewer ranks, rank 0 would take over windows that a mirror only claimed to open.
 JOBS = {"start on 1,000": 1000, "resize to 1,024": 1024, "resume on 1,024": 1024}
+STREAMS, CHUNK_ROWS, CHUNK_SPREAD, ROUND_STEPS = 1024, 140, 0.25, 32
 
 
 class ManyChunks(cd.ChunkDataReader):
@@ -34,15 +39,6 @@ class ManyChunks(cd.ChunkDataReader):
 
     def __call__(self, index: int) -> list[np.ndarray]:
         return list(np.repeat(index * DOCUMENTS + np.arange(1, DOCUMENTS + 1)[:, None], LENGTH, 1))
-
-
-class _AsRank(pickle.Pickler):
-    shift = 0
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Window):
-            return Window, tuple(value._replace(lane=value.lane + self.shift))
-        return NotImplemented
 
 
 class Mirror(Transport):
@@ -67,10 +63,19 @@ class Mirror(Transport):
 
     @staticmethod
     def _pickled(message: Any, rank: int) -> bytes:
-        pickler = _AsRank(buffer := io.BytesIO())
-        pickler.shift = rank
-        pickler.dump(message)
-        return buffer.getvalue()
+        if isinstance(offers := message[1], list):
+            message = (
+                None,
+                [
+                    (rank, [_in_lane(mark, rank) for mark in marks], *rest)
+                    for _, marks, *rest in offers
+                ],
+            )
+        return pickle.dumps(message)
+
+
+def _in_lane(mark: Mark, shift: int) -> Mark:
+    return mark._replace(position=mark.position._replace(lane=mark.position.lane + shift))
 
 
 def job(ranks: int, steps: int, state: Any) -> tuple[Run, Any, Counter[int]]:
@@ -100,6 +105,44 @@ def job(ranks: int, steps: int, state: Any) -> tuple[Run, Any, Counter[int]]:
     return run | {"mean": statistics.mean(sizes), "largest": max(sizes)}, state, seen
 
 
+def with_streams(ranks: int, chunks: int) -> Run:
+    """An epoch of the real plan and ledger, on streams whose blocks are only numbers of rows."""
+    dataset = cd.open_dataset(ManyChunks())
+    rules = Rules(blend_of(dataset), ranks, BATCH_SIZE, 1, False, STREAMS)
+    (part,) = rules.first_parts([dataset.source()])
+    rows = np.random.default_rng(0).lognormal(np.log(CHUNK_ROWS), CHUNK_SPREAD, (STREAMS, chunks))
+    rows, opened = rows.astype(np.int64), np.zeros(STREAMS, np.int64)
+    own = replace(Pass().fitted(part), offered=((),) * STREAMS)
+    ledger = replace(Ledger.fresh(1, 0), passes={(0, 0): own}, shape=(ranks, BATCH_SIZE, 1))
+    held, holders = np.zeros(STREAMS, np.int64), np.arange(STREAMS) % ranks
+    seconds, handed_over, delivered = 0.0, 0, 0
+    while not ledger.finished:
+        offered = list(ledger.passes[0, 0].offered)
+        wanted = 2 + ROUND_STEPS * BATCH_SIZE * ranks // max(1, int((opened < chunks).sum()))
+        while len(short := np.flatnonzero((held < wanted) & (opened < chunks))):
+            for lane, first in zip(short.tolist(), opened[short].tolist(), strict=True):
+                offered[lane] += (
+                    Mark(Position(0, lane, first, 1), True, end=int(rows[lane, first])),
+                )
+            held[short] += rows[short, opened[short]]
+            opened[short] += 1
+        ledger = replace(
+            ledger, passes={(0, 0): replace(ledger.passes[0, 0], offered=tuple(offered))}
+        )
+        supply = Supply({(0, 0): slice(0, STREAMS)}, held, opened == chunks, holders)
+        start = time.perf_counter()
+        plan = plan_sequence(rules, ledger, supply, ROUND_STEPS)
+        steps = len(plan.makers)
+        nothing = np.zeros((steps, 1, PASSES), np.int64)
+        ledger = ledger.after(plan, nothing, nothing[:, 0, 0], SEQ_LEN, steps)
+        seconds += time.perf_counter() - start
+        held -= np.bincount(plan.streams, minlength=STREAMS)
+        delivered += len(plan.streams)
+        handed_over += int((holders[plan.streams] != plan.ranks).sum())
+    expect("The rows planned", delivered, int(rows.sum()))
+    return {"step": 1000 * seconds / ledger.step, "handed": 100 * handed_over / delivered}
+
+
 def measure(options: Options) -> Findings:
     steps = 20 if options.quick else 300
     runs: dict[str, list[Run]] = {name: [] for name in JOBS}
@@ -125,7 +168,35 @@ def measure(options: Options) -> Findings:
     times = {"first": "First batch, s", "step": "A step, ms", "saving": "state_dict(), ms"}
     messages = {"exchanges": "Exchanges a step", "mean": "Mean message, B", "largest": "Largest, B"}
     table = runs_table("Job", runs, **times, state="State, kB", **messages)
-    return Findings(f"{note}\n\n{table}", targets, runs)
+    sizes = (10, 20) if options.quick else (100, 500)
+    simulated = {
+        f"{ranks:,} ranks, {chunks} blocks a stream": [with_streams(ranks, chunks)]
+        for ranks, chunks in ((1024, sizes[0]), (1024, sizes[1]), (256, sizes[1]))
+    }
+    short, long, _ = (each[0] for each in simulated.values())
+    targets += [
+        Target(
+            "Planning a step of 1,024 streams",
+            max(short["step"], long["step"]),
+            " ms",
+            1,
+            None,
+            True,
+        ),
+        Target(
+            f"Rows handed over, {sizes[0]} blocks a stream", short["handed"], "%", 1, None, True
+        ),
+        Target(f"Rows handed over, {sizes[1]} blocks a stream", long["handed"], "%", 1, None, True),
+    ]
+    sequence = (
+        f"With `streams={STREAMS}`, a whole epoch of the plan and the ledger alone. A block is about "
+        f"{CHUNK_ROWS} rows (1.3 MB of text), give or take {CHUNK_SPREAD:.0%}. Rows change hands only "
+        "once the first streams have ended, so their share falls as the corpus grows."
+    )
+    second = runs_table(
+        "Streams on", simulated, step="Planning a step, ms", handed="Handed over, %"
+    )
+    return Findings(f"{note}\n\n{table}\n\n{sequence}\n\n{second}", targets, runs | simulated)
 
 
 if __name__ == "__main__":

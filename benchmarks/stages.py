@@ -6,31 +6,30 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from chunkdata.loading.assembly import Assembler
-from chunkdata.loading.batches import Batches
-from chunkdata.loading.ledger import Journal
-from chunkdata.loading.planner import Planner
-from chunkdata.loading.prefetch import Lane
-from chunkdata.shuffling.building import BlockBuilder
-
 from benchmarks import jsonl, mixing, tokens
 from benchmarks.checks import Oracle
 from benchmarks.inputs import reference_ids, repeated
 from benchmarks.options import Options, run_alone
 from benchmarks.processes import Run, in_turn
 from benchmarks.report import Findings, median, number, table
+from chunkdata.loader import rounds
+from chunkdata.loader.batches import Assembler
+from chunkdata.loader.ledger import Ledger
+from chunkdata.loader.run import Run as Iteration
 from chunkdata.readers.json import JsonDecoder
+from chunkdata.stream.blocks import Builder
+from chunkdata.stream.feed import Feed
 from chunkdata.tokenizing.backends import FastBackend
 
 BUILDING = "Packing and shuffling rows"
 WITHIN_BUILDING = "Parsing JSON", "Tokenizing"
 STAGES = [
-    ("Reading and shuffling records", Lane, "_read_fill"),
+    ("Reading and shuffling records", Feed, "_read_fill"),
     (WITHIN_BUILDING[0], JsonDecoder, "decode_clean"),
     (WITHIN_BUILDING[1], FastBackend, "encode"),
-    (BUILDING, BlockBuilder, "build"),
-    ("Planning, and the ledger", Planner, "plan_round"),
-    ("Planning, and the ledger", Journal, "ledger"),
+    (BUILDING, Builder, "build"),
+    ("Planning, and the ledger", rounds, "_plan"),
+    ("Planning, and the ledger", Ledger, "after"),
     ("Making the tensors", Assembler, "assemble"),
 ]
 
@@ -40,7 +39,7 @@ def profiled(epoch: Callable[..., Run], *inputs: Any) -> Run:
     spent: list[tuple[str, float]] = []
     clock: list[float] = []
 
-    def wrap(owner: type, method: str, note: Callable[[float], None]) -> None:
+    def wrap(owner: object, method: str, note: Callable[[float], None]) -> None:
         function = getattr(owner, method)
 
         def timed(*arguments: Any) -> Any:
@@ -60,8 +59,8 @@ def profiled(epoch: Callable[..., Run], *inputs: Any) -> Run:
             spent.clear()  # what loading the tokenizer did
             clock.append(time.process_time())
 
-    wrap(Lane, "_request_fill", note_start)
-    wrap(Batches, "close", lambda _: clock.append(time.process_time()))
+    wrap(Feed, "ask", note_start)
+    wrap(Iteration, "stop", lambda _: clock.append(time.process_time()))
     wall = epoch(*inputs)["seconds"]
     seconds = Counter[str]()
     for stage, each in spent:

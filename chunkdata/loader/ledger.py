@@ -83,19 +83,25 @@ class Pass:
     def after(self, taken: Ints | None, tally: Tally) -> "Pass":
         """After each stream's next `taken` rows; with None, after all that they have offered."""
         routes, offered, done = list(self.routes), list(self.offered), self.done
-        for stream in range(len(offered)) if taken is None else np.flatnonzero(taken).tolist():
-            wanted, marks = None if taken is None else int(taken[stream]), offered[stream]
-            while marks and wanted != 0:
-                mark, marks = marks[0], marks[1:]
-                rows = mark.left if wanted is None else min(wanted, mark.left)
-                wanted = None if wanted is None else wanted - rows
-                routes[stream] = advance(routes[stream], mark, rows)
+        wanted = (
+            [sum(m.left for m in marks) + 1 for marks in offered]
+            if taken is None
+            else taken.tolist()
+        )
+        for stream, count in enumerate(wanted):
+            if not (count and (marks := offered[stream])):
+                continue
+            for used, mark in enumerate(marks, 1):  # noqa: B007
+                rows = min(count, left := mark.left)
                 done += mark.extent_of(rows)
                 if mark.tally:
                     tally.add(mark.tally)
-                if rows < mark.left:
-                    marks = (mark._replace(position=routes[stream][0], tally=None), *marks)
-            offered[stream] = marks
+                if not (count := count - rows):
+                    break
+            routes[stream], offered[stream] = advance(routes[stream], mark, rows), marks[used:]
+            if rows < left:
+                rest = Mark(routes[stream][0], mark.closes_window, mark.extent, None, *mark[4:])
+                offered[stream] = rest, *marks[used:]
         given = self.given if taken is None else tuple((taken + self.given).tolist())
         return Pass(
             self.parts, tuple(routes), given, self.order, done, self.is_over, tuple(offered)
