@@ -189,9 +189,9 @@ def measure(options: Options) -> Findings:
         Target(f"Rows handed over, {sizes[1]} blocks a stream", long["handed"], "%", 1, None, True),
     ]
     sequence = (
-        f"With `streams={STREAMS}`, a whole epoch of the plan and the ledger alone. A block is about "
-        f"{CHUNK_ROWS} rows (1.3 MB of text), give or take {CHUNK_SPREAD:.0%}. Rows change hands only "
-        "once the first streams have ended, so their share falls as the corpus grows."
+        f"With `streams={STREAMS}`, a whole epoch of the plan and the ledger alone. A block is "
+        f"about {CHUNK_ROWS} rows (1.3 MB of text), give or take {CHUNK_SPREAD:.0%}. Rows change "
+        "hands only once the first streams have ended, so their share falls as the corpus grows."
     )
     second = runs_table(
         "Streams on", simulated, step="Planning a step, ms", handed="Handed over, %"

@@ -9,13 +9,14 @@ from chunkdata.dataset import ChunkDataset
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.readers.base import ChunkDataReader
 from chunkdata.readers.opening import open_reader
+from chunkdata.readers.tables import Table
 from chunkdata.sampler import DistributedChunkSampler
 from chunkdata.storage.files import Paths
 from chunkdata.tasks.protocol import Task
 
 
 def open_dataset(
-    paths_or_reader: Paths | ChunkDataReader,
+    paths_or_reader: Paths | Table | ChunkDataReader,
     task: Task | None = None,
     *,
     shuffle: bool = True,
@@ -49,7 +50,7 @@ def open_dataset(
 
 
 def load(
-    paths_or_reader: Paths | ChunkDataReader,
+    paths_or_reader: Paths | Table | ChunkDataReader,
     task: Task | None = None,
     *,
     batch_size: int,

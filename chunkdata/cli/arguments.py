@@ -149,7 +149,11 @@ def _add_data(command: argparse.ArgumentParser, needs_tokenizer: bool) -> None:
     option("--chat-template", metavar="TEMPLATE", help="a Jinja file or text, or a template's name")
     option("--renderer", metavar="NAME", help="plain (for base models) or kimi-k3")
     option("--turns", choices=("all", "last", "each"), help="the assistant turns to train")
-    option("--overflow", choices=("truncate", "drop", "error"), help="for rows over --seq-len")
+    option(
+        "--overflow",
+        choices=("truncate", "drop_oldest", "drop", "error"),
+        help="for rows over --seq-len",
+    )
     option("--pack", action=argparse.BooleanOptionalAction, help="put several samples in a row")
     option(
         "--allow-control-tokens",

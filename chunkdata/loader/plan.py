@@ -51,12 +51,14 @@ class Rules(NamedTuple):
         """What each source's passes begin with: its number of streams, and their sizes."""
         parts = []
         for source, share in zip(sources, self.blend.shares(), strict=True):
-            lanes = None
+            lanes, scale = None, 1.0
             if self.streams:
                 # Nobody knows what weight a function will give a source later.
                 share = max(share, 1 / len(sources)) if self.blend.schedule else share
                 lanes = max(1, round(self.streams * share))
-            parts.append(Part(lanes or self.ranks, (source.geometry(share, lanes),)))
+                # Many small sources, with a stream each, pad a little more to need less memory.
+                scale = min(1.0, max(0.5, self.streams * share * 2))
+            parts.append(Part(lanes or self.ranks, (source.geometry(share, lanes, scale),)))
         return parts
 
 

@@ -195,12 +195,15 @@ def _in_turn(ledger: Ledger, supply: Supply, taken: Ints, key: Key, count: int) 
     start, reach = int(due[limits > 0].min()), int(count / (1 / periods[limits > 0]).sum()) + 1
     while (rows := np.clip((start + reach - due) // periods + 1, 0, limits)).sum() < count:
         reach *= 2
-    streams = np.repeat(np.arange(lanes), rows)
-    later = np.arange(len(streams)) - np.repeat(np.cumsum(rows) - rows, rows)
-    ticks = np.sort((due[streams] - start + later * periods[streams]) * lanes + streams)[:count]
-    unsure = ((due - start + held * periods) * lanes + np.arange(lanes))[~ended]
-    sure = int(np.searchsorted(ticks, unsure.min())) if len(unsure) else count
-    return span.start + ticks % lanes, sure
+    # A tick is a time with the stream's number in its low bits, so that sorting ticks is enough.
+    bits = lanes.bit_length()
+    firsts, strides = ((due - start) << bits) + np.arange(lanes), periods << bits
+    ticks = np.repeat(firsts - (np.cumsum(rows) - rows) * strides, rows)
+    ticks += np.repeat(strides, rows) * np.arange(len(ticks))
+    ticks.sort()
+    unsure = (firsts + held * strides)[~ended]
+    sure = int(np.searchsorted(ticks[:count], unsure.min())) if len(unsure) else count
+    return span.start + (ticks[:count] & (1 << bits) - 1), sure
 
 
 def _receivers(rules: Rules, row_steps: Ints, holders: Ints, steps: int) -> Ints:
@@ -212,6 +215,8 @@ def _receivers(rules: Rules, row_steps: Ints, holders: Ints, steps: int) -> Ints
     room = (each[:, None] + (np.arange(ranks) < extra[:, None])).reshape(-1)
     cells = row_steps * ranks + holders
     held = np.bincount(cells, minlength=len(room))
+    if (held <= room).all():
+        return holders
     crowded = np.flatnonzero((held > room)[cells])
     crowded = crowded[np.argsort(cells[crowded], kind="stable")]
     place = np.arange(len(crowded)) - np.searchsorted(cells[crowded], cells[crowded])

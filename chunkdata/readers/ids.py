@@ -102,7 +102,7 @@ def span_pieces(
         following = ends[np.searchsorted(ends, grid)]
         cuts = np.where((following < fallback + _REACH) & (grid > 0), following, fallback)
         cuts = np.unique(np.minimum(cuts, tokens))
-        yield id_piece(
+        piece = id_piece(
             IdRuns(ids, cuts - base, are_spans=True),
             source,
             "token",
@@ -110,3 +110,5 @@ def span_pieces(
             extent=(min(stop, tokens) - start) * itemsize,
             last=number == count - 1,
         )
+        del ids  # The piece has a copy, and the chunk may stay open for long.
+        yield piece

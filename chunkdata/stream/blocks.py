@@ -57,6 +57,8 @@ class Block(NamedTuple):
 
 # Whoever builds a block calls its function, which copies the records out of the cache.
 Fill = deque[Callable[[], Job]]
+# Reads a chunk somewhere else, in place of `PieceReader.pieces`.
+PiecesOf = Callable[[int, Needs], Iterator[Piece]]
 
 
 def cut_blocks(
@@ -149,14 +151,15 @@ class Builder:
         # A transform may read any column.
         return replace(needs, columns=None) if self.transform else needs
 
-    def pieces(self, reader: PieceReader, piece_size: int, index: int) -> Iterator[Piece]:
+    def pieces(
+        self, reader: PieceReader, piece_size: int, index: int, pieces_of: PiecesOf | None = None
+    ) -> Iterator[Piece]:
         """A chunk's. Under "skip", an empty one stands for what a corrupt file does not give."""
         extent = 0.0
         try:
-            for piece in reader.pieces(index, self.needs(piece_size)):
+            for piece in (pieces_of or reader.pieces)(index, self.needs(piece_size)):
                 extent += piece.extent
-                yield piece
-                del piece
+                yield _moved(piece)
         except CorruptFile as error:
             if self.on_error == "raise":
                 raise
@@ -284,6 +287,12 @@ class Builder:
                     results.append(result)
                     kept.append(index)
         return results, kept
+
+
+def _moved(piece: Piece) -> Piece:
+    """A paused reader still refers to its last piece, which in hundreds of open chunks adds up."""
+    moved, piece.records = replace(piece), []
+    return moved
 
 
 def _in_waves(widths: Ints, phase: int, wave: int) -> Ints:

@@ -27,6 +27,7 @@ class Feed:
         self._lead = 0.1 + 0.6 * ((route[-1].lane + source) * 0.618 % 1)
         self._asked: deque[Future[Block]] = deque()
         self._rows: deque[Rows] = deque()
+        self._taken = 0  # of the first of those
         self.held = 0
         self.ended = False
         self.failure: Exception | None = None
@@ -76,12 +77,13 @@ class Feed:
         self.held -= count
         parts = []
         while count:
-            rows = self._rows.popleft()
-            if len(rows) > count:
-                self._rows.appendleft(rows[count:])
-                rows = rows[:count]
-            parts.append(rows)
-            count -= len(rows)
+            rows, start = self._rows[0], self._taken
+            self._taken = min(start + count, len(rows))
+            parts.append(rows[start : self._taken])
+            count -= self._taken - start
+            if self._taken == len(rows):
+                self._rows.popleft()
+                self._taken = 0
         return parts
 
     def _start_work(self) -> None:

@@ -77,7 +77,7 @@ class Source:
     # The sampler's order for an epoch, a number of ranks and a number of chunks.
     order: Callable[[int, int, int], Order]
 
-    def geometry(self, share: float = 1, streams: int | None = None) -> Geometry:
+    def geometry(self, share: float = 1, streams: int | None = None, scale: float = 1) -> Geometry:
         """With this share of the cache: a rank's sizes, or those of one of `streams`."""
         task, in_bytes = self.builder.task, self.reader.weighs_bytes
         unit = 1 if in_bytes else _BYTES_PER_SAMPLE
@@ -90,7 +90,7 @@ class Source:
             cache = max(int(self.cache * share), min(self.cache, least))
             return Geometry(cache, max(1, min(piece, cache // 4)), min(block, cache), records)
         least = _SMALL_BLOCK_BYTES_PER_POSITION * task.seq_len if task else 0
-        least = min(block, max(least, _LEAST_SMALL_BLOCK_BYTES) // unit, self.cache)
+        least = min(block, int(scale * max(least, _LEAST_SMALL_BLOCK_BYTES)) // unit, self.cache)
         cache = max(int(self.cache * share / min(streams, len(self.reader) or 1)), least)
         piece = max(1, min(piece, cache // 5))
         return Geometry(cache, piece, min(block, cache), records, max(16, 256 // streams), True)

@@ -18,8 +18,8 @@ from functools import partial
 from chunkdata.common.seeding import derive
 from chunkdata.errors import warn
 from chunkdata.readers.base import PieceReader
-from chunkdata.readers.pieces import Needs, Piece
-from chunkdata.stream.blocks import Block, Builder, Fill, changed, cut_blocks
+from chunkdata.readers.pieces import Piece
+from chunkdata.stream.blocks import Block, Builder, Fill, PiecesOf, changed, cut_blocks
 from chunkdata.stream.order import NO_CHUNK, STRATA, Deal
 from chunkdata.stream.position import (
     LENIENT,
@@ -63,7 +63,7 @@ class Streams:
     key: int
     start_read: StartRead = lambda read: read
     ahead: int = 1  # reads under way
-    pieces_of: Callable[[int, Needs], Iterator[Piece]] | None = None  # in place of the reader's
+    pieces_of: PiecesOf | None = None
 
     def fills(self, route: Route) -> Iterator[Fill]:
         """One stream from a position on: for each fill, read when asked for, its blocks' jobs."""
@@ -113,7 +113,8 @@ class Streams:
         for start in range(at.first, end, 1024):
             for index in self.deals[at.deal].chunks(at.lane, start, min(1024, end - start)):
                 exists = index != NO_CHUNK and not self.reader.lacks(index)
-                yield _Chunk(self.builder.pieces(self.reader, size, index) if exists else None)
+                pieces = self.builder.pieces(self.reader, size, index, self.pieces_of)
+                yield _Chunk(pieces if exists else None)
 
 
 def _start_over(at: Position, found: str) -> Position:

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from chunkdata.common.arrays import Ints, join_arrays
+from chunkdata.common.arrays import Ints
+from chunkdata.common.buffers import Arena
 
 # The columns of `Rows.counts`.
 SAMPLES, TOKENS, FILLED, TARGETS = range(4)
+# For the rows of a round, while they are put together and in order.
+_rounds = Arena(least_bytes=128 << 10, most_bytes=4 << 20)
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,10 @@ class Rows:
 
     def only(self, chosen: Ints) -> "Rows":
         """Copies nothing if that is all of them, in order."""
-        return self if np.array_equal(chosen, np.arange(len(self))) else self[chosen]
+        if np.array_equal(chosen, np.arange(len(self))):
+            return self
+        columns = {name: _taken(column, chosen) for name, column in self.columns.items()}
+        return Rows(columns, self.counts[chosen])
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -63,10 +69,23 @@ class Rows:
 
 
 def _stacked(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    dtype, shapes = (
-        np.result_type(*{each.dtype for each in arrays}),
-        {each.shape[1:] for each in arrays},
-    )
-    if dtype.hasobject or len(shapes) > 1:
+    first = arrays[0]
+    if first.dtype.hasobject or len({(each.dtype, each.shape[1:]) for each in arrays}) > 1:
         return np.concatenate(arrays)
-    return join_arrays(arrays, dtype).reshape(sum(map(len, arrays)), *shapes.pop())
+    # np.concatenate gives up the GIL for each part, and may wait 5 ms each time to get it back.
+    stacked = _rounds.empty((sum(map(len, arrays)), *first.shape[1:]), first.dtype)
+    target, start = stacked.reshape(-1).view(np.uint8).data, 0
+    for each in arrays:
+        if each.size:
+            target[start : (start := start + each.nbytes)] = np.ascontiguousarray(each).data.cast(
+                "B"
+            )
+    return stacked
+
+
+def _taken(array: NDArray[Any], chosen: Ints) -> NDArray[Any]:
+    if array.dtype.hasobject:
+        return array[chosen]
+    return array.take(
+        chosen, 0, _rounds.empty((len(chosen), *array.shape[1:]), array.dtype), "clip"
+    )
