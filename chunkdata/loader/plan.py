@@ -26,6 +26,7 @@ from chunkdata.mixing import Blend, empty_source
 from chunkdata.stream.source import Part, Source
 
 PLENTY = 1 << 40
+_LEAST_GROUPED_BYTES = 2 << 20
 
 
 class Rules(NamedTuple):
@@ -58,6 +59,10 @@ class Rules(NamedTuple):
                 lanes = max(1, round(self.streams * share))
                 # Many small sources, with a stream each, pad a little more to need less memory.
                 scale = min(1.0, max(0.5, self.streams * share * 2))
+                task = source.builder.task
+                if task and task.group_by_length and source.reader.weighs_bytes:
+                    # A stream of few rows has too few of like length.
+                    lanes = min(lanes, 1 + source.reader.size // _LEAST_GROUPED_BYTES)
             parts.append(Part(lanes or self.ranks, (source.geometry(share, lanes, scale),)))
         return parts
 

@@ -25,7 +25,7 @@ class Geometry(NamedTuple):
     piece: int
     block: int
     block_records: int  # the most records in a block; 0 for no limit
-    wave: int = 256  # under `group_by_length`, the rows in which lengths rise and fall once
+    wave: int = 512  # under `group_by_length`, the rows in which lengths rise and fall once
     small: bool = False  # one of many small windows, whose fills must stay large to pad little
 
 

@@ -91,9 +91,10 @@ class Source:
             return Geometry(cache, max(1, min(piece, cache // 4)), min(block, cache), records)
         least = _SMALL_BLOCK_BYTES_PER_POSITION * task.seq_len if task else 0
         least = min(block, int(scale * max(least, _LEAST_SMALL_BLOCK_BYTES)) // unit, self.cache)
-        cache = max(int(self.cache * share / min(streams, len(self.reader) or 1)), least)
+        streams = min(streams, len(self.reader) or 1)
+        cache = max(int(self.cache * share / streams), least)
         piece = max(1, min(piece, cache // 5))
-        return Geometry(cache, piece, min(block, cache), records, max(16, 256 // streams), True)
+        return Geometry(cache, piece, min(block, cache), records, max(64, 64 // streams * 8), True)
 
     def streams(
         self, part: Part, epoch: int, lap: int = 0, number: int = 0, ranks: int | None = None
