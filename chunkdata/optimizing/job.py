@@ -19,6 +19,7 @@ from tqdm.auto import tqdm  # type: ignore[import-untyped]
 from chunkdata.common.digests import best_digest, digest
 from chunkdata.common.launch import launched_ranks, process_group_started
 from chunkdata.common.settings import differences
+from chunkdata.common.terminal import printable
 from chunkdata.errors import ChunkDataError
 from chunkdata.optimizing.output import (
     CODE,
@@ -32,7 +33,6 @@ from chunkdata.optimizing.storing import CommonKind
 from chunkdata.optimizing.writers import Plan, check_pickles, run_writers
 from chunkdata.readers.memory import Indexable
 from chunkdata.readers.optimized import MANIFEST
-from chunkdata.storage.files import printable
 
 T = TypeVar("T")
 

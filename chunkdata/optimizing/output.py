@@ -11,12 +11,13 @@ import numpy as np
 from chunkdata.common.arrays import Ints
 from chunkdata.common.settings import differences
 from chunkdata.common.tally import Tally
+from chunkdata.common.terminal import printable
 from chunkdata.errors import BadSample, warn
 from chunkdata.optimizing.storing import CommonKind
 from chunkdata.optimizing.writers import Receipt
 from chunkdata.readers.optimized import MANIFEST, PART_NAME, VERSION, Manifest, parse_manifest
 from chunkdata.storage.concurrency import overlapped
-from chunkdata.storage.files import StorageError, printable
+from chunkdata.storage.files import StorageError
 from chunkdata.storage.folders import Folder
 
 # The one entry of a job that may change between runs, since a failing function needs mending.

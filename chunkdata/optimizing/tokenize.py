@@ -1,32 +1,29 @@
 """`tokenize`: text to Megatron files, and conversations to rows with their masks."""
 
 import math
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import count, islice
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from chunkdata.common.checks import check_bytes, check_int, require
-from chunkdata.common.seeding import Rngs, derive, takes_rngs
+from chunkdata.common.seeding import derive
 from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample, describe_failure
 from chunkdata.load import open_dataset
 from chunkdata.optimizing.job import describe_function, run_job
 from chunkdata.optimizing.output import Summary
 from chunkdata.optimizing.storing import NULL, Item, store
 from chunkdata.optimizing.writers import Plan, Work
-from chunkdata.readers.base import ChunkDataReader, as_piece_reader
+from chunkdata.readers.base import ChunkDataReader
 from chunkdata.readers.ids import TokenSpan
 from chunkdata.readers.optimized import Kind, Part
-from chunkdata.readers.origins import reject
-from chunkdata.readers.pieces import Needs, Piece
-from chunkdata.readers.subset import CustomSubset
+from chunkdata.readers.pieces import Needs
 from chunkdata.readers.tokens import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
 from chunkdata.storage.files import Path, Paths, StorageError
 from chunkdata.storage.folders import open_folder
+from chunkdata.stream.blocks import Job
+from chunkdata.stream.source import Source
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tasks.sft import SFT
@@ -35,8 +32,6 @@ from chunkdata.tasks.sft import SFT
 _THREADS = 2
 _PIECE_SAMPLES = 1000
 _MEGATRON_CODES = {np.dtype(dtype): code for code, dtype in MEGATRON_DTYPES.items()}
-# A transform need not be thread-safe.
-_transforming = threading.Lock()
 
 
 def tokenize(
@@ -81,15 +76,13 @@ def tokenize(
         **reader_options,
     )
     reader, chunks = dataset.chunk_reader, dataset.chunk_sampler.num_chunks
-    for file, _ in getattr(as_piece_reader(reader), "files", ()):
+    source = dataset.source()
+    for file, _ in getattr(source.reader, "files", ()):
         if file.path == folder.path_of(file.name):
             raise StorageError(f"{file.path} is an input. Choose another folder for the output.")
     if not chunks:
         raise StorageError("The reader has no chunks, so there is nothing to tokenize.")
 
-    # A transform may read any column.
-    needs = replace(task.needs, columns=None) if transform else task.needs
-    source = _Source(reader, needs, transform, dataset.on_error)
     work: Work
     if isinstance(task, Pretrain):
         work = _DocumentWork(source, task)
@@ -103,7 +96,7 @@ def tokenize(
         Plan(work, folder, most_bytes, math.inf, ordered=True),
         range(chunks),
         job,
-        workers=num_workers or (_THREADS if as_piece_reader(reader) else 1),
+        workers=num_workers or (_THREADS if source.reader.weighs_bytes else 1),
         processes=num_workers > 0,
         overwrite=overwrite,
         progress=progress,
@@ -111,87 +104,19 @@ def tokenize(
     )
 
 
-@dataclass(frozen=True)
-class _Source:
-    reader: Any
-    needs: Needs
-    transform: Callable[..., Any] | None
-    on_error: str
-
-    def blocks(self, chunk: int, tally: Tally) -> Iterator[tuple[Sequence[Any], BlockContext]]:
-        """A chunk's samples, parsed and transformed, a piece at a time."""
-        for number, piece in enumerate(_pieces(self.reader, chunk, self.needs)):
-            tally.add(piece.tally)
-            samples = self._decode(piece, tally)
-            if self.transform:
-                with _transforming:
-                    rngs = Rngs(derive(chunk, number))
-                    samples = dict(_transformed(self.transform, samples, piece, rngs, tally))
-            kept = replace(piece, positions=piece.positions[list(samples)])
-            yield list(samples.values()), BlockContext(kept.origin, tally, self.on_error)
-
-    def _decode(self, piece: Piece, tally: Tally) -> dict[int, Any]:
-        """The samples, by the numbers of their records."""
-        if piece.decoder is None:
-            return dict(enumerate(piece.records))
-        if (clean := piece.decoder.decode_clean(piece.records)) is not None:
-            return dict(enumerate(clean))
-        samples = {}
-        for index, record in enumerate(piece.records):
-            try:
-                samples[index] = piece.decoder.decode(record, tally)
-            except BadSample as error:
-                reject(error, piece.origin(index), self.on_error, tally)
-        return samples
-
-
-def _pieces(reader: Any, chunk: int, needs: Needs) -> Iterator[Piece]:
-    if isinstance(reader, CustomSubset):
-        return map(reader.sieve.apply, _pieces(reader.whole, chunk, needs))
-    ours = as_piece_reader(reader)
-    return _custom_pieces(reader, chunk) if ours is None else ours.pieces(chunk, needs)
-
-
-def _custom_pieces(reader: Any, chunk: int) -> Iterator[Piece]:
-    source = f"{getattr(reader, '__name__', type(reader).__name__)}, chunk {chunk}"
-    try:
-        result = reader(chunk)
-        is_table = hasattr(result, "columns") and hasattr(result, "shape")
-        if is_table or isinstance(result, str | bytes | Mapping):
-            raise TypeError(f"it returned a {type(result).__name__}, not a list of samples.")
-        size = len(result) if isinstance(result, list | tuple) else _PIECE_SAMPLES
-        samples = iter(result)
-        for first in count(0, size):
-            if not (records := list(islice(samples, size))):
-                return
-            positions = first + np.arange(len(records))
-            yield Piece(records, np.ones_like(positions), source, "sample", positions)
-    except Exception as error:
-        raise StorageError(f"{source}: reading failed with {describe_failure(error)}") from error
-
-
-def _transformed(
-    transform: Callable[..., Any], samples: dict[int, Any], piece: Piece, rngs: Rngs, tally: Tally
-) -> Iterator[tuple[int, Any]]:
-    options = {"rngs": rngs} if takes_rngs(transform) else {}
-    for index, sample in samples.items():
-        try:
-            # A reader may keep its samples, and transforms often edit a dict in place.
-            result = transform(sample.copy() if type(sample) is dict else sample, **options)
-        except Exception as error:
-            raise StorageError(
-                f"{piece.origin(index).with_line()}: the transform failed with "
-                f"{describe_failure(error)}. To drop a sample, return None."
-            ) from error
-        if result is None:
-            tally.left_out["transform"] += 1
-        else:
-            yield index, result
+def _blocks(
+    source: Source, chunk: int, tally: Tally
+) -> Iterator[tuple[Sequence[Any], BlockContext]]:
+    """A chunk's samples, parsed and transformed, a piece at a time."""
+    size = Needs().piece_bytes if source.reader.weighs_bytes else _PIECE_SAMPLES
+    for number, piece in enumerate(source.reader.pieces(chunk, source.builder.needs(size))):
+        tally.add(piece.tally)
+        yield source.builder.samples(Job.of(piece, derive(chunk, number)), tally)[:2]
 
 
 @dataclass(frozen=True)
 class _DocumentWork(Work):
-    source: _Source
+    source: Source
     task: Pretrain
 
     @property
@@ -202,7 +127,7 @@ class _DocumentWork(Work):
         return "<u2" if small else "<i4"
 
     def items(self, source: int, tally: Tally) -> Iterator[Item]:
-        for samples, context in self.source.blocks(source, tally):
+        for samples, context in _blocks(self.source, source, tally):
             if samples and type(samples[0]) is TokenSpan:
                 raise StorageError(
                     f"{context.origin(0).source} is a bare token stream, which does not say where "
@@ -242,10 +167,10 @@ class _DocumentWork(Work):
 
 @dataclass(frozen=True)
 class _ConversationWork(Work):
-    source: _Source
+    source: Source
     task: SFT
 
     def items(self, source: int, tally: Tally) -> Iterator[Item]:
-        for samples, context in self.source.blocks(source, tally):
+        for samples, context in _blocks(self.source, source, tally):
             for example in self.task.encode(samples, context):
                 yield store(example.as_row())._replace(tokens=len(example.ids))

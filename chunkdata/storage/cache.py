@@ -14,8 +14,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from chunkdata.common.checks import check_bytes
+from chunkdata.common.terminal import printable
 from chunkdata.errors import warn
-from chunkdata.storage.files import StorageError, printable
+from chunkdata.storage.files import StorageError
 
 DEFAULT_CACHE_BYTES = "10GB"
 

@@ -7,15 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
+from chunkdata.common.terminal import printable
 from chunkdata.errors import ChunkDataError
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
-
-
-def printable(text: str) -> str:
-    """A name or a server's reply with its control characters spelt out, for a terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 class StorageError(ChunkDataError):

@@ -12,10 +12,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
+from chunkdata.common.terminal import printable
 from chunkdata.errors import warn
 from chunkdata.storage.cache import DiskCache
 from chunkdata.storage.concurrency import per_process
-from chunkdata.storage.files import File, StorageError, printable
+from chunkdata.storage.files import File, StorageError
 from chunkdata.storage.stores import Entry, Refused, Store, Unavailable
 
 # From this many files named in one folder on, listing it is cheaper than asking for each.

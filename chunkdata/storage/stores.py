@@ -11,9 +11,10 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
+from chunkdata.common.terminal import printable
 from chunkdata.errors import warn
 from chunkdata.storage.concurrency import pause
-from chunkdata.storage.files import StorageError, printable
+from chunkdata.storage.files import StorageError
 
 T = TypeVar("T")
 

@@ -44,6 +44,15 @@ class Job(NamedTuple):
     key: int
     wave: int
 
+    @classmethod
+    def of(cls, piece: Piece, key: int) -> "Job":
+        """A piece as it is, outside any stream."""
+        header, owners = (
+            (piece.source, piece.unit, piece.decoder),
+            np.zeros(len(piece.records), np.int64),
+        )
+        return cls(Mark(Position(0, 0)), piece.records, owners, piece.positions, [header], key, 0)
+
     def origin(self, index: int) -> Origin:
         source, unit, _ = self.headers[self.pieces[index]]
         return Origin(source, unit, int(self.positions[index]))
@@ -173,26 +182,16 @@ class Builder:
     def build(self, job: Job, go_on: Callable[[], None] = lambda: None) -> Block:
         """All rows of a block. `go_on` raises if they are no longer wanted."""
         tally = Tally()
-        samples, kept = self._decode(job, tally)
-        check = None if self.task else digest(samples[:_CHECKED_SAMPLES], outline=True)
-        if self.transform is not None:
-            samples, kept = self._transform(samples, kept, job, tally, go_on)
-        context = BlockContext(
-            lambda index: job.origin(kept[index]), tally, self.on_error, self.track_origins
-        )
-        if self.task is None:
+        samples, context, check = self.samples(job, tally, go_on)
+        if (task := self.task) is None:
             origins = context.origin_column([index] for index in range(len(samples)))
-            rows, row_bytes = (
-                Rows.of({"sample": objects(samples)} | origins),
-                _bytes_of(samples[:1]),
-            )
+            rows = Rows.of({"sample": objects(samples)} | origins)
+            row_bytes = _bytes_of(samples[:1])
         else:
-            task, is_rest = self.task, bool(job.mark.position.earlier)
-            rows = (
-                self._rebuild(task, samples, context, job)
-                if is_rest
-                else task.build(samples, context)
-            )
+            if job.mark.position.earlier:
+                rows = self._rebuild(task, samples, context, job)
+            else:
+                rows = task.build(samples, context)
             check, row_bytes = f"{_checksum(rows):08x}", task.seq_len * _TENSOR_BYTES_PER_POSITION
             if self.shuffle:
                 rows = rows[permutation(len(rows), job.key)]
@@ -200,6 +199,19 @@ class Builder:
             tally.add(job.mark.tally)
         mark = job.mark._replace(tally=tally or None, end=len(rows), row_bytes=row_bytes)
         return Block(mark, rows, f"{len(rows)}-{check}", job.wave)
+
+    def samples(
+        self, job: Job, tally: Tally, go_on: Callable[[], None] = lambda: None
+    ) -> tuple[Sequence[Any], BlockContext, str]:
+        """A block's records, parsed and transformed. Without a task, also a check value of them."""
+        samples, kept = self._decode(job, tally)
+        check = "" if self.task else digest(samples[:_CHECKED_SAMPLES], outline=True)
+        if self.transform is not None:
+            samples, kept = self._transform(samples, kept, job, tally, go_on)
+        context = BlockContext(
+            lambda index: job.origin(kept[index]), tally, self.on_error, self.track_origins
+        )
+        return samples, context, check
 
     def finish(self, block: Block, rows_before: int) -> Block:
         """Leave out what was delivered before a resume. `rows_before` counts its stream's rows."""

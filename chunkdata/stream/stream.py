@@ -68,31 +68,24 @@ class Streams:
     def fills(self, route: Route) -> Iterator[Fill]:
         """One stream from a position on: for each fill, read when asked for, its blocks' jobs."""
         for at in route:
-            geometry, share = self.geometries[at.deal], self.deals[at.deal].share(at.lane)
-            end = at.first + at.size if at.size else share
+            end = at.first + at.size if at.size else self.deals[at.deal].share(at.lane)
             upcoming, waiting = self._chunks(at, end), deque[_Chunk]()
             while at.first < end:
-                window = _Window(self, geometry)
-                if at.layout and not window.reopen(at, list(self._chunks(at, end))):
-                    at = _start_over(at, "other records")
-                if not at.layout:
-                    window = _Window(self, geometry)
-                    at = at._replace(size=window.open(at, waiting, upcoming, share))
-                    if not window.pass_fills(at.fill):
-                        yield from self.fills((_start_over(at, "fewer records"),))
-                        break
-                while True:
-                    key = derive(self.key, *at.window, at.fill)
-                    fill = cut_blocks(*window.take(at), geometry, self.builder.shuffle, key)
-                    if fill is None:
-                        yield from self.fills((_start_over(at, "fewer blocks"),))
-                        break
+                window = _Window(self, at)
+                is_same = (
+                    window.reopen(list(upcoming))
+                    if at.layout
+                    else window.open(waiting, upcoming, end)
+                )
+                fill = window.blocks() if is_same else None
+                if fill is None:
+                    yield from self.fills((_start_over(at),))
+                    break
+                while fill is not None:
                     yield fill
-                    del fill
-                    if not window.pass_fills(1):
-                        break
-                    at = Position(*at.window, at.fill + 1)
-                at = Position(at.deal, at.lane, at.first + at.size)
+                    del fill  # before the next is read
+                    fill = window.blocks() if window.next_fill() else None
+                at = Position(at.deal, at.lane, at.first + window.at.size)
 
     def blocks(self, route: Route, rows_before: int = 0) -> Iterator[Block]:
         """The stream built block by block, with no prefetch: only remote reads overlap."""
@@ -117,10 +110,10 @@ class Streams:
                 yield _Chunk(pieces if exists else None)
 
 
-def _start_over(at: Position, found: str) -> Position:
+def _start_over(at: Position) -> Position:
     """For a window that is not what it was when the position was saved."""
     if not at.check.startswith(LENIENT):
-        raise changed(at, found)
+        raise changed(at, "other records")
     warn("A window that was open in the state has changed. It starts over, so samples repeat.")
     return Position(*at.window)
 
@@ -128,7 +121,8 @@ def _start_over(at: Position, found: str) -> Position:
 class _Window:
     """The chunks that are open together, and the pieces of their current fill."""
 
-    def __init__(self, streams: Streams, geometry: Geometry) -> None:
+    def __init__(self, streams: Streams, at: Position) -> None:
+        self.at, self._key, geometry = at, streams.key, streams.geometries[at.deal]
         self._start_read, self._ahead = streams.start_read, streams.ahead
         self._shuffle, self._geometry = streams.builder.shuffle, geometry
         # With no shuffle, a larger cache would only delay the first batch.
@@ -138,12 +132,12 @@ class _Window:
         self._layout: list[Sequence[int]] = []
         self._used = 0
 
-    def open(self, at: Position, waiting: deque[_Chunk], more: Iterator[_Chunk], share: int) -> int:
-        """Read the first fill. Returns the window's size, which a new one finds as it opens."""
-        size = 0
+    def open(self, waiting: deque[_Chunk], more: Iterator[_Chunk], end: int) -> bool:
+        """Read up to the fill of the position, if there is one. A new window finds its size."""
+        at, size = self.at, 0
         while True:
             waiting.extend(itertools.islice(more, self._ahead - len(waiting)))
-            if not waiting or (not at.size and self._is_full(size, share - at.first - size)):
+            if not waiting or (not at.size and self._is_full(size, end - at.first - size)):
                 break
             waiting[0].slot, size = size, size + 1
             self._add_piece(waiting)
@@ -158,7 +152,9 @@ class _Window:
         if self._geometry.small:
             self._used -= sum(chunk.held for chunk in self._unfinished)
         self._fill_up()
-        return size
+        is_there = all(self.next_fill() for _ in range(at.fill))
+        self.at = at._replace(size=size)
+        return is_there
 
     def _is_full(self, chunks: int, left: int) -> bool:
         used, budget = self._used, self._budget
@@ -175,15 +171,15 @@ class _Window:
         # Whole rounds of the order mix best, so a window prefers to end with one.
         return chunks % STRATA == 0 and used * 4 >= self._geometry.cache
 
-    def pass_fills(self, count: int) -> bool:
-        """Go on by so many fills. False if the window has no more."""
-        for _ in range(count):
-            if not self._unfinished:
-                return False
-            # However much the decoders hold, half of the budget stays for records.
-            held = min(sum(chunk.held for chunk in self._unfinished), self._budget // 2)
-            self._pieces, self._layout, self._used = [], [], 0 if self._geometry.small else held
-            self._fill_up()
+    def next_fill(self) -> bool:
+        """False if the window has no more."""
+        if not self._unfinished:
+            return False
+        # However much the decoders hold, half of the budget stays for records.
+        held = min(sum(chunk.held for chunk in self._unfinished), self._budget // 2)
+        self._pieces, self._layout, self._used = [], [], 0 if self._geometry.small else held
+        self._fill_up()
+        self.at = Position(*self.at.window, self.at.fill + 1)
         return True
 
     def _fill_up(self) -> None:
@@ -211,9 +207,9 @@ class _Window:
         chunk.held = 0 if piece.last else piece.held
         return piece
 
-    def reopen(self, at: Position, chunks: list[_Chunk]) -> bool:
+    def reopen(self, chunks: list[_Chunk]) -> bool:
         """Read a saved position's fill, and no chunk that ended before it. False on a change."""
-        rows = decode_layout(at.layout).tolist()
+        rows = decode_layout(self.at.layout).tolist()
         wanted = {(slot, piece): rest for slot, piece, *rest in rows}
         ends = {slot: piece + (count != UNFINISHED) for slot, piece, _, count in rows}
         going_on = [slot for slot, _, _, count in rows if count == UNFINISHED]
@@ -239,9 +235,10 @@ class _Window:
         ]
         return all(wanted[each.slot, each.read][0] == each.records for each in self._unfinished)
 
-    def take(self, at: Position) -> tuple[Position, str, list[Piece | int], bool]:
-        """The fill for `cut_blocks`, which the window then lets go of."""
+    def blocks(self) -> Fill | None:
+        """The jobs of the fill, which the window lets go of. None if the open block is gone."""
+        at, pieces, self._pieces = self.at, self._pieces, []
         going_on = [(each.slot, each.read, each.records, UNFINISHED) for each in self._unfinished]
         layout = at.layout or encode_layout([*self._layout, *going_on])
-        pieces, self._pieces = self._pieces, []
-        return at, layout, pieces, not going_on
+        key = derive(self._key, *at.window, at.fill)
+        return cut_blocks(at, layout, pieces, not going_on, self._geometry, self._shuffle, key)
