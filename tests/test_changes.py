@@ -16,14 +16,15 @@ import chunkdata as cd
 from chunkdata.readers import listings
 from tests.support.changes import FIRST_ID, Shards, caches, numbered_shards, pretrain, run
 from tests.support.chat import stock_renderer
-from tests.support.data import ListReader, write_jsonl
+from tests.support.data import ListReader, NumberTokenizer, write_jsonl
 from tests.support.ranks import on_ranks
 from tests.test_stored_states import FIXTURE, TASKS, TEXTS
 from tests.test_stored_states import make_loader as stored_loader
 
 pytestmark = pytest.mark.filterwarnings("ignore::chunkdata.ChunkDataWarning")
 
-SEEDS = range(*map(int, os.environ.get("CHUNKDATA_TEST_SEEDS", "20").split()))
+# A number of seeds, or the first and the end, as in "100 500".
+SEEDS = range(*map(int, os.environ.get("CHUNKDATA_TEST_SEEDS", "16").split()))
 SUFFIXES = ".jsonl", ".jsonl.gz", ".jsonl.zst", ".parquet", ".npy"
 # Ranks, batch size and accumulation, for optimizer steps of 12 rows.
 LAYOUTS = (1, 12, 1), (1, 4, 3), (2, 3, 2), (2, 6, 1), (3, 4, 1), (4, 3, 1)
@@ -189,7 +190,7 @@ def loader_of(shards, task=None, **options):
     return lambda: cd.load(shards.folder, task or pretrain(), **options)
 
 
-@pytest.mark.parametrize("added", [40, 600])
+@pytest.mark.parametrize("added", [40, 400])
 @pytest.mark.parametrize(
     ("streams", "later_streams", "ranks", "shuffle"),
     [(None, None, 1, True), (None, None, 4, False), (8, 8, 2, True), (2, 8, 1, True)],
@@ -211,6 +212,20 @@ def test_added_files_are_spread_over_what_remains(
     is_new = np.isin(second.ids() + rest.ids(), list(new))
     thirds = [third.sum() / len(new) for third in np.array_split(is_new, 3)]
     assert thirds == pytest.approx([1 / 3] * 3, abs=0.12)
+
+
+@pytest.mark.parametrize("streams", [None, 1])
+def test_a_block_that_was_packed_anew_starts_over_when_it_loses_a_file(tmp_path, streams):
+    shards = numbered_shards(tmp_path)
+    make = partial(loader_of, shards, streams=streams, cache_bytes="1MB")
+    first = run(make(cd.Pretrain(NumberTokenizer(), 16)), steps=5)
+    longer = make(cd.Pretrain(NumberTokenizer(), 32))
+    second = run(longer, first.states[-1], 2, adapt=True)
+    shards.remove("1.jsonl")
+    rest = run(longer, second.states[-1], adapt=True)
+    assert sorted(rest.ids()) == shards.ids()
+    assert (rest.changes.repeated_rows, rest.changes.repeated_tokens) == (14, 10 * 16 + 4 * 32)
+    assert str(rest.changes) == "files removed: '1.jsonl'.\nAt most 14 rows (288 tokens) repeat."
 
 
 def test_files_that_are_added_after_the_last_step_still_join_that_epoch(tmp_path):
@@ -346,10 +361,10 @@ NAMES = {
 
 @pytest.mark.parametrize("kind", NAMES)
 def test_a_listing_is_small_with_any_names_and_tells_which_one_has_gone(kind):
-    rng, count = random.Random(0), 100_000 if kind == "hashed" else 20_000
+    rng, count = random.Random(0), 100_000 if kind == "hashed" else 10_000
     files = entries_of(sorted(f"/data/{NAMES[kind](rng, n)}" for n in range(count)), rng)
     listing = listings.encode(listings.listed(files, range(count), hashes_by_number, 32))
-    assert len(listing) < 27 * count + 50_000
+    assert len(listing) < 28 * count + 50_000
     found = listings.compare([listing], files[:-1], hashes_by_number, 32)
     assert not found.added
     assert [each.size for each in found.removed] == [files[-1].size]

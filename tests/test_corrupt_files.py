@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 
 import pyarrow as pa
@@ -102,15 +102,19 @@ def test_a_corrupt_file_is_named_and_can_be_removed_or_skipped(tmp_path, suffix,
 def test_a_file_that_changes_under_the_job_is_named_and_the_state_goes_on(
     tmp_path, suffix, fate, on_error
 ):
-    shards, name, seen = numbered_shards(tmp_path, 4, suffix, 200), f"3{suffix}", []
-    options = {"batch_size": 4, "shuffle": False, "cache_bytes": 2500, "on_error": on_error}
-    make = partial(cd.load, tmp_path, pretrain(), prefetch_factor=1, **options)
-    loader = make()
+    shards, name, seen = numbered_shards(tmp_path, 4, suffix, 120), f"3{suffix}", []
+    options = {"batch_size": 4, "shuffle": False, "cache_bytes": 900, "on_error": on_error}
+    make = partial(cd.load, tmp_path, pretrain(), **options)
+
+    @cache
+    def strike():
+        shards.remove(name) if fate == "deleted" else shards.write(name, [3] * 9)
+
+    # From a transform, since the loader reads far ahead of the loop.
+    loader = make(transform=lambda sample: strike() or sample)
     with pytest.raises(StorageError, match=f"{name} (cannot be read|has changed)"):
         for batch in loader:
             seen += batch["input_ids"].flatten().tolist()
-            if loader.step == 1:
-                shards.remove(name) if fate == "deleted" else shards.write(name, [3] * 9)
     rest = run(make, loader.state_dict(), adapt=True)
     assert sorted([*filter(None, seen), *rest.ids()]) == sorted(shards.ids())
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 _NAMED_FILES = 5
 # Random names do not compress. A listing that would be larger than this has them shortened.
-_CHARACTERS_A_FILE, _SPARE_CHARACTERS = 26, 50_000
+_CHARACTERS_A_FILE, _SPARE_CHARACTERS = 27.5, 50_000
 _WIDTHS = 64, 40, 25, 21, 17, 13, 9
 
 # The hashes of the files with these numbers.
@@ -73,7 +73,9 @@ def listed(
     entries = [Entry(names[n][len(prefix) :], *files[n][1:4], known.get(n, ""), n) for n in numbers]
 
     def within(width: int, some: list[Entry]) -> list[Entry]:
-        return [Entry(_shortened(each.name, width), *each[1:]) for each in some]
+        return [
+            Entry(_shortened(e.name, width), *e[1:]) if len(e.name) > width else e for e in some
+        ]
 
     some, width = entries[:: len(entries) // 4000 + 1], 1 << 20
     room = len(some) * (_CHARACTERS_A_FILE + _SPARE_CHARACTERS / max(1, len(entries)))
