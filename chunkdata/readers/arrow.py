@@ -3,6 +3,7 @@
 Files (Feather) split by record batch. Streams, as `datasets` saves them, do not split.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,6 +25,10 @@ _READ_BYTES = 64 << 20
 
 # What a value costs as a Python object, apart from its text.
 _VALUE_BYTES = 40
+
+# `datasets` stores a text that is itself JSON as it is, and writes all other values compactly.
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+_SCALAR = re.compile(r"true|false|-?(0|[1-9]\d*)(\.0|\.\d{0,9}[1-9])?(e[+-]\d+)?")
 
 _Path = tuple[str | None, ...]  # into a row: keys, and None for each item of a list
 
@@ -194,6 +199,7 @@ class _JsonColumns(Decoder):
 
     paths: tuple[_Path, ...]
     json: JsonDecoder
+    has_bare_texts: bool
 
     def decode(self, record: dict[str, Any], tally: Tally) -> Any:
         for path in self.paths:
@@ -205,7 +211,14 @@ class _JsonColumns(Decoder):
 
     def _parsed(self, value: Any, path: _Path, tally: Tally) -> Any:
         if isinstance(value, str):
-            return self.json.decode(value.encode(), tally)
+            if not self.has_bare_texts or value.startswith('"'):
+                return self.json.decode(value.encode(), tally)
+            if not value.lstrip().startswith(("[", "{")):
+                return (
+                    self.json.decode(value.encode(), tally) if _SCALAR.fullmatch(value) else value
+                )
+            found = self.json.decode(value.encode(), tally)
+            return value if _has_spaces(value) and not _is_chat(found) else found
         if isinstance(value, dict):
             return value | {path[0]: self._parsed(value[path[0]], path[1:], tally)}
         if isinstance(value, list):
@@ -215,10 +228,22 @@ class _JsonColumns(Decoder):
         return value
 
 
+def _has_spaces(text: str) -> bool:
+    return len(_STRING.sub("", f".{text}.").split()) > 1
+
+
+def _is_chat(value: Any) -> bool:
+    """Messages, or parts of one, which people also put in such a column with `json.dumps`."""
+    first = value[0] if value and isinstance(value, list) else value
+    keys = {"role", "from", "type"} if first is not value else {"role", "from"}
+    return isinstance(first, dict) and not keys.isdisjoint(first)
+
+
 def json_columns(schema: Any, needs: Needs, limits: Limits) -> Decoder | None:
     fields = zip(needs.respell(schema.names), schema, strict=True)
     paths = tuple((name, *path) for name, field in fields for path in _json_paths(field))
-    return _JsonColumns(paths, JsonDecoder(limits.nesting)) if paths else None
+    by_datasets = b"huggingface" in (schema.metadata or {})
+    return _JsonColumns(paths, JsonDecoder(limits.nesting), by_datasets) if paths else None
 
 
 def _json_paths(field: Any) -> Iterator[_Path]:

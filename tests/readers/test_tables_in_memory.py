@@ -169,3 +169,29 @@ def test_json_in_maps_is_parsed_and_bad_json_is_a_bad_record():
     assert read(table) == [{"map": [("k", [1]), ("l", None)]}]
     with pytest.raises(cd.ChunkDataError, match="row 1: in the column 'a', not valid JSON"):
         read(pa.table({"a": column("1", "{")}))
+
+
+def test_texts_that_spell_json_stay_text_where_datasets_has_left_a_trace(tmp_path):
+    texts = [
+        '{"a": 1}',
+        '[{"name": "f"}]',
+        '["a", "b"]',
+        "3.10",
+        "007",
+        "null",
+        "NaN",
+        " 5\n",
+        "1e3",
+    ]
+    values = [{"a": "b c"}, ["a b", '\\" c'], 42, 0.25, -3.0, 1e-05, True, "a b"]
+    rows = [{"turn": {"content": each}} for each in texts + values]
+    source = write_jsonl(tmp_path / "a.jsonl", rows)
+    dataset = datasets.Dataset.from_json(str(source), cache_dir=str(tmp_path / "cache"))
+    dataset.to_parquet(tmp_path / "a.parquet")
+    dataset.save_to_disk(tmp_path / "saved")
+    for data in tmp_path / "a.parquet", tmp_path / "saved":
+        assert read(data) == rows
+    (stream,) = (tmp_path / "saved").glob("*.arrow")
+    stream.write_bytes(stream.read_bytes()[:-8])
+    with pytest.raises(cd.ChunkDataError, match="no end marker"):
+        read(tmp_path / "saved")
