@@ -204,7 +204,7 @@ def csv_format(sample: bytes, saved: Saved, options: Options, tabs: bool) -> Csv
         table = [row for row in rows[titles:] if _width(row)]
         width = len(names or (table[0] if table else ()))
         fitting = sum(len(row) == width for row in table) / max(1, len(table))
-        guesses.append(((width > 1 and fitting > 0, clean, fitting), form))
+        guesses.append(((width > 1 and fitting > 0, clean, fitting, not titles), form))
     best = max(guesses, key=lambda guess: guess[0])
     return best[1] if best[0][0] else guesses[0][1]
 

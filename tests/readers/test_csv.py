@@ -43,6 +43,12 @@ def test_a_title_above_the_header_is_passed_over_with_a_warning(tmp_path, title)
     assert read(path, skip_rows=title.count("\n")) == ROWS
 
 
+@pytest.mark.parametrize("delimiter", ";\t|")
+def test_a_comma_in_every_row_does_not_make_the_header_a_title(tmp_path, delimiter):
+    rows = [{"id": str(number), "text": "Well, yes"} for number in range(4)]
+    assert read(write(tmp_path, "a.csv", csv_bytes(rows, delimiter=delimiter))) == rows
+
+
 def test_one_column_with_bare_commas_is_not_taken_for_a_titled_table(tmp_path):
     path = write(tmp_path, "a.csv", "text\nWell, yes.\nNo, never.\nOh, I see.\n")
     with pytest.raises(cd.ChunkDataError, match=r"line 2.*2 cells.*delimiter="):
