@@ -33,7 +33,8 @@ def sums():
 
 def margins(model, batch):
     """For each pair, the log-probability of the chosen answer less that of the rejected one."""
-    logits = model(**batch.for_model(model)).logits[:, :-1]
+    # Some models are given the batch as one row.
+    logits = model(**batch.for_model(model)).logits.reshape(*batch["input_ids"].shape, -1)[:, :-1]
     targets = batch["input_ids"][:, 1:]
     losses = cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
     chosen, rejected = batch.sum_per_side(-losses.view_as(targets))

@@ -1,10 +1,15 @@
 """examples/sft.py and examples/dpo.py on 2 ranks, and the snippets in the tasks' docs."""
 
+import importlib
 import math
 import re
+from pathlib import Path
 
 import pytest
+import torch
 
+import chunkdata as cd
+from chunkdata.tasks.forms import Form
 from tests.support.conversations import chat, tiny_model
 from tests.support.data import write_jsonl
 from tests.support.docs import snippets_of
@@ -41,3 +46,16 @@ def test_the_snippets_in_the_docs_run(page, monkeypatch):
     snippets = snippets_of(f"docs/{page}")
     assert len(snippets) > 1
     exec("".join(snippets), {})
+
+
+def test_the_dpo_code_serves_a_model_that_takes_one_row(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    margins = importlib.import_module("dpo").margins
+    (snippet,) = (each for each in snippets_of("docs/tasks.md") if "sum_per_side" in each)
+    model, results = tiny_model().eval(), []
+    for form in Form.POSITIONS, Form.ONE_ROW:
+        monkeypatch.setattr("chunkdata.tasks.batch.form_for", lambda *_, form=form: form)
+        names = {"cd": cd, "model": model, "tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+        exec(snippet.replace("batch_size=1", "batch_size=2"), names)
+        results.append((names["chosen"] - names["rejected"], margins(model, names["batch"])))
+    torch.testing.assert_close(results[1], results[0], atol=1e-4, rtol=1e-4)
