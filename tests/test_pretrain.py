@@ -242,3 +242,8 @@ def test_batches_are_pinned_and_varlen_attention_keeps_documents_apart():
     found = varlen_attn(flat, flat, flat, *arguments, window_size=(-1, 0))
     expected = attention_by_segment(states, [0, 5, 13, 16])[0].transpose(0, 1)
     torch.testing.assert_close(found, expected, atol=1e-2, rtol=1e-2)
+
+
+def test_the_repr_shows_the_settings():
+    shown = repr(cd.Pretrain(None, 8, eos_token_id=2, packing="best_fit"))
+    assert shown.startswith("Pretrain(tokenizer=None, seq_len=8, packing='best_fit', ")

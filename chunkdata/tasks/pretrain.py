@@ -100,6 +100,11 @@ class Pretrain(Task):
             allow_control_tokens,
         )
 
+    def __repr__(self) -> str:
+        shown = {name: repr(value) for name, value in self.settings().items() if name != "task"}
+        shown["tokenizer"] = f"<{self.tokenizer.fingerprint}>" if self.tokenizer else "None"
+        return f"{type(self).__name__}({', '.join(map('='.join, shown.items()))})"
+
     def settings(self) -> dict[str, Any]:
         return {
             "task": "Pretrain",
