@@ -1,5 +1,6 @@
 """Fitting a Hugging Face trainer's arguments to a loader, which makes the data's choices."""
 
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
@@ -24,6 +25,23 @@ def follow_batch_size(loader: ChunkLoader, args: Any) -> None:
             f"per_device_train_batch_size={size}. Set only the loader's."
         )
     set_batch_size(args, loader.batch_size)
+
+
+def follow_recipe(loader: ChunkLoader, args: Any, steps_of: Callable[[int], int]) -> None:
+    """A recipe's whole run is one epoch, and Trainer's default is three."""
+    has_phases = bool(loader._blend.phase_ends)
+    if args.max_steps > 0:
+        if has_phases and args.max_steps > (steps := steps_of(loader.estimate_steps())):
+            warn(
+                f"The loader's phases end after about {steps} steps, so max_steps={args.max_steps} "
+                "starts them over. Leave it out to train them once."
+            )
+    elif not is_set(args, "num_train_epochs"):
+        if has_phases:
+            tell("num_train_epochs is 1 in place of 3, since the loader's phases are a whole run.")
+            args.num_train_epochs = 1
+        elif loader._blend.is_mixture and not loader.rewind:
+            tell("num_train_epochs is 3, Trainer's default, so each source is trained three times.")
 
 
 def set_batch_size(args: Any, size: int) -> None:

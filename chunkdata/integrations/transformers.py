@@ -13,6 +13,7 @@ from chunkdata.common.checks import require
 from chunkdata.errors import ChunkDataError
 from chunkdata.integrations.arguments import (
     follow_batch_size,
+    follow_recipe,
     warn_of_evaluation_size,
     warn_of_unused,
 )
@@ -112,6 +113,7 @@ class ChunkTrainer(Trainer):
         )
         course = self._current_course()
         course.resume(saved)
+        follow_recipe(course.loader, self.args, self._steps_of)
         course.limit(self.args, saved, self._steps_of)
         return super().train(folder, *args, **options)
 

@@ -332,3 +332,17 @@ def test_accelerate_loads_a_checkpoint_of_other_data_only_if_overridden(job):
     with pytest.raises(cd.ChunkDataError, match="force_override_state_dict"):
         resume()
     assert resume(force_override_state_dict=True) == sorted(ids_of(TEXTS))
+
+
+def test_the_phases_of_a_recipe_are_trained_once(tmp_path):
+    def made(**settings):
+        sources = {"a": make_loader(write_corpus(tmp_path)).dataset}
+        phases = [{"tokens": 6 * SEQ_LEN, "weights": {"a": 1}}]
+        loader = cd.ChunkLoader(cd.CombinedDataset(sources, phases=phases), 2, rewind=False)
+        return trainer(make_model(), {"output": tmp_path} | settings, train_dataset=loader)
+
+    assert made(max_steps=-1).train().global_step == 3
+    assert made(max_steps=-1).train(str(tmp_path / "checkpoint-1")).global_step == 3
+    assert made(max_steps=-1, num_train_epochs=2).train().global_step == 6
+    with pytest.warns(cd.ChunkDataWarning, match="about 3 steps, so max_steps=4 starts them over"):
+        made(max_steps=4).train()
