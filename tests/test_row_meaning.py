@@ -497,3 +497,59 @@ def test_pretrain_warns_of_labels_that_it_cannot_honour(save):
     rows = [row | {"labels": [-100, 6, 2, -100]}, row | {"labels": [-100, -100, 2, -100]}]
     _, stats, said = run(save(rows), cd.Pretrain(None, 16, eos_token_id=2))
     assert stats.changed == {"ignored_labels": 1} and "Use SFT" in said[0]
+
+
+def test_pretrain_does_not_train_the_spelling_of_ids(tokenizer, tmp_path):
+    (tmp_path / "a.csv").write_text('input_ids\n"[500, 501, 2]"\n')
+    with pytest.raises(cd.ChunkDataError, match=r"input_ids is the text '\[500, 501, 2\]'"):
+        run(tmp_path / "a.csv", cd.Pretrain(tokenizer, 16))
+
+
+def test_a_margin_reaches_the_batch_or_gives_a_warning(make):
+    rows = [{"chosen": GOOD, "rejected": BAD, "margin": each} for each in (2, "0.5", None, "wide")]
+    batches, stats, said = run(rows, make(cd.Preference))
+    assert [batch.margins for batch in batches] == [[2], [0.5], [0], [0]]
+    assert stats.changed == {"ignored_margin": 1}
+    assert "'margin' is not a number" in said[0]
+
+
+def test_a_list_of_samples_has_the_fingerprint_that_saved_states_hold():
+    def fingerprint(**fields):
+        return cd.SequenceReader([cd.Sample(prompt="Q", response="A", **fields)]).fingerprint()
+
+    assert fingerprint() == "1 samples, chunks of 1, hash 4878531428d142c9"
+    assert fingerprint(documents=["D"]) != fingerprint()
+
+
+def test_a_message_is_read_in_any_letter_case_and_as_json_text():
+    spellings = [
+        [{"Role": "User", "Content": "Q"}, {"ROLE": "Assistant", "content": "A", "role": None}],
+        [{"Human": "Q", "Assistant": "A"}],
+        list(map(json.dumps, PLAIN)),
+    ]
+    assert [read({"messages": each}).messages for each in spellings] == [PLAIN] * 3
+    assert read(answer(Weight=0)).messages[1]["weight"] == 0
+    assert read(answer(toolCalls=[CALL])).messages[1]["tool_calls"] == [CALL]
+
+
+def test_system_blocks_are_read_from_json_text():
+    for blocks in {"parts": [{"text": "S"}]}, [{"text": "S"}], [{"type": "text", "text": "S"}]:
+        assert read({"system": json.dumps(blocks), "messages": PLAIN}).messages[0]["content"] == "S"
+    assert read({"system": '{"a": 1}', "messages": PLAIN}).messages[0]["content"] == '{"a": 1}'
+
+
+def test_other_spellings_of_what_changes_training_are_counted(make):
+    marks = [{"label": "No"}, {"label": -1}, {"loss_mask": 0}, {"desirable": False}]
+    unshown = [{"A": "Anvil"}, {"choice_a": "Anvil"}, {"docs": ["Pool"]}]
+    rows = [{"messages": PLAIN, **each} for each in marks + unshown] + [answer(label=False)]
+    rows += [{"messages": chat("<image>Q", "A"), name: "a.png"} for name in ("img", "image_paths")]
+    stats = run(rows, make(), on_error="skip")[1]
+    assert stats.left_out == {"undesirable": 1, "media": 2}
+    counts = {"label": 2, "loss_mask": 1, "choices": 2, "passage": 1, "message_label": 1}
+    assert stats.changed == {f"ignored_{name}": count for name, count in counts.items()}
+
+
+def test_pretrain_finds_an_attention_mask_in_any_letter_case(tokenizer, save):
+    row = {"input_ids": [0, 700, 2], "Attention_Mask": [False, True, True]}
+    batches = run(save([row]), cd.Pretrain(tokenizer, 8, eos_token_id=2, add_bos=False))[0]
+    assert segments(batches) == [[700, 2]]

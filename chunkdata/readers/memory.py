@@ -1,5 +1,6 @@
 """Data that is in memory already, or that can be walked only once."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
@@ -46,7 +47,16 @@ class SequenceReader(ChunkDataReader):
         # Indexing anything else may be costly or random, as with a torch Dataset.
         stored = isinstance(self.samples, list | tuple | np.ndarray | torch.Tensor)
         chosen = [self.samples[n] for n in range(0, count, max(1, count // 64))] if stored else []
-        return f"{count} samples, chunks of {self.chunk_size}, hash {best_digest(chosen)}"
+        found = best_digest(list(map(_hashed, chosen)))
+        return f"{count} samples, chunks of {self.chunk_size}, hash {found}"
+
+
+def _hashed(sample: Any) -> Any:
+    """Saved states hold the hash of a `Sample` as it was before fields were added to it."""
+    if not dataclasses.is_dataclass(sample):
+        return sample
+    values = ((each, getattr(sample, each.name)) for each in dataclasses.fields(sample))
+    return [value for each, value in values if value is not None or "added" not in each.metadata]
 
 
 class TokenArrayReader(PieceReader):

@@ -97,6 +97,8 @@ class DocumentEncoder:
         if type(sample) is not dict and not isinstance(sample, Mapping):
             return [self._content(sample)]
         content = self._content(sample[field_of(sample, self.text_field, bool(self.tokenizer))])
+        if not isinstance(content, str):
+            sample = {str(name).lower(): value for name, value in sample.items()}
         if FURTHER_FIELDS.isdisjoint(sample):
             return [content]
         fields = {name: scalar(sample[name]) for name in FURTHER_FIELDS.intersection(sample)}
@@ -158,7 +160,12 @@ def field_of(row: Mapping[str, Any], text_field: str, reads_text: bool) -> str:
     text = scalar(row.get(name))
     if text is not None and (reads_text or not isinstance(text, str)):
         return name
-    if scalar(row.get(IDS_FIELD)) is not None:
+    if isinstance(ids := scalar(row.get(IDS_FIELD)), str):
+        raise BadSample(
+            f"{IDS_FIELD} is the text {ids[:40]!r}, and not a list of ids. Save the table as JSONL "
+            "or Parquet, or apply json.loads in a transform."
+        )
+    if ids is not None:
         return IDS_FIELD
     if text is None:
         state = "is null" if text_field in row else "is missing"

@@ -45,6 +45,7 @@ class Pair(NamedTuple):
     chosen: Side
     rejected: Side
     prompt_len: int
+    margin: float = 0.0
 
     @property
     def length(self) -> int:
@@ -54,6 +55,7 @@ class Pair(NamedTuple):
 class PreferenceBatch(Batch):
     # For each real side, the chosen ones first, the ids that the template writes after it.
     endings: list[tuple[int, ...]]
+    margins: list[float]  # for each real pair, its row's `margin` or 0
 
     def sum_per_side(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each pair's sums over its chosen and its rejected answer, whether packed or not.
@@ -138,7 +140,7 @@ class Preference(ChatTask):
             if cut := whole.length - pair.length:
                 context.tally.changed.update(truncated=1, truncated_tokens=cut)
             owners.append(index)
-            pairs.append(pair)
+            pairs.append(pair._replace(margin=sample.margin) if sample.margin else pair)
         members = [[number] for number in range(len(pairs))]
         if self.pack:
             members = tight_fit([pair.length for pair in pairs], self.seq_len)
@@ -198,7 +200,7 @@ class Preference(ChatTask):
 
     def _fit(self, pair: Pair) -> Pair | str:
         """The pair within `seq_len`, or the reason to leave it out."""
-        chosen, rejected, prompt_len = pair
+        chosen, rejected, prompt_len, _ = pair
         if np.array_equal(chosen.ids, rejected.ids):
             return "equal_pair"
         if not has_target(chosen.flags) or not has_target(rejected.flags):
@@ -246,6 +248,7 @@ class Preference(ChatTask):
         arrays["pair_weight"] = (np.arange(slots) < count).astype(np.float32)
         batch = PreferenceBatch({name: torch.from_numpy(array) for name, array in arrays.items()})
         batch.endings = [side.ending for side in sides]
+        batch.margins = [pair.margin for pair in pairs]
         return batch
 
     def items(self, rows: Rows) -> list[Any]:

@@ -107,6 +107,10 @@ def test_grpo_stopped_on_two_ranks_and_resumed_on_one_has_each_prompt_in_one_gro
     assert all(step[::2] == step[1::2] for step in steps)
 
 
+def test_grpo_does_not_warn_of_the_empty_batch_that_it_fills(job):
+    assert not [message for message in job["said"] if "batch []" in message]
+
+
 def test_grpo_shows_filler_to_no_reward_function_and_no_metric(job):
     run = job["grpo"]
     assert list(map(len, run.steps)) == [8, 8, 2]  # At the end, one rank has no prompt.

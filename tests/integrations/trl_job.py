@@ -2,6 +2,7 @@
 
 import random
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -44,7 +45,8 @@ def make_pair(number):
         return [{"role": role, "content": " ".join(map(str, words))}]
 
     prompt = says("user", FIRST_NAME + number)
-    return {"prompt": prompt, "chosen": says("assistant"), "rejected": says("assistant")}
+    sides = {"chosen": says("assistant"), "rejected": says("assistant")}
+    return {"prompt": prompt, **sides, "margin": number % 4 / 2}
 
 
 # On 2 ranks the second step is short: ranks have unlike numbers of pairs, or one has none.
@@ -153,6 +155,12 @@ def main(folder):
     results = {kind: run_pairs(kind, folder / kind) for kind in SETTINGS}
     results["grpo"] = run_grpo(folder / "grpo", task=True, batch_size=1, log_completions=True)
     results["grpo stopped"] = run_grpo(folder / "grpo stopped", stop_at=1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        make_grpo(
+            folder / "lone", lambda prompts, **_: [0.0] * len(prompts), rows=PROMPTS[:1]
+        ).train()
+    results["said"] = gather_object([str(each.message) for each in caught])
     finish_job(folder, results)
 
 

@@ -16,6 +16,8 @@ from chunkdata.chat.shapes.values import maybe_parsed, read_flag, texts_in
 
 Doubt = tuple[str, str]  # the reason under which it is counted, and the warning
 
+_NEGATIVE = ("no", "bad", "-1", "-1.0", "rejected", "undesirable", "incorrect")
+
 
 def is_unsaid(value: Any, sample: Sample) -> bool:
     """Whether a value has text that the conversation lacks. Many rows just repeat their parts."""
@@ -46,10 +48,15 @@ def _is_unrendered(media: Any, sample: Sample) -> bool:
 
 
 def _may_be_bad(label: Any, sample: Sample) -> bool:
-    return read_flag(label) is False and sample.is_answered and not sample.chosen
+    return _is_negative(label) and sample.is_answered and not sample.chosen
+
+
+def _is_negative(label: Any) -> bool:
+    return read_flag(label) is False or str(label).strip().lower() in _NEGATIVE
 
 
 _JOIN = "Join it to the prompt in a transform"
+_DROP = "Drop bad answers in a transform"
 # For a field that was not used: whether that may matter, what follows, and the remedy.
 _FIELDS: dict[str, tuple[Callable[[Any, Sample], bool], str, str]] = {
     "input": (is_unsaid, "is not shown to the model", _JOIN),
@@ -59,8 +66,10 @@ _FIELDS: dict[str, tuple[Callable[[Any, Sample], bool], str, str]] = {
     "passage": (is_unsaid, "is not shown to the model", 'Name it as "input" in columns'),
     "choices": (_is_not_offered, "is not shown to the model", _JOIN),
     "media": (_is_unrendered, "is not shown to the model", "Drop the rows that need it"),
-    "label": (_may_be_bad, "is false, but the answer is used", "Drop bad answers in a transform"),
+    "label": (_may_be_bad, "is false, but the answer is used", _DROP),
+    "loss_mask": (_may_be_bad, "is false, but the answer is used", _DROP),
     "kto_tag": (lambda *_: True, "is neither true nor false", "Mend it in a transform"),
+    "margin": (lambda _, row: bool(row.rejected), "is not a number", "Mend it in a transform"),
     "weight": (lambda *_: True, "is not applied", "Repeat or drop rows in a transform"),
 }
 _MESSAGE_KEYS = {
@@ -86,6 +95,9 @@ def doubts(sample: Sample, rest: Fields) -> Iterator[Doubt]:
     for key, values in rest.unread.items():
         if key in _MESSAGE_KEYS and any(v and read_flag(v) is not False for v in values):
             yield f"ignored_message_{key}", f"a message's {key!r} {_MESSAGE_KEYS[key]}."
+        elif key in ("label", "kto_tag") and any(map(_is_negative, values)):
+            remedy = 'Give bad answers "weight": 0 in a transform'
+            yield f"ignored_message_{key}", f"a message's {key!r} is false, but unread. {remedy}."
 
 
 def doubt(field: str, name: str, consequence: str) -> Doubt:

@@ -42,10 +42,21 @@ _FURTHER_NAMES = {
     "rejected": ("non_preferred_output",),
     "contents": ("contents",),
     "documents": ("documents", "context", "contexts"),
-    "passage": ("passage", "passages", "paragraph", "paragraphs", "article", "document", "table"),
-    "choices": ("choices", "options", "answer_choices", "endings", "option_a", "option1", "opa"),
-    "media": ("images", "image", "image_url", "image_path", "videos", "video", "audios", "audio"),
-    "kto_tag": ("kto_tag",),
+    "passage": (
+        *("passage", "passages", "paragraph", "paragraphs", "article", "document", "table"),
+        *("docs", "retrieved_contexts"),
+    ),
+    "choices": (
+        *("choices", "options", "answer_choices", "endings", "candidates", "opa", "a"),
+        *(name + first for name in ("option", "choice") for first in ("_a", "a", "_1", "1")),
+    ),
+    "media": tuple(
+        kind + ending
+        for kind in ("image", "img", "video", "audio")
+        for ending in ("s", "", "_url", "_urls", "_path", "_paths", "_file", "_files")
+    ),
+    "kto_tag": ("kto_tag", "desirable"),
+    "margin": ("margin",),
     "weight": ("weight", "sample_weight", "loss_weight"),
     **{name: (name,) for name in BOUND_NAMES if name not in _WEIGHED_NAMES},
 }

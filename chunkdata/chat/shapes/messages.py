@@ -58,6 +58,11 @@ _DETAIL_KEYS = ("train_detail", "train_details", "training_detail", "training_de
 # One object for a question and its answer.
 _ASKING_KEYS = ("human", "user", "input", "question", "query", "prompt", "instruction")
 _ANSWERING_KEYS = ("assistant", "gpt", "bot", "output", "answer", "response")
+_KEYS = _SAYING_KEYS.union(
+    ("role", "from", "name", "tool_call_id", "tools", "system"),
+    *(TRAINING_KEYS, _DETAIL_KEYS, _ASKING_KEYS, _ANSWERING_KEYS),
+)
+_SPELLINGS = {key.replace("_", ""): key for key in _KEYS}  # for "Role" and "toolCalls"
 # A part is known by its type. Bedrock's and Gemini's have none, and are known by their key.
 _PARTS = _by_name(
     text=("text", "input_text", "output_text"),
@@ -131,10 +136,17 @@ def unquoted(value: Any, what: str, last_role: str | None = None) -> Any:
 
 def _with_roles(raw: Any) -> list[Mapping[str, Any]]:
     """The messages that one entry of a conversation stands for."""
+    raw = maybe_parsed(raw) if isinstance(raw, str) else raw
     if isinstance(raw, list | tuple | np.ndarray) and len(raw) == 2:
         return [{"role": "user", "content": raw[0]}, {"role": "assistant", "content": raw[1]}]
     if not isinstance(raw, Mapping):
         raise unexpected("a message", "an object with role and content", raw)
+    if not _KEYS.issuperset(raw):
+        raw = dict(raw)
+        for key in present(raw):
+            own = _SPELLINGS.get(str(key).lower().replace("_", ""))
+            if own and raw.get(own) is None:
+                raw[own] = raw.pop(key)
     if raw.get("role") or raw.get("from"):
         return [raw]
     given = present(raw)

@@ -1,8 +1,10 @@
 """Recognising the shape of a row, by the fields that it has."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -40,6 +42,7 @@ from chunkdata.errors import BadSample
 
 # In these, a label that is false marks a bad answer. Elsewhere it may be a class.
 _KTO_SHAPES = ("prompt_completion", "messages", "sharegpt")
+_SYSTEM_BLOCKS = re.compile(r'\s*(\{\s*"parts":|\[\s*\{\s*("text":|"type":\s*"text"))')
 _PLACEHOLDER = re.compile(r"<\|?(image|img|video|audio)[\w ]{0,12}\|?>", re.IGNORECASE)
 
 
@@ -242,6 +245,8 @@ def _is_side(value: Any) -> bool:
 
 def _read_system(fields: Fields) -> list[Message]:
     value = unquoted(fields.pop("system"), "system", "system")
+    if isinstance(value, str) and _SYSTEM_BLOCKS.match(value):
+        value = maybe_parsed(value)
     if not is_messages(value):
         return [{"role": "system", "content": read_text(value, "system")}]
     items = [value] if isinstance(value, Mapping) else list(value)
@@ -332,6 +337,10 @@ def _add_extras(sample: Sample, fields: Fields) -> None:
         raise unexpected("generation_config", "an object", config)
     options = {name: fields.pop(name) for name in REQUEST_OPTIONS if name in fields}
     sample.generation_config = {**config, **options} or None
+    if sample.rejected and "margin" in fields:
+        with suppress(TypeError, ValueError, OverflowError):  # What stays gives a warning.
+            if math.isfinite(float(fields["margin"])):
+                sample.margin = float(fields.pop("margin"))
 
 
 def _add_message_tools(sample: Sample, fields: Fields) -> None:

@@ -1,6 +1,6 @@
 """The one sample type of the chat tasks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ class Sample:
         answer: A reference to grade against, of any type.
         chosen, rejected: The messages that follow the prompt on each side of a pair.
         documents: What the answer rests on, for a chat template that takes documents.
+        margin: By how much a reward model is to score `chosen` above `rejected`.
         labels: The user's metadata, untouched.
         loss_mask: For each of `input_ids`, whether it is a target. None for all.
         format: The shape that the row had, such as "sharegpt".
@@ -34,7 +35,8 @@ class Sample:
     chosen: list[Message] | None = None
     rejected: list[Message] | None = None
     generation_config: dict[str, Any] | None = None
-    documents: Any = None
+    documents: Any = field(default=None, metadata={"added": True})
+    margin: float | None = field(default=None, metadata={"added": True})
     labels: Any = None
     input_ids: NDArray[np.int32] | None = None
     loss_mask: NDArray[np.bool_] | None = None

@@ -55,6 +55,7 @@ class ChunkGRPOTrainer(TrlTrainer, GRPOTrainer):
 
     def _take_rows(self, loader: ChunkLoader) -> None:
         """Make the loader give whole rows."""
+        loader._said.add("empty batch")  # It is filled up here, so there is nothing to warn of.
         if loader.task is None:
             loader.collate_fn = loader.collate_fn or list
         elif not isinstance(loader.task, Prompts) or loader.collate_fn:

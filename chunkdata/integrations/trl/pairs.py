@@ -195,4 +195,5 @@ class ChunkRewardTrainer(PairTrainer, RewardTrainer):
         return {
             "input_ids": pad_sequence(sides, True, self.processing_class.pad_token_id),
             "attention_mask": pad_sequence(list(map(torch.ones_like, sides)), True),
+            "margin": torch.tensor(batch.margins or [0.0]),
         }
