@@ -88,6 +88,20 @@ def test_a_finished_run_stays_finished_and_goes_on_with_a_further_phase(sources)
 
 
 @pytest.mark.parametrize("streams", [None, 4])
+def test_a_state_saved_after_the_loop_does_not_run_the_phases_again(sources, streams):
+    short, longer = (mixture(sources, streams=streams, phases=PHASES[:n]) for n in (1, 2))
+    loader, expected = short(), run(longer, run(short).states[-1]).steps
+    assert len(list(loader)) == 13
+    restarted = short()
+    restarted.load_state_dict(loader.state_dict())
+    assert list(restarted) == []
+    for each in (loader, restarted):
+        assert run(longer, each.state_dict()).steps == expected
+    loader.dataset.reset(1)
+    assert len(run(short, loader.state_dict()).steps) == 13
+
+
+@pytest.mark.parametrize("streams", [None, 4])
 @pytest.mark.parametrize("method", ["stratified", "per_stream"])
 def test_a_source_at_its_max_passes_drops_out_and_the_others_keep_their_proportions(
     sources, streams, method

@@ -61,6 +61,7 @@ class ChunkLoader:
     """
 
     _skipped: tuple[Ints, int]
+    _end_of_run: Ledger | None
 
     def __init__(
         self,
@@ -200,12 +201,12 @@ class ChunkLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batch just handed out. Equal on all ranks; no communication."""
-        return encode_state(self._ledger(), self._setup)
+        return self.bookmark()()
 
     def bookmark(self) -> Callable[[], dict[str, Any]]:
         """A function that gives the state as of now. It costs nothing until it is called."""
-        ledger = self._position()
-        return lambda: encode_state(ledger(), self._setup)
+        ledger, end = self._position(), None if self._was_rewound else self._end_of_run
+        return lambda: encode_state(end or ledger(), self._setup)
 
     def load_state_dict(
         self,
@@ -297,7 +298,7 @@ class ChunkLoader:
         """A position that `is_kept` outlasts a reset to its own epoch, and the next `iter()`."""
         self._at: Callable[[], Ledger] = lambda: ledger
         self._epoch, self._step, self._resets = ledger.epoch, ledger.step, self.dataset.resets
-        self._is_kept = is_kept
+        self._is_kept, self._end_of_run = is_kept, None
         # The counts and steps that `_at` takes for delivered.
         self._skipped = 0 * ledger.counts, 0
 
@@ -362,9 +363,13 @@ class ChunkLoader:
 
     def _end_epoch(self) -> None:
         """Move on to the next one, unless the user has chosen another already."""
+        last = self._ledger()
         if self.dataset.epoch == self._epoch:
             self.dataset.reset(self._epoch + 1)
         self._place(self._ledger())
+        if self._blend.until == "never" and last.finished:
+            # A final checkpoint must not run the phases again, and may be given a further one.
+            self._end_of_run = last
 
     def _start(self, ledger: Ledger) -> Run | None:
         """Collective. None if the epoch has nothing left."""
