@@ -524,3 +524,24 @@ def test_building_a_loader_does_not_touch_cuda(monkeypatch):
         loader = numbers(pin_memory=pin_memory)
         loader.load_state_dict(loader.state_dict())
     assert not touched
+
+
+@any_streams
+def test_a_stop_iteration_in_the_users_code_is_not_the_end_of_the_data(options):
+    class Stopping(NumberTokenizer):
+        def encode(self, text):
+            return super().encode(next(word for word in [text] if word != "77"))
+
+    texts = [str(number) for number in range(10, 200)]
+    loader = cd.load(cd.SequenceReader(texts), cd.Pretrain(Stopping(), 8), batch_size=2, **options)
+    with pytest.raises((RuntimeError, cd.ChunkDataError), match="StopIteration"):
+        list(loader)
+
+
+def test_a_reader_that_exits_ends_the_job_at_once():
+    class Exiting(ListReader):
+        def __call__(self, index):
+            sys.exit(3)
+
+    with pytest.raises(SystemExit):
+        list(cd.load(Exiting([5]), batch_size=2, timeout=3))

@@ -56,7 +56,8 @@ class Feed:
                 block = self._pool.result(self._asked.popleft())
                 mark, rows, *_ = self._builder.finish(block, self._rows_before)
             except Exception as error:  # raised on every rank, at the step that needs these rows
-                self.ended = isinstance(error, StopIteration)
+                # A user's tokenizer may raise StopIteration too.
+                self.ended = error is self._end and isinstance(error, StopIteration)
                 self.failure = None if self.ended else error
                 self._asked.clear()
                 break
@@ -92,12 +93,11 @@ class Feed:
             self._pool.build(self._source, self._fills[0].popleft(), self._unstarted.popleft())
             if not self._fills[0]:
                 self._fills.popleft()
+        runs_short = self._unstarted or (self._reads_ahead and len(self._fills) < 2)
         if self._end is not None:
             while self._unstarted:  # A failure waits its turn behind the blocks before it.
                 self._unstarted.popleft().set_exception(self._end)
-        elif not self._reading and (
-            self._unstarted or (self._reads_ahead and len(self._fills) < 2)
-        ):
+        elif runs_short and not self._reading:
             self._reading = True
             self._pool.fill(self._read_fill)
 
@@ -105,7 +105,7 @@ class Feed:
         fill, end = None, None
         try:
             fill = next(self._stream)
-        except (Exception, Cancelled) as error:
+        except BaseException as error:  # also a reader's sys.exit(), or nobody would hear of it
             forget_locals(end := error)
         with self._lock:
             self._reading, self._end = False, end
