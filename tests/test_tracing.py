@@ -104,6 +104,15 @@ def test_steps_count_on_over_epochs_for_samples_of_any_kind():
         cd.trace(cd.load(ListReader([5]), batch_size=4), 0)
 
 
+def test_an_epoch_that_the_loop_cut_short_does_not_shift_the_later_steps():
+    loader, steps = cd.load(ListReader([9] * 9), batch_size=4, streams=2, collate_fn=list), []
+    for epoch in range(2):
+        loader.dataset.reset(epoch)
+        steps += islice(loader, 6)
+    for step in (3, 6, 9):
+        assert [row["sample"] for row in cd.trace(loader, step).rows] == steps[step]
+
+
 def test_from_a_state_the_work_does_not_grow_with_the_depth(tmp_path, monkeypatch, capsys):
     class Counting(NumberTokenizer):
         texts = 0

@@ -59,6 +59,12 @@ def ledger_of(loader: ChunkLoader) -> Ledger:
     return decode_state(loader.state_dict())[0]
 
 
+def _start_of_epoch(of: Ledger, own: Saved) -> Saved:
+    fresh = Ledger.fresh(len(own.setup.names), of.epoch)
+    ledger = replace(fresh, first_step=of.first_step, first_group=of.first_group)
+    return Saved(f"the start of epoch {of.epoch}", ledger, own.setup)
+
+
 @contextmanager
 def progress(total: int | None) -> Iterator[Callable[[int], None]]:
     """Takes the steps done. Its bar appears once they have taken a while, in a log too."""
@@ -100,7 +106,12 @@ class Replay:
         self.blend, self.streams = blend_of(loader.dataset), loader.streams
         self.rules = Rules(self.blend, 1, self.rows, 1, loader.drop_last, loader.streams)
         own = Saved("the loader's own state", *decode_state(loader.state_dict()))
-        self._states = sorted([*states, *[own] * bool(own.step)], key=lambda each: each.step)
+        states = [*states, own] if own.step else states
+        # A loop may have cut an epoch short, so only a state can say where its own began.
+        starts = [_start_of_epoch(each.ledger, own) for each in states if each.ledger.first_group]
+        starts = [each for each in starts if each.step <= step]
+        starts = [each for each in starts if not any(each.step <= s.step <= step for s in states)]
+        self._states = sorted([*states, *starts], key=lambda each: each.step)
         self._before = [each for each in self._states if each.step <= step]
         if self._before:
             self._begin_at([e for e in self._before if e.step == self._before[-1].step], adapt)
@@ -183,7 +194,7 @@ class Replay:
 
     def _difference(self, later: Ledger) -> str:
         start = self.start
-        if not self._before:
+        if not self._before or (not start.step and later.epoch == start.epoch):
             sources = [dataset.source() for dataset in self.blend.sources.values()]
             pairs = zip(later.current(), self.rules.first_parts(sources), strict=True)
             if any(own.parts not in ((), (first,)) for own, first in pairs):
