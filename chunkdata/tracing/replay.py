@@ -108,7 +108,7 @@ class Replay:
         own = Saved("the loader's own state", *decode_state(loader.state_dict()))
         states = [*states, own] if own.step else states
         # A loop may have cut an epoch short, so only a state can say where its own began.
-        starts = [_start_of_epoch(each.ledger, own) for each in states if each.ledger.first_group]
+        starts = [_start_of_epoch(each.ledger, own) for each in states if each.ledger.epoch]
         starts = [each for each in starts if each.step <= step]
         starts = [each for each in starts if not any(each.step <= s.step <= step for s in states)]
         self._states = sorted([*states, *starts], key=lambda each: each.step)
