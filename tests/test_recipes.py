@@ -1,11 +1,13 @@
 """Recipes, and `chunkdata plan`."""
 
+import gzip
 import json
 import os
 import re
 from collections import Counter
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 import chunkdata as cd
@@ -284,3 +286,16 @@ def test_the_plan_scales_up_a_sample_of_a_large_source(tmp_path, monkeypatch):
     )
     assert sampled != exact == tokens
     assert sampled == pytest.approx(tokens, rel=0.03)
+
+
+def test_the_plan_samples_all_along_a_sorted_compressed_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("chunkdata.stream.source._PROBES", 64)
+    monkeypatch.setattr("chunkdata.stream.source._PROBE_BYTES", 4096)
+    draw = np.random.default_rng(0).integers
+    rows = [draw(1, top, 50).tolist() for top in (50_000, 100) for _ in range(8000)]
+    text = "".join(f'{{"input_ids": {ids}}}\n' for ids in rows)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(text.encode(), 1))
+    task = "task: {name: pretrain, seq_len: 16, eos_token_id: 0}"
+    (tmp_path / "recipe.yaml").write_text(f"{task}\nsources: {{a: a.jsonl.gz}}")
+    sampled = run_cli("plan", tmp_path / "recipe.yaml", "--json").json["sources"]["a"]["tokens"]
+    assert 51 * len(rows) != sampled == pytest.approx(51 * len(rows), rel=0.03)

@@ -22,6 +22,9 @@ from chunkdata.mixing import blend_of, empty_source
 from chunkdata.recipe import load_recipe
 from chunkdata.stream.source import Part, Size, Source
 
+# Decompressing is cheap next to tokenizing, so the sample is spread over 20 times its size.
+_REACH = 20
+
 
 def run(args: Namespace) -> int:
     loader = load_recipe(args.recipe, batch_size=args.global_batch or 1, distributed=False)
@@ -60,7 +63,7 @@ def _measure(rules: Rules, exact: bool) -> list[Size]:
     def measure(source: Source, part: Part, lane: int) -> Size:
         if exact:
             return source.count(part, 0, [lane], advance)
-        size = source.estimate(part, 0)
+        size = source.estimate(part, 0, _REACH)
         advance(source.reader.size)
         return size
 

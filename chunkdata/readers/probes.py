@@ -4,7 +4,10 @@ chunks    |----a----|-b-|-c-|------d------|
 probes    ==        ==        ==        ==      two probes' worth of d is read, from its start
 """
 
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import chain, islice
 
 import numpy as np
 
@@ -16,9 +19,16 @@ _MOST_STREAMS = 12
 
 
 def probe(
-    pieces_of: Callable[[int], Iterator[Piece]], extents: Floats, budget: float, probes: int
+    pieces_of: Callable[[int], Iterator[Piece]],
+    extents: Floats,
+    budget: float,
+    probes: int,
+    reach: int = 1,
 ) -> Iterator[Piece]:
-    """Pieces that cover about `budget` of the chunks' `extents`; all, if there is no more."""
+    """Pieces that cover about `budget` of the chunks' `extents`; all, if there is no more.
+
+    Of a compressed stream, up to `reach` times as much is read, to spread the pieces over it.
+    """
     if extents.sum() <= budget:
         for index in range(len(extents)):
             yield from pieces_of(index)
@@ -34,9 +44,13 @@ def probe(
             continue
         pieces = pieces_of(index)
         first = piece = next(pieces, Piece.empty())
-        read, wanted = first.extent, owed
+        wanted = owed
         if first.held:
             wanted = max(owed, budget / _MOST_STREAMS, first.extent + 1)
+            if (every := min(reach, math.ceil(extents[index] / wanted))) > 1:
+                pieces = _thinned(chain([first], pieces), every)
+                first = piece = next(pieces)
+        read = first.extent
         while not piece.last and read < wanted:
             piece = next(pieces, Piece.empty())
             read += piece.extent
@@ -45,3 +59,11 @@ def probe(
         # A stream's first piece is charged for the read-ahead, which only its end repays.
         if piece.last or piece is first or not first.held:
             yield first
+
+
+def _thinned(pieces: Iterator[Piece], every: int) -> Iterator[Piece]:
+    """The middle one of every so many, with its share of their extent."""
+    while group := list(islice(pieces, every)):
+        sizes, middle = [int(piece.sizes.sum()) for piece in group], len(group) // 2
+        extent = sum(piece.extent for piece in group) * sizes[middle] / max(1, sum(sizes))
+        yield replace(group[middle], extent=extent, last=group[-1].last)

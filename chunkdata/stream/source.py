@@ -129,14 +129,14 @@ class Source:
                 advance(block.mark.extent / EXTENT_SCALE)
         return Size.total(sizes)
 
-    def estimate(self, part: Part, epoch: int) -> Size:
+    def estimate(self, part: Part, epoch: int, reach: int = 1) -> Size:
         """Scale up what evenly spaced probes make. Data no larger than the probes is counted."""
         self.reader.refuse_one_shot()
         in_bytes, geometry = self.reader.weighs_bytes, part.geometries[-1]
         probes, width = (_PROBES, _PROBE_BYTES) if in_bytes else (_PROBED_CHUNKS, 1)
         if self.reader.size <= probes * width:
             return self.count(part, epoch, range(part.lanes))
-        pieces = self._probe(probes, width, width if in_bytes else geometry.piece)
+        pieces = self._probe(probes, width, geometry, reach)
         sizes, extent = [], 0.0
         for fill in _in_fills(pieces, geometry.cache):
             extent += sum(piece.extent for piece in fill)
@@ -151,7 +151,7 @@ class Source:
         probes, width = (16, _PROBE_BYTES) if in_bytes else (32, 1)
         built: list[Piece] = []
         records, extent, room = 0, 0.0, geometry.block
-        for piece in self._probe(probes, width, width if in_bytes else geometry.piece):
+        for piece in self._probe(probes, width, geometry):
             records, extent = records + len(piece.records), extent + piece.extent
             if room > 0:
                 built.append(piece)
@@ -164,9 +164,12 @@ class Source:
         density = rows / max(1, sum(len(each.records) for each in built))
         return records * density * self.reader.size / max(extent, 1)
 
-    def _probe(self, probes: int, width: int, piece_size: int) -> Iterator[Piece]:
+    def _probe(
+        self, probes: int, width: int, geometry: Geometry, reach: int = 1
+    ) -> Iterator[Piece]:
+        piece_size = width if self.reader.weighs_bytes else geometry.piece
         pieces_of = partial(self.builder.pieces, self.reader, piece_size)
-        return probe(pieces_of, self.reader.chunk_extents(), probes * width, probes)
+        return probe(pieces_of, self.reader.chunk_extents(), probes * width, probes, reach)
 
     def _size_of(self, pieces: list[Piece], geometry: Geometry) -> Size:
         jobs = cut_blocks(Position(0, 0), "", pieces, True, geometry, True, 0) or ()
