@@ -59,10 +59,8 @@ class Blend:
     @cached_property
     def most_passes(self) -> list[float]:
         """Over each source in an epoch."""
-        return [
-            self.max_passes.get(name, np.inf if self.until == "never" else 1)
-            for name in self.sources
-        ]
+        default = np.inf if self.until == "never" else 1
+        return [self.max_passes.get(name, default) for name in self.sources]
 
     def weights(self, steps: Ints) -> Floats:
         """`[step, source]`, without phases."""
@@ -96,9 +94,8 @@ class Blend:
     def draw(self, numbers: Ints, weights: Floats, which: Ints) -> Ints:
         """The source of each of these rows of the sequence, under the weights `weights[which]`."""
         # In whole numbers, so that a row's source does not depend on what is drawn beside it.
-        edges = (_edges(weights) * 2**32).astype(np.int64) + (
-            np.arange(len(weights))[:, None] << 32
-        )
+        edges = (_edges(weights) * 2**32).astype(np.int64)
+        edges += np.arange(len(weights))[:, None] << 32
         points = (self._shifts(numbers) >> np.uint64(32)).astype(np.int64) + (which << 32)
         return np.asarray(np.searchsorted(edges.ravel(), points, "right") - which * len(edges[0]))
 

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from chunkdata.common.arrays import Ints, objects, slices_of
 from chunkdata.common.seeding import Rngs
 from chunkdata.errors import ChunkDataError
-from chunkdata.loader.ledger import PADDING, PASSES, Ledger, Plan
+from chunkdata.loader.ledger import PADDING, PASSES, Ledger, Plan, sources_of
 from chunkdata.loader.plan import Rules
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.protocol import Task, items_of
@@ -41,8 +41,7 @@ class Assembler:
         """A delivery for each step, and this rank's counts `[step, source, count]`."""
         blend, steps = self.rules.blend, len(plan.makers)
         tasks = [dataset.task for dataset in blend.sources.values()]
-        lanes = [span.stop - span.start for span in plan.spans.values()]
-        source_of = np.repeat([source for source, _ in plan.spans], lanes)
+        source_of = sources_of(plan.spans)
         counts = np.zeros((steps, len(tasks), PASSES), np.int64)
         for maker, rows in tables.items():
             places = rows.columns["place"]
@@ -59,12 +58,11 @@ class Assembler:
         deliveries = [Delivery([]) for _ in makers]
         for maker in set(makers.tolist()):
             own_steps, task = np.flatnonzero(makers == maker), tasks[maker]
-            rows = tables.get(maker) or (
-                task.no_rows() if task else Rows.of({"sample": objects([])})
-            )
-            places = rows.columns.get("place", own_steps[:0])
+            if not (own := tables.get(maker)):
+                own = task.no_rows() if task else Rows.of({"sample": objects([])})
+            places = own.columns.get("place", own_steps[:0])
             sizes = np.bincount(plan.steps[places], minlength=steps)[own_steps].tolist()
-            made = self._deliver(task, rows, sizes, source_of[plan.streams[places]])
+            made = self._deliver(task, own, sizes, source_of[plan.streams[places]])
             for step, delivery in zip(own_steps.tolist(), made, strict=True):
                 deliveries[step] = delivery
         padding = -counts[:, :, PADDING].sum(1)

@@ -10,7 +10,7 @@ import numpy as np
 from chunkdata.common.arrays import Ints
 from chunkdata.common.digests import digest
 from chunkdata.errors import ChunkDataError, describe_failure
-from chunkdata.loader.ledger import Key, Ledger, Pass, Plan
+from chunkdata.loader.ledger import Key, Ledger, Pass, Plan, sources_of
 from chunkdata.loader.plan import Rules, Supply
 from chunkdata.loader.ranks import Lockstep
 from chunkdata.sampler import has_own_order
@@ -111,7 +111,7 @@ class Holdings:
             raise (mine and mine.failure) or ChunkDataError(self._failures[stream])
         rows = self.steps_ahead * rules.ranks * rules.batch_size
         shares = np.array(rules.blend.shares_at(ledger.tokens_drawn, rules.step_number(ledger)))
-        sources = np.repeat([key[0] for key in spans], [s.stop - s.start for s in spans.values()])
+        sources = sources_of(spans)
         live = np.maximum(np.bincount(sources, ~ended), 1)
         welcome = ((rows * shares / live + 2) * (shares > 0)).astype(np.int64)[sources]
         asked = [
@@ -125,9 +125,8 @@ class Holdings:
         offers = []
         for need, more, stream, feed in asked:
             if (marks := feed.offer(need, more)) or feed.ended or feed.failure:
-                offers.append(
-                    (stream, marks, feed.ended, feed.failure and describe_failure(feed.failure))
-                )
+                failure = feed.failure and describe_failure(feed.failure)
+                offers.append((stream, marks, feed.ended, failure))
         self.busy += time.monotonic() - start
         self._pool.go_on()  # Not after the exchange: the hand-over must not miss a rank.
 
@@ -156,11 +155,7 @@ class Holdings:
         mine = np.flatnonzero(holders == rank)
         mine = mine[np.argsort(plan.streams[mine], kind="stable")]
         is_apart = self._rules.blend.method != "stratified"
-        makers = (
-            np.array([key[0] * is_apart for key in self._keys])[plan.streams[mine]]
-            if is_apart
-            else 0 * mine
-        )
+        makers = sources_of(plan.spans)[plan.streams[mine]] if is_apart else 0 * mine
         parts = defaultdict[int, list[Rows]](list)
         for stream, feed in self._feeds.items():
             if taken[stream]:
@@ -168,10 +163,8 @@ class Holdings:
         parcels = defaultdict[int, list[tuple[int, Rows]]](list)
         for maker, own in parts.items():
             rows, places = Rows.concatenate(own), mine[makers == maker]
-            rows, receivers = (
-                Rows(rows.columns | {"place": places}, rows.counts),
-                plan.ranks[places],
-            )
+            rows = Rows(rows.columns | {"place": places}, rows.counts)
+            receivers = plan.ranks[places]
             for receiver in set(receivers.tolist()):
                 parcels[receiver].append((maker, rows.only(np.flatnonzero(receivers == receiver))))
         senders = np.unique(holders[(holders != rank) & (plan.ranks == rank)]).tolist()

@@ -21,6 +21,11 @@ Key = tuple[int, int]
 _GROWTH = 1.5
 
 
+def sources_of(spans: dict[Key, slice]) -> Ints:
+    """The source of each stream."""
+    return np.repeat([key[0] for key in spans], [s.stop - s.start for s in spans.values()])
+
+
 @dataclass(frozen=True)
 class Pass:
     """One pass over one source. Its streams are those of its parts, end to end."""
@@ -83,11 +88,10 @@ class Pass:
     def after(self, taken: Ints | None, tally: Tally) -> "Pass":
         """After each stream's next `taken` rows; with None, after all that they have offered."""
         routes, offered, done = list(self.routes), list(self.offered), self.done
-        wanted = (
-            [sum(m.left for m in marks) + 1 for marks in offered]
-            if taken is None
-            else taken.tolist()
-        )
+        if taken is None:
+            wanted, given = [sum(m.left for m in marks) + 1 for marks in offered], self.given
+        else:
+            wanted, given = taken.tolist(), tuple((taken + self.given).tolist())
         for stream, count in enumerate(wanted):
             if not (count and (marks := offered[stream])):
                 continue
@@ -102,7 +106,6 @@ class Pass:
             if rows < left:
                 rest = Mark(routes[stream][0], mark.closes_window, mark.extent, None, *mark[4:])
                 offered[stream] = rest, *marks[used:]
-        given = self.given if taken is None else tuple((taken + self.given).tolist())
         return Pass(
             self.parts, tuple(routes), given, self.order, done, self.is_over, tuple(offered)
         )
@@ -160,6 +163,10 @@ class Ledger:
     def fresh(cls, sources: int, epoch: int) -> "Ledger":
         passes = {(source, 0): Pass() for source in range(sources)}
         return cls(passes, (0,) * sources, np.zeros((sources + 1, 6), np.int64), epoch)
+
+    @property
+    def optimizer_step(self) -> int:
+        return self.first_group + self.group
 
     def current(self) -> list[Pass]:
         return [self.passes[key] for key in enumerate(self.laps)]

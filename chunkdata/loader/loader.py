@@ -145,8 +145,7 @@ class ChunkLoader:
     @property
     def optimizer_step(self) -> int:
         """The number of optimizer steps that are complete or skipped, over all epochs."""
-        ledger = self._ledger()
-        return ledger.first_group + ledger.group
+        return self._ledger().optimizer_step
 
     @property
     def ends_optimizer_step(self) -> bool:

@@ -44,9 +44,7 @@ class Rules(NamedTuple):
 
     def step_number(self, ledger: Ledger) -> int:
         """In that unit, over all epochs."""
-        return (
-            ledger.first_group + ledger.group if self.streams else ledger.first_step + ledger.step
-        )
+        return ledger.optimizer_step if self.streams else ledger.first_step + ledger.step
 
     def first_parts(self, sources: Sequence[Source]) -> list[Part]:
         """What each source's passes begin with: its number of streams, and their sizes."""
@@ -155,16 +153,12 @@ class _Draft:
         return len(self._rows), self.steps, len(self._ends)
 
     def plan(self, lists: int, steps: int, ends: int) -> Plan:
-        nothing = np.zeros(0, np.int64)
-        rows = [
-            np.concatenate(each) for each in zip((nothing,) * 3, *self._rows[:lists], strict=True)
-        ]
-        drawn = np.searchsorted(rows[0], np.arange(steps), "right")
-        makers, spans = np.array(self._makers[:steps], np.int64), self._supply.spans
-        over, left = self.is_over, self._unfinished
-        return Plan(
-            rows[0], rows[1], rows[2], makers, drawn, spans, self._ends[:ends], over, 0, left
-        )
+        columns = zip(np.zeros((3, 0), np.int64), *self._rows[:lists], strict=True)
+        row_steps, streams, ranks = map(np.concatenate, columns)
+        drawn = np.searchsorted(row_steps, np.arange(steps), "right")
+        makers = np.array(self._makers[:steps], np.int64)
+        ending = self._ends[:ends], self.is_over, 0, self._unfinished
+        return Plan(row_steps, streams, ranks, makers, drawn, self._supply.spans, *ending)
 
     def _weights(self, steps: int) -> Floats:
         first = self._ledger.first_step + self._ledger.step + self.steps

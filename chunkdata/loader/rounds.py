@@ -65,14 +65,12 @@ def _plan(rules: Rules, ledger: Ledger, holdings: Holdings, most: int) -> tuple[
     """Exchange offers until there is a plan. The ledger notes them."""
     is_plain = not any(len(each.parts) > 1 or each.is_over for each in ledger.current())
     by_rank = is_plain and not (rules.streams or rules.blend.phase_ends or rules.blend.max_passes)
+    planner = plan_by_rank if by_rank else plan_sequence
     if most > 1:
         ledger = holdings.offer(ledger)
     while True:
         try:
-            steps = min(most, holdings.steps_ahead)
-            return ledger, (plan_by_rank if by_rank else plan_sequence)(
-                rules, ledger, holdings.supply, steps
-            )
+            return ledger, planner(rules, ledger, holdings.supply, min(most, holdings.steps_ahead))
         except Unknown as unknown:
             if unknown.opens:
                 ledger = holdings.open(ledger, [unknown.opens])

@@ -48,10 +48,8 @@ class Run:
         self.handed_out = 0  # of that round
         self.is_stopped = False
         self._reason: Exception | None = None
-        name = f"{THREAD_PREFIX}rounds"
-        self.thread = threading.Thread(
-            None, self._produce, name, (rounds, cuda_device), daemon=True
-        )
+        name, arguments = f"{THREAD_PREFIX}rounds", (rounds, cuda_device)
+        self.thread = threading.Thread(None, self._produce, name, arguments, daemon=True)
         self.thread.start()
 
     def _produce(self, rounds: Iterator[Round], cuda_device: int | None) -> None:

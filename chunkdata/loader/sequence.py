@@ -73,19 +73,8 @@ def plan_sequence(rules: Rules, ledger: Ledger, supply: Supply, most: int) -> Pl
         row_steps, streams = row_steps[real], streams[real]
     ranks = _receivers(rules, row_steps[::width], supply.holders[streams[::width]], steps)
     makers = drawn.sources[stops - sizes] * (blend.method == "per_stream")
-    ranks, spans = np.repeat(ranks, width), supply.spans
-    return Plan(
-        row_steps,
-        streams,
-        ranks,
-        makers,
-        stops // width,
-        spans,
-        ends,
-        ends_epoch,
-        dropped,
-        unfinished,
-    )
+    rows = row_steps, streams, np.repeat(ranks, width)
+    return Plan(*rows, makers, stops // width, supply.spans, ends, ends_epoch, dropped, unfinished)
 
 
 def _draw(rules: Rules, ledger: Ledger, supply: Supply, count: int, least: int) -> _Drawn:

@@ -99,10 +99,8 @@ def epoch_progress(ledger: Ledger, blend: Blend) -> float:
         return 1.0
     if blend.phase_ends:
         return min(1.0, ledger.tokens_drawn / blend.phase_ends[-1])
-    done = [
-        1.0 if lap else part
-        for lap, part in zip(ledger.laps, _progress(ledger, blend), strict=True)
-    ]
+    pairs = zip(ledger.laps, _progress(ledger, blend), strict=True)
+    done = [1.0 if lap else part for lap, part in pairs]
     if blend.until == "all":
         return sum(part * share for part, share in zip(done, blend.shares(), strict=True))
     # An endless epoch counts as done once every source has had a pass.
@@ -140,15 +138,14 @@ def notices(
             f"{dict(+tally.left_out)}. Changed: {dict(+tally.changed)}. "
             "`chunkdata inspect` shows why."
         )
+    expects_hand_over = rules.streams and blend.is_mixture  # A small source has one reader.
     if rules.streams and rules.streams < rules.ranks:
         found["hand-over"] = (
             f"streams={rules.streams} is below the {rules.ranks} ranks, so some ranks read for the "
             "others, which is right but slower. Start a run with at least as many streams as it "
             "will ever have ranks."
         )
-    elif handed_over > max(taken // 4, _ENOUGH_TO_JUDGE) and not (
-        rules.streams and blend.is_mixture
-    ):
+    elif handed_over > max(taken // 4, _ENOUGH_TO_JUDGE) and not expects_hand_over:
         found["hand-over"] = (
             f"{handed_over} of {taken} rows were read by one rank for another, which is right but "
             "slower. Use more files or chunks than ranks; a compressed file is a single chunk."

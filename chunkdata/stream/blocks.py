@@ -47,10 +47,8 @@ class Job(NamedTuple):
     @classmethod
     def of(cls, piece: Piece, key: int) -> "Job":
         """A piece as it is, outside any stream."""
-        header, owners = (
-            (piece.source, piece.unit, piece.decoder),
-            np.zeros(len(piece.records), np.int64),
-        )
+        header = piece.source, piece.unit, piece.decoder
+        owners = np.zeros(len(piece.records), np.int64)
         return cls(Mark(Position(0, 0)), piece.records, owners, piece.positions, [header], key, 0)
 
     def origin(self, index: int) -> Origin:

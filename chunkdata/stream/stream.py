@@ -72,11 +72,10 @@ class Streams:
             upcoming, waiting = self._chunks(at, end), deque[_Chunk]()
             while at.first < end:
                 window = _Window(self, at)
-                is_same = (
-                    window.reopen(list(upcoming))
-                    if at.layout
-                    else window.open(waiting, upcoming, end)
-                )
+                if at.layout:
+                    is_same = window.reopen(list(upcoming))
+                else:
+                    is_same = window.open(waiting, upcoming, end)
                 fill = window.blocks() if is_same else None
                 if fill is None:
                     yield from self.fills((_start_over(at),))

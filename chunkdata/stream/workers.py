@@ -140,6 +140,7 @@ class Pool:
         self._readers = Threads("read", reads)
         # One thread for a whole epoch, as an iterator over a database cursor demands.
         self._user_reader = Threads("user-read", 1)
+        self._threads = self._fillers, self._builders, self._readers, self._user_reader
         self._stopped: Future[None] = Future()
         self.is_stopped = False
         self.last_progress = time.monotonic()
@@ -227,12 +228,12 @@ class Pool:
         self.is_stopped = True
         with suppress(futures.InvalidStateError):
             self._stopped.set_result(None)
-        for threads in (self._fillers, self._builders, self._readers, self._user_reader):
+        for threads in self._threads:
             threads.close()
 
     def join(self, deadline: float) -> bool:
         """Returns whether the processes are idle."""
-        for threads in (self._fillers, self._builders, self._readers, self._user_reader):
+        for threads in self._threads:
             threads.join(deadline)
         release_idle()
         return not any(lock.locked() for _, lock, _ in self._processes)

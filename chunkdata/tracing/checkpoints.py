@@ -30,7 +30,7 @@ class Saved(NamedTuple):
     @property
     def step(self) -> int:
         """The first optimizer step that lies wholly after it."""
-        return self.ledger.first_group + self.ledger.group + bool(self.ledger.into_group)
+        return self.ledger.optimizer_step + bool(self.ledger.into_group)
 
 
 def read_states(given: States) -> list[Saved]:

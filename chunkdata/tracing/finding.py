@@ -96,7 +96,7 @@ def _search(
     """The steps found, and the first that was not searched."""
     blend, steps = replay.blend, set[int]()
     can_part = blend.until == "never" and blend.method == "stratified" and len(blend.sources) > 1
-    first = drawn = end = replay.start.first_group + replay.start.group
+    first = drawn = end = replay.start.optimizer_step
     last_pass, pending = None, None
     visits = (_apart if can_part else _together)(replay, source)
     with closing(visits), progress(stop and stop - first) as reach:
@@ -146,12 +146,11 @@ def _together(replay: Replay, source: int) -> Generator[_Visit, None, None]:
 def _apart(replay: Replay, source: int) -> Generator[_Visit, None, None]:
     """Reads each source that matters on its own, and takes its rows' places from the schedule."""
     blend, ledger = replay.blend, replay.start
-    limits = [blend.max_passes.get(name, np.inf) for name in blend.sources]
-    first, place = ledger.first_group + ledger.group, 0
+    limits = blend.most_passes
+    first, place = ledger.optimizer_step, 0
     # A source that had dropped out goes on if it may have more passes now.
-    alive = ~np.array([each.is_over for each in ledger.current()]) | (
-        np.add(ledger.laps, 1) < limits
-    )
+    is_over = np.array([each.is_over for each in ledger.current()])
+    alive = ~is_over | (np.add(ledger.laps, 1) < limits)
     with ExitStack() as stack:
         loaders = {
             number: stack.enter_context(_only(replay, number))

@@ -128,11 +128,9 @@ class Replay:
         """A loader at that state, and what has changed since."""
         ranks, batch_size, parts = saved.ledger.shape
         loader = self._twin(parts if saved.ledger.into_group else 1)
-        state = encode_state(
-            replace(saved.ledger, shape=(1, ranks * batch_size, parts)), saved.setup
-        )
+        ledger = replace(saved.ledger, shape=(1, ranks * batch_size, parts))
         try:
-            changes = loader.load_state_dict(state, adapt=True)
+            changes = loader.load_state_dict(encode_state(ledger, saved.setup), adapt=True)
         except ChunkDataError as error:
             cause = str(error).partition(", or pass force_override")[0].rstrip(".")
             raise ChunkDataError(f"{saved.name}: {cause}.") from error

@@ -62,7 +62,7 @@ def trace(
     replay = Replay(loader, read_states(state), step, global_batch, adapt)
     replay.check(step)
     blend, start = replay.blend, replay.start
-    end = first = start.first_group + start.group
+    end = first = start.optimizer_step
     if blend.phase_ends:
         end -= min(0, start.tokens_drawn - blend.phase_ends[-1]) // (replay.rows * blend.seq_len)
     if step < end or not blend.phase_ends:
