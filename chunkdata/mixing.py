@@ -24,6 +24,7 @@ from torch.utils.data import get_worker_info
 
 from chunkdata.common.arrays import Floats, Ints
 from chunkdata.common.checks import check_choice, check_count, check_int, check_keys
+from chunkdata.common.digests import digest
 from chunkdata.common.seeding import Rngs, derive, takes_rngs
 from chunkdata.dataset import ChunkDataset, EpochDataset
 from chunkdata.errors import ChunkDataError
@@ -109,6 +110,12 @@ class Blend:
             "the way of mixing": [self.method, self.until, self.phase_ends, self.max_passes],
             "the mixture's seed": self.seed,
         }
+
+    def fingerprint(self) -> str:
+        """Of all that decides each row's source, but for sizes, which follow from the data."""
+        shares = (self.table / self.table.sum(1, keepdims=True)).round(9).tolist()
+        own = {"sources": list(self.sources), "weights": self.until != "all" and shares}
+        return digest(self.settings() | own)
 
 
 def _edges(weights: Floats) -> Floats:

@@ -213,6 +213,23 @@ def test_a_change_of_the_run_never_gives_other_rows_silently(folder, tmp_path_fa
         cd.trace(today, 7, state=states, adapt=True)
 
 
+@pytest.mark.parametrize("edit", [("web: 0.8", "web: 0.1"), ("4K", "1400")])
+def test_a_change_of_weights_or_phases_never_gives_other_rows_silently(folder, edit):
+    old_rows, old = record(recipe(folder), 15)
+    (folder / "recipe.yaml").write_text(RECIPE.replace(*edit))
+    loader = recipe(folder)
+    loader.load_state_dict(old[10])
+    rows, new = record(loader, 10)
+    today, states = recipe(folder), [old[10], new[15]]
+
+    with pytest.raises(cd.ChunkDataError, match="at step 10: The weights, phases"):
+        cd.trace(today, 12, state=states)
+    assert ids_of(cd.trace(today, 12, state=states, adapt=True)) == rows[12] != old_rows[12]
+    assert ids_of(cd.trace(today, 17, state=states)) == rows[17]
+    with pytest.raises(cd.ChunkDataError, match="weights or phases changed at step 10"):
+        cd.trace(loader, 7)
+
+
 def test_a_wrong_global_batch_is_noticed(folder):
     _, states = record(recipe(folder), 10)
     with pytest.raises(cd.ChunkDataError, match="5 steps had 40 rows, and not 4 each"):
@@ -320,4 +337,5 @@ def test_find_follows_a_source_that_had_dropped_out_and_may_now_go_on(folder):
     rows, _ = record(loader)
     token = line_of(folder / "code.jsonl", 9)[0]
     (step,) = [step for step, own in rows.items() if any(token in row for row in own)]
-    assert step in cd.find_steps(recipe(folder), "code.jsonl", 9, state=states[75]).steps
+    found = cd.find_steps(recipe(folder), "code.jsonl", 9, state=states[75], adapt=True)
+    assert step in found.steps

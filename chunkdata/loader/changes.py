@@ -117,6 +117,8 @@ def fit_ledger(
         finished = ledger.tokens_drawn >= end and not ledger.into_group
     keyed = dict(zip(enumerate(laps), passes, strict=True))
     ledger = replace(ledger, passes=keyed, laps=tuple(laps), counts=counts, finished=finished)
+    if saved.mixing not in ("", own.mixing):
+        ledger = replace(ledger, mixed_since=ledger.optimizer_step)
     if force and ledger.step and not any(each.parts for each in passes):
         ledger = replace(ledger.rewound(-1), epoch=ledger.epoch)
     return ledger, changes
@@ -156,9 +158,8 @@ class _Fitter:
         obstacle = self._obstacle(own, files)
         if adapt and not obstacle:
             return self._adapt(own, files)
-        found = "; ".join(
-            filter(None, [differences(self._old, self._new, _SIDES), str(files or "")])
-        )
+        causes = differences(self._old, self._new, _SIDES), str(files or "")
+        found = "; ".join(filter(None, causes))
         subject = f"the source {self.name!r}" if self.name else "this loader"
         if not force:
             offer = "Pass adapt=True to go on without losing the place. Or restore"
@@ -212,9 +213,8 @@ class _Fitter:
         return f"{outcome} will be seen again. None is lost.", own
 
     def _adapt(self, own: Pass, files: Difference | None) -> Pass:
-        old, new = (
-            {k: each.get(k) for k in self._differing - _OF_FILES} for each in (self._old, self._new)
-        )
+        keys = self._differing - _OF_FILES
+        old, new = ({key: each.get(key) for key in keys} for each in (self._old, self._new))
         for found in filter(None, [differences(old, new, _SIDES), str(files or "")]):
             self.changes.lines.append(f"{self.name}: {found}." if self.name else f"{found}.")
         if files:
@@ -228,7 +228,7 @@ class _Fitter:
             lengths = self._old["seq_len"], self._old.get("stride", 0)
             own = _each_position(own, lambda at: _repacked(at, *lengths))
         lanes, (geometry,) = self.wanted[:2]
-        if self._differing - _OF_FILES and own.parts[0].geometries[-1] != geometry:
+        if keys and own.parts[0].geometries[-1] != geometry:
             own = own.dealt_again(lanes, geometry)
         return own
 

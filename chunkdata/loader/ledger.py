@@ -158,6 +158,7 @@ class Ledger:
     group_targets: int = 0  # of that whole group
     steps: int = 0  # handed out, over all epochs
     tally: Tally = field(default_factory=Tally)
+    mixed_since: int = 0  # the optimizer step at which weights or phases last changed
 
     @classmethod
     def fresh(cls, sources: int, epoch: int) -> "Ledger":
@@ -187,6 +188,7 @@ class Ledger:
             first_group=self.first_group + self.group * moves_on,
             steps=self.steps,
             tally=self.tally,
+            mixed_since=self.mixed_since,
         )
 
     def after(self, plan: Plan, counts: Ints, targets: Ints, seq_len: int, steps: int) -> "Ledger":

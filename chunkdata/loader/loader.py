@@ -441,7 +441,8 @@ class ChunkLoader:
             for each in datasets.values()
         ]
         listings = [each.source().reader.listing() for each in datasets.values()]
-        return Setup(list(datasets), json.loads(json.dumps(settings)), listings, self.streams)
+        settings, mixing = json.loads(json.dumps(settings)), self._blend.fingerprint()
+        return Setup(list(datasets), settings, listings, self.streams, mixing)
 
     def _rules(self) -> Rules:
         return Rules(self._blend, *self._shape(), self.drop_last, self.streams)

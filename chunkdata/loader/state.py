@@ -33,6 +33,7 @@ class Setup(NamedTuple):
     settings: list[dict[str, dict[str, Any]]]  # those that decide its "data", and its "rows"
     listings: list[str]  # of its files
     streams: int | None
+    mixing: str  # a hash of the weights and phases, which a resume may change; empty if unknown
 
 
 def encode_state(ledger: Ledger, setup: Setup) -> dict[str, Any]:
@@ -68,6 +69,7 @@ def encode_position(ledger: Ledger, setup: Setup) -> str:
     position = {name: getattr(ledger, name) for name in _PLAIN_FIELDS} | {
         "algorithm": ALGORITHM,
         "streams": setup.streams,
+        "mixing": [setup.mixing, ledger.mixed_since],
         "shape": ledger.shape,
         "counts": ledger.counts.tolist(),
         "left_out": +ledger.tally.left_out,
@@ -100,6 +102,7 @@ def decode_state(state: Mapping[str, Any]) -> tuple[Ledger, Setup]:
         own = Pass(parts, routes, given, saved["order"], saved["done"], saved["is_over"])
         passes[number, saved["lap"]] = own
         listings.append(files[0])
+    mixing, mixed_since = position.get("mixing", ("", 0))
     ledger = Ledger(
         passes,
         tuple(saved["lap"] for saved in sources),
@@ -107,11 +110,12 @@ def decode_state(state: Mapping[str, Any]) -> tuple[Ledger, Setup]:
         state["epoch"],
         state["step"],
         shape=tuple(position["shape"]),
+        mixed_since=mixed_since,
         tally=Tally(Counter(position["left_out"]), Counter(position["changed"])),
         **{name: position[name] for name in _PLAIN_FIELDS},
     )
     names, settings = ([saved[key] for saved in sources] for key in ("name", "settings"))
-    return ledger, Setup(names, settings, listings, position["streams"])
+    return ledger, Setup(names, settings, listings, position["streams"], mixing)
 
 
 def _verified(state: Mapping[str, Any]) -> Any:

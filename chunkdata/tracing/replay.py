@@ -134,7 +134,10 @@ class Replay:
         except ChunkDataError as error:
             cause = str(error).partition(", or pass force_override")[0].rstrip(".")
             raise ChunkDataError(f"{saved.name}: {cause}.") from error
-        return loader, " ".join(changes.lines if changes else ())
+        lines = changes.lines if changes else []
+        if saved.setup.mixing not in ("", self.blend.fingerprint()):
+            lines.append("The weights, phases or other options of the mixture differ.")
+        return loader, " ".join(lines)
 
     def _changes(self, saved: Saved) -> str:
         try:
@@ -192,6 +195,8 @@ class Replay:
 
     def _difference(self, later: Ledger) -> str:
         start = self.start
+        if later.mixed_since > start.optimizer_step:
+            return f"its weights or phases changed at step {later.mixed_since:,}"
         if not self._before or (not start.step and later.epoch == start.epoch):
             sources = [dataset.source() for dataset in self.blend.sources.values()]
             pairs = zip(later.current(), self.rules.first_parts(sources), strict=True)

@@ -56,7 +56,7 @@ def trace(
         state: States, checkpoints, or files and folders of them. The nearest before the step is
             taken, which may be the loader's own.
         global_batch: The rows of a step over all ranks. By default the loader's.
-        adapt: Whether the run was resumed from that state with today's files and `seq_len`.
+        adapt: Whether the run was resumed from that state with today's data and settings.
     """
     step = check_int("step", step, 0)
     replay = Replay(loader, read_states(state), step, global_batch, adapt)
