@@ -152,7 +152,10 @@ class MixedDataset(EpochDataset):
         self._set_epoch(self.epoch)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.datasets!r})"
+        names = ", ".join(map(repr, list(self.datasets)[:5]))
+        more = f" and {len(self.datasets) - 5} more" * (len(self.datasets) > 5)
+        first = next(iter(self.datasets.values()))
+        return f"{type(self).__name__}({names}{more}; the first is {first!r})"
 
     @abstractmethod
     def blend(self) -> Blend: ...

@@ -321,3 +321,16 @@ def test_sources_with_different_tokenizers_are_refused(tmp_path):
         cd.CombinedDataset({"smol": texts["smol"], "ids": ids}, batching_method="per_stream")
     both = cd.ChunkLoader(cd.CombinedDataset({"gpt2": texts["gpt2"], "ids": ids}), 2)
     assert count_units([both], real_tokens)[50256] == 10
+
+
+def test_reprs_say_what_a_thing_is_and_stay_short_with_many_sources():
+    sources = {f"s{number}": source(f"s{number}-", 3) for number in range(300)}
+    loader = cd.ChunkLoader(cd.CombinedDataset(sources), 4, streams=8, collate_fn=list)
+    next(iter(loader))
+    assert repr(loader) == (
+        "ChunkLoader(CombinedDataset('s0', 's1', 's2', 's3', 's4' and 295 more; the first is "
+        "ChunkDataset(SequenceReader with 1 chunks, shuffle=True, seed=0)), batch_size=4, "
+        "streams=8, accumulation_steps=1) at epoch 0, step 1"
+    )
+    assert repr(loader.stats).startswith("Stats(steps=1, rows=4, samples=4,")
+    assert len(repr(loader.stats)) < 200

@@ -37,7 +37,7 @@ class Stats:
     targets: int
     left_out: dict[str, int]  # by reason
     changed: dict[str, int]
-    sources: dict[str, SourceStats]
+    sources: dict[str, SourceStats] = field(repr=False)  # `str` has a line for each
     # Since this loader was made. They are timings, so the state leaves them out.
     wait_seconds: float = field(default=0, compare=False)  # this rank's, in `next()`
     slowest_rank: int = field(default=0, compare=False)  # that was waited for longest
