@@ -15,10 +15,10 @@ from benchmarks.report import Findings, median, number, table
 from chunkdata.loader import rounds
 from chunkdata.loader.batches import Assembler
 from chunkdata.loader.ledger import Ledger
-from chunkdata.loader.run import Run as Iteration
+from chunkdata.loader.rounds import Run as Iteration
 from chunkdata.readers.json import JsonDecoder
 from chunkdata.stream.blocks import Builder
-from chunkdata.stream.feed import Feed
+from chunkdata.stream.workers import Feed
 from chunkdata.tokenizing.backends import FastBackend
 
 BUILDING = "Packing and shuffling rows"

@@ -8,8 +8,8 @@ from typing import Any
 from chunkdata.dataset import ChunkDataset
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.readers.base import ChunkDataReader
+from chunkdata.readers.memory import Table
 from chunkdata.readers.opening import open_reader
-from chunkdata.readers.tables import Table
 from chunkdata.sampler import DistributedChunkSampler
 from chunkdata.storage.files import Paths
 from chunkdata.tasks.protocol import Task

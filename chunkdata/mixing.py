@@ -22,12 +22,10 @@ from typing import Any, Literal
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from chunkdata.common.arrays import Floats, Ints
-from chunkdata.common.checks import check_choice, check_count, check_int, check_keys
-from chunkdata.common.digests import digest
-from chunkdata.common.seeding import Rngs, derive, takes_rngs
+from chunkdata.arrays import Floats, Ints
 from chunkdata.dataset import ChunkDataset, EpochDataset
-from chunkdata.errors import ChunkDataError
+from chunkdata.errors import ChunkDataError, check_choice, check_count, check_int, check_keys
+from chunkdata.hashing import Rngs, derive, digest, takes_rngs
 from chunkdata.readers.subset import kept_fraction, unsplit
 
 Datasets = Sequence[ChunkDataset] | Mapping[str, ChunkDataset]

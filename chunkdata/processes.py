@@ -1,4 +1,4 @@
-"""Worker processes, for readers and transforms in pure Python.
+"""This process and its workers: its rank and cores, a number that they share, and starting them.
 
 They talk over pipes, never shared memory, so a small /dev/shm is enough and a kill leaves nothing.
 `ProcessPoolExecutor` cannot do their job: state stays with one worker, a stuck one is killed, and
@@ -13,12 +13,91 @@ import pickle
 import signal
 import threading
 import traceback
+import weakref
+from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
 
 from chunkdata.errors import ChunkDataError, describe_failure
+
+
+def process_group_started() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def launched_ranks() -> tuple[int, int]:
+    """This process's rank and the number of ranks, also before the process group has started."""
+    if process_group_started():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):  # no cgroup, or "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores or 1, -(-quota // period))
+    return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+
+
+# A number that a process shares with the workers of its stock DataLoaders, and nobody else.
+
+_all: weakref.WeakSet["SharedInt"] = weakref.WeakSet()
+
+
+class SharedInt:
+    """Persistent workers see it change. Ranks that inherit it, by fork or spawn, get their own."""
+
+    def __init__(self, value: int = 0) -> None:
+        self._cell: torch.Tensor | None = None
+        self._view = np.array([value])
+        self._owner = os.getpid()
+        _all.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"cell": self.share(), "owner": self._owner}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._cell, self._owner = state["cell"].share_memory_(), state["owner"]
+        self._view = state["cell"].numpy()
+        _all.add(self)
+
+    def share(self) -> torch.Tensor | None:
+        """Only once workers may start, since each cell takes a file descriptor."""
+        value = self.get()
+        if self._cell is None:
+            self.__setstate__({"cell": torch.tensor([value]), "owner": os.getpid()})
+        return self._cell
+
+    def _claim(self) -> None:
+        if self._owner != os.getpid() and get_worker_info() is None:
+            self._view, self._cell, self._owner = self._view.copy(), None, os.getpid()
+
+    def get(self) -> int:
+        self._claim()
+        return int(self._view[0])
+
+    def set(self, value: int) -> None:
+        self._claim()
+        self._view[0] = value
+
+
+def _share_all() -> None:
+    for number in list(_all):
+        number.share()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_share_all)
+
+
+# Worker processes, for readers and transforms in pure Python.
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:

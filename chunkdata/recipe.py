@@ -11,14 +11,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from chunkdata.common.checks import check_count, suggest
-from chunkdata.common.yaml_nodes import DECIMAL, Node, read_yaml
 from chunkdata.dataset import ChunkDataset
-from chunkdata.errors import ChunkDataError
+from chunkdata.errors import ChunkDataError, check_count, suggest
 from chunkdata.load import open_dataset
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.mixing import CombinedDataset
-from chunkdata.readers.options import Options
+from chunkdata.readers.files import Options
+from chunkdata.recipe_yaml import DECIMAL, Node, read_yaml
 from chunkdata.storage.listing import list_files
 from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.pretrain import Pretrain

@@ -7,11 +7,9 @@ from dataclasses import replace
 import numpy as np
 from torch.utils.data import Sampler, get_worker_info
 
-from chunkdata.common.checks import check_int
-from chunkdata.common.launch import launched_ranks
-from chunkdata.common.seeding import derive
-from chunkdata.common.shared import SharedInt
-from chunkdata.errors import ChunkDataError
+from chunkdata.errors import ChunkDataError, check_int
+from chunkdata.hashing import derive
+from chunkdata.processes import SharedInt, launched_ranks
 from chunkdata.stream.order import NO_CHUNK, Deal, Order, SeededOrder
 
 

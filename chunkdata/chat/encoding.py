@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chunkdata.chat.renderer import Conversation, ConversationRenderer, Rendered, Span
-from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
+from chunkdata.reporting import Tally
 from chunkdata.tokenizing.backends import Encoded
 from chunkdata.tokenizing.tokenizer import Tokenizer
 

@@ -14,9 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from chunkdata.chat.renderer import TOKEN_TYPES, Conversation, ConversationRenderer, Rendered, Span
-from chunkdata.common.checks import check_int
-from chunkdata.common.digests import digest
-from chunkdata.errors import BadSample, ChunkDataError
+from chunkdata.errors import BadSample, ChunkDataError, check_int
+from chunkdata.hashing import digest
 
 _CONTROL = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
 _EFFORTS = ("low", "high", "max")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
+from chunkdata.reporting import Tally
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 TOKEN_TYPES = {"system": 0, "developer": 0, "user": 1, "assistant": 2, "tool": 3}

@@ -1,15 +1,227 @@
-"""Running a command, and turning whatever goes wrong into one message and an exit code."""
+"""The command line's grammar, and running a command. A flag is named after its Python option."""
 
+import argparse
 import io
+import json
 import os
+import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from difflib import get_close_matches
+from typing import Any
 
-from chunkdata.cli.arguments import parse
+import chunkdata
+from chunkdata.cli import check, inspect, plan, preview, tokenize, trace
 from chunkdata.cli.output import complain, print_json, with_flags
 from chunkdata.cli.setup import UsageError
-from chunkdata.errors import ChunkDataError, ChunkDataWarning
+from chunkdata.errors import ChunkDataError, ChunkDataWarning, check_bytes
+from chunkdata.readers.files import FORMATS
+from chunkdata.recipe import TASKS
+
+_EXAMPLES = """examples:
+  chunkdata inspect 'data/*.jsonl.zst' --tokenizer openai-community/gpt2 --seq-len 2048
+  chunkdata preview chats.json --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
+  chunkdata check data/
+  chunkdata tokenize data/ tokens/ --tokenizer openai-community/gpt2
+  chunkdata plan recipe.yaml --global-batch 512
+  chunkdata trace recipe.yaml --step 4100 --global-batch 512 --state checkpoints/
+
+exit codes: 0 done, 1 bad data or another failure, 2 wrong arguments"""
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _make_parser()
+    args, unknown = parser.parse_known_args(argv)
+    if "command" not in args:
+        parser.exit(2, parser.format_help())
+    if unknown:
+        flags = re.findall(r"--[a-z-]+", args.command.format_help())
+        close = get_close_matches(unknown[0].partition("=")[0], flags, 1, cutoff=0.7)
+        advice = f"Did you mean {close[0]}?" if close else "--help lists the options."
+        args.command.error(f"unrecognized arguments: {' '.join(unknown)}. {advice}")
+    return args
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="chunkdata",
+        description="See, check and tokenize training data, and plan and trace runs.",
+        epilog=_EXAMPLES,
+        allow_abbrev=False,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=chunkdata.__version__)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+
+    def add(name: str, module: Any, summary: str) -> argparse.ArgumentParser:
+        takes = "RECIPE" if module in (plan, trace) else "PATHS..."
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=module.__doc__,
+            usage=f"chunkdata {name} {takes} {'OUT ' * (module is tokenize)}[options]",
+            prog=f"chunkdata {name}",
+            allow_abbrev=False,  # or a later flag could break a script
+        )
+        command.set_defaults(run=module.run, command=command)
+        option = command.add_argument
+        option("--json", action="store_true", help="print the result as one JSON object")
+        option("--traceback", action="store_true", help="show Python's traceback for an error")
+        if takes == "RECIPE":
+            option("recipe", metavar="RECIPE", help="a recipe's YAML file")
+            option(
+                "--global-batch",
+                type=_at_least(1),
+                required=module is trace,
+                metavar="ROWS",
+                help="of an optimizer step: ranks times batch size times accumulation steps",
+            )
+        else:
+            _add_data(command, needs_tokenizer=module is tokenize)
+        return command
+
+    command = add("inspect", inspect, "formats, sizes, row shapes and token counts, from a sample")
+    command.add_argument(
+        "--sample-bytes",
+        type=_size,
+        default="8MB",
+        metavar="SIZE",
+        help="about how much to read (default: %(default)s)",
+    )
+
+    command = add("preview", preview, "the first rows, as the model will see them")
+    command.add_argument(
+        "-n", "--rows", type=_at_least(1), default=2, metavar="N", help="how many (default: 2)"
+    )
+
+    add("check", check, "read everything, and list the bad rows")
+
+    command = add("tokenize", tokenize, "write the data tokenized, alone or under torchrun")
+    option = command.add_argument
+    option("output", metavar="OUT", help="an empty or new folder, or a URL")
+    option("--file-bytes", type=_size, metavar="SIZE", help="about the most that a file holds")
+    option("--num-workers", type=_at_least(0), metavar="N", help="use N processes, not threads")
+    option("--on-error", choices=("raise", "skip"), help="stop at a bad row (default), or count it")
+    option("--overwrite", action="store_true", help="replace earlier output in OUT")
+
+    option = add("plan", plan, "a recipe's tokens, passes and steps, before it runs").add_argument
+    option("--exact", action="store_true", help="count all tokens, in place of a sample")
+    option("--svg", metavar="FILE", help="also write the chart of the mixture to this file")
+
+    option = add("trace", trace, "what a step held, or when a document was seen").add_argument
+    option("--step", type=_at_least(0), metavar="N", help="from 0; with --find, where to begin")
+    option(
+        "--state",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="saved states or checkpoints, or folders of them; the nearest before N is taken",
+    )
+    option("--adapt", action="store_true", help="the run was resumed from that state with changes")
+    option("--find", metavar="FILE[:LINE]", help="list the steps that hold this file or document")
+    option("--until", type=_at_least(1), metavar="N", help="search all steps before this one")
+    return parser
+
+
+def _add_data(command: argparse.ArgumentParser, needs_tokenizer: bool) -> None:
+    option: Callable[..., Any] = command.add_argument
+    option("paths", nargs="+", metavar="PATHS", help="files, folders, quoted globs or URLs")
+
+    option = command.add_argument_group("the task").add_argument
+    option("-t", "--tokenizer", required=needs_tokenizer, help="a hub name, folder or file")
+    option("--trust-remote-code", action="store_true", help="run the tokenizer's own Python code")
+    option("--task", choices=TASKS, help="default: guessed from the rows' shapes")
+    option(
+        "--seq-len",
+        type=_at_least(2),
+        metavar="N",
+        help="tokens in a row (default: 2048 for pretraining; chats stay whole and unpacked)",
+    )
+
+    option = command.add_argument_group("pretraining").add_argument
+    option("--text-field", metavar="NAME", help="the field that holds the text (default: text)")
+    option("--packing", choices=("concatenate", "best_fit"), help="default: concatenate")
+    option("--eos-token-id", type=_at_least(0), metavar="ID", help="the id that ends a document")
+
+    option = command.add_argument_group("chats, pairs and prompts").add_argument
+    option(
+        "--columns",
+        type=_pair,
+        action="append",
+        metavar="FIELD=NAME",
+        help="the data's name for a field, as in prompt=my_question; may be repeated",
+    )
+    option("--chat-template", metavar="TEMPLATE", help="a Jinja file or text, or a template's name")
+    option("--renderer", metavar="NAME", help="plain (for base models) or kimi-k3")
+    option("--turns", choices=("all", "last", "each"), help="the assistant turns to train")
+    option(
+        "--overflow",
+        choices=("truncate", "drop_oldest", "drop", "error"),
+        help="for rows over --seq-len",
+    )
+    option("--pack", action=argparse.BooleanOptionalAction, help="put several samples in a row")
+    option(
+        "--allow-control-tokens",
+        action="store_true",
+        default=None,
+        help="let literals in bare text become control tokens (for pretraining too)",
+    )
+
+    option = command.add_argument_group("reading").add_argument
+    option("--format", choices=FORMATS, help="default: by content and name")
+    option("--document", choices=("line", "paragraph", "file"), help="one sample of a text file")
+    option("--dtype", help="of token files with no header, such as uint16")
+    option("--encoding", help="of text that is not UTF-8")
+    option("--delimiter", metavar="CHARACTER", help="of CSV")
+    option("--quoted", action=argparse.BooleanOptionalAction, help="whether CSV has quoted cells")
+    option("--skip-rows", type=_at_least(0), metavar="N", help="lines before the CSV header")
+    option("--column-names", type=_names, metavar="A,B", help="for CSV with no header")
+    option("--max-record-bytes", type=_size, metavar="SIZE", help="the limit on one record")
+    option("--max-nesting", type=_at_least(1), metavar="N", help="the limit on JSON's depth")
+    option("--chunk-bytes", type=_size, metavar="SIZE", help="the size of a chunk")
+    option("--storage-options", type=_object, metavar="JSON", help="for an object store's client")
+
+
+def _at_least(minimum: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"expected a whole number of at least {minimum}")
+        return int(text)
+
+    return number
+
+
+def _size(text: str) -> int:
+    try:
+        return check_bytes("it", text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _names(text: str) -> list[str]:
+    return text.split(",")
+
+
+def _pair(text: str) -> tuple[str, str | None]:
+    field, _, name = text.partition("=")
+    if not field or not name:
+        raise argparse.ArgumentTypeError("expected FIELD=NAME, as in prompt=my_question")
+    return field, None if name == "None" else name
+
+
+def _object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        # The text is not repeated, since it may hold a key.
+        raise argparse.ArgumentTypeError("""expected a JSON object, as in '{"region": "x"}'""")
+    return value
+
+
+# Running a command, and turning whatever goes wrong into one message and an exit code.
 
 _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 

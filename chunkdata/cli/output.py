@@ -9,10 +9,10 @@ from typing import Any
 
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from chunkdata.common.tally import Tally
-from chunkdata.common.terminal import count as count
-from chunkdata.common.terminal import printable as printable
-from chunkdata.common.terminal import say as say
+from chunkdata.reporting import Tally
+from chunkdata.reporting import count as count
+from chunkdata.reporting import printable as printable
+from chunkdata.reporting import say as say
 
 _OPTION = re.compile(r"""(?<!\S)(\w+)=("[^"]*"|'[^']*'|\{[^}]*\}|True|(?=[.,]?(?:\s|$)))""")
 

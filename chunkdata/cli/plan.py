@@ -1,26 +1,111 @@
 """Say how many tokens each source of a recipe has, what each phase draws, how many passes that
-makes, and which source runs dry and when."""
+makes, and which source runs dry and when.
+"""
 
 from argparse import Namespace
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import replace
+from html import escape
 from pathlib import Path
 from threading import Event
 from typing import Any
 
 import numpy as np
 
-from chunkdata.cli import chart, output
-from chunkdata.common.launch import usable_cores
-from chunkdata.common.terminal import printable, say
+from chunkdata.arrays import Floats
+from chunkdata.cli import output
 from chunkdata.errors import warn
 from chunkdata.loader.counting import count_steps, stretches
 from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.plan import Rules
 from chunkdata.mixing import blend_of, empty_source
+from chunkdata.processes import usable_cores
 from chunkdata.recipe import load_recipe
+from chunkdata.reporting import printable, say
 from chunkdata.stream.source import Part, Size, Source
+
+_COLUMNS, _LINES = 60, 10
+_MARKS = "#o=+x%~*@:"
+_COLOURS = (
+    *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9"),
+    *("#d55e00", "#f0e442", "#332288", "#882255", "#999999"),
+)
+_LEFT, _TOP, _WIDTH, _HEIGHT = 56, 16, 560, 240
+
+
+def rounded(tokens: float) -> str:
+    """As a recipe writes them: 90B."""
+    for suffix in ("", "K", "M", "B", "T"):
+        if tokens < 999.5 or suffix == "T":
+            break
+        tokens /= 1000
+    return f"{tokens:.3g}{suffix}" if tokens < 999.5 else f"{tokens:,.0f}{suffix}"
+
+
+def _layers(mixture: Sequence[dict[str, Any]]) -> tuple[list[str], Floats, Floats]:
+    """Names, the shares `[stretch, name]`, and each stretch's fraction of the run."""
+    names = list(mixture[0]["shares"])
+    shares = np.array([list(each["shares"].values()) for each in mixture])
+    widths = np.array([each["stop"] - each["start"] for each in mixture]) / mixture[-1]["stop"]
+    if len(names) > len(_MARKS):
+        largest = np.sort(np.argsort(-(widths @ shares), kind="stable")[: len(_MARKS) - 1])
+        names = [*(names[n] for n in largest), f"{len(names) - len(largest)} others"]
+        shares = np.column_stack([shares[:, largest], 1 - shares[:, largest].sum(1)])
+    return list(map(printable, names)), shares, widths
+
+
+def as_text(mixture: Sequence[dict[str, Any]]) -> list[str]:
+    names, shares, widths = _layers(mixture)
+    across = np.searchsorted(widths.cumsum(), (np.arange(_COLUMNS) + 0.5) / _COLUMNS)
+    tops, lines = shares.cumsum(1)[across], []
+    for line in range(_LINES, 0, -1):
+        marks = "".join(_MARKS[n] for n in (tops < (line - 0.5) / _LINES).sum(1))
+        label = f"{line / _LINES:.0%}" if line % (_LINES // 2) == 0 else ""
+        lines.append(f"{label:>4} |{marks}")
+    end = f"{rounded(mixture[-1]['stop'])} tokens"
+    legend = "   ".join(f"{mark} {name}" for mark, name in zip(_MARKS, names, strict=False))
+    return [*lines, f"     +{'-' * _COLUMNS}", f"      0{end:>{_COLUMNS - 1}}", f"      {legend}"]
+
+
+def as_svg(mixture: Sequence[dict[str, Any]]) -> str:
+    names, shares, widths = _layers(mixture)
+    right, bottom, parts = _LEFT + _WIDTH, _TOP + _HEIGHT, []
+
+    def box(x: float, y: float, width: float, height: float, colour: str) -> None:
+        size = f'width="{width:.2f}" height="{height:.2f}"'
+        parts.append(f'<rect x="{x:.2f}" y="{y:.2f}" {size} fill="{colour}"/>')
+
+    def label(x: float, y: float, text: str, anchor: str) -> None:
+        parts.append(f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{escape(text)}</text>')
+
+    full_width, full_height = right + 48 + 8 * max(map(len, names)), bottom + 48
+    box(0, 0, full_width, full_height, "white")
+    for own, width, start in zip(shares, widths, widths.cumsum() - widths, strict=True):
+        for share, top, colour in zip(own, own.cumsum(), _COLOURS, strict=False):
+            x, y = _LEFT + start * _WIDTH, bottom - top * _HEIGHT
+            if share > 0:
+                box(x, y, width * _WIDTH, share * _HEIGHT, colour)
+    for tick in np.linspace(0, 1, 5):
+        label(_LEFT - 6, bottom - tick * _HEIGHT + 4, f"{tick:.0%}", "end")
+        label(_LEFT + tick * _WIDTH, bottom + 18, rounded(tick * mixture[-1]["stop"]), "middle")
+    label(_LEFT + _WIDTH / 2, bottom + 38, "tokens", "middle")
+    for place, (name, colour) in enumerate(reversed(list(zip(names, _COLOURS, strict=False)))):
+        box(right + 16, _TOP + 22 * place, 12, 12, colour)
+        label(right + 34, _TOP + 22 * place + 11, name, "start")
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {full_width} {full_height}" '
+            'font-family="sans-serif" font-size="13" shape-rendering="crispEdges">',
+            "<title>Each source's share of the rows over the run</title>",
+            *parts,
+            "</svg>\n",
+        ]
+    )
+
+
+# Say how many tokens each source of a recipe has, what each phase draws, how many passes that
+# makes, and which source runs dry and when.
 
 # Decompressing is cheap next to tokenizing, so the sample is spread over 20 times its size.
 _REACH = 20
@@ -34,15 +119,15 @@ def run(args: Namespace) -> int:
     plan = _plan(rules, _measure(rules, args.exact), args.global_batch)
     plan = {"exact": args.exact} | plan
     if args.svg:
-        Path(args.svg).write_text(chart.as_svg(plan["mixture"]), "utf-8")
+        Path(args.svg).write_text(as_svg(plan["mixture"]), "utf-8")
     if args.json:
         output.print_json(plan)
     else:
         _show(plan)
     if plan["ends_early"]:
         warn(
-            f"The run ends after about {chart.rounded(plan['tokens'])} of its "
-            f"{chart.rounded(rules.blend.phase_ends[-1])} tokens: every source of a phase reaches "
+            f"The run ends after about {rounded(plan['tokens'])} of its "
+            f"{rounded(rules.blend.phase_ends[-1])} tokens: every source of a phase reaches "
             "its max_passes. Raise one, or add data."
         )
     return 0
@@ -132,7 +217,7 @@ def _plan(rules: Rules, measured: list[Size], batch: int | None) -> dict[str, An
 
 
 def _show(plan: dict[str, Any]) -> None:
-    rounded, batch = chart.rounded, plan["global_batch"]
+    batch = plan["global_batch"]
 
     def when(at: dict[str, Any] | None) -> str:
         step = f", step {at['step']:,}" if at and batch else ""
@@ -154,7 +239,7 @@ def _show(plan: dict[str, Any]) -> None:
             table.append([name, f"{share:.1%}", rounded(own["drawn"]), f"{own['passes']:,.2f}"])
         _table(table)
     say()
-    for line in chart.as_text(plan["mixture"]):
+    for line in as_text(plan["mixture"]):
         say(line)
 
 

@@ -9,12 +9,10 @@ from chunkdata.cli.reading import Findings, Found, all_pieces
 from chunkdata.cli.setup import Setup
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.base import PieceReader
-from chunkdata.readers.origins import in_lines
-from chunkdata.readers.pieces import Needs
+from chunkdata.readers.pieces import Needs, in_lines
+from chunkdata.tasks.batch import LEGEND, Shown, describe_rows
 from chunkdata.tasks.preference import Preference
-from chunkdata.tasks.protocol import Task
-from chunkdata.tasks.rows import Rows
-from chunkdata.tasks.showing import LEGEND, Shown, describe_rows
+from chunkdata.tasks.protocol import Rows, Task
 
 _FIRST_BYTES, _MOST_BYTES = 128 << 10, 64 << 20
 

@@ -6,14 +6,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from chunkdata.cli.output import progress
-from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
-from chunkdata.readers.base import PieceReader
-from chunkdata.readers.origins import Origin
-from chunkdata.readers.pieces import Needs, Piece
-from chunkdata.readers.probes import probe
-from chunkdata.tasks.protocol import BlockContext, Task
-from chunkdata.tasks.rows import Rows
+from chunkdata.readers.base import PieceReader, probe
+from chunkdata.readers.pieces import Needs, Origin, Piece
+from chunkdata.reporting import Tally
+from chunkdata.tasks.protocol import BlockContext, Rows, Task
 
 _PROBES = 64
 # Data that compresses better than this is sampled less, to bound memory and time.

@@ -1,22 +1,134 @@
-"""From the arguments to a reader and a task."""
+"""From the arguments to a reader and a task, which is guessed from the rows if none is named."""
 
 import inspect
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import fields
-from typing import Any
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
 
-from chunkdata.cli.guessing import NO_SHAPE, Guesser
-from chunkdata.common.checks import require
-from chunkdata.errors import ChunkDataError
-from chunkdata.readers.files import FileReader
+from chunkdata.chat.shapes.rows import Shapes
+from chunkdata.cli.reading import Findings, Found
+from chunkdata.errors import BadSample, ChunkDataError, require
+from chunkdata.readers.base import probe
+from chunkdata.readers.files import FileReader, Options
 from chunkdata.readers.opening import open_reader
-from chunkdata.readers.options import Options
+from chunkdata.readers.pieces import Needs, Origin, Piece
 from chunkdata.recipe import TASKS
 from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.protocol import Task
+
+NO_SHAPE = (
+    "Found no row of a known shape. Name the fields with --text-field NAME, or "
+    "with --columns prompt=NAME --columns response=NAME."
+)
+_GUESSED_CHUNKS, _GUESSED_BYTES, _MOST_GUESSED_PIECES = 8, 32_000, 256
+
+
+class Shape(NamedTuple):
+    name: str
+    tasks: tuple[str, ...]  # those that can use such a row, the likeliest first
+
+
+_TEXT = Shape("text", ("pretrain", "sft", "prompts"))
+_TOKENS = Shape("tokens", _TEXT.tasks)
+
+
+class Guesser:
+    def __init__(self, args: Namespace) -> None:
+        self.args = args
+        self.shapes = Shapes(dict(args.columns or ()))
+
+    def shape_of(self, row: Any) -> Shape:
+        """Raises BadSample if it has none."""
+        text_field = self.args.text_field or "text"
+        has_text = isinstance(row, Mapping) and isinstance(row.get(text_field), str)
+        if self.args.text_field and isinstance(row, Mapping):
+            if not has_text:
+                raise _no_text(row, text_field)
+            return _TEXT
+        try:
+            sample, _ = self.shapes.read(row)
+        except BadSample:
+            if has_text:
+                return _TEXT
+            raise
+        if sample.input_ids is not None:
+            masked = sample.loss_mask is not None
+            return Shape("tokenized", ("sft", "prompts", "pretrain")) if masked else _TOKENS
+        if sample.chosen:
+            tasks: tuple[str, ...] = ("preference", "sft", "prompts")
+        elif any(message["role"] == "assistant" for message in sample.conversation()):
+            tasks = ("sft", "prompts")
+        elif isinstance(row, str) or (has_text and not self.args.columns):
+            return _TEXT  # such as synthetic text beside the prompt that made it
+        elif sample.text is not None:
+            # Chat tasks also take a number, or a field called "Text". Pretrain does not.
+            if self.args.task in (None, "pretrain") and not self.args.columns:
+                raise _no_text(row, text_field)
+            tasks = ("sft", "prompts")
+        else:
+            return Shape("prompt", ("prompts",))
+        return Shape(sample.format, tasks + ("pretrain",) * has_text)
+
+    def misfits(self, name: str, found: list[Found]) -> Iterator[tuple[Origin, BadSample]]:
+        """The rows that the named task will refuse, as far as that shows without a tokenizer."""
+        for row, origin, _ in found:
+            try:
+                shape = self.shape_of(row)
+                if name not in shape.tasks:
+                    raise BadSample(
+                        f"this row has the shape {shape.name}, which the task {name} cannot use. "
+                        f"Remove it, or use --task {shape.tasks[0]}.",
+                        "missing_field",
+                    )
+            except BadSample as error:
+                yield origin, error
+
+    def choose(self, readers: list[FileReader]) -> tuple[str | None, bool]:
+        """The task, asked for or fitting most rows; and whether the rows need no tokenizer."""
+        shapes: list[Shape] = []
+        for row in _some_rows(readers):
+            with suppress(BadSample):
+                shapes.append(self.shape_of(row))
+        votes = Counter(shape.tasks[0] for shape in shapes)
+        name = self.args.task or ("pretrain" if self.args.text_field else None)
+        tokenized = bool(shapes) and all(shape.name in ("tokens", "tokenized") for shape in shapes)
+        return name or max(votes, key=votes.__getitem__, default=None), tokenized
+
+
+def _no_text(row: Mapping[str, Any], field: str) -> BadSample:
+    return BadSample(
+        f"the field {field!r} holds no text; the row has {list(row)}. "
+        "Mend the row, or name another field with --text-field.",
+        "missing_field",
+    )
+
+
+def _some_rows(readers: list[FileReader]) -> Iterator[Any]:
+    for reader in readers[:: max(1, len(readers) // _GUESSED_CHUNKS)]:
+        # A chunk in the middle of a long record has none of its own, but the first chunk does.
+        yield from _decoded(islice(_sound_pieces(reader, 0), 1))
+        pieces_of, budget = partial(_sound_pieces, reader), _GUESSED_CHUNKS * _GUESSED_BYTES
+        probed = probe(pieces_of, reader.chunk_extents(), budget, _GUESSED_CHUNKS)
+        yield from _decoded(islice(probed, _MOST_GUESSED_PIECES))
+
+
+def _sound_pieces(reader: FileReader, index: int) -> Iterator[Piece]:
+    """Damage is reported by the reading that follows the guess."""
+    with suppress(ChunkDataError):
+        yield from reader.pieces(index, Needs(_GUESSED_BYTES))
+
+
+def _decoded(pieces: Iterator[Piece]) -> Iterator[Any]:
+    return (found.sample for piece in pieces for found in Findings().decode(piece))
+
+
+# From the arguments to a reader and a task.
 
 UNLIMITED = 2**31 - 1
 

@@ -6,8 +6,8 @@ from dataclasses import asdict
 
 from chunkdata.cli import output
 from chunkdata.cli.setup import Setup, UsageError
-from chunkdata.common.launch import launched_ranks
 from chunkdata.optimizing.tokenize import tokenize
+from chunkdata.processes import launched_ranks
 
 
 def run(args: Namespace) -> int:

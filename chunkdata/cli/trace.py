@@ -6,8 +6,8 @@ from argparse import Namespace
 
 from chunkdata.cli import output
 from chunkdata.cli.setup import UsageError
-from chunkdata.common.terminal import say
 from chunkdata.recipe import load_recipe
+from chunkdata.reporting import say
 from chunkdata.tracing.finding import find_steps
 from chunkdata.tracing.steps import trace
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
-from chunkdata.common.checks import require
+from chunkdata.errors import require
 from chunkdata.integrations.feeding import (
     Feed,
     Position,

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from chunkdata.common.arrays import IGNORE_INDEX
-from chunkdata.common.checks import require
-from chunkdata.errors import ChunkDataError
-from chunkdata.integrations.arguments import (
+from chunkdata.arrays import IGNORE_INDEX
+from chunkdata.errors import ChunkDataError, require
+from chunkdata.integrations.course import (
     follow_batch_size,
     follow_recipe,
     warn_of_evaluation_size,

@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from chunkdata.common.arrays import Ints, objects, slices_of
-from chunkdata.common.seeding import Rngs
+from chunkdata.arrays import Ints, objects, slices_of
 from chunkdata.errors import ChunkDataError
+from chunkdata.hashing import Rngs
 from chunkdata.loader.ledger import PADDING, PASSES, Ledger, Plan, sources_of
 from chunkdata.loader.plan import Rules
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.protocol import Task, items_of
-from chunkdata.tasks.rows import Rows
+from chunkdata.tasks.protocol import Rows, Task, items_of
 
 
 @dataclass

@@ -14,13 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from chunkdata.common.arrays import Ints
-from chunkdata.common.seeding import derive, permutation
-from chunkdata.common.settings import differences
-from chunkdata.errors import ChunkDataError, warn
-from chunkdata.loader.ledger import PASSES, ROWS, TOKENS, Ledger, Pass
+from chunkdata.arrays import Ints
+from chunkdata.errors import ChunkDataError, differences, warn
+from chunkdata.hashing import derive, permutation
+from chunkdata.loader.ledger import PASSES, ROWS, TOKENS, Ledger, Pass, Setup
 from chunkdata.loader.plan import Rules
-from chunkdata.loader.state import Setup
 from chunkdata.readers import listings
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.listings import Difference

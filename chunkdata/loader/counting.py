@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkdata.common.arrays import Floats
+from chunkdata.arrays import Floats
 from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.plan import Rules
 from chunkdata.loader.sequence import schedule

@@ -7,17 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from chunkdata.common.arrays import Ints
-from chunkdata.common.digests import digest
+from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError, describe_failure
+from chunkdata.hashing import digest
 from chunkdata.loader.ledger import Key, Ledger, Pass, Plan, sources_of
 from chunkdata.loader.plan import Rules, Supply
 from chunkdata.loader.ranks import Lockstep
 from chunkdata.sampler import has_own_order
-from chunkdata.stream.feed import Feed
 from chunkdata.stream.source import Source
-from chunkdata.stream.workers import Pool
-from chunkdata.tasks.rows import Rows
+from chunkdata.stream.workers import Feed, Pool
+from chunkdata.tasks.protocol import Rows
 
 _LOOK_AHEAD_BYTES = 16 << 20
 _MOST_STEPS_AHEAD = 64

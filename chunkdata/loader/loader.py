@@ -12,26 +12,28 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from chunkdata.common.arrays import Ints
-from chunkdata.common.checks import check_choice, check_int
-from chunkdata.common.digests import digest
-from chunkdata.common.launch import usable_cores
-from chunkdata.common.misuse import refuse_lightning_fit
-from chunkdata.common.settings import differences
-from chunkdata.dataset import EpochDataset
-from chunkdata.errors import ChunkDataError, warn
+from chunkdata.arrays import Ints
+from chunkdata.dataset import EpochDataset, refuse_lightning_fit
+from chunkdata.errors import ChunkDataError, check_choice, check_int, differences, warn
+from chunkdata.hashing import digest
 from chunkdata.loader.batches import Assembler, Delivery
 from chunkdata.loader.changes import Changes, fit_ledger
 from chunkdata.loader.counting import count_steps
 from chunkdata.loader.holdings import Holdings
-from chunkdata.loader.ledger import PASSES, Ledger
+from chunkdata.loader.ledger import (
+    PASSES,
+    Ledger,
+    Setup,
+    decode_state,
+    encode_position,
+    encode_state,
+)
 from chunkdata.loader.plan import Rules
 from chunkdata.loader.ranks import Lockstep
-from chunkdata.loader.rounds import make_rounds
-from chunkdata.loader.run import Connection, Run, end_processes
-from chunkdata.loader.state import Setup, decode_state, encode_position, encode_state
+from chunkdata.loader.rounds import Connection, Run, end_processes, make_rounds
 from chunkdata.loader.stats import Stats, epoch_progress
 from chunkdata.mixing import blend_of
+from chunkdata.processes import usable_cores
 from chunkdata.stream.workers import Pool, start_processes
 from chunkdata.tasks.protocol import Task
 

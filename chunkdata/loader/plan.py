@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.common.arrays import Floats, Ints
+from chunkdata.arrays import Floats, Ints
 from chunkdata.loader.ledger import Key, Ledger, PassEnd, Plan
 from chunkdata.mixing import Blend, empty_source
 from chunkdata.stream.source import Part, Source

@@ -17,11 +17,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from chunkdata.common.digests import digest
-from chunkdata.common.launch import process_group_started
-from chunkdata.common.settings import differences
-from chunkdata.errors import ChunkDataError, describe_failure
-from chunkdata.processes import dumps
+from chunkdata.errors import ChunkDataError, describe_failure, differences
+from chunkdata.hashing import digest
+from chunkdata.processes import dumps, process_group_started
 
 _FRAME_BYTES = 2048
 

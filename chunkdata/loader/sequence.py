@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkdata.common.arrays import Ints
+from chunkdata.arrays import Ints
 from chunkdata.loader.ledger import Key, Ledger, PassEnd, Plan
 from chunkdata.loader.plan import Rules, Supply, Unknown, refuse_empty
 

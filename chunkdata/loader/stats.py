@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
-from chunkdata.common.tally import INTENDED
 from chunkdata.errors import ChunkDataError
 from chunkdata.loader.batches import Delivery
 from chunkdata.loader.ledger import PASSES, ROWS, SAMPLES, TARGETS, TOKENS, Ledger, Plan
 from chunkdata.loader.plan import Rules
 from chunkdata.mixing import Blend
+from chunkdata.reporting import INTENDED
 from chunkdata.stream.position import EXTENT_SCALE
 
 _LARGE_SHARE = 0.1

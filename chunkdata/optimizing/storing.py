@@ -16,8 +16,7 @@ import msgspec
 import numpy as np
 import torch
 
-from chunkdata.common.checks import require
-from chunkdata.errors import BadSample
+from chunkdata.errors import BadSample, require
 from chunkdata.readers.optimized import ARRAYS, MIXED, NESTED_TUPLE, NESTED_VALUE, Kind, Part
 
 NULL = Kind("null")

@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from chunkdata.common.checks import check_bytes, check_int, require
-from chunkdata.common.seeding import derive
-from chunkdata.common.tally import Tally
+from chunkdata.errors import check_bytes, check_int, require
+from chunkdata.hashing import derive
 from chunkdata.load import open_dataset
-from chunkdata.optimizing.job import describe_function, run_job
-from chunkdata.optimizing.output import Summary
+from chunkdata.optimizing.job import Summary, describe_function, run_job
 from chunkdata.optimizing.storing import NULL, Item, store
 from chunkdata.optimizing.writers import Plan, Work
 from chunkdata.readers.base import ChunkDataReader
@@ -20,6 +18,7 @@ from chunkdata.readers.ids import TokenSpan
 from chunkdata.readers.optimized import Kind, Part
 from chunkdata.readers.pieces import Needs
 from chunkdata.readers.tokens import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
+from chunkdata.reporting import Tally
 from chunkdata.storage.files import Path, Paths, StorageError
 from chunkdata.storage.folders import open_folder
 from chunkdata.stream.blocks import Job

@@ -11,14 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from chunkdata.common.checks import require
-from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample
-from chunkdata.readers.files import Format, count_ranges, damaged, part_range
+from chunkdata.errors import BadSample, require
+from chunkdata.readers.files import Format, Limits, count_ranges, damaged, part_range
 from chunkdata.readers.json import JsonDecoder
-from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.streams import Stream, StreamedFormat
+from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 
 _READ_BYTES = 64 << 20

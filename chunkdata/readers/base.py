@@ -1,23 +1,24 @@
 """The reader that users subclass, the protocol of ours, and the adapter between them."""
 
+import math
 import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import islice
+from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.common.checks import check_choice
-from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample, ChunkDataError, warn
+from chunkdata.arrays import Floats
+from chunkdata.errors import BadSample, ChunkDataError, check_choice, warn
 from chunkdata.readers.listings import Difference, Entry
-from chunkdata.readers.origins import reject
-from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.readers.pieces import Needs, Piece, reject
+from chunkdata.reporting import Tally
 
 Reader = Callable[[int], Iterable[Any]]
 
@@ -200,3 +201,63 @@ def lock_for(user_code: object) -> AbstractContextManager[Any]:
     with _locks_guard:
         lock: AbstractContextManager[Any] = _locks.setdefault(id(user_code), threading.RLock())
         return lock
+
+
+# A sample of the data from evenly spaced places, which stands for all of it.
+#
+# chunks    |----a----|-b-|-c-|------d------|
+# probes    ==        ==        ==        ==      two probes' worth of d is read, from its start
+
+# A stream compresses worse at its start, so a short probe of it misleads.
+_MOST_STREAMS = 12
+
+
+def probe(
+    pieces_of: Callable[[int], Iterator[Piece]],
+    extents: Floats,
+    budget: float,
+    probes: int,
+    reach: int = 1,
+) -> Iterator[Piece]:
+    """Pieces that cover about `budget` of the chunks' `extents`; all, if there is no more.
+
+    Of a compressed stream, up to `reach` times as much is read, to spread the pieces over it.
+    """
+    if extents.sum() <= budget:
+        for index in range(len(extents)):
+            yield from pieces_of(index)
+        return
+    width, edges = budget / probes, np.append(0, np.cumsum(extents))
+    periods, within = np.divmod(edges, edges[-1] / probes)
+    quotas = np.diff(periods * width + np.minimum(within, width))
+    owed = 0.0
+    for index in np.flatnonzero(quotas > 0).tolist():
+        # Pieces are coarse, so what one chunk gives too much is taken off the next.
+        owed += quotas[index]
+        if owed <= 0:
+            continue
+        pieces = pieces_of(index)
+        first = piece = next(pieces, Piece.empty())
+        wanted = owed
+        if first.held:
+            wanted = max(owed, budget / _MOST_STREAMS, first.extent + 1)
+            if (every := min(reach, math.ceil(extents[index] / wanted))) > 1:
+                pieces = _thinned(chain([first], pieces), every)
+                first = piece = next(pieces)
+        read = first.extent
+        while not piece.last and read < wanted:
+            piece = next(pieces, Piece.empty())
+            read += piece.extent
+            yield piece
+        owed -= read
+        # A stream's first piece is charged for the read-ahead, which only its end repays.
+        if piece.last or piece is first or not first.held:
+            yield first
+
+
+def _thinned(pieces: Iterator[Piece], every: int) -> Iterator[Piece]:
+    """The middle one of every so many, with its share of their extent."""
+    while group := list(islice(pieces, every)):
+        sizes, middle = [int(piece.sizes.sum()) for piece in group], len(group) // 2
+        extent = sum(piece.extent for piece in group) * sizes[middle] / max(1, sum(sizes))
+        yield replace(group[middle], extent=extent, last=group[-1].last)

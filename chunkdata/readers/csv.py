@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError, CorruptFile
-from chunkdata.readers.options import Limits, Options
+from chunkdata.readers.files import Limits, Options
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.streams import Saved, Stream, StreamedFormat
 from chunkdata.readers.text import NEWLINE, Scanner
+from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 
 SAMPLE_BYTES = 64 << 10

@@ -12,9 +12,8 @@ from typing import Any, BinaryIO, cast
 from chunkdata.errors import ChunkDataError, CorruptFile
 from chunkdata.readers import csv
 from chunkdata.readers.arrow import ArrowFileFormat, ArrowStreamFormat, arrow
-from chunkdata.readers.files import Format, count_ranges, damaged
+from chunkdata.readers.files import FORMATS, Format, Options, count_ranges, damaged
 from chunkdata.readers.json import JsonlFormat, JsonStreamFormat
-from chunkdata.readers.options import FORMATS, Options
 from chunkdata.readers.parquet import ParquetFormat
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.raw import MediaDecoder, RawFormat, is_web_page, refuse_pointer

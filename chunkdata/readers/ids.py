@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.common.arrays import Ints
-from chunkdata.common.tally import Tally
+from chunkdata.arrays import Ints
 from chunkdata.readers.files import part_range
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
-from chunkdata.readers.records import RawRecords, Records
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece, RawRecords, Records
+from chunkdata.reporting import Tally
 
 _GRID = 2048
 _LONGEST = 32768

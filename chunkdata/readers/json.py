@@ -14,15 +14,13 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from chunkdata.common.arrays import Ints
-from chunkdata.common.tally import Tally
+from chunkdata.arrays import Ints
 from chunkdata.errors import BadSample, CorruptFile
-from chunkdata.readers.files import damaged
-from chunkdata.readers.options import Limits
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
-from chunkdata.readers.records import RawRecords, Records
+from chunkdata.readers.files import Limits, damaged
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece, RawRecords, Records
 from chunkdata.readers.streams import Stream, StreamedFormat
 from chunkdata.readers.text import DelimitedFormat, decode_utf8, replace_surrogates
+from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 
 _NOT_JSON = ValueError, msgspec.DecodeError  # which is no ValueError before msgspec 0.21

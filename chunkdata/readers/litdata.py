@@ -20,14 +20,13 @@ import torch
 import zstandard
 from numpy.typing import NDArray
 
-from chunkdata.common.arrays import Ints
+from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.arrow import ArrowFileFormat
-from chunkdata.readers.files import Format, damaged, part_range
+from chunkdata.readers.files import Format, Limits, damaged, part_range
 from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.json import JsonDecoder
 from chunkdata.readers.mds import ColumnDecoder, MdsFormat, Parse, Shard, piece_bounds
-from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import Decoder, Needs, Piece
 from chunkdata.readers.streams import Memo
 from chunkdata.readers.tokens import TokenStreamFormat

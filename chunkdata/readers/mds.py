@@ -18,16 +18,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.common.arrays import Ints
-from chunkdata.common.checks import require
-from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample, ChunkDataError
-from chunkdata.readers.files import Format, count_ranges, damaged, part_range
+from chunkdata.arrays import Ints
+from chunkdata.errors import BadSample, ChunkDataError, require
+from chunkdata.readers.files import SLACK_BYTES, Format, Limits, count_ranges, damaged, part_range
 from chunkdata.readers.json import JsonDecoder
-from chunkdata.readers.options import SLACK_BYTES, Limits
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
-from chunkdata.readers.records import RawRecords, Records
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece, RawRecords, Records
 from chunkdata.readers.streams import Saved
+from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 
 Read = Callable[[int, int], bytes]

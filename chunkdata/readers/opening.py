@@ -10,12 +10,11 @@ from typing import Any, cast, overload
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.detection import DetectedFormat, format_by_name, split_name
-from chunkdata.readers.files import FileReader
+from chunkdata.readers.files import FileReader, Options
+from chunkdata.readers.memory import Table, table_reader
 from chunkdata.readers.optimized import PART_NAME, resolve_optimized
-from chunkdata.readers.options import Options
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.shards import resolve_shards
-from chunkdata.readers.tables import Table, table_reader
 from chunkdata.readers.tokens import without_indexes
 from chunkdata.storage.concurrency import reads_in_flight
 from chunkdata.storage.files import File, Paths

@@ -23,12 +23,11 @@ import msgspec
 import numpy as np
 import torch
 
-from chunkdata.common.arrays import Ints
-from chunkdata.common.checks import require
-from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample, ChunkDataError
+from chunkdata.arrays import Ints
+from chunkdata.errors import BadSample, ChunkDataError, require
 from chunkdata.readers.files import Format, count_ranges, damaged, part_range
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 
 MANIFEST = "chunkdata.json"

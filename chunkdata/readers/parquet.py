@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkdata.common.arrays import Ints
+from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.arrow import (
     RangeFile,
@@ -17,8 +17,7 @@ from chunkdata.readers.arrow import (
     table_pieces,
     weighed_columns,
 )
-from chunkdata.readers.files import Format, count_ranges, part_range
-from chunkdata.readers.options import SLACK_BYTES, Limits
+from chunkdata.readers.files import SLACK_BYTES, Format, Limits, count_ranges, part_range
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.streams import Memo
 from chunkdata.storage.files import File

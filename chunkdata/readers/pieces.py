@@ -1,18 +1,133 @@
 """What readers hand to the shuffle cache: pieces of a chunk, as records not yet parsed."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Any, Protocol
+from itertools import chain, pairwise
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from chunkdata.common.arrays import Ints
-from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample
-from chunkdata.readers.origins import Origin
-from chunkdata.readers.records import Records
+from chunkdata.arrays import Arena, Bytes, Ints, keep_runs
+from chunkdata.errors import BadSample, ChunkDataError
+from chunkdata.reporting import Tally
+from chunkdata.storage.files import File, local_file
+
+# Larger ones would leave much of each slab unused.
+_cache = Arena(least_bytes=16 << 10, most_bytes=2 << 20)
+
+
+@dataclass(frozen=True)
+class RawRecords:
+    """Record i is `data[cuts[i] : cuts[i + 1]]`, and together they are all of it."""
+
+    data: Bytes
+    cuts: Ints
+
+    def cached(self) -> "RawRecords":
+        """A copy, for records that will wait in the shuffle cache."""
+        return RawRecords(_cache.copy(self.data, np.uint8), self.cuts)
+
+    def only(self, kept: NDArray[np.bool_]) -> "RawRecords":
+        return RawRecords(*keep_runs(self.data, self.cuts, kept))
+
+    def __len__(self) -> int:
+        return len(self.cuts) - 1
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(bytes, self.views())
+
+    def views(self) -> Iterator[memoryview]:
+        data = self.data.data
+        return (data[start:stop] for start, stop in pairwise(self.cuts.tolist()))
+
+
+Records = list[Any] | RawRecords
+
+
+def gatherer(parts: Sequence[Records]) -> Callable[[Ints], Records]:
+    """Picks records by their number over all parts."""
+    raw = [part for part in parts if isinstance(part, RawRecords)]
+    if not raw or sum(map(len, raw)) < sum(map(len, parts)):
+        records = list(chain.from_iterable(parts))
+        return lambda chosen: [records[number] for number in chosen.tolist()]
+    buffers = [part.data.data for part in raw]
+    owners = np.repeat(np.arange(len(raw)), list(map(len, raw)))
+    starts = np.concatenate([part.cuts[:-1] for part in raw])
+    stops = np.concatenate([part.cuts[1:] for part in raw])
+
+    def gather(chosen: Ints) -> RawRecords:
+        lows, highs = starts[chosen], stops[chosen]
+        places = zip(owners[chosen].tolist(), lows.tolist(), highs.tolist(), strict=True)
+        data = bytearray().join([buffers[owner][low:high] for owner, low, high in places])
+        return RawRecords(np.frombuffer(data, np.uint8), np.append(0, np.cumsum(highs - lows)))
+
+    return gather
+
+
+# Where a sample came from, and naming that place in an error.
+
+_LINE_COUNT_LIMIT = 1 << 30
+_COUNTED_BYTES = 4 << 20
+
+
+class Origin(NamedTuple):
+    """A file (or a custom reader's chunk), and a position in it."""
+
+    source: str
+    unit: str  # "byte", "line", "row", "token", "sample", ...; empty for a whole file
+    position: int
+
+    def __str__(self) -> str:
+        return f"{self.source}, {self.unit} {self.position}" if self.unit else self.source
+
+    def with_line(self) -> str:
+        line = in_lines(self)
+        return str(self) if line == self else f"{line} (byte {self.position})"
+
+
+def in_lines(origin: Origin) -> Origin:
+    """A byte range is read with no scan, so lines are counted only now, and only where cheap."""
+    if origin.position > _LINE_COUNT_LIMIT or not os.path.isfile(origin.source):
+        return origin
+    return LineCounter(local_file(origin.source, named=True)).locate(origin)
+
+
+class LineCounter:
+    """Turns a file's byte offsets, in rising order, into line numbers with one pass over it."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._line = 1
+        self._block, self._start, self._counted = b"", 0, 0
+
+    def locate(self, origin: Origin) -> Origin:
+        if origin.unit != "byte":
+            return origin
+        while True:
+            end = min(origin.position - self._start, len(self._block))
+            self._line += self._block.count(b"\n", self._counted, end)
+            self._counted = end
+            if self._start + end >= min(origin.position, self._file.size):
+                return Origin(origin.source, "line", self._line)
+            self._start, self._counted = self._start + end, 0
+            self._block = self._file.read(self._start, self._start + _COUNTED_BYTES)
+
+
+def reject(error: BadSample, origin: Origin, on_error: str, tally: Tally) -> None:
+    """Raise for a bad sample, or count it."""
+    if on_error == "raise":
+        raise ChunkDataError(
+            f'{origin.with_line()}: {error} To skip and count such samples, pass on_error="skip".'
+        ) from error
+    tally.left_out[error.reason] += 1
+    tally.examples.setdefault(error.reason, f"{origin}: {error}")
+
+
+# What readers hand to the shuffle cache: pieces of a chunk, as records not yet parsed.
 
 # The memory for one cached record beyond its bytes: an object, or its bounds and its place.
 RECORD_OVERHEAD = 64

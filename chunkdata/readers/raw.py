@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
-from chunkdata.readers.files import Format
-from chunkdata.readers.options import Limits
+from chunkdata.readers.files import Format, Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 
 _POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/|/annex/objects/\S+\s*\Z")

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.files import Format, damaged
+from chunkdata.readers.files import Format, Limits, damaged
 from chunkdata.readers.litdata import litdata_shards
 from chunkdata.readers.mds import Shard, mds_shards
-from chunkdata.readers.options import Limits
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import File
 

@@ -13,8 +13,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from chunkdata.errors import CorruptFile
-from chunkdata.readers.files import Format
-from chunkdata.readers.options import Limits
+from chunkdata.readers.files import Format, Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.storage.codecs import Decompressed, Read
 from chunkdata.storage.files import File

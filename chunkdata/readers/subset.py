@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.common.digests import digest
-from chunkdata.common.seeding import derive, scramble
-from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
+from chunkdata.hashing import derive, digest, scramble
 from chunkdata.readers.base import (
     ChunkDataReader,
     CustomReader,
@@ -24,6 +22,7 @@ from chunkdata.readers.base import (
 from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.listings import Difference, Entry
 from chunkdata.readers.pieces import Decoder, Needs, Piece
+from chunkdata.reporting import Tally
 
 Key = Callable[[Any], Any]
 

@@ -18,14 +18,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.common.arrays import Ints
-from chunkdata.common.tally import Tally
+from chunkdata.arrays import Ints
 from chunkdata.errors import BadSample
-from chunkdata.readers.files import Format, count_ranges, part_range
-from chunkdata.readers.options import SLACK_BYTES, Limits
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
-from chunkdata.readers.records import RawRecords
+from chunkdata.readers.files import SLACK_BYTES, Format, Limits, count_ranges, part_range
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece, RawRecords
 from chunkdata.readers.streams import Saved, Stream
+from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 
 NEWLINE = re.compile(rb"\n")

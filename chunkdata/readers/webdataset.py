@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError
-from chunkdata.readers.files import damaged
+from chunkdata.readers.files import SLACK_BYTES, Limits, damaged
 from chunkdata.readers.json import JsonDecoder
-from chunkdata.readers.options import SLACK_BYTES, Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.streams import Stream, StreamedFormat
 from chunkdata.readers.text import decode_utf8
+from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 
 _KEY = "__key__"

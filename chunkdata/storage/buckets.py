@@ -9,8 +9,8 @@ from datetime import timedelta
 from typing import Any, TypeVar, cast
 from urllib.parse import unquote, urlsplit
 
-from chunkdata.common.checks import require
-from chunkdata.common.terminal import printable
+from chunkdata.errors import require
+from chunkdata.reporting import printable
 from chunkdata.storage.concurrency import fork_safe, per_process
 from chunkdata.storage.files import StorageError, changed
 from chunkdata.storage.stores import Entry, PassingFault, Refused, Retries, Store, brief, may_pass

@@ -9,8 +9,8 @@ from typing import Any
 
 import zstandard
 
-from chunkdata.common.terminal import printable
 from chunkdata.errors import CorruptFile
+from chunkdata.reporting import printable
 
 Read = Callable[[int], bytes]
 

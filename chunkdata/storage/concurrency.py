@@ -15,8 +15,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar, cast
 
-from chunkdata.common.checks import check_int
-from chunkdata.errors import ChunkDataError
+from chunkdata.errors import ChunkDataError, check_int
 from chunkdata.storage.files import File
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from chunkdata.common.terminal import printable
 from chunkdata.errors import ChunkDataError
+from chunkdata.reporting import printable
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]

@@ -11,7 +11,7 @@ from typing import Any
 
 from chunkdata.storage.buckets import Bucket
 from chunkdata.storage.files import Path, StorageError, unreadable
-from chunkdata.storage.urls import is_url, open_store, resolve, single_slashes, split_url
+from chunkdata.storage.listing import is_url, open_store, resolve, single_slashes, split_url
 
 
 class Folder(ABC):

@@ -9,8 +9,7 @@ from contextlib import ExitStack, suppress
 from datetime import datetime, timedelta, timezone
 from typing import Any, TypeVar
 
-from chunkdata.common.checks import require
-from chunkdata.errors import describe_failure
+from chunkdata.errors import describe_failure, require
 from chunkdata.storage.buckets import Bucket, OddKey
 from chunkdata.storage.concurrency import per_process
 from chunkdata.storage.files import StorageError, changed

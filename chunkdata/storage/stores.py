@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
-from chunkdata.common.terminal import printable
 from chunkdata.errors import warn
+from chunkdata.reporting import printable
 from chunkdata.storage.concurrency import pause
 from chunkdata.storage.files import StorageError
 

@@ -14,18 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkdata.common.arrays import Ints, objects
-from chunkdata.common.digests import digest
-from chunkdata.common.seeding import Rngs, derive, permutation, takes_rngs
-from chunkdata.common.tally import Tally
+from chunkdata.arrays import Ints, objects
 from chunkdata.errors import BadSample, ChunkDataError, CorruptFile, warn
+from chunkdata.hashing import Rngs, derive, digest, permutation, takes_rngs
 from chunkdata.readers.base import PieceReader, lock_for
-from chunkdata.readers.origins import Origin, reject
-from chunkdata.readers.pieces import Decoder, Needs, Piece
-from chunkdata.readers.records import Records, gatherer
+from chunkdata.readers.pieces import Decoder, Needs, Origin, Piece, Records, gatherer, reject
+from chunkdata.reporting import Tally
 from chunkdata.stream.position import EXTENT_SCALE, LENIENT, Geometry, Mark, Position
-from chunkdata.tasks.protocol import BlockContext, Task
-from chunkdata.tasks.rows import Rows
+from chunkdata.tasks.protocol import BlockContext, Rows, Task
 
 _CHECKED_SAMPLES = 4
 _RUN = 8

@@ -4,9 +4,8 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from chunkdata.common.settings import differences
-from chunkdata.common.tally import Tally
-from chunkdata.errors import ChunkDataError, warn
+from chunkdata.errors import ChunkDataError, differences, warn
+from chunkdata.reporting import Tally
 from chunkdata.stream.position import (
     Geometry,
     Mark,

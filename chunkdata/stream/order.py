@@ -20,8 +20,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from chunkdata.common.arrays import Ints
-from chunkdata.common.seeding import derive, permutation, scramble
+from chunkdata.arrays import Ints
+from chunkdata.hashing import derive, permutation, scramble
 
 STRATA = 64
 # Near 64 / golden ratio, so that neighbours within a round lie far apart in the corpus.

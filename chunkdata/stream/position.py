@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkdata.common.arrays import Ints
-from chunkdata.common.tally import Tally
+from chunkdata.arrays import Ints
+from chunkdata.reporting import Tally
 
 # Raise this when the same coordinates would mean other rows, and keep the old way for old states.
 ALGORITHM = 1

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from chunkdata.common.seeding import derive
-from chunkdata.readers.base import PieceReader
+from chunkdata.hashing import derive
+from chunkdata.readers.base import PieceReader, probe
 from chunkdata.readers.listings import Entry
 from chunkdata.readers.pieces import Piece
-from chunkdata.readers.probes import probe
 from chunkdata.stream.blocks import Builder, cut_blocks
 from chunkdata.stream.order import Order, SeededOrder, replay_deals
 from chunkdata.stream.position import EXTENT_SCALE, Geometry, Position, Route
 from chunkdata.stream.stream import Streams
-from chunkdata.tasks.rows import TOKENS, Rows
+from chunkdata.tasks.protocol import TOKENS, Rows
 
 _PIECE_BYTES = 1 << 20
 _PIECE_SAMPLES = 128

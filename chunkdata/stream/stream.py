@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
-from chunkdata.common.seeding import derive
 from chunkdata.errors import warn
+from chunkdata.hashing import derive
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.pieces import Piece
 from chunkdata.stream.blocks import Block, Builder, Fill, PiecesOf, changed, cut_blocks

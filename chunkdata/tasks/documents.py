@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from chunkdata.chat.shapes.tokenized import BOUND_NAMES, MASK_NAMES, read_bounds
+from chunkdata.arrays import IGNORE_INDEX, Ints, join_arrays, keep_runs
+from chunkdata.chat.shapes.sample import BOUND_NAMES, MASK_NAMES, read_bounds
 from chunkdata.chat.shapes.values import read_flag, scalar
-from chunkdata.common.arrays import IGNORE_INDEX, Ints, join_arrays, keep_runs
 from chunkdata.errors import BadSample
 from chunkdata.readers.ids import IdRuns, TokenSpan
 from chunkdata.tasks.protocol import BlockContext

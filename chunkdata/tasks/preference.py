@@ -10,19 +10,23 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from chunkdata.arrays import IGNORE_INDEX, Ints, objects, slices_of
 from chunkdata.chat.renderer import Conversation, Rendered, Span
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.sample import Sample
-from chunkdata.common.arrays import IGNORE_INDEX, Ints, objects, slices_of
-from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
+from chunkdata.reporting import Tally
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.chat import ChatTask, Ids, has_target, shared_length
-from chunkdata.tasks.excerpts import newest_that_fit, trained_turns
-from chunkdata.tasks.packed import expand
-from chunkdata.tasks.packing import IGNORE, START, Flags, lay_out, tight_fit
-from chunkdata.tasks.protocol import BlockContext
-from chunkdata.tasks.rows import Rows
+from chunkdata.tasks.chat import (
+    ChatTask,
+    Ids,
+    has_target,
+    newest_that_fit,
+    shared_length,
+    trained_turns,
+)
+from chunkdata.tasks.packing import IGNORE, START, Flags, expand, lay_out, tight_fit
+from chunkdata.tasks.protocol import BlockContext, Rows
 from chunkdata.tasks.samples import Portion
 
 # An answer's first characters may merge with the last tokens of the header before it.

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from chunkdata.common.arrays import Ints
-from chunkdata.common.checks import check_choice, check_int
+from chunkdata.arrays import Ints
+from chunkdata.errors import check_choice, check_int
 from chunkdata.readers.pieces import Needs
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.documents import (
@@ -19,7 +19,6 @@ from chunkdata.tasks.documents import (
     Documents,
     narrowest,
 )
-from chunkdata.tasks.packed import cut_batches, cut_items, expand, stack_items, with_filler
 from chunkdata.tasks.packing import (
     IGNORE,
     PAD,
@@ -27,11 +26,15 @@ from chunkdata.tasks.packing import (
     Flags,
     best_fit,
     count_targets,
+    cut_batches,
+    cut_items,
+    expand,
     lay_out,
     pad_tail,
+    stack_items,
+    with_filler,
 )
-from chunkdata.tasks.protocol import BlockContext, Earlier, Task
-from chunkdata.tasks.rows import SAMPLES, Rows
+from chunkdata.tasks.protocol import SAMPLES, BlockContext, Earlier, Rows, Task
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 

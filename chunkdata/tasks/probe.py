@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from chunkdata.errors import describe_failure
-from chunkdata.tasks.forms import Form, arrange
+from chunkdata.tasks.models import Form, arrange
 
 _COMMUNICATING = FSDPModule, FullyShardedDataParallel, DistributedDataParallel
 

@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from chunkdata.arrays import objects, slices_of
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.sample import Sample
-from chunkdata.common.arrays import objects, slices_of
-from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample
 from chunkdata.readers.pieces import Needs
+from chunkdata.reporting import Tally
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.chat import ChatTask, Ids
-from chunkdata.tasks.excerpts import newest_that_fit
-from chunkdata.tasks.protocol import BlockContext
-from chunkdata.tasks.rows import Rows
+from chunkdata.tasks.chat import ChatTask, Ids, newest_that_fit
+from chunkdata.tasks.protocol import BlockContext, Rows
 
 
 class PromptBatch(Batch):

@@ -10,35 +10,40 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from chunkdata.arrays import IGNORE_INDEX, objects, slices_of
 from chunkdata.chat.renderer import TOKEN_TYPES, Rendered
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.sample import Sample
-from chunkdata.common.arrays import IGNORE_INDEX, objects, slices_of
-from chunkdata.common.checks import check_choice
-from chunkdata.common.tally import Tally
-from chunkdata.errors import BadSample, warn
+from chunkdata.errors import BadSample, check_choice, warn
+from chunkdata.reporting import Tally
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.chat import ChatTask, Ids, has_target, shared_length
-from chunkdata.tasks.excerpts import (
+from chunkdata.tasks.chat import (
+    ChatTask,
     Excerpt,
+    Ids,
     first_messages,
+    has_target,
     newest_that_fit,
+    shared_length,
     trained_turns,
     turns_that_may_fit,
     with_other_reasoning,
 )
-from chunkdata.tasks.packed import cut_batches, cut_items, expand, stack_items, with_filler
 from chunkdata.tasks.packing import (
     IGNORE,
     START,
     TYPE_SHIFT,
     Flags,
     count_targets,
+    cut_batches,
+    cut_items,
+    expand,
     lay_out,
+    stack_items,
     tight_fit,
+    with_filler,
 )
-from chunkdata.tasks.protocol import BlockContext, Earlier
-from chunkdata.tasks.rows import Rows
+from chunkdata.tasks.protocol import BlockContext, Earlier, Rows
 from chunkdata.tasks.samples import Portion
 
 _ROLES = ("system", "user", "assistant", "tool")

@@ -15,8 +15,8 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from chunkdata.common.arrays import Ints
-from chunkdata.common.launch import usable_cores
+from chunkdata.arrays import Ints
+from chunkdata.processes import usable_cores
 
 _MOST_THREADS = 8
 

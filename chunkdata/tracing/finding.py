@@ -12,19 +12,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkdata.common.checks import check_int, suggest
 from chunkdata.dataset import ChunkDataset
-from chunkdata.errors import ChunkDataError, warn
+from chunkdata.errors import ChunkDataError, check_int, suggest, warn
 from chunkdata.loader.ledger import PASSES, Ledger
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.loader.sequence import schedule
 from chunkdata.mixing import Blend
 from chunkdata.readers.files import FileReader
-from chunkdata.readers.origins import LineCounter, Origin
+from chunkdata.readers.pieces import LineCounter, Origin
 from chunkdata.readers.subset import unsplit
-from chunkdata.storage.urls import resolve
-from chunkdata.tracing.checkpoints import States, read_states
-from chunkdata.tracing.replay import Replay, alone, ledger_of, progress
+from chunkdata.storage.listing import resolve
+from chunkdata.tracing.replay import Replay, States, alone, ledger_of, progress, read_states
 from chunkdata.tracing.steps import files_of
 
 _ROWS_AT_ONCE = 64

@@ -5,18 +5,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from chunkdata.common.checks import check_int
 from chunkdata.dataset import ChunkDataset
-from chunkdata.errors import ChunkDataError
+from chunkdata.errors import ChunkDataError, check_int
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.mixing import Blend
-from chunkdata.readers.origins import LineCounter, Origin
+from chunkdata.readers.pieces import LineCounter, Origin
 from chunkdata.readers.subset import unsplit
-from chunkdata.storage.urls import is_url
+from chunkdata.storage.listing import is_url
+from chunkdata.tasks.batch import LEGEND, Shown, describe_rows
 from chunkdata.tasks.preference import Preference
-from chunkdata.tasks.showing import LEGEND, Shown, describe_rows
-from chunkdata.tracing.checkpoints import States, read_states
-from chunkdata.tracing.replay import Replay, Row, progress
+from chunkdata.tracing.replay import Replay, Row, States, progress, read_states
 
 # Lines are counted from the start of each file, which must not take much longer than the replay.
 _COUNTED_BYTES = 4 << 30

@@ -11,7 +11,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RewardConfig, Re
 
 import chunkdata as cd
 from chunkdata.integrations.trl import ChunkDPOTrainer
-from chunkdata.tasks.forms import Form
+from chunkdata.tasks.models import Form
 from tests.integrations.huggingface_job import arguments, sft_trainer
 from tests.integrations.training import make_model, run_job
 from tests.integrations.trl_job import (

@@ -13,7 +13,7 @@ import chunkdata as cd
 from tests.examples.job import run_example, sharing_one_group
 from tests.support.models import tiny_llama
 from tests.sweep.trials import packed_batch
-from tests.test_models import Own
+from tests.tasks.test_models import Own
 
 
 def check_wrappers(mesh):

@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import zstandard
 
 import chunkdata as cd
-from chunkdata.common.tally import Tally
 from chunkdata.readers.pieces import Needs
+from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 
 CODECS = {

@@ -23,8 +23,7 @@ import torch
 import transformers
 
 from chunkdata.tasks import swept
-from chunkdata.tasks.forms import Form
-from chunkdata.tasks.models import names_of
+from chunkdata.tasks.models import Form, names_of
 from chunkdata.tasks.probe import NoProbe, isolates
 from tests.sweep.kernels import flash_attention, scan_kernels, takes_flash_attention
 from tests.sweep.tiny import classes, tiny_model

@@ -32,9 +32,9 @@ from chunkdata.chat.jinja.plans import LayoutPlanner
 from chunkdata.chat.jinja.probing import turn_markers
 from chunkdata.chat.jinja.template import Template
 from chunkdata.chat.renderer import Conversation
-from chunkdata.common.digests import digest
-from chunkdata.common.tally import Tally
 from chunkdata.errors import BadSample, ChunkDataError, warn
+from chunkdata.hashing import digest
+from chunkdata.reporting import Tally
 
 
 class JinjaRenderer(LayoutRenderer):

@@ -1,6 +1,6 @@
 """TRL's trainers."""
 
-from chunkdata.common.checks import require
+from chunkdata.errors import require
 
 require("trl", "trl", "chunkdata.integrations.trl")
 from chunkdata.integrations.trl.base import ChunkSFTTrainer  # noqa: E402

@@ -19,7 +19,7 @@ from trl.trainer.grpo_trainer import GRPOTrainer
 from trl.trainer.utils import is_async_callable
 
 from chunkdata.errors import ChunkDataError, warn
-from chunkdata.integrations.arguments import is_set, set_batch_size
+from chunkdata.integrations.course import is_set, set_batch_size
 from chunkdata.integrations.feeding import (
     check_loader,
     first_epoch,

@@ -22,7 +22,7 @@ from trl.trainer.dpo_trainer import DPOTrainer
 from trl.trainer.reward_config import RewardConfig
 from trl.trainer.reward_trainer import RewardTrainer
 
-from chunkdata.common.arrays import IGNORE_INDEX
+from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.integrations.feeding import check_loader
 from chunkdata.integrations.trl.base import RealRows, TrlTrainer
 from chunkdata.loader.loader import ChunkLoader

@@ -1,1 +1,0 @@
-"""What every stage uses: checks, counts, hashes and array types."""
