@@ -61,6 +61,12 @@ def load(
     """A loader whose ranks follow torch.distributed.
 
     Takes the keyword options of `open_reader`, `ChunkDataset` and `ChunkLoader` too.
+
+    Args:
+        paths_or_reader: A file, folder, glob or URL, or a list of them; a `datasets.Dataset`, a
+            pandas `DataFrame` or a pyarrow `Table`; or a reader.
+        task: Makes rows of tokens, such as `Pretrain`. Without one, batches hold the samples.
+        batch_size: The rows, or samples, in one batch of one rank.
     """
     loader_options = _take_options(options, ChunkLoader)
     dataset = open_dataset(paths_or_reader, task, shuffle=shuffle, seed=seed, **options)

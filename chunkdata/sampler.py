@@ -60,9 +60,11 @@ class DistributedChunkSampler(Sampler[int]):
         self._epoch.set(check_int("epoch", epoch, 0))
 
     def set_epoch(self, epoch: int) -> None:
+        """With `shuffle`, each epoch has an order of its own."""
         self.epoch = epoch
 
     def set_rank(self, rank: int) -> None:
+        """Choose whose share of the chunks this sampler gives."""
         if check_int("rank", rank, 0) >= self.num_replicas:
             raise ValueError(f"rank must be below num_replicas={self.num_replicas}, not {rank}.")
         self.rank = int(rank)

@@ -13,6 +13,7 @@ from chunkdata.reporting import Tally
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 TOKEN_TYPES = {"system": 0, "developer": 0, "user": 1, "assistant": 2, "tool": 3}
+"""For each role, the number that its tokens have in `token_types`."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Rendered:
+    """A conversation's ids, a `Span` for each assistant message, and each token's type."""
+
     ids: NDArray[np.int32]
     spans: Sequence[Span]
     token_types: NDArray[np.uint8]
@@ -48,7 +51,10 @@ class Rendered:
 
 
 class ConversationRenderer(ABC):
-    """Must be thread-safe, must pickle, and must give the same result every time."""
+    """Turns a conversation into token ids, and says which of them the model generates.
+
+    A subclass must be thread-safe, must pickle, and must give the same result every time.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = Tokenizer.of(tokenizer)

@@ -126,6 +126,7 @@ class ChunkLoader:
 
     @property
     def epoch(self) -> int:
+        """The current epoch, from 0."""
         return self.dataset.epoch
 
     @property
@@ -168,6 +169,7 @@ class ChunkLoader:
 
     @property
     def stats(self) -> Stats:
+        """What was delivered, left out and changed, over all ranks and epochs."""
         return Stats.of(self._ledger(), self._blend, self._waited, self._slowest_rank)
 
     @property

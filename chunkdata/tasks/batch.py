@@ -157,6 +157,7 @@ class Batch(dict[str, torch.Tensor]):
         return mapped
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
+        """The batch on `device`, with its attributes."""
         moved = self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
         return moved._made_from(self)
 
