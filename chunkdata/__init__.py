@@ -13,12 +13,14 @@ from chunkdata.mixing import CombinedDataset, ParallelDataset
 from chunkdata.optimizing.optimize import optimize
 from chunkdata.optimizing.tokenize import tokenize
 from chunkdata.readers.base import ChunkDataReader
+from chunkdata.readers.custom import FileFormat
 from chunkdata.readers.memory import IterableReader, SequenceReader, TokenArrayReader
 from chunkdata.readers.opening import JsonlReader, TextReader, TokenReader, open_reader
 from chunkdata.readers.subset import split, subsample
 from chunkdata.recipe import load_recipe
 from chunkdata.sampler import DistributedChunkSampler
 from chunkdata.tasks.batch import Batch
+from chunkdata.tasks.custom import ArrayTask, TokenTask
 from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.prompts import Prompts
@@ -31,6 +33,7 @@ __version__ = "0.1.0"
 __all__ = [
     "SFT",
     "TOKEN_TYPES",
+    "ArrayTask",
     "BadSample",
     "Batch",
     "ChunkDataError",
@@ -42,6 +45,7 @@ __all__ = [
     "Conversation",
     "ConversationRenderer",
     "DistributedChunkSampler",
+    "FileFormat",
     "IterableReader",
     "JsonlReader",
     "K3Renderer",
@@ -56,6 +60,7 @@ __all__ = [
     "TextReader",
     "TokenArrayReader",
     "TokenReader",
+    "TokenTask",
     "as_sample",
     "find_steps",
     "load",

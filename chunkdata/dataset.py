@@ -18,6 +18,7 @@ from chunkdata.stream.blocks import Builder
 from chunkdata.stream.iteration import StreamIterator
 from chunkdata.stream.position import ALGORITHM
 from chunkdata.stream.source import Source
+from chunkdata.tasks.custom import AnyTask, as_task
 from chunkdata.tasks.protocol import Task
 
 # Refusing trainers that would lose samples silently.
@@ -125,7 +126,7 @@ class ChunkDataset(EpochDataset):
         chunk_reader: Reader,
         shuffle_cache: bool = True,
         *,
-        task: Task | None = None,
+        task: AnyTask | None = None,
         transform: Callable[..., Any] | None = None,
         cache_bytes: int | str = "68MiB",
         cache_samples: int = 10_000,
@@ -138,7 +139,7 @@ class ChunkDataset(EpochDataset):
             )
         if not callable(chunk_reader):
             raise ValueError("chunk_reader must be a ChunkDataReader. For paths, use open_reader.")
-        if task is not None and not isinstance(task, Task):
+        if (task := as_task(task)) is not None and not isinstance(task, Task):
             raise ValueError(f"task must be a task such as Pretrain(...), not {task!r}.")
         if transform is not None and not callable(transform):
             raise ValueError(f"transform must be a function, not {transform!r}.")

@@ -12,12 +12,12 @@ from chunkdata.readers.memory import Table
 from chunkdata.readers.opening import open_reader
 from chunkdata.sampler import DistributedChunkSampler
 from chunkdata.storage.files import Paths
-from chunkdata.tasks.protocol import Task
+from chunkdata.tasks.custom import AnyTask
 
 
 def open_dataset(
     paths_or_reader: Paths | Table | ChunkDataReader,
-    task: Task | None = None,
+    task: AnyTask | None = None,
     *,
     shuffle: bool = True,
     seed: int = 0,
@@ -51,7 +51,7 @@ def open_dataset(
 
 def load(
     paths_or_reader: Paths | Table | ChunkDataReader,
-    task: Task | None = None,
+    task: AnyTask | None = None,
     *,
     batch_size: int,
     shuffle: bool = True,

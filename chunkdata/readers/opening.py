@@ -9,8 +9,9 @@ from typing import Any, cast, overload
 
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.base import PieceReader
+from chunkdata.readers.custom import CustomFormat, FileFormat
 from chunkdata.readers.detection import DetectedFormat, format_by_name, split_name
-from chunkdata.readers.files import FileReader, Options
+from chunkdata.readers.files import FileReader, Format, Options
 from chunkdata.readers.memory import Table, table_reader
 from chunkdata.readers.optimized import PART_NAME, resolve_optimized
 from chunkdata.readers.pieces import Needs, Piece
@@ -81,9 +82,18 @@ class _PathReader(FileReader):
             )
         if self._format and "format" in ours:
             raise TypeError(f"{type(self).__name__} has a format of its own. Use open_reader.")
+        custom = _custom_format(ours)
         reading = Options(**{"format": self._format, **ours})
         listed = list_files(paths, storage_options, **options)
         # The fingerprint of the tokenizer that `tokenize` made any of these files with.
+        self.recorded_tokenizer: str | None = None
+        # The paths that a folder or glob brought along, and that are not read.
+        self.ignored: list[str] = []
+        formats = self._taken_by(custom, listed) if custom else self._detected(listed, reading)
+        super().__init__(formats, chunk_bytes, on_error)
+        self._downloads = options.get("max_concurrent_downloads")
+
+    def _detected(self, listed: list[File], reading: Options) -> list[tuple[File, Format]]:
         files, known, self.recorded_tokenizer = resolve_optimized(listed)
         known = {} if reading.format else known
         unlisted: list[File] = []
@@ -91,7 +101,6 @@ class _PathReader(FileReader):
             files, shards, unlisted = resolve_shards(files, reading.limits)
             known |= shards
             _warn_of_unlisted([file for file in unlisted if not _never_data(file)])
-        # The paths that a folder or glob brought along, and that are not read.
         files, self.ignored = without_clutter(files, reading.format)
         if reading.format in (None, "tokens"):
             files, companions = _without_companions(files, reading)
@@ -100,9 +109,23 @@ class _PathReader(FileReader):
         if reading.format != "raw":
             files = without_indexes(files)
         detected = DetectedFormat([file for file in files if file.path not in known], reading)
-        formats = [(file, known.get(file.path, detected)) for file in files]
-        super().__init__(formats, chunk_bytes, on_error)
-        self._downloads = options.get("max_concurrent_downloads")
+        return [(file, known.get(file.path, detected)) for file in files]
+
+    def _taken_by(self, custom: CustomFormat, listed: list[File]) -> list[tuple[File, Format]]:
+        files = [file for file in listed if file.named or custom.takes(file)]
+        if not files:
+            raise ChunkDataError(
+                f"{custom.title} reads files that end in {' or '.join(custom.suffixes)}, and there "
+                f"are only others, such as {listed[0].path}. Check the path and its suffixes, or "
+                "name the files in full."
+            )
+        others = [file for file in listed if not file.named and not custom.takes(file)]
+        doubtful = [file for file in others if not _never_data(file)]
+        _warn_unread(f"Files without a suffix of {custom.title}", doubtful)
+        files, clutter = without_clutter(files, "raw")
+        _refuse_unpacked_copies(files)
+        self.ignored = [file.path for file in others] + clutter
+        return [(file, custom) for file in files]
 
     def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
         recorded, given = self.recorded_tokenizer, needs.tokenizer
@@ -119,6 +142,21 @@ class _PathReader(FileReader):
     def concurrency(self) -> int:
         files = [file for file, _ in self.files]
         return reads_in_flight(files, self.chunk_bytes, self._downloads)
+
+
+def _custom_format(options: dict[str, Any]) -> CustomFormat | None:
+    """Takes a user's format out of the options, if they hold one."""
+    given = options.get("format")
+    if isinstance(given, type) and issubclass(given, FileFormat):
+        raise TypeError(f"format must be an instance: pass format={given.__name__}().")
+    if not isinstance(given, FileFormat):
+        return None
+    del options["format"]
+    if others := sorted(options.keys() - {"max_record_bytes"}):
+        raise TypeError(
+            f"The options {others} are for built-in formats, not {type(given).__name__}."
+        )
+    return CustomFormat(given, Options(**options).limits)
 
 
 @overload
@@ -143,7 +181,7 @@ def open_reader(
         on_error: "raise", or "skip" to count bad records and a corrupt file's rest, and go on.
         storage_options: For the client of an object store.
         format: "jsonl", "json", "text", "csv", "parquet", "arrow", "tokens", "webdataset" or
-            "raw". By default each file's content and name decide.
+            "raw", or a `FileFormat` of your own. By default each file's content and name decide.
         document: What a sample of text is: a "line", a "paragraph" or a "file".
         dtype: Of token files with no header.
         encoding: Of text that is not UTF-8 and has no byte-order mark.

@@ -13,6 +13,7 @@ from chunkdata.readers.pieces import LineCounter, Origin
 from chunkdata.readers.subset import unsplit
 from chunkdata.storage.listing import is_url
 from chunkdata.tasks.batch import LEGEND, Shown, describe_rows
+from chunkdata.tasks.custom import ArrayAdapter
 from chunkdata.tasks.preference import Preference
 from chunkdata.tracing.replay import Replay, Row, States, progress, read_states
 
@@ -110,7 +111,7 @@ def _describe(blend: Blend, row: Row, lines: dict[Origin, Origin]) -> dict[str, 
         for each in origins
     ]
     labels = [{"origin": f"{name}: {each}" if named else str(each)} for each in origins]
-    if is_joined or not (task := dataset.task):
+    if is_joined or not (task := dataset.task) or isinstance(task, ArrayAdapter):
         run = {"trained": False, "tokens": 0, "text": repr(item)}
         label = "; ".join(each["origin"] for each in labels)
         document = {"origin": label, "input_ids": [], "trained_tokens": 0, "runs": [run]}

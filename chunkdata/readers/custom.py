@@ -1,0 +1,225 @@
+"""The file format that users subclass, and its adapter to the protocol of ours."""
+
+import inspect
+import io
+import numbers
+import os
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from types import FunctionType
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from chunkdata.errors import BadSample, ChunkDataError, CorruptFile, describe_failure
+from chunkdata.hashing import digest
+from chunkdata.processes import dumps
+from chunkdata.readers.files import Format, Limits, damaged
+from chunkdata.readers.pieces import Decoder, Needs, Origin, Piece, Records
+from chunkdata.readers.raw import refuse_pointer
+from chunkdata.readers.streams import Head, Saved, Stream
+from chunkdata.reporting import Tally
+from chunkdata.storage.codecs import SUFFIXES as CODEC_SUFFIXES
+from chunkdata.storage.codecs import codec_of
+from chunkdata.storage.files import File
+
+_BUFFER_BYTES = 64 << 10
+_VALUE_BYTES = 48  # an object, and the reference to it
+_METHODS = (FunctionType, staticmethod, classmethod, property, cached_property, type)
+
+
+class FileFormat(ABC):
+    """A kind of file, for `format=`. Only `records` is required.
+
+    Its public attributes are its settings, and a resume is refused if one has changed. Its
+    methods run in several threads at once.
+
+    Attributes:
+        suffixes: The endings of the files to read in a folder or glob, without that of a codec.
+            If empty, any.
+    """
+
+    suffixes: Sequence[str] = ()
+
+    @abstractmethod
+    def records(self, file: BinaryIO) -> Iterable[Any]:
+        """Yields a file's records, the same each time: bytes, text, numbers, arrays, or lists and
+        dicts of those. `file` is decompressed, and cannot seek. Raises `BadSample` at damage.
+        """
+
+    def decode(self, record: Any) -> Any:
+        """Makes a sample of a record, after the shuffle. Raises `BadSample` for a bad one."""
+        return record
+
+
+def settings_of(user: object, base: type, without: Collection[str] = ()) -> dict[str, Any]:
+    """The public attributes of a user's format or task, as values that a state can hold.
+
+    Those at the default of `base` are left out, so that a later release may add some.
+    """
+    settings = {}
+    for name in dir(user):
+        is_method = isinstance(inspect.getattr_static(type(user), name, None), _METHODS)
+        if name.startswith("_") or name in without or is_method:
+            continue
+        try:
+            setting = _setting(getattr(user, name))
+        except TypeError as error:
+            raise TypeError(
+                f"{type(user).__name__}.{name} cannot be compared between ranks or on a resume, as "
+                f"public attributes are: {error}. Call it _{name}, and keep what identifies it, "
+                "such as a name or version, in a public attribute."
+            ) from error
+        if not hasattr(base, name) or setting != _setting(getattr(base, name)):
+            settings[name] = setting
+    return settings
+
+
+def _setting(value: Any) -> Any:
+    """Never an object's `repr`, which may hold its address."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or (type(value) in (bool, int, float, str) and value == value):  # no NaN
+        return value
+    if isinstance(value, set | frozenset):
+        value = sorted(map(digest, value))
+    return f"hash {digest(value)}"
+
+
+class CustomFormat(Format):
+    """A user's format under the protocol of ours. Each file is one chunk."""
+
+    name = "custom"
+
+    def __init__(self, user: FileFormat, limits: Limits) -> None:
+        self._user, self._limits, self._decoder = user, limits, _UserDecoder(user)
+        self.title = type(user).__name__
+        given = (user.suffixes,) if isinstance(user.suffixes, str) else user.suffixes
+        self.suffixes = tuple(suffix.lower() for suffix in given)
+        # Which files are read is in the fingerprint already.
+        self._settings = settings_of(user, FileFormat, without=["suffixes"])
+
+    def __repr__(self) -> str:
+        return f"{self.title}({self._settings})"
+
+    def takes(self, file: File) -> bool:
+        name = file.name.lower()
+        names = (name, os.path.splitext(name)[0]) if _is_compressed(file) else (name,)
+        return not self.suffixes or any(each.endswith(self.suffixes) for each in names)
+
+    def count_parts(self, file: File, chunk_bytes: int) -> int:
+        return 1
+
+    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
+        if part:
+            return
+        head = Head(file).stored
+        refuse_pointer(file, head)
+        if _is_compressed(file) and not head:
+            raise damaged(file.path, "it is empty")
+        # The name decides, since a binary format may begin with any bytes, a codec's included.
+        with Saved(codec_of(head) if _is_compressed(file) else None).open(file) as stream:
+            records = self._records(_Content(file.path, stream, self._limits))
+            yield from stream.gather(records, "record", self._decoder, needs.piece_bytes)
+
+    def _records(self, content: "_Content") -> Iterator[tuple[Any, int, int]]:
+        try:
+            records = self._user.records(io.BufferedReader(content, _BUFFER_BYTES))
+            if records is None or isinstance(records, str | bytes | Mapping):
+                raise TypeError(f"it returned {type(records).__name__}. Yield the records.")
+            for record in records:
+                origin, size = content.origin, _size_of(record)
+                self._limits.check_record(size, str(origin))
+                yield (origin, record), size + 3 * _VALUE_BYTES, origin.position
+                content.begin_record()
+        except BadSample as error:
+            raise CorruptFile(f"{content.origin}: {error}") from error
+        except ChunkDataError:
+            raise
+        except Exception as error:
+            raise ChunkDataError(
+                f"{content.origin}: {self.title}.records failed with {describe_failure(error)}"
+            ) from error
+
+
+def _is_compressed(file: File) -> bool:
+    return os.path.splitext(file.name.lower())[1] in CODEC_SUFFIXES
+
+
+def _size_of(value: Any) -> int:
+    """Saved positions depend on it, so it is not `getsizeof`, which varies with Python."""
+    if isinstance(value, bytes | bytearray | str):
+        return len(value)
+    if value is None or isinstance(value, numbers.Number):
+        return 0
+    if isinstance(value, Mapping):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple):
+        return sum(map(_size_of, value)) + _VALUE_BYTES * len(value)
+    if isinstance(size := getattr(value, "nbytes", None), int):
+        return size
+    raise TypeError(
+        f"the shuffle cache cannot tell the size of a {type(value).__name__}. Yield bytes, text, "
+        "numbers, arrays, or lists and dicts of those, and make other objects in decode()."
+    )
+
+
+class _Content(io.RawIOBase):
+    """A stream as a file object, which stops a record that never ends."""
+
+    def __init__(self, path: str, stream: Stream, limits: Limits) -> None:
+        self.name, self._stream, self._limits = path, stream, limits
+        self.origin = Origin(path, "record", 0)  # of the record that is being read
+        self._position = self._record_start = 0
+
+    def begin_record(self) -> None:
+        self.origin = Origin(self.name, "record", self.origin.position + 1)
+        self._record_start = self._position
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        taken = self._position - self._record_start - _BUFFER_BYTES
+        self._limits.check_record(taken, str(self.origin))
+        data = self._stream.read(min(len(buffer), 16 * _BUFFER_BYTES))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+class _UserDecoder(Decoder):
+    def __init__(self, user: FileFormat) -> None:
+        self._user = user
+
+    def decode(self, record: tuple[Origin, Any], tally: Tally) -> Any:
+        origin, content = record
+        try:
+            return self._user.decode(content)
+        except BadSample:
+            raise
+        except Exception as error:
+            raise ChunkDataError(
+                f"{origin}: {type(self._user).__name__}.decode failed with "
+                f"{describe_failure(error)}. For a bad record, raise BadSample."
+            ) from error
+
+    def decode_clean(self, records: Records) -> None:
+        """No trial run, since a user's `decode` may edit its record in place."""
+
+    def __getstate__(self) -> bytes:
+        try:
+            return dumps(self._user)
+        except Exception as error:  # pickling raises whatever the objects do
+            raise ChunkDataError(
+                f"To reach worker processes, the format {type(self._user).__name__} must pickle: "
+                f"{error}. Define it at the top level of a module, or use num_workers=0."
+            ) from error
+
+    def __setstate__(self, state: bytes) -> None:
+        self._user = pickle.loads(state)

@@ -1,0 +1,326 @@
+"""The tasks that users subclass, and their adapters to the protocol of ours.
+
+A user's class does not derive from `Task`, so its names cannot collide with ours, and the protocol
+stays free to change.
+"""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from chunkdata.arrays import IGNORE_INDEX, slices_of
+from chunkdata.chat.shapes.sample import Sample
+from chunkdata.errors import BadSample, ChunkDataError, check_choice, describe_failure
+from chunkdata.hashing import digest
+from chunkdata.readers.base import lock_for
+from chunkdata.readers.custom import settings_of
+from chunkdata.readers.pieces import Needs
+from chunkdata.tasks.batch import Batch
+from chunkdata.tasks.protocol import BlockContext, Rows, Task
+from chunkdata.tasks.sft import SFT, Example
+from chunkdata.tokenizing.tokenizer import Tokenizer
+
+Row = Mapping[str, Any]
+Arrays = dict[str, NDArray[Any]]
+T = TypeVar("T")
+
+# A short record, such as a path, may become large arrays. So blocks of large rows are smaller.
+_ROWS_BYTES_PER_BLOCK = 64 << 20
+_SHORT_RECORD_BYTES = 128
+_LEAST_BLOCK_BYTES = 32 << 10
+# Keeps a user's fields apart from the columns that the loader adds.
+_FIELD = "field "
+
+
+class TokenTask(ABC):
+    """A task for a causal language model: token ids, which are packed or padded as by `SFT`.
+
+    Its public attributes are its settings, and a resume is refused if one has changed.
+
+    Attributes:
+        seq_len: Required. The most tokens in a row of a batch.
+        pack: Whether sequences share rows. If not, a batch is padded to its longest.
+        overflow: For more than `seq_len` tokens: "truncate", "drop" or "error".
+        pad_token_id: Padding is masked by position, so any valid id serves.
+    """
+
+    seq_len: int
+    pack: bool = True
+    overflow: str = "truncate"
+    pad_token_id: int = 0
+
+    @abstractmethod
+    def encode(self, sample: Any) -> Iterable[Row]:
+        """Yields a sample's sequences, the same each time, or raises `BadSample`.
+
+        Each is a dict of `input_ids` and, unless all are trained, a `loss_mask` of that length.
+        """
+
+
+class ArrayTask(ABC):
+    """A task whose rows are dicts of arrays of fixed shapes.
+
+    Its public attributes are its settings, and a resume is refused if one has changed.
+
+    Attributes:
+        filler: Required. The row that fills up a short batch, and must add nothing to the loss.
+            It gives each field's shape and dtype. One field is `input_ids`.
+    """
+
+    filler: Row
+
+    @abstractmethod
+    def encode(self, sample: Any) -> Iterable[Row]:
+        """Yields a sample's rows, the same each time, or raises `BadSample`."""
+
+
+AnyTask = Task | TokenTask | ArrayTask
+
+
+def as_task(task: AnyTask | None) -> Task | None:
+    if isinstance(task, TokenTask):
+        return TokenAdapter(task)
+    return ArrayAdapter(task) if isinstance(task, ArrayTask) else task
+
+
+class _UserTask:
+    """What both adapters need of a user's task: its settings, and its rows with their samples."""
+
+    def __init__(self, user: TokenTask | ArrayTask, base: type, required: str) -> None:
+        self._user, self.name = user, type(user).__name__
+        if not hasattr(user, required):
+            raise TypeError(f"{self.name} has no {required}. Set it in the class or in __init__.")
+        self.tokenizer = _known_tokenizer(getattr(user, "tokenizer", None))
+        without = [required, "tokenizer"] if self.tokenizer else [required]
+        own = settings_of(user, base, without)
+        if self.tokenizer:
+            own["tokenizer"] = self.tokenizer.fingerprint
+        self.settings = {"task": self.name} | {f"task.{name}": own[name] for name in own}
+
+    def encode(
+        self, samples: Sequence[Any], context: BlockContext, checked: Callable[[Row], T]
+    ) -> tuple[list[T], list[int]]:
+        """The rows, and the index of each one's sample."""
+        rows: list[T] = []
+        owners: list[int] = []
+        with lock_for(self._user):
+            for index, sample in enumerate(samples):
+                try:
+                    made = [checked(row) for row in self._rows_of(sample)]
+                except BadSample as error:
+                    context.reject(index, error)
+                    continue
+                except Exception as error:
+                    raise ChunkDataError(
+                        f"{context.origin(index).with_line()}: {self.name}.encode failed with "
+                        f"{describe_failure(error)}"
+                    ) from error
+                if not made:
+                    context.tally.left_out["no_rows"] += 1
+                rows += made
+                owners += [index] * len(made)
+        return rows, owners
+
+    def _rows_of(self, sample: Any) -> Iterable[Row]:
+        # A reader may keep its samples, and user code often edits a dict in place.
+        rows = self._user.encode(sample.copy() if type(sample) is dict else sample)
+        if rows is None or isinstance(rows, Mapping):
+            raise TypeError(f"it returned {type(rows).__name__}. Yield each row instead.")
+        return rows
+
+
+def _known_tokenizer(value: Any) -> Tokenizer | None:
+    # A user's tokenizer may be made for its own data alone, and fail in any way on our probes.
+    with suppress(Exception):
+        if not isinstance(value, str) and hasattr(value, "encode"):
+            return Tokenizer.of(value)
+    return None
+
+
+def _check_fields(row: Any, required: Collection[str], optional: Collection[str] = ()) -> None:
+    if not isinstance(row, Mapping):
+        raise TypeError(f"a row is a {type(row).__name__}. Yield dicts with {list(required)}.")
+    if set(row) - set(optional) != set(required):
+        others = f", and may have {list(optional)}" if optional else ""
+        raise ValueError(f"a row has the fields {list(row)}. It needs {list(required)}{others}.")
+
+
+def _converted(name: str, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A copy, since a task may fill one buffer again and again. Only floats may be rounded."""
+    given = np.asarray(value)
+    if given.dtype.kind in "biuf":
+        converted = given.astype(dtype)
+        if dtype.kind == "f" or given.dtype == dtype or np.array_equal(converted, given):
+            return converted
+    raise ValueError(f"{name} holds values that {dtype} cannot: {given!r:.80}.")
+
+
+class TokenAdapter(SFT):
+    """To `SFT`, a user's sequences are rows that are tokenized already."""
+
+    def __init__(self, user: TokenTask) -> None:
+        self._user = _UserTask(user, TokenTask, "seq_len")
+        check_choice("pack", user.pack, (True, False))
+        check_choice("overflow", user.overflow, ("truncate", "drop", "error"))
+        super().__init__(
+            None,
+            user.seq_len,
+            pack=user.pack,
+            overflow=user.overflow,
+            pad_token_id=user.pad_token_id,
+        )
+        self.tokenizer = self._user.tokenizer
+
+    def __repr__(self) -> str:
+        return f"{self._user.name}(seq_len={self.seq_len})"
+
+    def settings(self) -> dict[str, Any]:
+        # `adapt=True` refuses a change of "task.seq_len": the user's rows may depend on it.
+        names = "seq_len", "pack", "overflow", "pad_token_id"
+        options = {f"task.{name}": getattr(self, name) for name in names}
+        return self._user.settings | options | {"seq_len": self.seq_len}
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(tokenizer=self.tokenizer)
+
+    def encode(self, samples: Sequence[Any], context: BlockContext) -> list[Example]:
+        rows, owners = self._user.encode(samples, context, _sequence)
+        examples = super().encode(rows, context.among(owners))
+        return [example._replace(sample=owners[example.sample]) for example in examples]
+
+    def _check(self, sample: Sample) -> None:
+        """Any id will do: a task may have tokens of its own beyond its tokenizer's."""
+
+
+def _sequence(row: Row) -> Arrays:
+    _check_fields(row, ["input_ids"], ["loss_mask"])
+    ids = _converted("input_ids", row["input_ids"], np.dtype(np.int32))
+    if ids.ndim != 1 or ids.min(initial=0) < 0:
+        raise ValueError(f"input_ids must be one sequence of ids from 0 up, not {ids!r:.80}.")
+    mask = _converted("loss_mask", row.get("loss_mask", np.ones(len(ids), bool)), np.dtype(bool))
+    if mask.shape != ids.shape:
+        raise ValueError(f"loss_mask has the shape {mask.shape}, and input_ids {ids.shape}.")
+    return {"input_ids": ids, "loss_mask": mask}
+
+
+class ArrayAdapter(Task):
+    def __init__(self, user: ArrayTask) -> None:
+        self._user = _UserTask(user, ArrayTask, "filler")
+        self._filler = _checked_filler(user.filler, f"{self._user.name}.filler")
+        self.seq_len, self.tokenizer = self._filler["input_ids"].size, self._user.tokenizer
+
+    def __repr__(self) -> str:
+        return f"{self._user.name}({self.layout})"
+
+    def settings(self) -> dict[str, Any]:
+        own = {"seq_len": self.seq_len, "task.filler": self.layout}
+        return self._user.settings | own
+
+    @property
+    def layout(self) -> Hashable:
+        fields = (f"{name} {each.dtype}{list(each.shape)}" for name, each in self._filler.items())
+        return f"{', '.join(fields)}, hash {digest(self._filler)}"
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(tokenizer=self.tokenizer)
+
+    @property
+    def block_bytes(self) -> int:
+        rows = _ROWS_BYTES_PER_BLOCK // sum(each.nbytes for each in self._filler.values())
+        return min(super().block_bytes, max(rows * _SHORT_RECORD_BYTES, _LEAST_BLOCK_BYTES))
+
+    def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
+        rows, owners = self._user.encode(samples, context, self._checked)
+        columns = {
+            _FIELD + name: np.array([row[name] for row in rows], like.dtype).reshape(
+                len(rows), *like.shape
+            )
+            for name, like in self._filler.items()
+        }
+        # A resume checks the column "ids", which shows a task that has changed or is random.
+        columns["ids"] = np.array([[_checksum(row)] for row in rows], np.int32).reshape(-1, 1)
+        return Rows.of(
+            columns | context.origin_column([owner] for owner in owners),
+            samples=np.diff(owners, prepend=-1) > 0,
+            tokens=[_tokens(row) for row in rows],
+            targets=[_targets(row) for row in rows],
+        )
+
+    def _checked(self, row: Row) -> Arrays:
+        _check_fields(row, self._filler)
+        arrays = {}
+        for name, like in self._filler.items():
+            arrays[name] = _converted(name, row[name], like.dtype)
+            if arrays[name].shape != like.shape:
+                raise ValueError(
+                    f"{name} has the shape {arrays[name].shape}, and the filler's has "
+                    f"{like.shape}. Pad or cut it to that."
+                )
+        return arrays
+
+    def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> list[Batch]:
+        def tensor(name: str, span: slice) -> torch.Tensor:
+            like, real = self._filler[name], rows.columns[_FIELD + name][span]
+            array = np.empty((batch_size, *like.shape), like.dtype)
+            array[: len(real)], array[len(real) :] = real, like
+            return torch.from_numpy(array)
+
+        spans = slices_of(sizes)
+        return [Batch({name: tensor(name, span) for name in self._filler}) for span in spans]
+
+    def items(self, rows: Rows) -> list[Any]:
+        columns = {name: rows.columns[_FIELD + name] for name in self._filler}
+        return [
+            {name: torch.from_numpy(np.array(column[row])) for name, column in columns.items()}
+            for row in range(len(rows))
+        ]
+
+    def collate(self, items: list[Any]) -> Batch:
+        batch = Batch({name: torch.stack([item[name] for item in items]) for name in self._filler})
+        batch["num_items_in_batch"] = torch.tensor(float(max(1, sum(map(_targets, items)))))
+        return batch
+
+
+def _checked_filler(filler: Any, title: str) -> Arrays:
+    if not isinstance(filler, Mapping) or "input_ids" not in filler:
+        raise ValueError(f"{title} must be a dict of arrays, one of them input_ids.")
+    arrays = {}
+    for name in sorted(filler):
+        if name in ("num_items_in_batch", "source_ids"):
+            raise ValueError(f"{title} has {name}, which the loader adds. Choose another name.")
+        try:
+            # By way of torch, Python's floats become float32.
+            arrays[name] = torch.as_tensor(filler[name]).numpy().copy()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(
+                f"{title}[{name!r}] must be numbers of a dtype that NumPy and torch share: {error}"
+            ) from error
+    if arrays["input_ids"].dtype.kind not in "iu" or not arrays["input_ids"].size:
+        raise ValueError(f"{title}['input_ids'] must be at least one whole number.")
+    if "labels" in arrays and _targets(arrays):
+        raise ValueError(f"{title}['labels'] must all be {IGNORE_INDEX}, or filler is trained.")
+    return arrays
+
+
+def _targets(row: Row) -> int:
+    return int((row["labels"] != IGNORE_INDEX).sum()) if "labels" in row else 1
+
+
+def _tokens(row: Arrays) -> int:
+    ids, mask = row["input_ids"], row.get("attention_mask")
+    return ids.size if mask is None or mask.shape != ids.shape else int(np.count_nonzero(mask))
+
+
+def _checksum(row: Arrays) -> int:
+    """Of whole numbers only, since floats may be rounded otherwise on another machine."""
+    return (
+        zlib.crc32(b"".join(each.tobytes() for each in row.values() if each.dtype.kind != "f")) >> 1
+    )
