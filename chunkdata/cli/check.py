@@ -15,7 +15,7 @@ import numpy as np
 from chunkdata.chat.shapes.fields import names_in
 from chunkdata.chat.shapes.sample import BOUND_NAMES
 from chunkdata.cli import output
-from chunkdata.cli.reading import Findings, Found
+from chunkdata.cli.findings import Findings, Found
 from chunkdata.cli.setup import NO_SHAPE, Setup
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.files import FileReader, Format
@@ -23,7 +23,7 @@ from chunkdata.readers.opening import without_clutter
 from chunkdata.readers.pieces import LineCounter, Needs, Origin, Piece
 from chunkdata.readers.tokens import without_indexes
 from chunkdata.recipe import TASKS
-from chunkdata.reporting import Tally
+from chunkdata.reporting import Tally, count, say
 from chunkdata.storage.files import File
 from chunkdata.storage.listing import list_files
 from chunkdata.tasks.chat import ChatTask
@@ -35,7 +35,166 @@ _MOST_NAMES = 1000  # rows may have ids for keys
 _MOST_HASHES = 4_000_000
 
 
-class Survey:
+def run(args: Namespace) -> int:
+    checker = _Checker(Setup(args))
+    problems, bad_rows = [], 0
+    bad_files: set[str] = set()
+    with output.progress("Checking", sum(reader.size for reader in checker.readers)) as bar:
+        for group in checker.problems(bar):
+            group = [each._replace(message=output.with_flags(each.message, args)) for each in group]
+            bad_rows += sum(each.unit is not None for each in group)
+            bad_files.update(each.file for each in group if each.unit is None)
+            if args.json:
+                problems += [each._asdict() for each in group]
+            elif group:
+                bar.clear()
+                for each in group:
+                    say(str(each))
+    usable = checker.rows - bad_rows - checker.tally.left_out.total()
+    report: dict[str, Any] = {
+        "ok": not bad_rows and not bad_files and usable > 0,
+        "task": checker.name,
+        "checked": "task" if checker.task else "shapes" if checker.name else "syntax",
+        "files": len(checker.unopened) + sum(len(reader.files) for reader in checker.readers),
+        "rows": checker.rows,
+        "bad_rows": bad_rows,
+        "bad_files": len(bad_files),
+        **output.tally_fields(checker.tally),
+        "warnings": [output.with_flags(each, args) for each in checker.tally.examples.values()],
+        "ignored_fields": dict(checker.survey.ignored.most_common()),
+        "split_leaks": checker.survey.leaks(),
+    }
+    if args.json:
+        output.print_json(report | {"problems": problems})
+    else:
+        _show(report, usable)
+    return 0 if report["ok"] else 1
+
+
+def _show(report: dict[str, Any], usable: int) -> None:
+    damaged = f", {count(report['bad_files'], 'unreadable file')}" if report["bad_files"] else ""
+    task = f" for {report['task']}" if report["task"] else ""
+    say(
+        f"Checked {count(report['rows'], 'row')} in {count(report['files'], 'file')}{task}: "
+        f"{count(report['bad_rows'], 'bad row')}{damaged}."
+    )
+    for label, text in output.labelled_counts(report):
+        say(f"{label}: {text}.")
+    for warning in report["warnings"]:
+        say(f"Warning: {warning}")
+    if leaks := report["split_leaks"]:
+        say(
+            f"Repeated: {count(leaks, 'row')} with the text of another row but other fields. A "
+            "split may leak them to both sides; give it a key= that returns the text."
+        )
+    if usable <= 0:
+        say("Nothing is left to train on.")
+    elif report["checked"] == "shapes":
+        say("Only syntax and shapes were checked. --tokenizer checks the task too.")
+    elif report["checked"] == "syntax":
+        say(f"Only syntax was checked. {NO_SHAPE}")
+
+
+class _Problem(NamedTuple):
+    file: str
+    unit: str | None  # None for damage to the file itself
+    position: int | None
+    reason: str
+    message: str
+
+    @classmethod
+    def of_file(cls, file: File, error: ChunkDataError) -> "_Problem":
+        return cls(file.path, None, None, "bad_file", str(error))
+
+    def __str__(self) -> str:
+        if self.unit is None and self.message.startswith(self.file):
+            return self.message
+        position = f", {self.unit} {self.position}" if self.unit else ""
+        return f"{self.file}{position}: {self.message}"
+
+
+class _Checker:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self.readers, self.unopened = _open_what_opens(setup)
+        self.name, tokenized = setup.choose(self.readers)
+        if setup.args.tokenizer and not self.name:
+            self.name = "pretrain"  # A tokenizer says that there is a task, so every row is bad.
+        self.task = setup.task(self.name, tokenized)
+        self.rows = 0
+        self.tally = Tally()
+        self.survey = _Survey(setup, self.name, self.task)
+
+    def problems(self, bar: Any) -> Iterator[list[_Problem]]:
+        yield self.unopened
+        needs = Needs(eos_token_id=self.task.needs.eos_token_id if self.task else None)
+        for reader in self.readers:
+            for file, form in reader.files:
+                lines = LineCounter(file)
+                for piece in _pieces_and_damage(file, form, reader.chunk_bytes, needs):
+                    if isinstance(piece, _Problem):
+                        yield [piece]
+                        continue
+                    yield [
+                        _Problem(*lines.locate(origin), bad.reason, str(bad))
+                        for origin, bad in self._bad_rows(piece)
+                    ]
+                    bar.update(piece.extent)
+
+    def _bad_rows(self, piece: Piece) -> list[tuple[Origin, BadSample]]:
+        findings = Findings(tally=self.tally)
+        self.rows += len(piece.records)
+        found = findings.decode(piece)
+        if self.task:
+            findings.build(self.task, found)
+        elif self.name:
+            findings.bad += self._setup.misfits(self.name, found)
+            self.survey.note_doubts(found, self.tally)
+        self.survey.add(found)
+        return sorted(findings.bad, key=lambda bad: bad[0].position)
+
+
+def _open_what_opens(setup: Setup) -> tuple[list[FileReader], list[_Problem]]:
+    """One reader, as training would have; failing that, one for each file that opens."""
+    args = setup.args
+    try:
+        return [setup.open(args.paths)], []
+    except ChunkDataError:
+        files, _ = without_clutter(list_files(args.paths, args.storage_options), args.format)
+        with suppress(ChunkDataError):  # An index with no data then fails on its own.
+            files = without_indexes(files)
+        readers, problems = [], []
+        for file in files:
+            try:
+                readers.append(setup.open(file.path))
+            except ChunkDataError as error:
+                problems.append(_Problem.of_file(file, error))
+        if not problems:
+            raise  # The fault is in no single file.
+        return readers, problems
+
+
+def _pieces_and_damage(
+    file: File, form: Format, chunk_bytes: int, needs: Needs
+) -> Iterator[Piece | _Problem]:
+    parts, reported = 0, set()
+    try:
+        parts = form.count_parts(file, chunk_bytes)
+    except ChunkDataError as error:
+        yield _Problem.of_file(file, error)
+    for part in range(parts):
+        try:
+            yield from form.pieces(file, part, parts, needs)
+        except ChunkDataError as error:
+            # Later chunks may be sound, or may all fail in the same way.
+            if str(error) not in reported:
+                reported.add(str(error))
+                yield _Problem.of_file(file, error)
+
+
+class _Survey:
+    """What is no fault of any one row: ignored fields, and texts that repeat."""
+
     def __init__(self, setup: Setup, name: str | None, task: Task | None) -> None:
         self.ignored: Counter[str] = Counter()
         self._name, self._text_field = name, setup.args.text_field or "text"
@@ -44,7 +203,7 @@ class Survey:
         if isinstance(task, ChatTask):
             self._chats = task.samples
         elif name and name != "pretrain":
-            self._chats = SampleReader(setup.guesser.shapes, TASKS[name].reads)
+            self._chats = SampleReader(setup.shapes, TASKS[name].reads)
         # For one text in `_rarity`, chosen by its hash: that hash, and the hash of its whole row.
         self._hashes, self._rarity = array("q"), 1
 
@@ -93,169 +252,3 @@ class Survey:
 
 def _hash(value: Any) -> int:
     return hash(value.tobytes() if isinstance(value, np.ndarray) else str(value))
-
-
-# Read everything, list each bad row by file and line, and fail if there is any. With a tokenizer,
-# rows that the task or the chat template refuses are bad too. Also list the fields that the task
-# ignores, and count the repeated texts that a split could put on both sides.
-
-_COUNTS = (("left_out", "Left out"), ("changed", "Changed"), ("ignored_fields", "Ignored fields"))
-
-
-class Problem(NamedTuple):
-    file: str
-    unit: str | None  # None for damage to the file itself
-    position: int | None
-    reason: str
-    message: str
-
-    @classmethod
-    def of_file(cls, file: File, error: ChunkDataError) -> "Problem":
-        return cls(file.path, None, None, "bad_file", str(error))
-
-    def __str__(self) -> str:
-        if self.unit is None and self.message.startswith(self.file):
-            return self.message
-        position = f", {self.unit} {self.position}" if self.unit else ""
-        return f"{self.file}{position}: {self.message}"
-
-
-def run(args: Namespace) -> int:
-    checker = _Checker(Setup(args))
-    problems, bad_rows = [], 0
-    bad_files: set[str] = set()
-    with output.progress("Checking", sum(reader.size for reader in checker.readers)) as bar:
-        for group in checker.problems(bar):
-            group = [each._replace(message=output.with_flags(each.message, args)) for each in group]
-            bad_rows += sum(each.unit is not None for each in group)
-            bad_files.update(each.file for each in group if each.unit is None)
-            if args.json:
-                problems += [each._asdict() for each in group]
-            elif group:
-                bar.clear()
-                for each in group:
-                    output.say(str(each))
-    usable = checker.rows - bad_rows - checker.tally.left_out.total()
-    report: dict[str, Any] = {
-        "ok": not bad_rows and not bad_files and usable > 0,
-        "task": checker.name,
-        "checked": "task" if checker.task else "shapes" if checker.name else "syntax",
-        "files": len(checker.unopened) + sum(len(reader.files) for reader in checker.readers),
-        "rows": checker.rows,
-        "bad_rows": bad_rows,
-        "bad_files": len(bad_files),
-        **output.tally_fields(checker.tally),
-        "warnings": [output.with_flags(each, args) for each in checker.tally.examples.values()],
-        "ignored_fields": dict(checker.survey.ignored.most_common()),
-        "split_leaks": checker.survey.leaks(),
-    }
-    if args.json:
-        output.print_json(report | {"problems": problems})
-    else:
-        _show(report, usable)
-    return 0 if report["ok"] else 1
-
-
-def _show(report: dict[str, Any], usable: int) -> None:
-    count = output.count
-    damaged = f", {count(report['bad_files'], 'unreadable file')}" if report["bad_files"] else ""
-    task = f" for {report['task']}" if report["task"] else ""
-    output.say(
-        f"Checked {count(report['rows'], 'row')} in {count(report['files'], 'file')}{task}: "
-        f"{count(report['bad_rows'], 'bad row')}{damaged}."
-    )
-    for key, verb in _COUNTS:
-        if report[key]:
-            output.say(f"{verb}: {output.listing(report[key])}.")
-    for warning in report["warnings"]:
-        output.say(f"Warning: {warning}")
-    if leaks := report["split_leaks"]:
-        output.say(
-            f"Repeated: {count(leaks, 'row')} with the text of another row but other fields. A "
-            "split may leak them to both sides; give it a key= that returns the text."
-        )
-    if usable <= 0:
-        output.say("Nothing is left to train on.")
-    elif report["checked"] == "shapes":
-        output.say("Only syntax and shapes were checked. --tokenizer checks the task too.")
-    elif report["checked"] == "syntax":
-        output.say(f"Only syntax was checked. {NO_SHAPE}")
-
-
-class _Checker:
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self.readers, self.unopened = _open_what_opens(setup)
-        self.name, tokenized = setup.guesser.choose(self.readers)
-        if setup.args.tokenizer and not self.name:
-            self.name = "pretrain"  # A tokenizer says that there is a task, so every row is bad.
-        self.task = setup.task(self.name, tokenized)
-        self.rows = 0
-        self.tally = Tally()
-        self.survey = Survey(setup, self.name, self.task)
-
-    def problems(self, bar: Any) -> Iterator[list[Problem]]:
-        yield self.unopened
-        needs = Needs(eos_token_id=self.task.needs.eos_token_id if self.task else None)
-        for reader in self.readers:
-            for file, form in reader.files:
-                lines = LineCounter(file)
-                for piece in _pieces_and_damage(file, form, reader.chunk_bytes, needs):
-                    if isinstance(piece, Problem):
-                        yield [piece]
-                        continue
-                    yield [
-                        Problem(*lines.locate(origin), bad.reason, str(bad))
-                        for origin, bad in self._bad_rows(piece)
-                    ]
-                    bar.update(piece.extent)
-
-    def _bad_rows(self, piece: Piece) -> list[tuple[Origin, BadSample]]:
-        findings = Findings(tally=self.tally)
-        self.rows += len(piece.records)
-        found = findings.decode(piece)
-        if self.task:
-            findings.build(self.task, found)
-        elif self.name:
-            findings.bad += self._setup.guesser.misfits(self.name, found)
-            self.survey.note_doubts(found, self.tally)
-        self.survey.add(found)
-        return sorted(findings.bad, key=lambda bad: bad[0].position)
-
-
-def _pieces_and_damage(
-    file: File, form: Format, chunk_bytes: int, needs: Needs
-) -> Iterator[Piece | Problem]:
-    parts, reported = 0, set()
-    try:
-        parts = form.count_parts(file, chunk_bytes)
-    except ChunkDataError as error:
-        yield Problem.of_file(file, error)
-    for part in range(parts):
-        try:
-            yield from form.pieces(file, part, parts, needs)
-        except ChunkDataError as error:
-            # Later chunks may be sound, or may all fail in the same way.
-            if str(error) not in reported:
-                reported.add(str(error))
-                yield Problem.of_file(file, error)
-
-
-def _open_what_opens(setup: Setup) -> tuple[list[FileReader], list[Problem]]:
-    """One reader, as training would have; failing that, one for each file that opens."""
-    args = setup.args
-    try:
-        return [setup.open(args.paths)], []
-    except ChunkDataError:
-        files, _ = without_clutter(list_files(args.paths, args.storage_options), args.format)
-        with suppress(ChunkDataError):  # An index with no data then fails on its own.
-            files = without_indexes(files)
-        readers, problems = [], []
-        for file in files:
-            try:
-                readers.append(setup.open(file.path))
-            except ChunkDataError as error:
-                problems.append(Problem.of_file(file, error))
-        if not problems:
-            raise  # The fault is in no single file.
-        return readers, problems

@@ -6,43 +6,215 @@ import copy
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from chunkdata.arrays import Ints
 from chunkdata.cli import output
-from chunkdata.cli.reading import Drawn, Findings, draw
+from chunkdata.cli.findings import Findings, Found
 from chunkdata.cli.setup import NO_SHAPE, UNLIMITED, Setup
 from chunkdata.errors import BadSample
+from chunkdata.readers.base import PieceReader, probe
 from chunkdata.readers.detection import FEW_FILES, DetectedFormat, split_name
 from chunkdata.readers.files import FileReader
-from chunkdata.readers.pieces import in_lines
+from chunkdata.readers.pieces import Needs, in_lines
+from chunkdata.reporting import count, say
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.protocol import FILLED, SAMPLES, TARGETS, TOKENS, Task
 from chunkdata.tasks.sft import SFT
 
 _MOST_FIELDS = 20
 _BAR_WIDTH = 40
+_PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+_PROBES = 64
+
+# Data that compresses better than this is sampled less, to bound memory and time.
+_MOST_EXPANSION = 16
 
 
-def show(report: dict[str, Any], guessed: bool) -> None:
-    count, size = output.count, output.size
+def run(args: Namespace) -> int:
+    setup = Setup(args)
+    reader = setup.open(args.paths)
+    name, tokenized = setup.choose([reader])
+    task = setup.task(name, tokenized)
+    drawn = _draw(reader, args.sample_bytes, task.needs.eos_token_id if task else None)
+    report: dict[str, Any] = {
+        "files": len(reader.files),
+        "bytes": reader.size,
+        "chunks": len(reader),
+        "formats": _formats(reader),
+        "ignored_files": list(getattr(reader, "ignored", ())),
+        "exact": drawn.scale is None,
+        "rows": round(drawn.records * (drawn.scale or 1)),
+        "sampled_rows": drawn.records,
+        "sampled_bytes": round(drawn.bytes),
+        **_shapes(setup, drawn),
+        "task": name,
+    }
+    if task:
+        report |= _tokens(task, drawn)
+    elif name:
+        drawn.findings.bad += setup.misfits(name, drawn.found)
+    bad = drawn.findings.bad
+    report |= {"bad_rows": len(bad), **output.tally_fields(drawn.findings.tally)}
+    if bad:
+        report["first_bad_row"] = output.with_flags(f"{in_lines(bad[0][0])}: {bad[0][1]}", args)
+    if args.json:
+        output.print_json(report)
+    else:
+        _show(report, guessed=not (args.task or args.text_field))
+    return 0
+
+
+@dataclass
+class _Drawn:
+    """A sample of the data."""
+
+    found: list[Found] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
+    records: int = 0
+    bytes: float = 0  # as stored
+    scale: float | None = None  # how many times it goes into the data; None if it is all of it
+
+
+def _draw(reader: PieceReader, budget: int, eos_token_id: int | None) -> _Drawn:
+    """Reads about `budget` stored bytes: everything, if there is no more than that."""
+    needs = Needs(max(4096, budget // _PROBES), None, eos_token_id)
+    pieces_of = partial(reader.pieces, needs=needs)
+    drawn, room = _Drawn(), budget * _MOST_EXPANSION
+    records, stored = 0, 0.0
+    with output.progress("Sampling", min(budget, reader.size)) as bar:
+        for piece in probe(pieces_of, reader.chunk_extents(), budget, _PROBES):
+            if room > 0:
+                drawn.found += drawn.findings.decode(piece)
+                drawn.records += len(piece.records)
+            records, room = records + len(piece.records), room - int(piece.sizes.sum())
+            stored += piece.extent
+            bar.update(piece.extent)
+            # A stream shows what its records cost only when it next reads ahead.
+            if room <= 0 and piece.extent:
+                break
+    drawn.bytes = stored * drawn.records / records if records else stored
+    if room <= 0 or reader.size > budget:
+        drawn.scale = reader.size / max(1, drawn.bytes)
+    return drawn
+
+
+def _formats(reader: FileReader) -> dict[str, dict[str, int]]:
+    names: dict[object, str] = {}
+    formats: dict[str, dict[str, int]] = {}
+    for file, form in reader.files:
+        key = file.path if len(reader.files) <= FEW_FILES else split_name(file.name)
+        if key not in names:
+            found = form.of(file) if isinstance(form, DetectedFormat) else form
+            codec = getattr(getattr(found, "saved", None), "codec", None)
+            names[key] = found.name + (f"+{codec}" if codec else "")
+        entry = formats.setdefault(names[key], {"files": 0, "bytes": 0})
+        entry["files"] += 1
+        entry["bytes"] += file.size
+    return formats
+
+
+def _shapes(setup: Setup, drawn: _Drawn) -> dict[str, dict[str, int]]:
+    shapes: Counter[str] = Counter()
+    fields: Counter[str] = Counter()
+    for row, _, _ in drawn.found:
+        if isinstance(row, Mapping):
+            fields.update(str(key) for key, value in row.items() if value is not None)
+        try:
+            shapes[setup.shape_of(row).name] += 1
+        except BadSample:
+            shapes["unknown"] += 1
+    return {"shapes": dict(shapes.most_common()), "fields": dict(fields.most_common())}
+
+
+def _tokens(task: Task, drawn: _Drawn) -> dict[str, Any]:
+    total = sum(each.bytes for each in drawn.found)
+    blocks = max(1, total // task.block_bytes)
+    with output.progress("Tokenizing", 2 * total) as bar:
+        parts = []
+        for block in range(blocks):  # as training packs them
+            parts.append(drawn.findings.build(task, drawn.found[block::blocks]).counts)
+            bar.update(total / blocks)
+        tokens, lengths, owners = _lengths(task, drawn)
+    if not len(tokens):
+        return {"tokens": 0}
+    counts = np.concatenate(parts)
+    totals = counts.sum(axis=0).tolist()
+    scale = drawn.scale or 1
+    marks = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf")
+    report = {
+        "tokens": round(int(tokens.sum()) * scale),
+        "lengths": dict(zip(_PERCENTILES, map(int, marks), strict=True)),
+        "histogram": _histogram(lengths),
+    }
+    if isinstance(task, SFT) and len(counts):
+        report["trained_share"] = totals[TARGETS] / totals[TOKENS]
+    if task.seq_len == UNLIMITED:
+        return report
+    tally = drawn.findings.tally
+    usable = len(np.unique(owners))
+    packed = getattr(task, "pack", isinstance(task, Pretrain)) and len(counts)
+    return report | {
+        "seq_len": task.seq_len,
+        "longer_share": float(np.mean(lengths > task.seq_len)),
+        "cut_share": tally.changed["truncated"] / usable,
+        "dropped_share": max(0, usable - totals[SAMPLES]) / usable,
+        "lost_token_share": 1 - totals[TOKENS] / int(tokens.sum()),
+        "training_rows": round(len(counts) * scale),
+        "fill": totals[FILLED] / (len(counts) * task.seq_len) if packed else None,
+    }
+
+
+def _lengths(task: Task, drawn: _Drawn) -> tuple[Ints, Ints, Ints]:
+    """Before any cut, for each document: its tokens, its longest sequence, and its sample."""
+    samples = [each.sample for each in drawn.found]
+    context = Findings().context(drawn.found)
+    if isinstance(task, Pretrain):
+        _, offsets, owners = task.encoder.encode(samples, context)
+        return np.diff(offsets), np.diff(offsets), owners
+    uncut: Any = copy.copy(task)
+    uncut.seq_len, uncut.pack = UNLIMITED, False
+    # Origins need not differ (a JSON array on one line), so the index stands in for them.
+    context.origin = lambda index: drawn.found[index].origin._replace(position=index)
+    rows = uncut.build(samples, context)
+    owners = np.array([origin.position for (origin,) in rows.columns["origins"]], np.int64)
+    longest = [
+        max(len(item.get(key, ())) for key in ("input_ids", "chosen_ids", "rejected_ids"))
+        for number in range(len(rows))
+        for item in uncut.items(rows[number : number + 1])
+    ]
+    return rows.counts[:, TOKENS], np.array(longest, np.int64), owners
+
+
+def _histogram(lengths: Ints) -> list[dict[str, int]]:
+    """Bins that end at powers of two, as `seq_len` usually does."""
+    powers = np.ceil(np.log2(lengths)).astype(np.int64)
+    counts = np.bincount(powers).tolist()
+    return [
+        {"from": 2**power // 2 + 1, "to": 2**power, "count": counts[power]}
+        for power in range(powers.min(), len(counts))
+    ]
+
+
+def _show(report: dict[str, Any], guessed: bool) -> None:
     about = "" if report["exact"] else "about "
 
     def line(label: str, text: str) -> None:
-        output.say(f"{label:<10}{text}")
+        say(f"{label:<10}{text}")
 
-    line(
-        "Files", f"{report['files']:,}, {size(report['bytes'])}, {count(report['chunks'], 'chunk')}"
-    )
+    chunks = count(report["chunks"], "chunk")
+    line("Files", f"{report['files']:,}, {output.size(report['bytes'])}, {chunks}")
     for name, entry in report["formats"].items():
-        line("Format", f"{name}: {count(entry['files'], 'file')}, {size(entry['bytes'])}")
+        line("Format", f"{name}: {count(entry['files'], 'file')}, {output.size(entry['bytes'])}")
     if ignored := report["ignored_files"]:
         line("Not data", f"{count(len(ignored), 'file')}, such as {ignored[0]}")
     line("Rows", f"{about}{report['rows']:,}")
     if about:
-        sampled = f"{count(report['sampled_rows'], 'row')}, {size(report['sampled_bytes'])}"
+        sampled = f"{count(report['sampled_rows'], 'row')}, {output.size(report['sampled_bytes'])}"
         line("Sample", f"{sampled}. The figures below that are not estimates describe it.")
     if fields := list(report["fields"]):
         line("Fields", ", ".join(fields[:_MOST_FIELDS]) + ", ..." * (len(fields) > _MOST_FIELDS))
@@ -78,150 +250,8 @@ def show(report: dict[str, Any], guessed: bool) -> None:
                 f"{report['cut_share']:.1%} of samples cut, {report['dropped_share']:.1%} dropped, "
                 f"{report['lost_token_share']:.1%} of tokens lost",
             )
-    for key, label in (("left_out", "Left out"), ("changed", "Changed")):
-        if report[key]:
-            line(label, output.listing(report[key]))
+    for label, text in output.labelled_counts(report):
+        line(label, text)
     if report["bad_rows"]:
         line("Bad rows", f"{report['bad_rows']:,}; `chunkdata check` lists all. One of them:")
         line("", report["first_bad_row"])
-
-
-# Describe the data from a sample of it: formats, sizes, chunks and row shapes. With a tokenizer,
-# also its tokens and lengths; with --seq-len, the share that is cut and how full the rows are.
-
-
-def run(args: Namespace) -> int:
-    setup = Setup(args)
-    reader = setup.open(args.paths)
-    name, tokenized = setup.guesser.choose([reader])
-    task = setup.task(name, tokenized)
-    drawn = draw(reader, args.sample_bytes, task.needs.eos_token_id if task else None)
-    report: dict[str, Any] = {
-        "files": len(reader.files),
-        "bytes": reader.size,
-        "chunks": len(reader),
-        "formats": _formats(reader),
-        "ignored_files": list(getattr(reader, "ignored", ())),
-        "exact": drawn.scale is None,
-        "rows": round(drawn.records * (drawn.scale or 1)),
-        "sampled_rows": drawn.records,
-        "sampled_bytes": round(drawn.bytes),
-        **_shapes(setup, drawn),
-        "task": name,
-    }
-    if task:
-        report |= _tokens(task, drawn)
-    elif name:
-        drawn.findings.bad += setup.guesser.misfits(name, drawn.found)
-    bad = drawn.findings.bad
-    report |= {"bad_rows": len(bad), **output.tally_fields(drawn.findings.tally)}
-    if bad:
-        report["first_bad_row"] = output.with_flags(f"{in_lines(bad[0][0])}: {bad[0][1]}", args)
-    if args.json:
-        output.print_json(report)
-    else:
-        show(report, guessed=not (args.task or args.text_field))
-    return 0
-
-
-def _formats(reader: FileReader) -> dict[str, dict[str, int]]:
-    names: dict[object, str] = {}
-    formats: dict[str, dict[str, int]] = {}
-    for file, form in reader.files:
-        key = file.path if len(reader.files) <= FEW_FILES else split_name(file.name)
-        if key not in names:
-            found = form.of(file) if isinstance(form, DetectedFormat) else form
-            codec = getattr(getattr(found, "saved", None), "codec", None)
-            names[key] = found.name + (f"+{codec}" if codec else "")
-        entry = formats.setdefault(names[key], {"files": 0, "bytes": 0})
-        entry["files"] += 1
-        entry["bytes"] += file.size
-    return formats
-
-
-def _shapes(setup: Setup, drawn: Drawn) -> dict[str, dict[str, int]]:
-    shapes: Counter[str] = Counter()
-    fields: Counter[str] = Counter()
-    for row, _, _ in drawn.found:
-        if isinstance(row, Mapping):
-            fields.update(str(key) for key, value in row.items() if value is not None)
-        try:
-            shapes[setup.guesser.shape_of(row).name] += 1
-        except BadSample:
-            shapes["unknown"] += 1
-    return {"shapes": dict(shapes.most_common()), "fields": dict(fields.most_common())}
-
-
-def _lengths(task: Task, drawn: Drawn) -> tuple[Ints, Ints, Ints]:
-    """Before any cut, for each document: its tokens, its longest sequence, and its sample."""
-    samples = [each.sample for each in drawn.found]
-    context = Findings().context(drawn.found)
-    if isinstance(task, Pretrain):
-        _, offsets, owners = task.encoder.encode(samples, context)
-        return np.diff(offsets), np.diff(offsets), owners
-    uncut: Any = copy.copy(task)
-    uncut.seq_len, uncut.pack = UNLIMITED, False
-    # Origins need not differ (a JSON array on one line), so the index stands in for them.
-    context.origin = lambda index: drawn.found[index].origin._replace(position=index)
-    rows = uncut.build(samples, context)
-    owners = np.array([origin.position for (origin,) in rows.columns["origins"]], np.int64)
-    longest = [
-        max(len(item.get(key, ())) for key in ("input_ids", "chosen_ids", "rejected_ids"))
-        for number in range(len(rows))
-        for item in uncut.items(rows[number : number + 1])
-    ]
-    return rows.counts[:, TOKENS], np.array(longest, np.int64), owners
-
-
-def _tokens(task: Task, drawn: Drawn) -> dict[str, Any]:
-    size = sum(each.bytes for each in drawn.found)
-    blocks = max(1, size // task.block_bytes)
-    with output.progress("Tokenizing", 2 * size) as bar:
-        parts = []
-        for block in range(blocks):  # as training packs them
-            parts.append(drawn.findings.build(task, drawn.found[block::blocks]).counts)
-            bar.update(size / blocks)
-        tokens, lengths, owners = _lengths(task, drawn)
-    if not len(tokens):
-        return {"tokens": 0}
-    counts = np.concatenate(parts)
-    totals = counts.sum(axis=0).tolist()
-    scale = drawn.scale or 1
-    report = {
-        "tokens": round(int(tokens.sum()) * scale),
-        "lengths": {
-            "min": int(lengths.min()),
-            **{
-                name: int(np.percentile(lengths, share, method="inverted_cdf"))
-                for name, share in (("median", 50), ("p90", 90), ("p99", 99))
-            },
-            "max": int(lengths.max()),
-        },
-        "histogram": _histogram(lengths),
-    }
-    if isinstance(task, SFT) and len(counts):
-        report["trained_share"] = totals[TARGETS] / totals[TOKENS]
-    if task.seq_len == UNLIMITED:
-        return report
-    tally = drawn.findings.tally
-    usable = len(np.unique(owners))
-    packed = getattr(task, "pack", isinstance(task, Pretrain)) and len(counts)
-    return report | {
-        "seq_len": task.seq_len,
-        "longer_share": float(np.mean(lengths > task.seq_len)),
-        "cut_share": tally.changed["truncated"] / usable,
-        "dropped_share": max(0, usable - totals[SAMPLES]) / usable,
-        "lost_token_share": 1 - totals[TOKENS] / int(tokens.sum()),
-        "training_rows": round(len(counts) * scale),
-        "fill": totals[FILLED] / (len(counts) * task.seq_len) if packed else None,
-    }
-
-
-def _histogram(lengths: Ints) -> list[dict[str, int]]:
-    """Bins that end at powers of two, as `seq_len` usually does."""
-    powers = np.ceil(np.log2(lengths)).astype(np.int64)
-    counts = np.bincount(powers).tolist()
-    return [
-        {"from": 2**power // 2 + 1, "to": 2**power, "count": counts[power]}
-        for power in range(powers.min(), len(counts))
-    ]

@@ -1,4 +1,7 @@
-"""The command line's grammar, and running a command. A flag is named after its Python option."""
+"""The command line: its grammar, and one message and exit code for whatever goes wrong.
+
+A flag is named after its Python option. A command's file has its description and its `run`.
+"""
 
 import argparse
 import io
@@ -29,8 +32,43 @@ _EXAMPLES = """examples:
 
 exit codes: 0 done, 1 bad data or another failure, 2 wrong arguments"""
 
+_FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parse(argv)
+
+    def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+        complain("warning", with_flags(str(message), args))
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", ChunkDataWarning)
+            warnings.showwarning = show_warning
+            status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # Or Python complains again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except Exception as error:
+        if args.traceback:
+            raise
+        message = with_flags(str(error), args)
+        if not isinstance(error, ChunkDataError | UsageError | ImportError | OSError | ValueError):
+            message = f"{type(error).__name__}: {message} (--traceback shows where)"
+        complain("error", message)
+        if args.json:
+            print_json({"error": message})
+        return _MISUSED if isinstance(error, UsageError) else _FAILED
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _make_parser()
     args, unknown = parser.parse_known_args(argv)
     if "command" not in args:
@@ -54,13 +92,12 @@ def _make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=chunkdata.__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
-    def add(name: str, module: Any, summary: str) -> argparse.ArgumentParser:
-        takes = "RECIPE" if module in (plan, trace) else "PATHS..."
+    def add(name: str, module: Any, takes: str, summary: str) -> Callable[..., Any]:
         command = commands.add_parser(
             name,
             help=summary,
             description=module.__doc__,
-            usage=f"chunkdata {name} {takes} {'OUT ' * (module is tokenize)}[options]",
+            usage=f"chunkdata {name} {takes} [options]",
             prog=f"chunkdata {name}",
             allow_abbrev=False,  # or a later flag could break a script
         )
@@ -79,10 +116,11 @@ def _make_parser() -> argparse.ArgumentParser:
             )
         else:
             _add_data(command, needs_tokenizer=module is tokenize)
-        return command
+        return option
 
-    command = add("inspect", inspect, "formats, sizes, row shapes and token counts, from a sample")
-    command.add_argument(
+    summary = "formats, sizes, row shapes and token counts, from a sample"
+    option = add("inspect", inspect, "PATHS...", summary)
+    option(
         "--sample-bytes",
         type=_size,
         default="8MB",
@@ -90,26 +128,24 @@ def _make_parser() -> argparse.ArgumentParser:
         help="about how much to read (default: %(default)s)",
     )
 
-    command = add("preview", preview, "the first rows, as the model will see them")
-    command.add_argument(
-        "-n", "--rows", type=_at_least(1), default=2, metavar="N", help="how many (default: 2)"
-    )
+    option = add("preview", preview, "PATHS...", "the first rows, as the model will see them")
+    option("-n", "--rows", type=_at_least(1), default=2, metavar="N", help="how many (default: 2)")
 
-    add("check", check, "read everything, and list the bad rows")
+    add("check", check, "PATHS...", "read everything, and list the bad rows")
 
-    command = add("tokenize", tokenize, "write the data tokenized, alone or under torchrun")
-    option = command.add_argument
+    summary = "write the data tokenized, alone or under torchrun"
+    option = add("tokenize", tokenize, "PATHS... OUT", summary)
     option("output", metavar="OUT", help="an empty or new folder, or a URL")
     option("--file-bytes", type=_size, metavar="SIZE", help="about the most that a file holds")
     option("--num-workers", type=_at_least(0), metavar="N", help="use N processes, not threads")
     option("--on-error", choices=("raise", "skip"), help="stop at a bad row (default), or count it")
     option("--overwrite", action="store_true", help="replace earlier output in OUT")
 
-    option = add("plan", plan, "a recipe's tokens, passes and steps, before it runs").add_argument
+    option = add("plan", plan, "RECIPE", "a recipe's tokens, passes and steps, before it runs")
     option("--exact", action="store_true", help="count all tokens, in place of a sample")
     option("--svg", metavar="FILE", help="also write the chart of the mixture to this file")
 
-    option = add("trace", trace, "what a step held, or when a document was seen").add_argument
+    option = add("trace", trace, "RECIPE", "what a step held, or when a document was seen")
     option("--step", type=_at_least(0), metavar="N", help="from 0; with --find, where to begin")
     option(
         "--state",
@@ -219,39 +255,3 @@ def _object(text: str) -> dict[str, Any]:
         # The text is not repeated, since it may hold a key.
         raise argparse.ArgumentTypeError("""expected a JSON object, as in '{"region": "x"}'""")
     return value
-
-
-# Running a command, and turning whatever goes wrong into one message and an exit code.
-
-_FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    args = parse(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("default", ChunkDataWarning)
-            warnings.showwarning = lambda text, *_, **__: complain(
-                "warning", with_flags(str(text), args)
-            )
-            status: int = args.run(args)
-        sys.stdout.flush()
-        return status
-    except BrokenPipeError:
-        # Or Python complains again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _PIPE_CLOSED
-    except KeyboardInterrupt:
-        return _INTERRUPTED
-    except Exception as error:
-        if args.traceback:
-            raise
-        message = with_flags(str(error), args)
-        if not isinstance(error, ChunkDataError | UsageError | ImportError | OSError | ValueError):
-            message = f"{type(error).__name__}: {message} (--traceback shows where)"
-        complain("error", message)
-        if args.json:
-            print_json({"error": message})
-        return _MISUSED if isinstance(error, UsageError) else _FAILED

@@ -1,4 +1,4 @@
-"""Writing to a terminal. Whatever comes from the data passes through `printable`."""
+"""What the commands' output shares: errors in the words of flags, bars, sizes and counts."""
 
 import json
 import re
@@ -9,10 +9,7 @@ from typing import Any
 
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from chunkdata.reporting import Tally
-from chunkdata.reporting import count as count
-from chunkdata.reporting import printable as printable
-from chunkdata.reporting import say as say
+from chunkdata.reporting import Tally, printable
 
 _OPTION = re.compile(r"""(?<!\S)(\w+)=("[^"]*"|'[^']*'|\{[^}]*\}|True|(?=[.,]?(?:\s|$)))""")
 
@@ -62,3 +59,9 @@ def listing(counts: Mapping[str, int]) -> str:
 
 def tally_fields(tally: Tally) -> dict[str, dict[str, int]]:
     return {"left_out": dict(+tally.left_out), "changed": dict(+tally.changed)}
+
+
+def labelled_counts(report: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Such as `("Left out", "too_long 3")`, for each kind of count that the report has."""
+    kinds = [kind for kind in ("left_out", "changed", "ignored_fields") if report.get(kind)]
+    return [(kind.replace("_", " ").capitalize(), listing(report[kind])) for kind in kinds]

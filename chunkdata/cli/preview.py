@@ -5,14 +5,15 @@ from argparse import Namespace
 from typing import Any
 
 from chunkdata.cli import output
-from chunkdata.cli.reading import Findings, Found, all_pieces
+from chunkdata.cli.findings import Findings, Found
 from chunkdata.cli.setup import Setup
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.pieces import Needs, in_lines
-from chunkdata.tasks.batch import LEGEND, Shown, describe_rows
-from chunkdata.tasks.preference import Preference
+from chunkdata.reporting import count
+from chunkdata.tasks.batch import LEGEND, Shown
 from chunkdata.tasks.protocol import Rows, Task
+from chunkdata.tracing.steps import describe_row
 
 _FIRST_BYTES, _MOST_BYTES = 128 << 10, 64 << 20
 
@@ -22,16 +23,13 @@ def run(args: Namespace) -> int:
     reader = setup.open(args.paths)
     name, task = setup.needed_task(reader)
     rows, read, findings = _first_rows(reader, task, args.rows)
-    notes = " ".join(
-        f"{kind.replace('_', ' ').capitalize()}: {output.listing(counts)}."
-        for kind, counts in output.tally_fields(findings.tally).items()
-        if counts
-    )
+    counts = output.labelled_counts(output.tally_fields(findings.tally))
+    notes = " ".join(f"{label}: {text}." for label, text in counts)
     if findings.bad:
         origin, error = findings.bad[0]
-        bad = output.count(len(findings.bad), "bad row")
+        bad = count(len(findings.bad), "bad row")
         notes += f" Skipped {bad}, such as {in_lines(origin)}: {error}"
-    notes = notes and f"{output.count(read, 'sample')} read. {notes.strip()}"
+    notes = notes and f"{count(read, 'sample')} read. {notes.strip()}"
     if not len(rows):
         raise ChunkDataError(f"There is no row to show. {notes}".strip())
     shown = [_describe(task, rows[n : n + 1]) for n in range(min(args.rows, len(rows)))]
@@ -46,7 +44,8 @@ def run(args: Namespace) -> int:
 
 def _first_rows(reader: PieceReader, task: Task, wanted: int) -> tuple[Rows, int, Findings]:
     """Builds from ever more data, since only the data's end may pad the last row that is shown."""
-    pieces = all_pieces(reader, Needs(_FIRST_BYTES, None, task.needs.eos_token_id))
+    needs = Needs(_FIRST_BYTES, None, task.needs.eos_token_id)
+    pieces = (piece for index in range(len(reader)) for piece in reader.pieces(index, needs))
     decoding = Findings()
     found: list[Found] = []
     size, limit, ended = 0, _FIRST_BYTES, False
@@ -65,15 +64,4 @@ def _first_rows(reader: PieceReader, task: Task, wanted: int) -> tuple[Rows, int
 
 def _describe(task: Task, row: Rows) -> dict[str, Any]:
     (batch,) = task.batches(row, [1], 1)
-    lines = describe_rows(batch, getattr(task, "tokenizer", None))  # an unpacked pair has two
-    sides = [{"side": "chosen"}, {"side": "rejected"}] if isinstance(task, Preference) else [{}]
-    origins = row.columns["origins"][0]
-    labels = [{"origin": str(in_lines(origin)), **side} for origin in origins for side in sides]
-    documents = [document for line in lines for document in line["documents"]]
-    described = {
-        "documents": [label | each for label, each in zip(labels, documents, strict=True)],
-        "padding": sum(line["padding"] for line in lines),
-    }
-    if answers := getattr(batch, "answers", None):
-        described["answer"] = answers[0]
-    return described
+    return describe_row(task, batch, [str(in_lines(each)) for each in row.columns["origins"][0]])

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from chunkdata.chat.shapes.rows import Shapes
-from chunkdata.cli.reading import Findings, Found
+from chunkdata.cli.findings import Findings, Found
 from chunkdata.errors import BadSample, ChunkDataError, require
 from chunkdata.readers.base import probe
 from chunkdata.readers.files import FileReader, Options
@@ -28,108 +28,6 @@ NO_SHAPE = (
 )
 _GUESSED_CHUNKS, _GUESSED_BYTES, _MOST_GUESSED_PIECES = 8, 32_000, 256
 
-
-class Shape(NamedTuple):
-    name: str
-    tasks: tuple[str, ...]  # those that can use such a row, the likeliest first
-
-
-_TEXT = Shape("text", ("pretrain", "sft", "prompts"))
-_TOKENS = Shape("tokens", _TEXT.tasks)
-
-
-class Guesser:
-    def __init__(self, args: Namespace) -> None:
-        self.args = args
-        self.shapes = Shapes(dict(args.columns or ()))
-
-    def shape_of(self, row: Any) -> Shape:
-        """Raises BadSample if it has none."""
-        text_field = self.args.text_field or "text"
-        has_text = isinstance(row, Mapping) and isinstance(row.get(text_field), str)
-        if self.args.text_field and isinstance(row, Mapping):
-            if not has_text:
-                raise _no_text(row, text_field)
-            return _TEXT
-        try:
-            sample, _ = self.shapes.read(row)
-        except BadSample:
-            if has_text:
-                return _TEXT
-            raise
-        if sample.input_ids is not None:
-            masked = sample.loss_mask is not None
-            return Shape("tokenized", ("sft", "prompts", "pretrain")) if masked else _TOKENS
-        if sample.chosen:
-            tasks: tuple[str, ...] = ("preference", "sft", "prompts")
-        elif any(message["role"] == "assistant" for message in sample.conversation()):
-            tasks = ("sft", "prompts")
-        elif isinstance(row, str) or (has_text and not self.args.columns):
-            return _TEXT  # such as synthetic text beside the prompt that made it
-        elif sample.text is not None:
-            # Chat tasks also take a number, or a field called "Text". Pretrain does not.
-            if self.args.task in (None, "pretrain") and not self.args.columns:
-                raise _no_text(row, text_field)
-            tasks = ("sft", "prompts")
-        else:
-            return Shape("prompt", ("prompts",))
-        return Shape(sample.format, tasks + ("pretrain",) * has_text)
-
-    def misfits(self, name: str, found: list[Found]) -> Iterator[tuple[Origin, BadSample]]:
-        """The rows that the named task will refuse, as far as that shows without a tokenizer."""
-        for row, origin, _ in found:
-            try:
-                shape = self.shape_of(row)
-                if name not in shape.tasks:
-                    raise BadSample(
-                        f"this row has the shape {shape.name}, which the task {name} cannot use. "
-                        f"Remove it, or use --task {shape.tasks[0]}.",
-                        "missing_field",
-                    )
-            except BadSample as error:
-                yield origin, error
-
-    def choose(self, readers: list[FileReader]) -> tuple[str | None, bool]:
-        """The task, asked for or fitting most rows; and whether the rows need no tokenizer."""
-        shapes: list[Shape] = []
-        for row in _some_rows(readers):
-            with suppress(BadSample):
-                shapes.append(self.shape_of(row))
-        votes = Counter(shape.tasks[0] for shape in shapes)
-        name = self.args.task or ("pretrain" if self.args.text_field else None)
-        tokenized = bool(shapes) and all(shape.name in ("tokens", "tokenized") for shape in shapes)
-        return name or max(votes, key=votes.__getitem__, default=None), tokenized
-
-
-def _no_text(row: Mapping[str, Any], field: str) -> BadSample:
-    return BadSample(
-        f"the field {field!r} holds no text; the row has {list(row)}. "
-        "Mend the row, or name another field with --text-field.",
-        "missing_field",
-    )
-
-
-def _some_rows(readers: list[FileReader]) -> Iterator[Any]:
-    for reader in readers[:: max(1, len(readers) // _GUESSED_CHUNKS)]:
-        # A chunk in the middle of a long record has none of its own, but the first chunk does.
-        yield from _decoded(islice(_sound_pieces(reader, 0), 1))
-        pieces_of, budget = partial(_sound_pieces, reader), _GUESSED_CHUNKS * _GUESSED_BYTES
-        probed = probe(pieces_of, reader.chunk_extents(), budget, _GUESSED_CHUNKS)
-        yield from _decoded(islice(probed, _MOST_GUESSED_PIECES))
-
-
-def _sound_pieces(reader: FileReader, index: int) -> Iterator[Piece]:
-    """Damage is reported by the reading that follows the guess."""
-    with suppress(ChunkDataError):
-        yield from reader.pieces(index, Needs(_GUESSED_BYTES))
-
-
-def _decoded(pieces: Iterator[Piece]) -> Iterator[Any]:
-    return (found.sample for piece in pieces for found in Findings().decode(piece))
-
-
-# From the arguments to a reader and a task.
-
 UNLIMITED = 2**31 - 1
 
 _PRETRAIN_SEQ_LEN = 2048
@@ -143,11 +41,20 @@ class UsageError(Exception):
     """The arguments are wrong, whatever the data is."""
 
 
+class _Shape(NamedTuple):
+    name: str
+    tasks: tuple[str, ...]  # those that can use such a row, the likeliest first
+
+
+_TEXT = _Shape("text", ("pretrain", "sft", "prompts"))
+_TOKENS = _Shape("tokens", _TEXT.tasks)
+
+
 class Setup:
     def __init__(self, args: Namespace) -> None:
         self.args = args
         with _as_usage_error():
-            self.guesser = Guesser(args)
+            self.shapes = Shapes(dict(args.columns or ()))
 
     def given(self, *names: str) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(self.args, name)) is not None}
@@ -193,13 +100,70 @@ class Setup:
         return task
 
     def needed_task(self, reader: FileReader) -> tuple[str, Task]:
-        name, tokenized = self.guesser.choose([reader])
+        name, tokenized = self.choose([reader])
         if name is None:
             raise ChunkDataError(f"{NO_SHAPE} `chunkdata inspect` lists them.")
         task = self.task(name, tokenized)
         if task is None:
             raise UsageError("These rows are not tokenized. Name a tokenizer with --tokenizer.")
         return name, task
+
+    def choose(self, readers: list[FileReader]) -> tuple[str | None, bool]:
+        """The task, asked for or fitting most rows; and whether the rows need no tokenizer."""
+        shapes: list[_Shape] = []
+        for row in _some_rows(readers):
+            with suppress(BadSample):
+                shapes.append(self.shape_of(row))
+        votes = Counter(shape.tasks[0] for shape in shapes)
+        name = self.args.task or ("pretrain" if self.args.text_field else None)
+        tokenized = bool(shapes) and all(shape.name in ("tokens", "tokenized") for shape in shapes)
+        return name or max(votes, key=votes.__getitem__, default=None), tokenized
+
+    def shape_of(self, row: Any) -> _Shape:
+        """Raises BadSample if it has none."""
+        text_field = self.args.text_field or "text"
+        has_text = isinstance(row, Mapping) and isinstance(row.get(text_field), str)
+        if self.args.text_field and isinstance(row, Mapping):
+            if not has_text:
+                raise _no_text(row, text_field)
+            return _TEXT
+        try:
+            sample, _ = self.shapes.read(row)
+        except BadSample:
+            if has_text:
+                return _TEXT
+            raise
+        if sample.input_ids is not None:
+            masked = sample.loss_mask is not None
+            return _Shape("tokenized", ("sft", "prompts", "pretrain")) if masked else _TOKENS
+        if sample.chosen:
+            tasks: tuple[str, ...] = ("preference", "sft", "prompts")
+        elif any(message["role"] == "assistant" for message in sample.conversation()):
+            tasks = ("sft", "prompts")
+        elif isinstance(row, str) or (has_text and not self.args.columns):
+            return _TEXT  # such as synthetic text beside the prompt that made it
+        elif sample.text is not None:
+            # Chat tasks also take a number, or a field called "Text". Pretrain does not.
+            if self.args.task in (None, "pretrain") and not self.args.columns:
+                raise _no_text(row, text_field)
+            tasks = ("sft", "prompts")
+        else:
+            return _Shape("prompt", ("prompts",))
+        return _Shape(sample.format, tasks + ("pretrain",) * has_text)
+
+    def misfits(self, name: str, found: list[Found]) -> Iterator[tuple[Origin, BadSample]]:
+        """The rows that the named task will refuse, as far as that shows without a tokenizer."""
+        for row, origin, _ in found:
+            try:
+                shape = self.shape_of(row)
+                if name not in shape.tasks:
+                    raise BadSample(
+                        f"this row has the shape {shape.name}, which the task {name} cannot use. "
+                        f"Remove it, or use --task {shape.tasks[0]}.",
+                        "missing_field",
+                    )
+            except BadSample as error:
+                yield origin, error
 
 
 @contextmanager
@@ -209,3 +173,30 @@ def _as_usage_error() -> Iterator[None]:
         yield
     except ValueError as error:
         raise UsageError(str(error)) from error
+
+
+def _no_text(row: Mapping[str, Any], field: str) -> BadSample:
+    return BadSample(
+        f"the field {field!r} holds no text; the row has {list(row)}. "
+        "Mend the row, or name another field with --text-field.",
+        "missing_field",
+    )
+
+
+def _some_rows(readers: list[FileReader]) -> Iterator[Any]:
+    for reader in readers[:: max(1, len(readers) // _GUESSED_CHUNKS)]:
+        # A chunk in the middle of a long record has none of its own, but the first chunk does.
+        yield from _decoded(islice(_sound_pieces(reader, 0), 1))
+        pieces_of, budget = partial(_sound_pieces, reader), _GUESSED_CHUNKS * _GUESSED_BYTES
+        probed = probe(pieces_of, reader.chunk_extents(), budget, _GUESSED_CHUNKS)
+        yield from _decoded(islice(probed, _MOST_GUESSED_PIECES))
+
+
+def _sound_pieces(reader: FileReader, index: int) -> Iterator[Piece]:
+    """Damage is reported by the reading that follows the guess."""
+    with suppress(ChunkDataError):
+        yield from reader.pieces(index, Needs(_GUESSED_BYTES))
+
+
+def _decoded(pieces: Iterator[Piece]) -> Iterator[Any]:
+    return (found.sample for piece in pieces for found in Findings().decode(piece))

@@ -8,6 +8,7 @@ from chunkdata.cli import output
 from chunkdata.cli.setup import Setup, UsageError
 from chunkdata.optimizing.tokenize import tokenize
 from chunkdata.processes import launched_ranks
+from chunkdata.reporting import say
 
 
 def run(args: Namespace) -> int:
@@ -22,5 +23,5 @@ def run(args: Namespace) -> int:
     if rank == 0 and args.json:
         output.print_json({"task": name, "output": args.output, **asdict(summary)})
     elif rank == 0:
-        output.say(f"Wrote {args.output} for {name}: {summary}")
+        say(f"Wrote {args.output} for {name}: {summary}")
     return 0

@@ -15,6 +15,7 @@ from chunkdata.storage.listing import is_url
 from chunkdata.tasks.batch import LEGEND, Shown, describe_rows
 from chunkdata.tasks.custom import ArrayAdapter
 from chunkdata.tasks.preference import Preference
+from chunkdata.tasks.protocol import Task
 from chunkdata.tracing.replay import Replay, Row, States, progress, read_states
 
 # Lines are counted from the start of each file, which must not take much longer than the replay.
@@ -63,7 +64,8 @@ def trace(
     blend, start = replay.blend, replay.start
     end = first = start.optimizer_step
     if blend.phase_ends:
-        end -= min(0, start.tokens_drawn - blend.phase_ends[-1]) // (replay.rows * blend.seq_len)
+        left = max(0, blend.phase_ends[-1] - start.tokens_drawn)
+        end += -(-left // (replay.rows * blend.seq_len))
     if step < end or not blend.phase_ends:
         with replay.loader, progress(step + 1 - first) as reach:
             for number, rows in replay.steps():
@@ -110,25 +112,31 @@ def _describe(blend: Blend, row: Row, lines: dict[Origin, Origin]) -> dict[str, 
         named | {"file": each.source} | ({each.unit: each.position} if each.unit else {})
         for each in origins
     ]
-    labels = [{"origin": f"{name}: {each}" if named else str(each)} for each in origins]
+    labels = [f"{name}: {each}" if named else str(each) for each in origins]
     if is_joined or not (task := dataset.task) or isinstance(task, ArrayAdapter):
         run = {"trained": False, "tokens": 0, "text": repr(item)}
-        label = "; ".join(each["origin"] for each in labels)
+        label = "; ".join(labels)
         document = {"origin": label, "input_ids": [], "trained_tokens": 0, "runs": [run]}
         return {"sample": item, "origins": places, "documents": [document], "padding": 0}
     batch = task.collate([item])
-    parts = describe_rows(batch, getattr(task, "tokenizer", None))  # an unpacked pair has two
-    documents = [document for part in parts for document in part["documents"]]
-    if isinstance(task, Preference):
-        labels = [label | {"side": side} for label in labels for side in ("chosen", "rejected")]
+    described, ids = describe_row(task, batch, labels), batch["input_ids"][0]
+    if len(batch["input_ids"]) > 1:  # An unpacked pair is shown as one row, with no padding.
+        described["padding"], ids = 0, batch["input_ids"][batch["segment_ids"] > 0]
+    return {"input_ids": ids.tolist(), "origins": places, **described}
+
+
+def describe_row(task: Task, batch: Any, origins: list[str]) -> dict[str, Any]:
+    """A batch of one row as `Shown` takes it, with each document named by its origin."""
+    lines = describe_rows(batch, getattr(task, "tokenizer", None))  # an unpacked pair has two
+    documents = [document for line in lines for document in line["documents"]]
+    sides = [{"side": "chosen"}, {"side": "rejected"}] if isinstance(task, Preference) else [{}]
+    labels = [{"origin": origin, **side} for origin in origins for side in sides]
     if len(labels) != len(documents):  # Documents that are not isolated form one.
         labels = [{"origin": "; ".join(each["origin"] for each in labels)}] * len(documents)
-    is_pair = len(parts) > 1
-    ids = batch["input_ids"][batch["segment_ids"] > 0] if is_pair else batch["input_ids"][0]
-    return {
-        "input_ids": ids.tolist(),
-        "origins": places,
+    described = {
         "documents": [label | each for label, each in zip(labels, documents, strict=True)],
-        "padding": 0 if is_pair else parts[0]["padding"],
-        **({"answer": answers[0]} if (answers := getattr(batch, "answers", None)) else {}),
+        "padding": sum(line["padding"] for line in lines),
     }
+    if answers := getattr(batch, "answers", None):
+        described["answer"] = answers[0]
+    return described

@@ -1,0 +1,51 @@
+"""Parsing records and building rows so that bad ones are collected, not raised."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from chunkdata.errors import BadSample
+from chunkdata.readers.pieces import Origin, Piece
+from chunkdata.reporting import Tally
+from chunkdata.tasks.protocol import BlockContext, Rows, Task
+
+
+class Found(NamedTuple):
+    """A parsed row."""
+
+    sample: Any
+    origin: Origin
+    bytes: int
+
+
+@dataclass
+class Findings:
+    bad: list[tuple[Origin, BadSample]] = field(default_factory=list)
+    # What is dropped or changed without being bad.
+    tally: Tally = field(default_factory=Tally)
+
+    def decode(self, piece: Piece) -> list[Found]:
+        self.tally.add(piece.tally)
+        found = []
+        for index, (record, size) in enumerate(zip(piece.records, piece.sizes, strict=True)):
+            origin = piece.origin(index)
+            try:
+                sample = piece.decoder.decode(record, self.tally) if piece.decoder else record
+                found.append(Found(sample, origin, int(size)))
+            except BadSample as error:
+                self.bad.append((origin, error))
+        return found
+
+    def context(self, found: list[Found]) -> BlockContext:
+        return _Collecting(found, self)
+
+    def build(self, task: Task, found: list[Found]) -> Rows:
+        return task.build([each.sample for each in found], self.context(found))
+
+
+class _Collecting(BlockContext):
+    def __init__(self, found: list[Found], findings: Findings) -> None:
+        super().__init__(lambda index: found[index].origin, findings.tally, "skip", True)
+        self._bad = findings.bad
+
+    def reject(self, index: int, error: BadSample) -> None:
+        self._bad.append((self.origin(index), error))
