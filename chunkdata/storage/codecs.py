@@ -40,10 +40,16 @@ class Decompressed:
         # Not a method of this object: zstandard's reader hides that cycle from the collector.
         self._stored = _CountedInput(read_stored)
         self._codec = codec
-        self._decoder: _Members | _Zstd | None = None
-        if codec:
-            read = self._stored.read
-            self._decoder = _Zstd(read) if codec == "zstd" else _Members(read, codec)
+        self._decoder: Any = None
+        self._read: Read = self._stored.read
+        if codec == "zstd":
+            self._decoder = _ZstdFrames(self._read)
+            zstd = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW)
+            stream = zstd.stream_reader(self._decoder, _INPUT_BYTES, read_across_frames=True)
+            self._read = stream.read
+        elif codec:
+            self._decoder = _Members(self._read, codec)
+            self._read = self._decoder.read
 
     @property
     def consumed(self) -> int:
@@ -56,10 +62,9 @@ class Decompressed:
         return self._decoder.window + _BUFFER_BYTES if self._decoder else 0
 
     def read(self, size: int) -> bytes:
-        read = self._decoder.read if self._decoder else self._stored.read
         parts = []
         try:
-            while size > 0 and (data := read(size)):
+            while size > 0 and (data := self._read(size)):
                 parts.append(data)
                 size -= len(data)
         except (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
@@ -136,18 +141,6 @@ def _xz_dictionary_bytes(start: bytes) -> int:
     """From the LZMA2 filter's entry (id 0x21, one property byte) in the first block's header."""
     match = re.search(rb"\x21\x01([\x00-\x28])", start[14:64])
     return (2 | match[1][0] & 1) << (match[1][0] // 2 + 11) if match else 0
-
-
-class _Zstd:
-    def __init__(self, read: Read) -> None:
-        self._frames = _ZstdFrames(read)
-        decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW)
-        source: Any = self._frames
-        self.read = decompressor.stream_reader(source, _INPUT_BYTES, read_across_frames=True).read
-
-    @property
-    def window(self) -> int:
-        return self._frames.window
 
 
 class _ZstdFrames:

@@ -11,6 +11,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar, cast
@@ -52,12 +53,8 @@ def budget(request_bytes: int, workers: int) -> int:
     return max(1, min(share, _MOST_BYTES_IN_FLIGHT // (request_bytes * workers)))
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.abandoned = threading.Event()  # set once nobody waits for this thread's result
-
-
-_thread = _Thread()
+# Its `abandoned` is set once nobody waits for this thread's result.
+_thread = threading.local()
 
 
 def overlapped(function: Callable[[T], Result], items: Iterable[T]) -> list[Result]:
@@ -74,17 +71,11 @@ def overlapped(function: Callable[[T], Result], items: Iterable[T]) -> list[Resu
 
 def pause(seconds: float) -> bool:
     """Sleep. False, and at once, in a call whose `overlapped` has failed."""
-    return not _thread.abandoned.wait(seconds)
-
-
-class _ProcessObjects:
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.objects: OrderedDict[Hashable, Any] = OrderedDict()
+    return not getattr(_thread, "abandoned", threading.Event()).wait(seconds)
 
 
 # A forked child leaves its parent's objects alone: even freeing one may wait for a lost thread.
-_by_process: dict[int, _ProcessObjects] = {}
+_by_process: dict[int, tuple[Any, OrderedDict[Hashable, Any]]] = {}
 
 
 def per_process(key: Hashable, make: Callable[[], T]) -> T:
@@ -92,15 +83,17 @@ def per_process(key: Hashable, make: Callable[[], T]) -> T:
 
     Unlike `lru_cache`, it makes only one, however many threads ask at once.
     """
-    mine = _by_process.get(os.getpid()) or _by_process.setdefault(os.getpid(), _ProcessObjects())
-    with mine.lock:
-        if key not in mine.objects:
-            mine.objects[key] = make()
-            if len(mine.objects) > _MOST_PER_PROCESS:
-                mine.objects.popitem(last=False)
-        mine.objects.move_to_end(key)
-        return cast(T, mine.objects[key])
+    lock, objects = _by_process.setdefault(os.getpid(), (threading.RLock(), OrderedDict()))
+    with lock:
+        if key not in objects:
+            objects[key] = make()
+            if len(objects) > _MOST_PER_PROCESS:
+                objects.popitem(last=False)
+        objects.move_to_end(key)
+        return cast(T, objects[key])
 
+
+# Requests from a forked worker, which a helper process makes for it.
 
 # It ignores Ctrl-C, which its caller handles. It runs the package's __init__ only if something
 # asks for a name from it, since that imports torch: seconds, and hundreds of MB for each worker.
@@ -192,12 +185,9 @@ def serve() -> None:
 
 
 def _answer(connection: Connection) -> None:
-    with connection:
-        try:
-            while True:
-                connection.send(_outcome(connection.recv_bytes()))
-        except (EOFError, OSError):
-            return
+    with connection, suppress(EOFError, OSError):
+        while True:
+            connection.send(_outcome(connection.recv_bytes()))
 
 
 def _outcome(request: bytes) -> tuple[Any, Exception | None]:

@@ -4,7 +4,6 @@ import errno
 import os
 import pathlib
 import uuid
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -14,34 +13,10 @@ from chunkdata.storage.files import Path, StorageError, unreadable
 from chunkdata.storage.listing import is_url, open_store, resolve, single_slashes, split_url
 
 
-class Folder(ABC):
-    """It pickles. Names are relative to it, and may hold slashes."""
-
-    path: str
-
-    def path_of(self, name: str) -> str:
-        return f"{self.path.rstrip('/')}/{name}"
-
-    @abstractmethod
-    def put(self, name: str, data: bytes) -> None: ...
-
-    @abstractmethod
-    def read(self, name: str) -> bytes | None:
-        """None if there is no such file."""
-
-    @abstractmethod
-    def list(self) -> dict[str, int]:
-        """The size of each file at any depth, by sorted name. Empty if the folder is missing."""
-
-    @abstractmethod
-    def delete(self, name: str) -> None:
-        """A missing file is no error."""
-
-
-def open_folder(path: Path, storage_options: Mapping[str, Any] | None = None) -> Folder:
+def open_folder(path: Path, storage_options: Mapping[str, Any] | None = None) -> "Folder":
     location = resolve(path)
     if not is_url(location):
-        return _LocalFolder(location)
+        return Folder(location)
     if location.startswith(("hf:", "http")):
         raise StorageError(f"{location} is read-only. Use a local folder, s3://, gs:// or az://.")
     root, prefix = split_url(single_slashes(location))
@@ -50,9 +25,14 @@ def open_folder(path: Path, storage_options: Mapping[str, Any] | None = None) ->
     return _BucketFolder(bucket, prefix)
 
 
-class _LocalFolder(Folder):
+class Folder:
+    """On a disk, unless it is a subclass. It pickles. Names are relative, and may hold slashes."""
+
     def __init__(self, path: str) -> None:
         self.path = path
+
+    def path_of(self, name: str) -> str:
+        return f"{self.path.rstrip('/')}/{name}"
 
     def put(self, name: str, data: bytes) -> None:
         target = pathlib.Path(self.path_of(name))
@@ -74,6 +54,7 @@ class _LocalFolder(Folder):
             ) from error
 
     def read(self, name: str) -> bytes | None:
+        """None if there is no such file."""
         try:
             return pathlib.Path(self.path_of(name)).read_bytes()
         except FileNotFoundError:
@@ -82,6 +63,8 @@ class _LocalFolder(Folder):
             raise unreadable(self.path_of(name), error) from error
 
     def list(self) -> dict[str, int]:
+        """The size of each file at any depth, by sorted name. Empty if the folder is missing."""
+
         def refuse(error: OSError) -> None:
             if error.errno != errno.ENOENT:
                 raise unreadable(error.filename, error) from error
@@ -99,7 +82,7 @@ class _LocalFolder(Folder):
 
 class _BucketFolder(Folder):
     def __init__(self, bucket: Bucket, prefix: str) -> None:
-        self.path = bucket.url(prefix)
+        super().__init__(bucket.url(prefix))
         self._bucket = bucket
         self._prefix = f"{prefix}/" if prefix else ""
 

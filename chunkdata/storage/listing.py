@@ -8,15 +8,16 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, Protocol
+from typing import Any
 
 import bracex
 
 from chunkdata.errors import check_int
 from chunkdata.storage.buckets import Bucket, Site, split_web_url
+from chunkdata.storage.cache import DEFAULT_CACHE_BYTES, DiskCache
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import File, Path, Paths, StorageError, local_file, unreadable
-from chunkdata.storage.remote import DEFAULT_CACHE_BYTES, DiskCache, Downloads, RemoteTree
+from chunkdata.storage.remote import Downloads, RemoteTree
 from chunkdata.storage.s3 import S3Bucket
 from chunkdata.storage.stores import Store
 
@@ -34,71 +35,6 @@ _SCHEMES = {
     "https": "https",
 }
 
-
-def resolve(path: str | os.PathLike[str], mounts: Mapping[Any, str] | None = None) -> str:
-    """A URL, or an absolute local path."""
-    text = os.fspath(path)
-    if match := re.match(r"([A-Za-z][A-Za-z0-9+]+):(//?)", text):
-        scheme, rest = match[1].lower(), text[match.end() :]
-        if scheme in _SCHEMES:  # pathlib turns s3://bucket into s3:/bucket
-            return f"{'gs' if scheme == 'gcs' else scheme}://{rest}"
-        if scheme == "file":
-            text = "/" + rest.lstrip("/")
-        elif match[2] == "//":
-            raise StorageError(
-                f"{text} has an unknown scheme. Use s3://, gs://, az://, hf://, https:// or a "
-                "local path."
-            )
-    text = os.path.abspath(os.path.expanduser(text))
-    prefixes = {resolve(prefix): url for prefix, url in (mounts or {}).items()}
-    for prefix in sorted(prefixes, key=len, reverse=True):
-        if text == prefix or text.startswith(os.path.join(prefix, "")):
-            rest = text[len(prefix) :].replace(os.sep, "/").lstrip("/")
-            return resolve(f"{prefixes[prefix].rstrip('/')}/{rest}")
-    return text
-
-
-def is_url(path: str) -> bool:
-    """For a result of `resolve`."""
-    return path.partition("://")[0] in _SCHEMES
-
-
-def split_url(url: str) -> tuple[str, str]:
-    """The root of its store, and the key in it."""
-    scheme, _, rest = url.partition("://")
-    if scheme == "hf":
-        from chunkdata.storage.hub import split_hub_url  # huggingface_hub is slow to import
-
-        return split_hub_url(url)
-    if _SCHEMES[scheme] == "https":
-        return split_web_url(url)
-    bucket, _, key = rest.partition("/")
-    return f"{scheme}://{bucket}", key.rstrip("/")
-
-
-def single_slashes(path: str) -> str:
-    """What a careless join may have meant. A web server decides that for itself."""
-    scheme, _, rest = path.partition("://")
-    if _SCHEMES.get(scheme, "https") == "https":
-        return path
-    return f"{scheme}://{re.sub('//+', '/', rest)}"
-
-
-def open_store(root: str, storage_options: Mapping[str, Any] | None) -> Store:
-    scheme = _SCHEMES[root.partition("://")[0]]
-    options = {key: value for key, value in (storage_options or {}).items() if key not in _SCHEMES}
-    for key, value in (storage_options or {}).items():
-        if _SCHEMES.get(key) == scheme:
-            options.update(value)
-    if scheme == "hf":
-        from chunkdata.storage.hub import Repository
-
-        return Repository(root, options)
-    return {"https": Site, "s3": S3Bucket}.get(scheme, Bucket)(root, options)
-
-
-# From paths, folders, globs and URLs to files.
-
 _MOST_EXPANSIONS = 1_000_000
 
 
@@ -112,9 +48,8 @@ def list_files(
     disk_cache_bytes: int | str = DEFAULT_CACHE_BYTES,
 ) -> list[File]:
     """The files of each path in turn: itself, or a folder's or glob's in sorted order."""
-    given = [
-        os.fspath(each) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)
-    ]
+    paths = [paths] if isinstance(paths, str | os.PathLike) else paths
+    given = [os.fspath(path) for path in paths]
     if not given:
         raise StorageError("The list of paths is empty. Give at least one file, folder or glob.")
     if not all(given):
@@ -200,14 +135,6 @@ def _local(path: str) -> list[File]:
     return _matches(tree, os.path.join(anchor, ""), parts, path)
 
 
-def _matches(tree: "_Tree", folder: str, parts: Sequence[str], pattern: str) -> list[File]:
-    paths = sorted(set(_expand(tree, folder, parts)))
-    files = [file for path in paths if (file := tree.file(path, named=False))]
-    if not files:
-        raise StorageError(f"No file is at or matches {pattern}. Check the path or the glob.")
-    return files
-
-
 def _refuse_repeats(files: list[File]) -> None:
     # Links to folders are followed, but not those to files: the Hub's cache, for one, links all
     # files of equal content to one copy.
@@ -224,27 +151,66 @@ def _refuse_repeats(files: list[File]) -> None:
         seen[place] = file
 
 
-class _Tree(Protocol):
-    """Gives a glob one meaning on a disk and in a bucket. A folder is "" or ends in a slash."""
+# Globs, with one meaning on a disk and in a bucket.
+
+
+class _LocalTree:
+    """A disk, with the methods of `RemoteTree`. A folder is "" or ends in a slash."""
 
     def file(self, path: str, named: bool = True) -> File | None:
         """None for a folder, or for nothing."""
+        try:
+            os.lstat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise unreadable(path, error) from error
+        return None if os.path.isdir(path) else local_file(os.path.normpath(path), named)
 
-    def names(self, folder: str) -> Collection[str]:
+    def names(self, folder: str) -> list[str]:
         """Of the files and folders in it; none if it is no folder."""
+        try:
+            return sorted(os.listdir(folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise unreadable(folder, error) from error
 
-    def walk(self, folder: str) -> Iterable[str]:
+    def walk(self, folder: str, above: Sequence[str] = ()) -> Iterator[str]:
         """The files below it, as relative paths with slashes, without dot files and dot folders."""
+        above = above or [os.path.realpath(folder)]
+        for name in self.names(folder):
+            path = os.path.join(folder, name)
+            # Only root may enter lost+found, which the top of a mounted disk has.
+            if name.startswith(".") or name == "lost+found":
+                continue
+            if not os.path.isdir(path):
+                yield name
+                continue
+            real = os.path.realpath(path)
+            # A link back to a folder on the way here is a loop.
+            if not any(os.path.join(each, "").startswith(os.path.join(real, "")) for each in above):
+                yield from (f"{name}/{inner}" for inner in self.walk(path, [*above, real]))
 
     def expect(self, paths: Collection[str]) -> None:
         """A hint that all of these are about to be looked into."""
+
+
+def _matches(
+    tree: _LocalTree | RemoteTree, folder: str, parts: Sequence[str], pattern: str
+) -> list[File]:
+    paths = sorted(set(_expand(tree, folder, parts)))
+    files = [file for path in paths if (file := tree.file(path, named=False))]
+    if not files:
+        raise StorageError(f"No file is at or matches {pattern}. Check the path or the glob.")
+    return files
 
 
 def _has_wildcard(text: str) -> bool:
     return re.search(r"[*?[]", text) is not None
 
 
-def _expand(tree: _Tree, folder: str, parts: Sequence[str]) -> Iterator[str]:
+def _expand(tree: _LocalTree | RemoteTree, folder: str, parts: Sequence[str]) -> Iterator[str]:
     """The files that match, and all files in the folders that match.
 
     Glob libraries walk only disks, and none tries brackets as part of a name first.
@@ -282,40 +248,66 @@ def _leads_to(parts: Sequence[str], names: Sequence[str]) -> bool:
     return bool(_choose(parts[0], names[:1])) and _leads_to(parts[1:], names[1:])
 
 
-class _LocalTree:
-    def file(self, path: str, named: bool = True) -> File | None:
-        try:
-            os.lstat(path)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except OSError as error:
-            raise unreadable(path, error) from error
-        return None if os.path.isdir(path) else local_file(os.path.normpath(path), named)
+# URLs, and the stores that they name.
 
-    def names(self, folder: str) -> list[str]:
-        try:
-            return sorted(os.listdir(folder))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        except OSError as error:
-            raise unreadable(folder, error) from error
 
-    def walk(self, folder: str) -> Iterator[str]:
-        return self._walk(folder, [os.path.realpath(folder)])
+def resolve(path: str | os.PathLike[str], mounts: Mapping[Any, str] | None = None) -> str:
+    """A URL, or an absolute local path."""
+    text = os.fspath(path)
+    if match := re.match(r"([A-Za-z][A-Za-z0-9+]+):(//?)", text):
+        scheme, rest = match[1].lower(), text[match.end() :]
+        if scheme in _SCHEMES:  # pathlib turns s3://bucket into s3:/bucket
+            return f"{'gs' if scheme == 'gcs' else scheme}://{rest}"
+        if scheme == "file":
+            text = "/" + rest.lstrip("/")
+        elif match[2] == "//":
+            raise StorageError(
+                f"{text} has an unknown scheme. Use s3://, gs://, az://, hf://, https:// or a "
+                "local path."
+            )
+    text = os.path.abspath(os.path.expanduser(text))
+    prefixes = {resolve(prefix): url for prefix, url in (mounts or {}).items()}
+    for prefix in sorted(prefixes, key=len, reverse=True):
+        if text == prefix or text.startswith(os.path.join(prefix, "")):
+            rest = text[len(prefix) :].replace(os.sep, "/").lstrip("/")
+            return resolve(f"{prefixes[prefix].rstrip('/')}/{rest}")
+    return text
 
-    def _walk(self, folder: str, above: list[str]) -> Iterator[str]:
-        for name in self.names(folder):
-            path = os.path.join(folder, name)
-            # Only root may enter lost+found, which the top of a mounted disk has.
-            if name.startswith(".") or name == "lost+found":
-                continue
-            if not os.path.isdir(path):
-                yield name
-                continue
-            real = os.path.realpath(path)
-            # A link back to a folder on the way here is a loop.
-            if not any(os.path.join(each, "").startswith(os.path.join(real, "")) for each in above):
-                yield from (f"{name}/{inner}" for inner in self._walk(path, [*above, real]))
 
-    def expect(self, paths: Collection[str]) -> None:
-        pass
+def is_url(path: str) -> bool:
+    """For a result of `resolve`."""
+    return path.partition("://")[0] in _SCHEMES
+
+
+def split_url(url: str) -> tuple[str, str]:
+    """The root of its store, and the key in it."""
+    scheme, _, rest = url.partition("://")
+    if scheme == "hf":
+        from chunkdata.storage.hub import split_hub_url  # huggingface_hub is slow to import
+
+        return split_hub_url(url)
+    if _SCHEMES[scheme] == "https":
+        return split_web_url(url)
+    bucket, _, key = rest.partition("/")
+    return f"{scheme}://{bucket}", key.rstrip("/")
+
+
+def single_slashes(path: str) -> str:
+    """What a careless join may have meant. A web server decides that for itself."""
+    scheme, _, rest = path.partition("://")
+    if _SCHEMES.get(scheme, "https") == "https":
+        return path
+    return f"{scheme}://{re.sub('//+', '/', rest)}"
+
+
+def open_store(root: str, storage_options: Mapping[str, Any] | None) -> Store:
+    scheme = _SCHEMES[root.partition("://")[0]]
+    options = {key: value for key, value in (storage_options or {}).items() if key not in _SCHEMES}
+    for key, value in (storage_options or {}).items():
+        if _SCHEMES.get(key) == scheme:
+            options.update(value)
+    if scheme == "hf":
+        from chunkdata.storage.hub import Repository
+
+        return Repository(root, options)
+    return {"https": Site, "s3": S3Bucket}.get(scheme, Bucket)(root, options)

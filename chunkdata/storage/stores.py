@@ -26,6 +26,50 @@ _SECONDS_BETWEEN_WARNINGS = 60
 _jitter = random.SystemRandom()  # Ranks seed the global generator alike, and own its state.
 
 
+class Entry(NamedTuple):
+    key: str
+    size: int
+    version: str  # empty if the server offers nothing that tells versions apart
+
+
+class Store(ABC):
+    """A bucket, repository or web site. It holds settings and no client, so it pickles.
+
+    A folder is given as the start of its keys: "" or "data/".
+    """
+
+    can_list = True
+
+    def __init__(self, root: str, retry_config: Mapping[str, Any]) -> None:
+        self.root = root
+        self.retries = Retries(retry_config)
+        # Equal in all copies of this store, so that those in one process share a client.
+        self.token = uuid.uuid4().hex
+
+    def url(self, key: str) -> str:
+        """For messages, so it holds no secret."""
+        return f"{self.root}/{key}"
+
+    def identity(self, key: str) -> str:
+        """Differs between any two objects."""
+        return self.url(key)
+
+    @abstractmethod
+    def stat(self, key: str) -> Entry | None: ...
+
+    @abstractmethod
+    def scan(self, folder: str, recursive: bool) -> tuple[list[Entry], list[str]]:
+        """The files in a folder and, unless `recursive`, the keys of its subfolders."""
+
+    def survey(self, folder: str, most_requests: int) -> list[Entry] | None:
+        """All files below a folder, where requests are rationed and that few of them will do."""
+        return None
+
+    @abstractmethod
+    def read(self, entry: Entry, start: int, stop: int) -> bytes:
+        """A range, not empty, of exactly that version."""
+
+
 class Refused(StorageError):
     """Status 403. S3 also says this of a missing key, to those who may not list its folder."""
 
@@ -93,50 +137,6 @@ class Retries:
 
 def _seconds(span: timedelta | float) -> float:
     return span.total_seconds() if isinstance(span, timedelta) else float(span)
-
-
-class Entry(NamedTuple):
-    key: str
-    size: int
-    version: str  # empty if the server offers nothing that tells versions apart
-
-
-class Store(ABC):
-    """A bucket, repository or web site. It holds settings and no client, so it pickles.
-
-    A folder is given as the start of its keys: "" or "data/".
-    """
-
-    can_list = True
-
-    def __init__(self, root: str, retry_config: Mapping[str, Any]) -> None:
-        self.root = root
-        self.retries = Retries(retry_config)
-        # Equal in all copies of this store, so that those in one process share a client.
-        self.token = uuid.uuid4().hex
-
-    def url(self, key: str) -> str:
-        """For messages, so it holds no secret."""
-        return f"{self.root}/{key}"
-
-    def identity(self, key: str) -> str:
-        """Differs between any two objects."""
-        return self.url(key)
-
-    @abstractmethod
-    def stat(self, key: str) -> Entry | None: ...
-
-    @abstractmethod
-    def scan(self, folder: str, recursive: bool) -> tuple[list[Entry], list[str]]:
-        """The files in a folder and, unless `recursive`, the keys of its subfolders."""
-
-    def survey(self, folder: str, most_requests: int) -> list[Entry] | None:
-        """All files below a folder, where requests are rationed and that few of them will do."""
-        return None
-
-    @abstractmethod
-    def read(self, entry: Entry, start: int, stop: int) -> bytes:
-        """A range, not empty, of exactly that version."""
 
 
 def brief(message: str) -> str:

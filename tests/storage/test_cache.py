@@ -8,8 +8,8 @@ import signal
 import pytest
 
 from chunkdata.errors import ChunkDataError, ChunkDataWarning
+from chunkdata.storage.cache import DiskCache
 from chunkdata.storage.listing import list_files
-from chunkdata.storage.remote import DiskCache
 
 DATA = random.Random(0).randbytes(1_200_000)
 FORK = multiprocessing.get_context("fork")
