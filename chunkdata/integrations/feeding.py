@@ -12,8 +12,6 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.tasks.batch import Batch
 
-log = logging.getLogger("chunkdata")
-
 
 def check_loader(name: str, loader: object) -> None:
     if not isinstance(loader, ChunkLoader):
@@ -122,4 +120,4 @@ class Position:
 def tell(message: str) -> None:
     """One line in the job's log, for what is no fault."""
     if not dist.is_initialized() or not dist.get_rank():
-        log.warning(message)
+        logging.getLogger("chunkdata").warning(message)

@@ -2,20 +2,14 @@
 
 import math
 import sys
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields
 from typing import Any
 
 import torch
 
 from chunkdata.arrays import IGNORE_INDEX
-from chunkdata.errors import ChunkDataError, require
-from chunkdata.integrations.course import (
-    follow_batch_size,
-    follow_recipe,
-    warn_of_evaluation_size,
-    warn_of_unused,
-)
+from chunkdata.errors import ChunkDataError, require, warn
 from chunkdata.integrations.feeding import (
     Feed,
     Position,
@@ -23,6 +17,8 @@ from chunkdata.integrations.feeding import (
     check_ranks,
     first_epoch,
     follow_accumulation,
+    sources_of,
+    tell,
     unfinished_epoch,
 )
 from chunkdata.loader.loader import ChunkLoader
@@ -34,7 +30,7 @@ from transformers import Trainer, TrainerState, TrainingArguments  # noqa: E402
 from transformers.trainer import TRAINER_STATE_NAME  # noqa: E402
 from transformers.trainer_utils import get_last_checkpoint  # noqa: E402
 
-from chunkdata.integrations.course import ChunkLoaderPosition, Course  # noqa: E402
+from chunkdata.integrations.trainer_state import ChunkLoaderPosition, Course  # noqa: E402
 
 __all__ = ["ChunkTrainer"]
 
@@ -74,7 +70,7 @@ class ChunkTrainer(Trainer):
             if args.auto_find_batch_size:
                 raise ValueError("auto_find_batch_size cannot change a loader's batches. Unset it.")
             self._fit_together(train_dataset, args)
-            warn_of_unused(train_dataset, args)
+            _warn_of_unused(train_dataset, args)
             args.ignore_data_skip = True  # The loader goes to its position by itself.
         super().__init__(
             model=model,
@@ -90,7 +86,7 @@ class ChunkTrainer(Trainer):
         self.add_callback(ChunkLoaderPosition())
 
     def _fit_together(self, loader: ChunkLoader, args: Any) -> None:
-        follow_batch_size(loader, args)
+        _follow_batch_size(loader, args)
         follow_accumulation(loader, args.gradient_accumulation_steps, "gradient_accumulation_steps")
 
     def _stand_in(self, dataset: Any, args: Any) -> Any:
@@ -107,12 +103,10 @@ class ChunkTrainer(Trainer):
             folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
             if not folder:
                 raise ValueError(f"No valid checkpoint found in {self.args.output_dir}.")
-        saved = (
-            TrainerState.load_from_json(str(Path(folder, TRAINER_STATE_NAME))) if folder else None
-        )
+        saved = TrainerState.load_from_json(f"{folder}/{TRAINER_STATE_NAME}") if folder else None
         course = self._current_course()
         course.resume(saved)
-        follow_recipe(course.loader, self.args, self._steps_of)
+        _follow_recipe(course.loader, self.args, self._steps_of)
         course.limit(self.args, saved, self._steps_of)
         return super().train(folder, *args, **options)
 
@@ -158,7 +152,12 @@ class ChunkTrainer(Trainer):
         return Feed(loader, self._evaluation_inputs)
 
     def _evaluation_inputs(self, loader: ChunkLoader) -> Iterator[Any]:
-        warn_of_evaluation_size(loader, self.args)
+        size = self.args.per_device_eval_batch_size
+        if is_set(self.args, "per_device_eval_batch_size") and size != loader.batch_size:
+            warn(
+                f"per_device_eval_batch_size={size} has no effect. "
+                f"The evaluation loader's batch_size={loader.batch_size} decides."
+            )
         return self._inputs(loader, first_epoch(loader))
 
     def _check_parallelism(self, loader: ChunkLoader) -> None:
@@ -258,3 +257,88 @@ def _is_repacked(loader: ChunkLoader, batch: Any) -> bool:
             "to the task, or isolate_documents=False to Pretrain."
         )
     return True
+
+
+# Trainer's arguments beside a loader: which follow it, and which have no effect.
+
+
+def _follow_batch_size(loader: ChunkLoader, args: Any) -> None:
+    size = args.per_device_train_batch_size
+    if size == loader.batch_size:
+        return
+    if is_set(args, "per_device_train_batch_size"):
+        raise ValueError(
+            f"The loader has batch_size={loader.batch_size} but the trainer has "
+            f"per_device_train_batch_size={size}. Set only the loader's."
+        )
+    set_batch_size(args, loader.batch_size)
+
+
+def set_batch_size(args: Any, size: int) -> None:
+    # The default cannot be told from the same number typed in, so the change is not made silently.
+    tell(
+        f"per_device_train_batch_size is {size}, from the loader's batch_size, in place of "
+        f"{args.per_device_train_batch_size}."
+    )
+    args.per_device_train_batch_size = size
+    if args.deepspeed:
+        from accelerate.utils.deepspeed import HfDeepSpeedConfig
+
+        # Its "auto" values were filled in when the arguments were made.
+        given, filled = HfDeepSpeedConfig(args.deepspeed).config, args.hf_deepspeed_config
+        sizes = given.keys() & {"train_micro_batch_size_per_gpu", "train_batch_size"}
+        filled.config.update({name: given[name] for name in sizes})
+        filled.mismatches.clear()
+        filled.trainer_config_process(args)
+
+
+def _follow_recipe(loader: ChunkLoader, args: Any, steps_of: Callable[[int], int]) -> None:
+    """A recipe's whole run is one epoch, and Trainer's default is three."""
+    has_phases = bool(loader._blend.phase_ends)
+    if args.max_steps > 0:
+        if has_phases and args.max_steps > (steps := steps_of(loader.estimate_steps())):
+            warn(
+                f"The loader's phases end after about {steps} steps, so max_steps={args.max_steps} "
+                "starts them over. Leave it out to train them once."
+            )
+    elif not is_set(args, "num_train_epochs"):
+        if has_phases:
+            tell("num_train_epochs is 1 in place of 3, since the loader's phases are a whole run.")
+            args.num_train_epochs = 1
+        elif loader._blend.is_mixture and not loader.rewind:
+            tell("num_train_epochs is 3, Trainer's default, so each source is trained three times.")
+
+
+def _warn_of_unused(loader: ChunkLoader, args: Any) -> None:
+    """Of settings about the data that say something else than the loader does."""
+    task, sampler = loader.task, sources_of(loader)[0].chunk_sampler
+    order = "random" if sampler.shuffle else "sequential"
+    if getattr(task, "group_by_length", False):
+        order = "group_by_length"
+    # For each setting, what the loader does, and where to change that.
+    counterparts = {
+        "seed": (sampler.seed, "the loader's seed"),
+        "data_seed": (sampler.seed, "the loader's seed"),
+        "train_sampling_strategy": (order, "the task's group_by_length, or the loader's shuffle"),
+        "shuffle_dataset": (sampler.shuffle, "the loader's shuffle"),
+        "dataloader_drop_last": (loader.drop_last, "the loader's drop_last"),
+        "dataloader_num_workers": (loader.num_workers, "the loader's num_workers"),
+        "max_length": (task and task.seq_len, "the task's seq_len"),
+        "truncation_mode": (None, "the task's overflow"),
+        "dataset_text_field": (None, "the task's text_field or columns"),
+    }
+    if args.data_seed is not None:
+        del counterparts["seed"]
+    unused = [
+        f"{name}={getattr(args, name)!r} (use {remedy})"
+        for name, (value, remedy) in counterparts.items()
+        if is_set(args, name) and getattr(args, name) != value
+    ]
+    if unused:
+        warn(f"The loader makes the batches, so these do not change them: {'; '.join(unused)}.")
+
+
+def is_set(args: Any, name: str) -> bool:
+    """Whether this kind of arguments has the setting, with another value than its default."""
+    defaults = {field.name: field.default for field in fields(args)}
+    return name in defaults and getattr(args, name) not in (None, defaults[name])

@@ -19,13 +19,13 @@ from trl.trainer.grpo_trainer import GRPOTrainer
 from trl.trainer.utils import is_async_callable
 
 from chunkdata.errors import ChunkDataError, warn
-from chunkdata.integrations.course import is_set, set_batch_size
 from chunkdata.integrations.feeding import (
     check_loader,
     first_epoch,
     follow_accumulation,
     sources_of,
 )
+from chunkdata.integrations.transformers import is_set, set_batch_size
 from chunkdata.integrations.trl.base import RealRows, TrlTrainer
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.tasks.prompts import PromptBatch, Prompts
@@ -34,6 +34,8 @@ Row = dict[str, Any]
 
 # Where a row carries the ids that a task rendered. Reward functions do not get it.
 _IDS = "chunkdata_prompt_ids"
+# With any of these, TRL must render the prompts itself.
+_RENDERING_OPTIONS = ("tools", "environment_factory", "rollout_func")
 # These losses are a mean over all completions, which would count the filler.
 _MEANS_OVER_ROWS = ("grpo", "sapo", "dr_grpo", "luspo")
 
@@ -47,9 +49,9 @@ class ChunkGRPOTrainer(TrlTrainer, GRPOTrainer):
     def __init__(
         self, model: Any, reward_funcs: Any = None, args: Any = None, **options: Any
     ) -> None:
-        self._own_prompts = [
-            name for name in ("tools", "environment_factory", "rollout_func") if options.get(name)
-        ] + ["chat_template_kwargs"] * bool(getattr(args, "chat_template_kwargs", None))
+        self._own_prompts = [name for name in _RENDERING_OPTIONS if options.get(name)]
+        if getattr(args, "chat_template_kwargs", None):
+            self._own_prompts.append("chat_template_kwargs")
         check_loader("train_dataset", options.get("train_dataset"))
         super().__init__(model, args, reward_funcs=reward_funcs, **options)
 
@@ -187,15 +189,7 @@ class ChunkGRPOTrainer(TrlTrainer, GRPOTrainer):
 
 def _rows_of(batch: Any) -> list[Row]:
     if isinstance(batch, PromptBatch):
-        return [
-            {"answer": batch.answers[at], "reasoning": batch.reasoning[at]}
-            | {"labels": batch.labels[at]}
-            | {name: value for name, value in _columns_of(row).items() if value is not None}
-            | {"prompt": batch.messages[at]}
-            | {_IDS: batch["input_ids"][at][batch["attention_mask"][at] > 0].tolist()}
-            for at, row in enumerate(batch.columns)
-            if row is not None
-        ]
+        return [_prompt_row(batch, at) for at, row in enumerate(batch.columns) if row is not None]
     if not isinstance(batch, list) or not all(isinstance(row, Mapping | str) for row in batch):
         raise ChunkDataError(
             "GRPO needs lists of rows, each a dict with a 'prompt'. Give the loader no collate_fn, "
@@ -204,8 +198,13 @@ def _rows_of(batch: Any) -> list[Row]:
     return [{"prompt": row} if isinstance(row, str) else dict(row) for row in batch]
 
 
-def _columns_of(row: Any) -> Mapping[str, Any]:
-    return row if isinstance(row, Mapping) else {}
+def _prompt_row(batch: PromptBatch, at: int) -> Row:
+    answer, reasoning, labels = batch.answers[at], batch.reasoning[at], batch.labels[at]
+    row = {"answer": answer, "reasoning": reasoning, "labels": labels}
+    if isinstance(columns := batch.columns[at], Mapping):
+        row |= {name: value for name, value in columns.items() if value is not None}
+    ids = batch["input_ids"][at][batch["attention_mask"][at] > 0]
+    return row | {"prompt": batch.messages[at], _IDS: ids.tolist()}
 
 
 def _on_first(count: int, function: Callable[..., Any]) -> Callable[..., Any]:

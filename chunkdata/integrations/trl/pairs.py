@@ -26,6 +26,7 @@ from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.integrations.feeding import check_loader
 from chunkdata.integrations.trl.base import RealRows, TrlTrainer
 from chunkdata.loader.loader import ChunkLoader
+from chunkdata.tasks.batch import targets_of
 from chunkdata.tasks.preference import Preference, PreferenceBatch
 
 _NO_PREDICTIONS = (
@@ -34,7 +35,7 @@ _NO_PREDICTIONS = (
 )
 
 
-class PairTrainer(TrlTrainer):
+class _PairTrainer(TrlTrainer):
     loss_is_scaled_for_ga: Any = True
     _gathers_means = False
     _metrics: Any
@@ -117,7 +118,7 @@ def _places_of(batch: PreferenceBatch, pairs: int) -> torch.Tensor:
     return places
 
 
-class ChunkDPOTrainer(PairTrainer, DPOTrainer):
+class ChunkDPOTrainer(_PairTrainer, DPOTrainer):
     """A `DPOTrainer` fed as `ChunkTrainer` is, by a `Preference` task, packed or not."""
 
     _config = DPOConfig
@@ -140,9 +141,7 @@ class ChunkDPOTrainer(PairTrainer, DPOTrainer):
             inputs["completion_mask"][:, 1] = 1
         if "side_ids" in batch:
             labelled = batch.map(lambda tensor: tensor)
-            labelled["labels"] = batch["input_ids"].where(
-                batch["completion_mask"] > 0, IGNORE_INDEX
-            )
+            labelled["labels"] = targets_of(batch)
             del labelled["num_items_in_batch"]
             inputs["packed"] = places, [labelled.for_model(each) for each in self._models()]
         return inputs
@@ -179,7 +178,7 @@ def _running_packed(model: Any, packed: dict[str, Any], places: torch.Tensor) ->
         yield
 
 
-class ChunkRewardTrainer(PairTrainer, RewardTrainer):
+class ChunkRewardTrainer(_PairTrainer, RewardTrainer):
     """A `RewardTrainer` fed as `ChunkTrainer` is, by a `Preference` task."""
 
     _config = RewardConfig

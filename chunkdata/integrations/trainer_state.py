@@ -1,0 +1,110 @@
+"""A Hugging Face trainer's length, epochs and position, as its checkpoints keep them."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from transformers import TrainerCallback, TrainerState
+from transformers.trainer_callback import ExportableState
+
+from chunkdata.integrations.feeding import Feed, Position
+
+
+class _Length(NamedTuple):
+    """Of a run that `num_train_epochs` limits. Checkpoints keep it, so it is counted once."""
+
+    steps: int  # of the whole schedule
+    epoch_steps: int
+    first_epoch: int
+    layout: list[float]  # what the count depends on, beside the data
+
+
+class Course(Feed):
+    """What Trainer iterates. It outlives the callback, which Trainer may rebuild on a resume."""
+
+    def __init__(self, position: Position, batches: Callable[[Any], Iterator[Any]]) -> None:
+        super().__init__(position.loader, batches)
+        self._position = position
+        self.length: _Length | None = None
+        # Of the last optimizer step: a checkpoint on a signal may come after later fetches.
+        self.trained: Callable[[], dict[str, Any]] | None = None
+        self.end: float = math.inf  # the loader's first epoch that is not trained
+
+    def resume(self, state: TrainerState | None) -> None:
+        """From a checkpoint's state, or else from where an earlier `train()` stopped."""
+        self.length = None
+        if state is not None:
+            stored: Any = state.stateful_callbacks
+            if ChunkLoaderPosition.__name__ not in stored:
+                self._position.refuse_missing()
+            saved = stored.get(ChunkLoaderPosition.__name__, {}).get("attributes", {})
+            if saved.get("position"):
+                self._position.load_state_dict(saved["position"])
+            if saved.get("length"):
+                self.length = _Length(*saved["length"])
+        elif self.trained:
+            self.loader.load_state_dict(self.trained())
+        self.trained = self.loader.bookmark()
+
+    def limit(self, args: Any, state: TrainerState | None, steps_of: Callable[[int], int]) -> None:
+        """Work out the schedule's length. `steps_of` gives the optimizer steps for some batches."""
+        loader, saved, epochs = self.loader, self.length, args.num_train_epochs
+        if args.max_steps > 0:
+            self.length, self.end = None, math.inf
+            return
+        layout = [epochs, loader.num_replicas, loader.batch_size, steps_of(10**6)]
+        same_layout = saved is not None and saved.layout == layout
+        if not same_layout or self._position.force or self._position.adapt:
+            each, now = steps_of(loader.estimate_steps(exact=True)), loader.epoch + loader.progress
+            if not (saved and same_layout and saved.epoch_steps == each):
+                first = saved.first_epoch if saved else 0 if state else int(now)
+                left = math.ceil(max(first + epochs - (now if state else first), 0) * each)
+                done = state.global_step if state else 0
+                self.length = _Length(done + left, each, first, layout)
+        assert self.length is not None
+        # Epochs of packed rows differ by a few steps, so whole ones end with the data.
+        self.end = self.length.first_epoch + epochs if epochs == int(epochs) else math.inf
+
+
+class ChunkLoaderPosition(TrainerCallback, ExportableState):
+    """Keeps the position in trainer_state.json, under this class's name."""
+
+    _course: Course | None = None
+
+    def state(self) -> dict[str, Any]:
+        course = self._course
+        position = course.trained() if course and course.trained else None
+        length = course and course.length
+        return {"args": {}, "attributes": {"position": position, "length": length}}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self._course = objects["train_dataloader"]
+        if args.max_steps <= 0:
+            state.num_train_epochs = math.ceil(args.num_train_epochs)
+        state.stateful_callbacks[type(self).__name__] = self.state()
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        if objects["train_dataloader"].end < math.inf:
+            # Trainer must not stop at the counted step while the last epoch has rows.
+            state.max_steps = max(state.max_steps, state.global_step + 2)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        course = objects["train_dataloader"]
+        course.trained = course.loader.bookmark()
+        state.epoch = course.loader.epoch + course.loader.progress
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        course = objects["train_dataloader"]
+        if course.loader.epoch < course.end:
+            return
+        # What Trainer does at its own last step, unless this step had it already.
+        step = state.max_steps = state.global_step
+        control.should_training_stop = True
+        is_saved = state.save_steps and step % state.save_steps == 0
+        if args.save_strategy == "steps" and not is_saved:
+            control.should_save = True
+        if args.eval_strategy == "steps" and step % state.eval_steps and args.eval_delay <= step:
+            control.should_evaluate = True
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        state.stateful_callbacks[type(self).__name__] = self.state()  # for `trainer.save_state()`
