@@ -8,15 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from chunkdata.chat.renderer import Conversation, ConversationRenderer
-from chunkdata.chat.shapes.fields import (
-    Doubt,
-    Fields,
-    blanks,
-    doubt,
-    doubts,
-    ignored_names,
-    is_unsaid,
-)
+from chunkdata.chat.shapes.doubts import Doubt, blanks, doubt, doubts, ignored_names, is_unsaid
+from chunkdata.chat.shapes.fields import Fields
 from chunkdata.chat.shapes.rows import Shapes, packed_already
 from chunkdata.chat.shapes.sample import Sample, unpacked
 from chunkdata.chat.shapes.values import texts_in, without_nulls

@@ -23,76 +23,6 @@ from chunkdata.chat.shapes.values import (
 )
 from chunkdata.errors import BadSample
 
-_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
-_WRAPPERS = ("toolSpec", "functionDeclarations", "function_declarations")
-_SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema")
-
-
-def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    tools = parsed(value, "tools")
-    tools = [tools] if isinstance(tools, Mapping) else tools or []
-    if not isinstance(tools, list | tuple):
-        raise unexpected("tools", "a list of function schemas", tools)
-    schemas: list[dict[str, Any]] = []
-    for raw in tools:
-        tool = parsed(raw, "a tool")
-        if not isinstance(tool, dict):
-            raise unexpected("a tool", "a function schema", tool)
-        if not isinstance(value, str) and not isinstance(raw, str) and _has_schema_nulls(tool):
-            tool = without_nulls(tool)
-        if wrapper := next((key for key in _WRAPPERS if key in tool), None):
-            schemas += read_tools(tool[wrapper]) or ()
-        elif "name" in tool and tool.get("type", "function") == "function":
-            schemas.append({"type": "function", "function": _function(tool)})
-        else:
-            schemas.append(tool)
-    return schemas or None
-
-
-def _function(tool: dict[str, Any]) -> dict[str, Any]:
-    function = {key: value for key, value in tool.items() if key != "type"}
-    for key in _SCHEMA_KEYS:
-        if isinstance(function.get(key), dict) and "parameters" not in function:
-            schema = function.pop(key)
-            function["parameters"] = schema.get("json", schema)
-    return function
-
-
-def _has_schema_nulls(value: Any) -> bool:
-    """Whether a JSON schema has a null where only Arrow would put one."""
-    return isinstance(value, dict) and any(
-        key not in ("default", "const") if item is None else _has_schema_nulls(item)
-        for key, item in value.items()
-    )
-
-
-def list_calls(calls: Any, what: str = "a tool call") -> list[Any]:
-    """Always a new list, with calls that were JSON text still text."""
-    value = parsed(calls, what)
-    return list(value) if isinstance(value, list | tuple) else [calls]
-
-
-def read_call(raw: Any, padded: bool) -> dict[str, Any]:
-    """`padded` says that Arrow has given the arguments the keys of all other calls."""
-    call = parsed(raw, "a tool call")
-    function = (call.get("function") or call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise unexpected("a tool call", "an object with name and arguments", raw)
-    given: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
-    if not given and any(value and isinstance(value, Mapping) for value in function.values()):
-        raise unexpected("a tool call", "an object with name and arguments", raw)
-    arguments = parsed(given, "a tool call's arguments")
-    if not isinstance(arguments, dict):
-        raise unexpected("a tool call's arguments", "an object", given)
-    if padded and not isinstance(given, str) and not isinstance(raw, str):
-        arguments = without_nulls(arguments)
-    result = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    identifier = call.get("id") or call.get("toolUseId")
-    return result | {"id": identifier} if identifier else result
-
-
-# Messages as people save them, brought into the one shape that renderers take.
-
 Message = dict[str, Any]
 Unread = dict[str, list[Any]]  # the keys of messages that were not used, with their values
 
@@ -266,7 +196,7 @@ def _append(messages: list[Message], raw: Mapping[str, Any], siblings: Any, unre
     if isinstance(content, str) and not content and given.get("parts"):
         key, content = "parts", parsed(given.pop("parts"), "a message's parts")
     what = "a message's 'function_calls'" if given.get("function_calls") else "a tool call"
-    calls = list_calls(_take(given, *_CALL_KEYS) or [], what)
+    calls = _list_calls(_take(given, *_CALL_KEYS) or [], what)
     said = _Said([text] if (text := _take(given, *_REASONING_KEYS)) else [], calls)
     is_empty = isinstance(content, str) and not content and not calls
     if is_empty and (lost := [key for key in _LOST_KEYS if given.get(key)]):
@@ -276,7 +206,7 @@ def _append(messages: list[Message], raw: Mapping[str, Any], siblings: Any, unre
         )
     is_parts = isinstance(content, list | tuple)
     if name in _CALL_ROLES and not calls:
-        content, said.calls = "", list_calls(content)
+        content, said.calls = "", _list_calls(content)
     elif is_parts and (role != "tool" or key == "parts" or _typed(content)):
         content = _read_parts(content, said, unread)
     elif not isinstance(content, str):
@@ -296,7 +226,7 @@ def _append(messages: list[Message], raw: Mapping[str, Any], siblings: Any, unre
     if said.calls:
         # Arrow gives each object the keys of all others. Only then is a null argument not meant.
         padded = all(isinstance(each, Mapping) and "tool_calls" in each for each in siblings)
-        message["tool_calls"] = [read_call(call, padded) for call in said.calls]
+        message["tool_calls"] = [_read_call(call, padded) for call in said.calls]
     message |= {key: value for key in ("name", "tool_call_id") if (value := given.pop(key, None))}
     if role == "assistant" and not _is_trained(given, content, said.trained):
         message["weight"] = 0
@@ -408,3 +338,75 @@ def _verdicts(details: Any, length: int) -> set[bool]:
     except (TypeError, KeyError):
         raise unexpected("train_detail", "ranges with offsets and train", details) from None
     return verdicts | {False} if ranges and reached < length else verdicts
+
+
+# Tools and their calls.
+
+_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
+
+_WRAPPERS = ("toolSpec", "functionDeclarations", "function_declarations")
+
+_SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema")
+
+
+def read_tools(value: Any) -> list[dict[str, Any]] | None:
+    tools = parsed(value, "tools")
+    tools = [tools] if isinstance(tools, Mapping) else tools or []
+    if not isinstance(tools, list | tuple):
+        raise unexpected("tools", "a list of function schemas", tools)
+    schemas: list[dict[str, Any]] = []
+    for raw in tools:
+        tool = parsed(raw, "a tool")
+        if not isinstance(tool, dict):
+            raise unexpected("a tool", "a function schema", tool)
+        if not isinstance(value, str) and not isinstance(raw, str) and _has_schema_nulls(tool):
+            tool = without_nulls(tool)
+        if wrapper := next((key for key in _WRAPPERS if key in tool), None):
+            schemas += read_tools(tool[wrapper]) or ()
+        elif "name" in tool and tool.get("type", "function") == "function":
+            schemas.append({"type": "function", "function": _function(tool)})
+        else:
+            schemas.append(tool)
+    return schemas or None
+
+
+def _function(tool: dict[str, Any]) -> dict[str, Any]:
+    function = {key: value for key, value in tool.items() if key != "type"}
+    for key in _SCHEMA_KEYS:
+        if isinstance(function.get(key), dict) and "parameters" not in function:
+            schema = function.pop(key)
+            function["parameters"] = schema.get("json", schema)
+    return function
+
+
+def _has_schema_nulls(value: Any) -> bool:
+    """Whether a JSON schema has a null where only Arrow would put one."""
+    return isinstance(value, dict) and any(
+        key not in ("default", "const") if item is None else _has_schema_nulls(item)
+        for key, item in value.items()
+    )
+
+
+def _list_calls(calls: Any, what: str = "a tool call") -> list[Any]:
+    """Always a new list, with calls that were JSON text still text."""
+    value = parsed(calls, what)
+    return list(value) if isinstance(value, list | tuple) else [calls]
+
+
+def _read_call(raw: Any, padded: bool) -> dict[str, Any]:
+    """`padded` says that Arrow has given the arguments the keys of all other calls."""
+    call = parsed(raw, "a tool call")
+    function = (call.get("function") or call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise unexpected("a tool call", "an object with name and arguments", raw)
+    given: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
+    if not given and any(value and isinstance(value, Mapping) for value in function.values()):
+        raise unexpected("a tool call", "an object with name and arguments", raw)
+    arguments = parsed(given, "a tool call's arguments")
+    if not isinstance(arguments, dict):
+        raise unexpected("a tool call's arguments", "an object", given)
+    if padded and not isinstance(given, str) and not isinstance(raw, str):
+        arguments = without_nulls(arguments)
+    result = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    identifier = call.get("id") or call.get("toolUseId")
+    return result | {"id": identifier} if identifier else result
