@@ -104,9 +104,6 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         ) from error
 
 
-# Comparing settings: between ranks, and between a saved state and a loader.
-
-
 def differences(first: Mapping[str, Any], second: Mapping[str, Any], names: tuple[str, str]) -> str:
     """Each setting that differs, with both values; empty if none does."""
     return "; ".join(

@@ -63,7 +63,8 @@ def load_recipe(path: str | os.PathLike[str], *, batch_size: int, **options: Any
     Takes the options of `ChunkLoader`, and those for remote files, such as `storage_options`.
     """
     access = {name: options.pop(name) for name in _ACCESS.keys() & options.keys()}
-    if unknown := sorted(options.keys() - (known := _hints(ChunkLoader).keys() - {"dataset"})):
+    known = _hints(ChunkLoader).keys() - {"dataset"}
+    if unknown := sorted(options.keys() - known):
         raise TypeError(
             f"load_recipe has no option {unknown[0]!r}; what decides the rows goes in the recipe. "
             + suggest(unknown[0], known | _ACCESS.keys())
@@ -85,20 +86,19 @@ def _mixture(
     root: Node, top: dict[str, Node], folder: str, access: dict[str, Any]
 ) -> CombinedDataset:
     seed, tasks = _values(top, {"seed": "int"}), _Tasks(top["task"], folder)
-    sources = {
-        name: _Source(node, tasks, folder) for name, node in top["sources"].entries().items()
-    }
+    nodes = top["sources"].entries()
+    sources = {name: _Source(node, tasks, folder) for name, node in nodes.items()}
     limits = {name: each.nodes["max_passes"] for name, each in sources.items() if each.is_limited}
     options = seed | _values(top, {"batching_method": "str"})
     if "phases" in top:
-        options["phases"] = _phases(top["phases"], top["sources"].entries())
+        options["phases"] = _phases(top["phases"], nodes)
         options["max_passes"] = {name: node.whole(1) for name, node in limits.items()}
     elif limits:
         raise next(iter(limits.values())).error(
             "max_passes needs phases. Without them, every source is delivered once."
         )
     datasets = {name: source.open(seed, access) for name, source in sources.items()}
-    named = {repr(name): each.node for name, each in sources.items()}
+    named = {repr(name): node for name, node in nodes.items()}
     with _blaming(top.pop("sources"), named | top):
         return CombinedDataset(datasets, **options)
 
@@ -112,7 +112,7 @@ class _Tasks:
         self._made: dict[str, Task] = {}
         self._kind, self._nodes = self._read(node, None)
         node.entries(needed=["seq_len"])
-        self.values(self._kind, self._nodes)
+        self.values(self._kind, self._nodes)  # to check them
 
     def _read(self, node: Node, default: Any) -> tuple[Any, dict[str, Node]]:
         nodes = {"name": node} if isinstance(node.content, str) else node.entries()
@@ -155,16 +155,15 @@ class _Tasks:
 
 class _Source:
     def __init__(self, node: Node, tasks: _Tasks, folder: str) -> None:
-        self.node, self._tasks = node, tasks
+        self._tasks = tasks
         if not isinstance(node.content, dict):
             node = replace(node, content={"paths": node})
         self._kind, inherited = tasks.of_source(node.entries().get("task"))
         of_task = _hints(self._kind)
-        self.nodes = _entries(
-            node, {"paths", "max_passes", "task", *_OF_SOURCE, *of_task}, ["paths"]
-        )
+        known = {"paths", "max_passes", "task", *_OF_SOURCE, *of_task}
+        self.nodes = _entries(node, known, ["paths"])
         self._of_task = inherited | {k: each for k, each in self.nodes.items() if k in of_task}
-        tasks.values(self._kind, self._of_task)
+        tasks.values(self._kind, self._of_task)  # to check them
         self.is_limited = "max_passes" in self.nodes and not self.nodes["max_passes"].is_nothing
         self._paths = [_beside(folder, each.text()) for each in self.nodes["paths"].items()]
         self._options = _values(self.nodes, _OF_SOURCE | {"disk_cache": "str | None"})

@@ -96,8 +96,10 @@ class Node:
             return [node.value(hint) for node in content]
         if is_open:
             text = self.text() if content else ""
-            if self.is_quoted or not DECIMAL.fullmatch(text.removeprefix("-")):
-                return text if self.is_quoted else _TRUTHS.get(text.lower(), text)
+            if self.is_quoted:
+                return text
+            if not DECIMAL.fullmatch(text.removeprefix("-")):
+                return _TRUTHS.get(text.lower(), text)
             return int(text) if _WHOLE.fullmatch(text) else float(text)
         if "bool" in hint:
             if not isinstance(content, str) or content.lower() not in _TRUTHS:
@@ -170,9 +172,8 @@ def _node(file: str, event: Any, events: Iterator[Any], anchors: dict[str, Node]
                 f"longer than {_MOST_EXPANDED:,} characters. Simplify it."
             )
         is_mapping = isinstance(event, yaml.MappingStartEvent)
-        node = replace(
-            node, content=_paired(inner) if is_mapping else inner, size=size, depth=depth
-        )
+        content = _paired(inner) if is_mapping else inner
+        node = replace(node, content=content, size=size, depth=depth)
     if event.anchor:
         anchors[event.anchor] = node
     return node

@@ -1,4 +1,8 @@
-"""A job from start to finish, on one rank or many: what `optimize` and `tokenize` share."""
+"""A job from start to finish, on one rank or many: what `optimize` and `tokenize` share.
+
+Rank 0 claims the folder, every rank writes its share of the inputs that have no receipt yet, and
+rank 0 puts all receipts into the manifest.
+"""
 
 import functools
 import inspect
@@ -9,7 +13,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -33,9 +37,16 @@ from chunkdata.storage.files import StorageError
 from chunkdata.storage.folders import Folder
 
 # The one entry of a job that may change between runs, since a failing function needs mending.
-CODE = "code"
+_CODE = "code"
 _RECEIPT_NAME = re.compile(r"\.part-\d+\.json")
 _SCRATCH_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
+
+T = TypeVar("T")
+
+_JOIN_TIME = timedelta(minutes=10)
+# A rank may finish long before the others. A dead one is noticed at once, by its socket.
+_FINISH_TIME = timedelta(days=7)
+_groups = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -56,7 +67,82 @@ class Summary:
         return f"{held} {counts}".strip()
 
 
-def claim(folder: Folder, job: dict[str, Any], overwrite: bool) -> list[Receipt]:
+def run_job(
+    plan: Plan,
+    inputs: Indexable,
+    job: dict[str, Any],
+    *,
+    workers: int,
+    processes: bool,
+    overwrite: bool,
+    progress: bool,
+    distributed: bool,
+) -> Summary:
+    """`job` holds, as JSON values, all that decides the samples."""
+    if multiprocessing.current_process().name.startswith("chunkdata-worker"):
+        raise ChunkDataError(
+            "A worker process, which imports the script, reached the call that started it. "
+            "Put that call under `if __name__ == '__main__':`."
+        )
+    if processes:
+        check_pickles(plan, inputs[0])
+    job, folder = json.loads(json.dumps(job)), plan.folder
+    with _connect(distributed) as peers:
+        jobs = peers.gather(job)
+        for rank, other in enumerate(jobs):
+            if found := differences(jobs[0], other, ("on rank 0", f"on rank {rank}")):
+                raise ChunkDataError(
+                    f"The ranks have different jobs: {found}. Give each all inputs, in the same "
+                    "order; they divide them by themselves."
+                )
+        earlier = peers.on_first_rank(lambda: _claim(folder, job, overwrite))
+        if not all(sees := peers.gather(folder.read(MANIFEST) is not None)):
+            raise ChunkDataError(
+                f"Rank {sees.index(False)} does not see what rank 0 wrote to the output folder. "
+                "Choose a bucket or a network file system, so that all ranks share it."
+            )
+        remaining = _remaining_inputs(folder, earlier, len(inputs))
+        mine = np.array_split(remaining, peers.ranks)[peers.rank]
+        kind, receipts = CommonKind(), []
+        _include_kinds(kind, earlier)
+        done = (len(inputs) - len(remaining)) // peers.ranks
+        name = printable(folder.path)
+        bar = tqdm(
+            desc=name if peers.ranks == 1 else f"{name}, rank 0 of {peers.ranks}",
+            total=done + len(mine),
+            initial=done,
+            disable=not progress or peers.rank > 0,
+            mininterval=0.5,
+        )
+        with bar, closing(run_writers(plan, inputs, mine, workers, processes)) as turns:
+            for used, written in turns:
+                _include_kinds(kind, written)
+                receipts += written
+                bar.update(used)
+        everyone = earlier + [receipt for each in peers.gather(receipts) for receipt in each]
+        return peers.on_first_rank(lambda: _finish(folder, job, everyone))
+
+
+def describe_function(function: Callable[..., Any] | None) -> dict[str, Any]:
+    """Its name, its bound arguments and its own source, as far as they can be told."""
+    if function is None:
+        return {"function": None}
+    arguments: list[Any] = []
+    while isinstance(function, functools.partial):
+        arguments += [function.args, function.keywords]
+        function = function.func
+    named: Any = function if hasattr(function, "__qualname__") else type(function)
+    try:
+        code = digest(inspect.getsource(named))
+    except (OSError, TypeError):  # built in, or typed at a prompt
+        code = None
+    return {"function": named.__qualname__, "arguments": best_digest(arguments), _CODE: code}
+
+
+# The output folder.
+
+
+def _claim(folder: Folder, job: dict[str, Any], overwrite: bool) -> list[Receipt]:
     """Mark the folder as this job's, and unfinished. Gives the receipts of its earlier runs."""
     sizes, receipts = folder.list(), []
     if MANIFEST not in sizes:
@@ -94,29 +180,27 @@ def _intact_receipts(folder: Folder, sizes: dict[str, int]) -> list[Receipt]:
     """The inputs of a receipt that is damaged, or has lost a file, are simply done again."""
     receipts = []
     for data in overlapped(folder.read, list(filter(_RECEIPT_NAME.fullmatch, sizes))):
-        try:
+        with suppress(msgspec.DecodeError):
             receipt = msgspec.json.decode(data or b"", type=Receipt)
-        except msgspec.DecodeError:
-            continue
-        if all(sizes.get(part.name) == part.size for part in receipt.files):
-            receipts.append(receipt)
+            if all(sizes.get(part.name) == part.size for part in receipt.files):
+                receipts.append(receipt)
     return receipts
 
 
 def _check_same_job(folder: Folder, old: dict[str, Any], new: dict[str, Any]) -> None:
-    if found := differences(old | {CODE: None}, new | {CODE: None}, ("there", "here")):
+    if found := differences(old | {_CODE: None}, new | {_CODE: None}, ("there", "here")):
         raise StorageError(
             f"{folder.path} holds the unfinished output of another job: {found}. Restore the "
             "settings to continue it, or pass overwrite=True to start again."
         )
-    if old.get(CODE) != new.get(CODE):
+    if old.get(_CODE) != new.get(_CODE):
         warn(
             f"The function's code has changed since {printable(folder.path)} was begun, and what "
             "it wrote then is kept. To write everything with the new code, pass overwrite=True."
         )
 
 
-def remaining_inputs(folder: Folder, receipts: list[Receipt], inputs: int) -> Ints:
+def _remaining_inputs(folder: Folder, receipts: list[Receipt], inputs: int) -> Ints:
     counts = np.zeros(inputs, np.int64)
     for receipt in receipts:
         for first, end in receipt.inputs:
@@ -129,7 +213,7 @@ def remaining_inputs(folder: Folder, receipts: list[Receipt], inputs: int) -> In
     return np.flatnonzero(counts == 0)
 
 
-def include_kinds(common: CommonKind, receipts: list[Receipt]) -> None:
+def _include_kinds(common: CommonKind, receipts: list[Receipt]) -> None:
     """A writer compares only its own samples; this compares those of different writers."""
     for receipt in receipts:
         try:
@@ -140,9 +224,9 @@ def include_kinds(common: CommonKind, receipts: list[Receipt]) -> None:
             ) from None
 
 
-def finish(folder: Folder, job: dict[str, Any], receipts: list[Receipt]) -> Summary:
+def _finish(folder: Folder, job: dict[str, Any], receipts: list[Receipt]) -> Summary:
     receipts = sorted(receipts, key=lambda receipt: receipt.name)
-    include_kinds(CommonKind(), receipts)
+    _include_kinds(CommonKind(), receipts)
     parts = [part for receipt in receipts for part in receipt.files]
     found = {name: size for name, size in folder.list().items() if PART_NAME.fullmatch(name)}
     if wrong := found.items() ^ {(part.name, part.size) for part in parts}:
@@ -166,86 +250,7 @@ def finish(folder: Folder, job: dict[str, Any], receipts: list[Receipt]) -> Summ
     return Summary(samples, tokens, len(parts), size, left_out, changed)
 
 
-# A job from start to finish, on one rank or many: what `optimize` and `tokenize` share.
-
-T = TypeVar("T")
-
-_JOIN_TIME = timedelta(minutes=10)
-# A rank may finish long before the others. A dead one is noticed at once, by its socket.
-_FINISH_TIME = timedelta(days=7)
-_groups = itertools.count()
-
-
-def run_job(
-    plan: Plan,
-    inputs: Indexable,
-    job: dict[str, Any],
-    *,
-    workers: int,
-    processes: bool,
-    overwrite: bool,
-    progress: bool,
-    distributed: bool,
-) -> Summary:
-    """`job` holds, as JSON values, all that decides the samples."""
-    if multiprocessing.current_process().name.startswith("chunkdata-worker"):
-        raise ChunkDataError(
-            "A worker process, which imports the script, reached the call that started it. "
-            "Put that call under `if __name__ == '__main__':`."
-        )
-    if processes:
-        check_pickles(plan, inputs[0])
-    job, folder = json.loads(json.dumps(job)), plan.folder
-    with _connect(distributed) as peers:
-        jobs = peers.gather(job)
-        for rank, other in enumerate(jobs):
-            if found := differences(jobs[0], other, ("on rank 0", f"on rank {rank}")):
-                raise ChunkDataError(
-                    f"The ranks have different jobs: {found}. Give each all inputs, in the same "
-                    "order; they divide them by themselves."
-                )
-        earlier = peers.on_first_rank(lambda: claim(folder, job, overwrite))
-        if not all(sees := peers.gather(folder.read(MANIFEST) is not None)):
-            raise ChunkDataError(
-                f"Rank {sees.index(False)} does not see what rank 0 wrote to the output folder. "
-                "Choose a bucket or a network file system, so that all ranks share it."
-            )
-        remaining = remaining_inputs(folder, earlier, len(inputs))
-        mine = np.array_split(remaining, peers.ranks)[peers.rank]
-        kind, receipts = CommonKind(), []
-        include_kinds(kind, earlier)
-        done = (len(inputs) - len(remaining)) // peers.ranks
-        name = printable(folder.path)
-        bar = tqdm(
-            desc=name if peers.ranks == 1 else f"{name}, rank 0 of {peers.ranks}",
-            total=done + len(mine),
-            initial=done,
-            disable=not progress or peers.rank > 0,
-            mininterval=0.5,
-        )
-        with bar, closing(run_writers(plan, inputs, mine, workers, processes)) as turns:
-            for used, written in turns:
-                include_kinds(kind, written)
-                receipts += written
-                bar.update(used)
-        everyone = earlier + [receipt for each in peers.gather(receipts) for receipt in each]
-        return peers.on_first_rank(lambda: finish(folder, job, everyone))
-
-
-def describe_function(function: Callable[..., Any] | None) -> dict[str, Any]:
-    """Its name, its bound arguments and its own source, as far as they can be told."""
-    if function is None:
-        return {"function": None}
-    arguments: list[Any] = []
-    while isinstance(function, functools.partial):
-        arguments += [function.args, function.keywords]
-        function = function.func
-    named: Any = function if hasattr(function, "__qualname__") else type(function)
-    try:
-        code = digest(inspect.getsource(named))
-    except (OSError, TypeError):  # built in, or typed at a prompt
-        code = None
-    return {"function": named.__qualname__, "arguments": best_digest(arguments), CODE: code}
+# The ranks.
 
 
 @dataclass

@@ -102,9 +102,8 @@ class _FunctionWork(Work):
 
 def _indexable(inputs: Any) -> Indexable:
     indexed = isinstance(inputs, Sized) and hasattr(inputs, "__getitem__")
-    if isinstance(inputs, str | bytes | Mapping | Set) or not (
-        indexed or isinstance(inputs, Iterable)
-    ):
+    walkable = indexed or isinstance(inputs, Iterable)
+    if isinstance(inputs, str | bytes | Mapping | Set) or not walkable:
         raise ValueError(
             f"inputs must be a list or another sequence, not a {type(inputs).__name__}: its order "
             "decides who writes what. For a folder's files, pass sorted(glob.glob(...))."

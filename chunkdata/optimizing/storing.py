@@ -262,8 +262,8 @@ def _batched(items: list[Item], limit: int) -> Iterator[list[Any]]:
 
 def _column(pa: Any, kind: Kind, values: list[Any]) -> Any:
     if not kind.fields and kind.name not in ARRAYS:
-        if kind.name == "list":
-            values = _lists(kind, values)
+        if kind.name == "list" and kind.dtype != MIXED:
+            values = [packed and msgspec.msgpack.decode(packed) for packed in values]
         return pa.array(values, kind.arrow_type(pa))
     absent = [value is None for value in values]
     mask = pa.array(absent) if any(absent) else None
@@ -283,9 +283,3 @@ def _column(pa: Any, kind: Kind, values: list[Any]) -> Any:
             "values": pa.ListArray.from_arrays(edges, pa.array(items)),
         }
     return pa.StructArray.from_arrays(list(children.values()), list(children), mask=mask)
-
-
-def _lists(kind: Kind, packed: list[bytes | None]) -> list[Any]:
-    if kind.dtype == MIXED:
-        return packed
-    return [data and msgspec.msgpack.decode(data) for data in packed]

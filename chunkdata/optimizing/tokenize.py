@@ -148,11 +148,9 @@ class _DocumentWork(Work):
         dtype = np.dtype(self.dtype)
         tokens = b"".join(item.value[0].data for item in items)
         lengths = np.concatenate([item.value[1] for item in items], dtype="<i8")
-        documents = len(lengths)
+        documents, code = len(lengths), _MEGATRON_CODES[dtype]
         sections = [
-            MEGATRON_HEADER.pack(
-                MEGATRON_MAGIC, 1, _MEGATRON_CODES[dtype], documents, documents + 1
-            ),
+            MEGATRON_HEADER.pack(MEGATRON_MAGIC, 1, code, documents, documents + 1),
             lengths.astype("<i4").tobytes(),
             ((np.cumsum(lengths) - lengths) * dtype.itemsize).astype("<i8").tobytes(),
             np.arange(documents + 1, dtype="<i8").tobytes(),

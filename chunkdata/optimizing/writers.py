@@ -83,7 +83,81 @@ Turn = tuple[int, list[Receipt]]  # how many inputs a writer used, and its new r
 Feed = Callable[[Inputs], Turn]
 
 
-class Writer:
+def run_writers(
+    plan: Plan, inputs: Indexable, numbers: Ints, workers: int, processes: bool
+) -> Generator[Turn, None, None]:
+    """Write the inputs with these numbers."""
+    workers = min(workers, len(numbers))
+    if not workers:
+        return
+    if plan.ordered:
+        queues = [deque([share]) for share in np.array_split(numbers, workers)]
+    else:
+        queues = [deque([numbers])] * workers
+    pool = ThreadPoolExecutor(workers, "chunkdata-write")
+    # A lone writer stays in the caller's thread, for debuggers and database cursors.
+    submit: Callable[..., Future[Turn]] = pool.submit if processes or workers > 1 else _run_here
+    running: dict[Future[Turn], tuple[Feed, deque[Ints], Ints]] = {}
+
+    def start_turn(feed: Feed, queue: deque[Ints], count: int) -> None:
+        if not plan.ordered:
+            # Ever smaller portions towards the end, so that all finish together.
+            count = min(count, sum(map(len, queue)) // (2 * workers) + 1)
+        taken = _take(queue, min(count, _MOST_INPUTS_A_TURN))
+        running[submit(feed, _fetch(inputs, taken))] = feed, queue, taken
+
+    # The pool is joined last: a thread that wrote on after an error could disturb the next run.
+    with pool, ExitStack() as cleanup:
+        feeds = list(_start_writers(plan, workers, processes, cleanup))
+        for feed, queue in zip(feeds, queues, strict=True):
+            start_turn(feed, queue, 1)
+        while running:
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                feed, queue, taken = running.pop(future)
+                used, receipts = future.result()
+                if used < len(taken):
+                    queue.appendleft(taken[used:])
+                if used:
+                    start_turn(feed, queue, 2 * used if used == len(taken) else used)
+                yield used, receipts
+
+
+def _start_writers(plan: Plan, count: int, processes: bool, cleanup: ExitStack) -> Iterator[Feed]:
+    payload = dumps({"writer": _PickledWriter(plan)}) if processes else b""
+    for number in range(count):
+        if processes:
+            process = cleanup.enter_context(closing(WorkerProcess(number, payload, "spawn")))
+            yield partial(process.call, "writer", "feed")
+        else:
+            yield cleanup.enter_context(closing(_Writer(plan))).feed
+
+
+def _run_here(feed: Feed, inputs: Inputs) -> "Future[Turn]":
+    future: Future[Turn] = Future()
+    future.set_result(feed(inputs))
+    return future
+
+
+def _take(queue: deque[Ints], count: int) -> Ints:
+    if not queue:
+        return np.zeros(0, np.int64)
+    numbers = queue.popleft()
+    if len(numbers) > count:
+        queue.appendleft(numbers[count:])
+    return numbers[:count]
+
+
+def _fetch(inputs: Indexable, numbers: Ints) -> Inputs:
+    fetched = []
+    for number in numbers.tolist():
+        try:
+            fetched.append((number, inputs[number]))
+        except Exception as error:
+            raise ChunkDataError(f"inputs[{number}] failed: {describe_failure(error)}") from error
+    return fetched
+
+
+class _Writer:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._kind = CommonKind()
@@ -179,23 +253,14 @@ class Writer:
         self._receipt, self._tally = Receipt(), Tally()
 
 
-def check_pickles(plan: Plan, sample_input: Any) -> None:
-    try:
-        dumps((plan, sample_input))
-    except Exception as error:  # pickling raises whatever the objects do
-        raise ChunkDataError(
-            f"Worker processes need the function and its inputs to pickle: {error}. {_REMEDY}"
-        ) from error
-
-
 class _PickledWriter:
     def __init__(self, plan: Plan) -> None:
         self._plan = dumps(plan)
 
     @cached_property
-    def _writer(self) -> Writer:
+    def _writer(self) -> _Writer:
         try:
-            return Writer(pickle.loads(self._plan))
+            return _Writer(pickle.loads(self._plan))
         except (AttributeError, ImportError) as error:
             raise ChunkDataError(
                 f"A worker process cannot import the function ({error}), as happens to one from a "
@@ -206,75 +271,10 @@ class _PickledWriter:
         return self._writer.feed(inputs)
 
 
-def _start_writers(plan: Plan, count: int, processes: bool, cleanup: ExitStack) -> Iterator[Feed]:
-    payload = dumps({"writer": _PickledWriter(plan)}) if processes else b""
-    for number in range(count):
-        if processes:
-            process = cleanup.enter_context(closing(WorkerProcess(number, payload, "spawn")))
-            yield partial(process.call, "writer", "feed")
-        else:
-            yield cleanup.enter_context(closing(Writer(plan))).feed
-
-
-def _run_here(feed: Feed, inputs: Inputs) -> "Future[Turn]":
-    future: Future[Turn] = Future()
-    future.set_result(feed(inputs))
-    return future
-
-
-def _take(queue: deque[Ints], count: int) -> Ints:
-    if not queue:
-        return np.zeros(0, np.int64)
-    numbers = queue.popleft()
-    if len(numbers) > count:
-        queue.appendleft(numbers[count:])
-    return numbers[:count]
-
-
-def _fetch(inputs: Indexable, numbers: Ints) -> Inputs:
-    fetched = []
-    for number in numbers.tolist():
-        try:
-            fetched.append((number, inputs[number]))
-        except Exception as error:
-            raise ChunkDataError(f"inputs[{number}] failed: {describe_failure(error)}") from error
-    return fetched
-
-
-def run_writers(
-    plan: Plan, inputs: Indexable, numbers: Ints, workers: int, processes: bool
-) -> Generator[Turn, None, None]:
-    """Write the inputs with these numbers."""
-    workers = min(workers, len(numbers))
-    if not workers:
-        return
-    if plan.ordered:
-        queues = [deque([share]) for share in np.array_split(numbers, workers)]
-    else:
-        queues = [deque([numbers])] * workers
-    pool = ThreadPoolExecutor(workers, "chunkdata-write")
-    # A lone writer stays in the caller's thread, for debuggers and database cursors.
-    submit: Callable[..., Future[Turn]] = pool.submit if processes or workers > 1 else _run_here
-    running: dict[Future[Turn], tuple[Feed, deque[Ints], Ints]] = {}
-
-    def start_turn(feed: Feed, queue: deque[Ints], count: int) -> None:
-        if not plan.ordered:
-            # Ever smaller portions towards the end, so that all finish together.
-            count = min(count, sum(map(len, queue)) // (2 * workers) + 1)
-        taken = _take(queue, min(count, _MOST_INPUTS_A_TURN))
-        running[submit(feed, _fetch(inputs, taken))] = feed, queue, taken
-
-    # The pool is joined last: a thread that wrote on after an error could disturb the next run.
-    with pool, ExitStack() as cleanup:
-        feeds = list(_start_writers(plan, workers, processes, cleanup))
-        for feed, queue in zip(feeds, queues, strict=True):
-            start_turn(feed, queue, 1)
-        while running:
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                feed, queue, taken = running.pop(future)
-                used, receipts = future.result()
-                if used < len(taken):
-                    queue.appendleft(taken[used:])
-                if used:
-                    start_turn(feed, queue, 2 * used if used == len(taken) else used)
-                yield used, receipts
+def check_pickles(plan: Plan, sample_input: Any) -> None:
+    try:
+        dumps((plan, sample_input))
+    except Exception as error:  # pickling raises whatever the objects do
+        raise ChunkDataError(
+            f"Worker processes need the function and its inputs to pickle: {error}. {_REMEDY}"
+        ) from error

@@ -58,16 +58,16 @@ class CsvFormat(StreamedFormat):
     title: str = ""  # the first of the skipped rows, if skipping them was our guess
 
     def read(self, file: File, stream: Stream, needs: Needs) -> Iterator[Piece]:
-        lines = _Lines(file, Scanner.of_stream(file, stream, NEWLINE, self.limits), self.limits)
+        lines = _Lines(file, stream, self.limits)
         rows = self._rows(file, lines)
         names = self.column_names or _header(file, next(rows, None))
         decoder = RowDecoder(tuple(needs.respell(names)))
         tally = Tally()
         if self.title:
-            tally.changed["title_above_header"] += 1
-            tally.examples["title_above_header"] = (
+            tally.note(
+                "title_above_header",
                 f"{file.path}: took {list(names)} for the header, and {self.title!r} for a "
-                f"title. Confirm it with skip_rows={self.skip_rows}, or pass skip_rows=0."
+                f"title. Confirm it with skip_rows={self.skip_rows}, or pass skip_rows=0.",
             )
         for piece in stream.gather(rows, "line", decoder, needs.piece_bytes):
             piece.tally, tally = tally, Tally()
@@ -113,11 +113,14 @@ class CsvFormat(StreamedFormat):
 
 
 class _Lines:
-    """Feeds the parser, and knows what has gone into the current row."""
+    """Feeds the parser, and knows what has gone into the current row.
 
-    def __init__(self, file: File, scanner: Scanner, limits: Limits) -> None:
+    No TextIOWrapper: saved positions depend on a row's bytes, and a bad byte spoils only its row.
+    """
+
+    def __init__(self, file: File, stream: Stream, limits: Limits) -> None:
         self._file = file
-        self._scanner = scanner
+        self._scanner = Scanner.of_stream(file, stream, NEWLINE, limits)
         self._limits = limits
         self._count = 0
         self.start_row()
@@ -171,6 +174,9 @@ def _header(file: File, row: tuple[Any, int, int] | None) -> tuple[str, ...]:
 def _width(cells: list[str]) -> int:
     """Spreadsheets pad rows with empty cells."""
     return max((number + 1 for number, cell in enumerate(cells) if cell.strip()), default=0)
+
+
+# Telling the dialect.
 
 
 def csv_format(sample: bytes, saved: Saved, options: Options, tabs: bool) -> CsvFormat:

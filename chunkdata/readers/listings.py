@@ -12,6 +12,7 @@ _NAMED_FILES = 5
 # Random names do not compress. A listing that would be larger than this has them shortened.
 _CHARACTERS_A_FILE, _SPARE_CHARACTERS = 27.5, 50_000
 _WIDTHS = 64, 40, 25, 21, 17, 13, 9
+_TRIED_NAMES = 4000  # at each width
 
 # The hashes of the files with these numbers.
 Hashes = Callable[[Sequence[int]], list[str]]
@@ -74,10 +75,11 @@ def listed(
 
     def within(width: int, some: list[Entry]) -> list[Entry]:
         return [
-            Entry(_shortened(e.name, width), *e[1:]) if len(e.name) > width else e for e in some
+            each._replace(name=_shortened(each.name, width)) if len(each.name) > width else each
+            for each in some
         ]
 
-    some, width = entries[:: len(entries) // 4000 + 1], 1 << 20
+    some, width = entries[:: len(entries) // _TRIED_NAMES + 1], 1 << 20
     room = len(some) * (_CHARACTERS_A_FILE + _SPARE_CHARACTERS / max(1, len(entries)))
     for narrower in _WIDTHS:
         if not some or len(encode(within(width, some))) <= room:

@@ -156,7 +156,7 @@ class Table(Protocol):
     def shape(self) -> Any: ...
 
 
-class TableReader(PieceReader):
+class _TableReader(PieceReader):
     """A chunk is a range of rows."""
 
     def __init__(self, table: Any, chunk_bytes: int | str | None, on_error: str) -> None:
@@ -198,9 +198,8 @@ class TableReader(PieceReader):
                     budget -= len(data)
                 start, rows, step = start + step, rows + len(found), 4 * step
         # Each value is an object of its own too.
-        return hasher.hexdigest(), {
-            name: size // max(1, rows) + RECORD_OVERHEAD for name, size in sizes.items()
-        }
+        weights = {name: size // max(1, rows) + RECORD_OVERHEAD for name, size in sizes.items()}
+        return hasher.hexdigest(), weights
 
     def __len__(self) -> int:
         return self._chunks
@@ -232,7 +231,7 @@ class TableReader(PieceReader):
             )
 
 
-class _ArrowReader(TableReader):
+class _ArrowReader(_TableReader):
     def _names(self) -> list[str]:
         return list(self._table[:0].schema.names)
 
@@ -264,7 +263,7 @@ class _DatasetReader(_ArrowReader):
         return [dict(zip(columns, row, strict=True)) for row in rows], None
 
 
-class _FrameReader(TableReader):
+class _FrameReader(_TableReader):
     def _names(self) -> list[str]:
         return list(map(str, self._table.columns))
 
@@ -272,9 +271,8 @@ class _FrameReader(TableReader):
         names, part = self._names(), self._table.iloc[start:stop]
         wanted = needed_columns(names, needs)
         rows: list[Row] = [{} for _ in range(stop - start)]
-        for name, spelled, (_, column) in zip(
-            names, needs.respell(names), part.items(), strict=True
-        ):
+        spellings = needs.respell(names)
+        for name, spelled, (_, column) in zip(names, spellings, part.items(), strict=True):
             if name in wanted:
                 for row, value, missing in zip(rows, column.tolist(), column.isna(), strict=True):
                     if not missing:
@@ -305,7 +303,7 @@ def _as_bytes(values: list[Any]) -> bytes:
         return digest(values, outline=True).encode()
 
 
-def table_reader(data: object) -> type[TableReader] | None:
+def table_reader(data: object) -> type[_TableReader] | None:
     """The reader for `data`. None if it may be paths."""
 
     def is_a(module: str, name: str) -> bool:

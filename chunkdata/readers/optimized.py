@@ -107,89 +107,6 @@ class Kind(msgspec.Struct, omit_defaults=True):
         return pa.type_for_alias(_ARROW_TYPES[self.name])
 
 
-def batch_values(kind: Kind, batch: Any) -> list[Any]:
-    """The stored samples of an Arrow record batch."""
-    return _values(kind, batch.to_struct_array() if kind.has_columns else batch.column(0))
-
-
-def _values(kind: Kind, array: Any) -> list[Any]:
-    values: list[Any]
-    if kind.fields:
-        columns = [_values(field, array.field(key)) for key, field in kind.fields.items()]
-        values = list(zip(*columns, strict=True))
-    elif kind.name in ARRAYS:
-        flat = array if kind.ndim == 1 else array.field("values")
-        items, edges = flat.values.to_numpy(), flat.offsets.to_pylist()
-        data = [items[start:stop].data for start, stop in pairwise(edges)]
-        shapes = [(-1,)] * len(data) if kind.ndim == 1 else array.field("shape").to_pylist()
-        values = list(zip(shapes, data, strict=True))
-    else:
-        return list(array.to_pylist())
-    if array.null_count:
-        for index in np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False)):
-            values[index] = None
-    return values
-
-
-def restore(kind: Kind, stored: Any) -> Any:
-    if stored is None:
-        return None
-    if kind.fields:
-        values = map(restore, kind.fields.values(), stored)
-        return dict(zip(kind.fields, values, strict=True)) if kind.name == "dict" else tuple(values)
-    if kind.name == "tuple":
-        return ()
-    if kind.dtype == MIXED:
-        return msgspec.msgpack.decode(stored, ext_hook=_restore_nested)
-    if kind.name == "scalar":
-        return np.dtype(kind.dtype).type(stored)
-    if kind.name in ARRAYS:
-        return _restore_array(kind, *stored)
-    if kind.name == "image":
-        return _restore_image(stored)
-    return stored
-
-
-def _restore_image(data: bytes) -> Any:
-    images = require("PIL.Image", "images", "Reading images")
-    try:
-        image = images.open(io.BytesIO(data))
-        image.load()
-    except (OSError, SyntaxError, images.DecompressionBombError) as error:
-        raise BadSample(
-            f"an image cannot be decoded ({error}). It was stored as its file was; mend that file."
-        ) from error
-    return image
-
-
-def _restore_array(kind: Kind, shape: list[int], data: bytes) -> Any:
-    if kind.name == "ndarray":
-        return np.frombuffer(bytearray(data), kind.dtype).reshape(shape)
-    dtype = getattr(torch, kind.dtype)
-    flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
-    return flat.reshape(shape)
-
-
-def _restore_nested(code: int, data: memoryview) -> Any:
-    if code == NESTED_TUPLE:
-        return tuple(msgspec.msgpack.decode(data, ext_hook=_restore_nested))
-    return restore(*msgspec.msgpack.decode(data, type=tuple[Kind, Any]))
-
-
-@dataclass(frozen=True)
-class StoredDecoder(Decoder):
-    """For records that are stored samples as MessagePack, which is compact in the cache."""
-
-    kind_json: bytes
-
-    @cached_property
-    def kind(self) -> Kind:
-        return msgspec.json.decode(self.kind_json, type=Kind)
-
-    def decode(self, record: bytes, tally: Tally) -> Any:
-        return restore(self.kind, msgspec.msgpack.decode(record))
-
-
 class Part(msgspec.Struct, omit_defaults=True):
     """One file of the output."""
 
@@ -227,54 +144,6 @@ def parse_manifest(data: bytes, path: str) -> Manifest:
     )
 
 
-@dataclass(frozen=True)
-class OptimizedFormat(Format):
-    """A chunk is a range of record batches, which the manifest locates: one read for each."""
-
-    name = "arrow"
-
-    decoder: StoredDecoder = field(repr=False)
-    batches: Ints = field(repr=False)
-    check: str
-
-    @classmethod
-    def of(cls, part: Part) -> "OptimizedFormat":
-        batches = np.array(part.batches, "<i8")
-        decoder = StoredDecoder(msgspec.json.encode(part.kind))
-        return cls(decoder, batches, f"{zlib.crc32(batches.tobytes()):08x}")
-
-    def count_parts(self, file: File, chunk_bytes: int) -> int:
-        return min(len(self.batches), count_ranges(file.size, chunk_bytes))
-
-    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
-        kind = self.decoder.kind
-        first, end = part_range(len(self.batches), part, parts)
-        row = int(self.batches[:first, 2].sum())
-        for number in range(first, end):
-            offset, size, rows, check = self.batches[number].tolist()
-            data = file.read(offset, offset + size)
-            if zlib.crc32(data) != check:
-                raise damaged(file.path, f"rows {row} to {row + rows - 1} fail their checksum")
-            stored = batch_values(kind, _read_batch(data, kind))
-            records = list(map(msgspec.msgpack.encode, stored))
-            yield Piece(
-                records,
-                np.fromiter(map(len, records), np.int64, rows) + RECORD_OVERHEAD,
-                file.path,
-                "row",
-                row + np.arange(rows),
-                self.decoder,
-                extent=size * file.size / int(self.batches[:, 1].sum()),
-                last=number == end - 1,
-            )
-            row += rows
-
-
-def _read_batch(data: bytes, kind: Kind) -> Any:
-    pa = require("pyarrow", "arrow", "Reading the output of optimize")
-    return pa.ipc.read_record_batch(pa.py_buffer(data), kind.schema(pa))
-
-
 def resolve_optimized(files: list[File]) -> tuple[list[File], dict[str, Format], str | None]:
     """The files less any manifest, formats for our Arrow files, and the tokenizer of their ids.
 
@@ -300,16 +169,14 @@ def resolve_optimized(files: list[File]) -> tuple[list[File], dict[str, Format],
             formats[file.path] = OptimizedFormat.of(part)
 
     for file in files:
-        if file.name != MANIFEST and not PART_NAME.fullmatch(file.name):
-            found[file.identity or file.path] = file
-            continue
         folder = file.path.removesuffix(file.name)
-        if folder not in outputs:
+        is_ours = file.name == MANIFEST or PART_NAME.fullmatch(file.name)
+        if is_ours and folder not in outputs:
             manifest = _finished_manifest(file)
             outputs[folder] = {part.name: part for part in manifest.files} if manifest else None
             if manifest and manifest.job.get("tokenizer"):
                 tokenizers[manifest.job["tokenizer"]] = folder
-        parts = outputs[folder]
+        parts = outputs[folder] if is_ours else None
         if parts is None:
             found[file.identity or file.path] = file
         elif file.name != MANIFEST:
@@ -346,3 +213,130 @@ def _finished_manifest(member: File) -> Manifest | None:
             "failed or was killed. Run the same job again; it continues where it stopped."
         )
     return manifest
+
+
+@dataclass(frozen=True)
+class StoredDecoder(Decoder):
+    """For records that are stored samples as MessagePack, which is compact in the cache."""
+
+    kind_json: bytes
+
+    @cached_property
+    def kind(self) -> Kind:
+        return msgspec.json.decode(self.kind_json, type=Kind)
+
+    def decode(self, record: bytes, tally: Tally) -> Any:
+        return _restore(self.kind, msgspec.msgpack.decode(record))
+
+
+@dataclass(frozen=True)
+class OptimizedFormat(Format):
+    """A chunk is a range of record batches, which the manifest locates: one read for each."""
+
+    name = "arrow"
+
+    decoder: StoredDecoder = field(repr=False)
+    batches: Ints = field(repr=False)
+    check: str
+
+    @classmethod
+    def of(cls, part: Part) -> "OptimizedFormat":
+        batches = np.array(part.batches, "<i8")
+        decoder = StoredDecoder(msgspec.json.encode(part.kind))
+        return cls(decoder, batches, f"{zlib.crc32(batches.tobytes()):08x}")
+
+    def count_parts(self, file: File, chunk_bytes: int) -> int:
+        return min(len(self.batches), count_ranges(file.size, chunk_bytes))
+
+    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
+        kind = self.decoder.kind
+        first, end = part_range(len(self.batches), part, parts)
+        row = int(self.batches[:first, 2].sum())
+        for number in range(first, end):
+            offset, size, rows, check = self.batches[number].tolist()
+            data = file.read(offset, offset + size)
+            if zlib.crc32(data) != check:
+                raise damaged(file.path, f"rows {row} to {row + rows - 1} fail their checksum")
+            pa = require("pyarrow", "arrow", "Reading the output of optimize")
+            batch = pa.ipc.read_record_batch(pa.py_buffer(data), kind.schema(pa))
+            stored = _values(kind, batch.to_struct_array() if kind.has_columns else batch.column(0))
+            records = list(map(msgspec.msgpack.encode, stored))
+            yield Piece(
+                records,
+                np.fromiter(map(len, records), np.int64, rows) + RECORD_OVERHEAD,
+                file.path,
+                "row",
+                row + np.arange(rows),
+                self.decoder,
+                extent=size * file.size / int(self.batches[:, 1].sum()),
+                last=number == end - 1,
+            )
+            row += rows
+
+
+# From columns to stored values, and from those to samples.
+
+
+def _values(kind: Kind, array: Any) -> list[Any]:
+    """The stored values of an Arrow array."""
+    values: list[Any]
+    if kind.fields:
+        columns = [_values(field, array.field(key)) for key, field in kind.fields.items()]
+        values = list(zip(*columns, strict=True))
+    elif kind.name in ARRAYS:
+        flat = array if kind.ndim == 1 else array.field("values")
+        items, edges = flat.values.to_numpy(), flat.offsets.to_pylist()
+        data = [items[start:stop].data for start, stop in pairwise(edges)]
+        shapes = [(-1,)] * len(data) if kind.ndim == 1 else array.field("shape").to_pylist()
+        values = list(zip(shapes, data, strict=True))
+    else:
+        return list(array.to_pylist())
+    if array.null_count:
+        for index in np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False)):
+            values[index] = None
+    return values
+
+
+def _restore(kind: Kind, stored: Any) -> Any:
+    if stored is None:
+        return None
+    if kind.fields:
+        values = map(_restore, kind.fields.values(), stored)
+        return dict(zip(kind.fields, values, strict=True)) if kind.name == "dict" else tuple(values)
+    if kind.name == "tuple":
+        return ()
+    if kind.dtype == MIXED:
+        return msgspec.msgpack.decode(stored, ext_hook=_restore_nested)
+    if kind.name == "scalar":
+        return np.dtype(kind.dtype).type(stored)
+    if kind.name in ARRAYS:
+        return _restore_array(kind, *stored)
+    if kind.name == "image":
+        return _restore_image(stored)
+    return stored
+
+
+def _restore_image(data: bytes) -> Any:
+    images = require("PIL.Image", "images", "Reading images")
+    try:
+        image = images.open(io.BytesIO(data))
+        image.load()
+    except (OSError, SyntaxError, images.DecompressionBombError) as error:
+        raise BadSample(
+            f"an image cannot be decoded ({error}). It was stored as its file was; mend that file."
+        ) from error
+    return image
+
+
+def _restore_array(kind: Kind, shape: list[int], data: bytes) -> Any:
+    if kind.name == "ndarray":
+        return np.frombuffer(bytearray(data), kind.dtype).reshape(shape)
+    dtype = getattr(torch, kind.dtype)
+    flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
+    return flat.reshape(shape)
+
+
+def _restore_nested(code: int, data: memoryview) -> Any:
+    if code == NESTED_TUPLE:
+        return tuple(msgspec.msgpack.decode(data, ext_hook=_restore_nested))
+    return _restore(*msgspec.msgpack.decode(data, type=tuple[Kind, Any]))

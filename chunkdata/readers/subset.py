@@ -70,7 +70,7 @@ def _subset(
         raise ValueError("reader must be a ChunkDataReader. For paths, use open_reader.")
     # The depth keeps a split of a split independent of it, also under the same seed.
     depth = reader.sieve.depth + 1 if isinstance(reader, CustomSubset | _PieceSubset) else 0
-    sieve = Sieve(low, high, derive(*salt, depth), depth, key)
+    sieve = _Sieve(low, high, derive(*salt, depth), depth, key)
     if (ours := as_piece_reader(reader)) is not None:
         return _PieceSubset(ours, sieve)
     return (_SizedCustomSubset if isinstance(reader, Sized) else CustomSubset)(reader, sieve)
@@ -96,7 +96,7 @@ def kept_fraction(reader: object) -> float:
 
 
 @dataclass(frozen=True)
-class Sieve:
+class _Sieve:
     """Keeps the records whose hash, as a number from 0 to 1, is from `low` up to `high`."""
 
     low: float
@@ -139,12 +139,9 @@ class Sieve:
             record = decoder.decode(record, Tally())
         elif decoder and isinstance(record, bytes):
             return zlib.crc32(record.strip())
-        elif (
-            isinstance(record, dict)
-            and record.keys() == {"path", "bytes"}
-            and record["path"] == source
-        ):
-            record = record["bytes"]  # A raw file must stay on its side when its folder moves.
+        elif isinstance(record, dict) and record.keys() == {"path", "bytes"}:
+            # A raw file must stay on its side when its folder moves.
+            record = record["bytes"] if record["path"] == source else record
         try:
             return int(digest(record), 16)
         except TypeError as error:
@@ -155,7 +152,7 @@ class Sieve:
 
 
 class _PieceSubset(PieceReader):
-    def __init__(self, whole: PieceReader, sieve: Sieve) -> None:
+    def __init__(self, whole: PieceReader, sieve: _Sieve) -> None:
         super().__init__(whole.on_error)
         self.whole, self.sieve = whole, sieve
         self.weighs_bytes, self.is_one_shot = whole.weighs_bytes, whole.is_one_shot
@@ -199,7 +196,7 @@ class _PieceSubset(PieceReader):
 class CustomSubset(ChunkDataReader):
     """Datasets read `whole` and apply the sieve themselves, so that they count the rest."""
 
-    def __init__(self, whole: ChunkDataReader, sieve: Sieve) -> None:
+    def __init__(self, whole: ChunkDataReader, sieve: _Sieve) -> None:
         self.whole, self.sieve = whole, sieve
         self.thread_safe = getattr(whole, "thread_safe", False)
 

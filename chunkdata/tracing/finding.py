@@ -72,13 +72,11 @@ def find_steps(
     replay = Replay(loader, states, start, global_batch, adapt)
     blend = replay.blend
     path, holders = _named(blend, os.fspath(file))
-    datasets, sources = list(blend.sources.values()), []
-    for source in holders:
-        if blend.schedule or blend.table[:, source].any():
-            wanted = None if line is None else _at_line(datasets[source], path, line)
-            sources.append((source, wanted))
+    datasets = list(blend.sources.values())
+    drawn = [source for source in holders if blend.schedule or blend.table[:, source].any()]
+    documents = [None if line is None else _at_line(datasets[n], path, line) for n in drawn]
     steps, ends = set[int](), list[int]()
-    for source, wanted in sources:
+    for source, wanted in zip(drawn, documents, strict=True):
         own = Replay(loader, states, start, global_batch, adapt) if ends else replay
         found, end = _search(own, source, path, wanted, start, stop)
         steps |= found

@@ -29,12 +29,13 @@ from chunkdata.processes import SharedInt
 State = Mapping[str, Any] | str | os.PathLike[str]
 States = State | Sequence[State] | None
 
-_SUFFIXES = ".json", ".pt", ".pth", ".ckpt", ".pkl", ".bin", ".tar"
-_LARGEST_JSON = 256 << 20
-_SIGN = b"format_version"
+_QUIET_SECONDS = 3
+
+# A row's source, the row, and the origins of its documents.
+Row = tuple[int, Any, list[Any]]
 
 
-class Saved(NamedTuple):
+class _Saved(NamedTuple):
     name: str
     ledger: Ledger
     setup: Setup
@@ -45,144 +46,13 @@ class Saved(NamedTuple):
         return self.ledger.optimizer_step + bool(self.ledger.into_group)
 
 
-def read_states(given: States) -> list[Saved]:
-    """From states, checkpoints that hold them, and their files and folders. Ordered by step."""
-    found: list[Saved] = []
-    for each in [given] if isinstance(given, str | os.PathLike | Mapping) else given or ():
-        if isinstance(each, Mapping):
-            name, states = "what was given", list(_within("a given state", each))
-        else:
-            path = Path(name := os.fspath(each)).expanduser()
-            files = filter(_may_hold_one, sorted(path.rglob("*"))) if path.is_dir() else [path]
-            states = [state for file in files for state in _within(str(file), _load(file))]
-        if not states:
-            raise ChunkDataError(
-                f"There is no loader state in {name}. Save loader.state_dict() as JSON or with "
-                "torch.save, alone or in a checkpoint."
-            )
-        # A checkpoint may also hold the state of a loader for evaluation.
-        found += [state for state in states if state.setup.streams] or states
-    return sorted(found, key=lambda state: state.step)
-
-
-def _within(name: str, value: Any) -> Iterator[Saved]:
-    pending, visited = [value], set()
-    while pending:
-        value = pending.pop()
-        if not isinstance(value, Mapping | list | tuple) or id(value) in visited:
-            continue
-        visited.add(id(value))
-        if isinstance(value, Mapping) and {"format_version", "position"} <= value.keys():
-            try:
-                yield Saved(name, *decode_state(value))
-            except ChunkDataError as error:
-                raise ChunkDataError(f"{name}: {error}") from error
-        else:
-            pending += value.values() if isinstance(value, Mapping) else value
-
-
-def _may_hold_one(file: Path) -> bool:
-    """Passes over the weights, arguments and tokenizers of a checkpoint's folder."""
-    if file.suffix not in _SUFFIXES or not file.is_file():
-        return False
-    if file.suffix == ".json":
-        return file.stat().st_size <= _LARGEST_JSON and _SIGN in file.read_bytes()
-    if not zipfile.is_zipfile(file):
-        return False
-    with zipfile.ZipFile(file) as archive:
-        names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
-        return any(_SIGN in archive.read(name) for name in names)
-
-
-def _load(file: Path) -> Any:
-    try:
-        if zipfile.is_zipfile(file):
-            return torch.load(file, "cpu", weights_only=True, mmap=True)
-        if file.stat().st_size > _LARGEST_JSON:
-            raise ValueError(f"it has more than {_LARGEST_JSON:,} bytes")
-        return json.loads(file.read_bytes())
-    except pickle.UnpicklingError as error:
-        raise ChunkDataError(
-            f"{file} holds objects that cannot be loaded without running their code. If you trust "
-            "it, load it yourself, and save the loader's state from it as JSON."
-        ) from error
-    except (ValueError, RuntimeError) as error:
-        raise ChunkDataError(
-            f"{file} is neither whole JSON nor a whole file of torch.save ({error}). Name another, "
-            "or move it out of the folder."
-        ) from error
-
-
-# Running a loader's past again, in one process, on copies of its datasets.
-
-_QUIET_SECONDS = 3
-
-# A row's source, the row, and the origins of its documents.
-Row = tuple[int, Any, list[Any]]
-
-
-class _Copy(MixedDataset):
-    """Shares readers and tasks with the datasets of a blend, but not their epoch or rank."""
-
-    def __init__(self, blend: Blend) -> None:
-        self.datasets = {name: copy.copy(dataset) for name, dataset in blend.sources.items()}
-        for dataset in self.datasets.values():
-            dataset.source().reader.refuse_one_shot()
-            sampler = dataset.chunk_sampler = copy.copy(dataset.chunk_sampler)
-            sampler._epoch, sampler.follows_group = SharedInt(), True
-        self._blend = replace(blend, sources=self.datasets)
-
-    def blend(self) -> Blend:
-        return self._blend
-
-    def _iterate(self) -> Iterator[Any]:
-        raise TypeError("Only a loader iterates over this dataset.")
-
-
-def alone(blend: Blend, batch_size: int, **options: Any) -> ChunkLoader:
-    """A loader of this process only, whose batches are lists of rows."""
-    fixed: dict[str, Any] = {"rewind": False, "distributed": False, "pin_memory": False}
-    return ChunkLoader(
-        _Copy(blend), batch_size, collate_fn=list, track_origins=True, **fixed, **options
-    )
-
-
-def ledger_of(loader: ChunkLoader) -> Ledger:
-    return decode_state(loader.state_dict())[0]
-
-
-def _start_of_epoch(of: Ledger, own: Saved) -> Saved:
-    fresh = Ledger.fresh(len(own.setup.names), of.epoch)
-    ledger = replace(fresh, first_step=of.first_step, first_group=of.first_group)
-    return Saved(f"the start of epoch {of.epoch}", ledger, own.setup)
-
-
-@contextmanager
-def progress(total: int | None) -> Iterator[Callable[[int], None]]:
-    """Takes the steps done. Its bar appears once they have taken a while, in a log too."""
-    began, bars = time.monotonic(), list[Any]()
-
-    def reach(done: int) -> None:
-        # With tqdm's own delay, any warning would bring the bar out early.
-        if not bars and time.monotonic() - began >= _QUIET_SECONDS:
-            bars.append(tqdm(None, "Replaying", total, unit=" steps", initial=done, mininterval=1))
-        for bar in bars:
-            bar.update(done - bar.n)
-
-    try:
-        yield reach
-    finally:
-        for bar in bars:
-            bar.close()
-
-
 class Replay:
     _outdated: Setup | None = None  # of the state that it began at, if that had to adapt
 
     def __init__(
         self,
         loader: ChunkLoader,
-        states: list[Saved],
+        states: list[_Saved],
         step: int,
         global_batch: int | None,
         adapt: bool,
@@ -197,7 +67,7 @@ class Replay:
         self.rows = check_int("global_batch", global_batch)
         self.blend, self.streams = blend_of(loader.dataset), loader.streams
         self.rules = Rules(self.blend, 1, self.rows, 1, loader.drop_last, loader.streams)
-        own = Saved("the loader's own state", *decode_state(loader.state_dict()))
+        own = _Saved("the loader's own state", *decode_state(loader.state_dict()))
         states = [*states, own] if own.step else states
         # A loop may have cut an epoch short, so only a state can say where its own began.
         starts = [_start_of_epoch(each.ledger, own) for each in states if each.ledger.epoch]
@@ -206,7 +76,8 @@ class Replay:
         self._states = sorted([*states, *starts], key=lambda each: each.step)
         self._before = [each for each in self._states if each.step <= step]
         if self._before:
-            self._begin_at([e for e in self._before if e.step == self._before[-1].step], adapt)
+            latest = self._before[-1].step
+            self._begin_at([each for each in self._before if each.step == latest], adapt)
         else:
             self.loader, self.origin = self._twin(1), "the start"
             self.loader.dataset.reset(0 if own.ledger.first_group else own.ledger.epoch)
@@ -216,7 +87,7 @@ class Replay:
         options = {"streams": self.streams, "drop_last": self.rules.drop_last}
         return alone(self.blend, max(1, self.rows // parts), accumulation_steps=parts, **options)
 
-    def _restored(self, saved: Saved) -> tuple[ChunkLoader, str]:
+    def _restored(self, saved: _Saved) -> tuple[ChunkLoader, str]:
         """A loader at that state, and what has changed since."""
         ranks, batch_size, parts = saved.ledger.shape
         loader = self._twin(parts if saved.ledger.into_group else 1)
@@ -231,13 +102,13 @@ class Replay:
             lines.append("The weights, phases or other options of the mixture differ.")
         return loader, " ".join(lines)
 
-    def _changes(self, saved: Saved) -> str:
+    def _changes(self, saved: _Saved) -> str:
         try:
             return self._restored(saved)[1]
         except ChunkDataError as error:
             return str(error)
 
-    def _begin_at(self, nearest: list[Saved], adapt: bool) -> None:
+    def _begin_at(self, nearest: list[_Saved], adapt: bool) -> None:
         saved = min(nearest, key=lambda each: bool(self._changes(each)))
         (self.loader, changes), self.origin = self._restored(saved), saved.name
         if changes and not adapt:
@@ -319,3 +190,134 @@ class Replay:
                 yield from self._steps()
                 if self.blend.phase_ends or (is_whole and self.loader.optimizer_step == first):
                     return
+
+
+def _start_of_epoch(of: Ledger, own: _Saved) -> _Saved:
+    fresh = Ledger.fresh(len(own.setup.names), of.epoch)
+    ledger = replace(fresh, first_step=of.first_step, first_group=of.first_group)
+    return _Saved(f"the start of epoch {of.epoch}", ledger, own.setup)
+
+
+def ledger_of(loader: ChunkLoader) -> Ledger:
+    return decode_state(loader.state_dict())[0]
+
+
+def alone(blend: Blend, batch_size: int, **options: Any) -> ChunkLoader:
+    """A loader of this process only, whose batches are lists of rows."""
+    fixed: dict[str, Any] = {"rewind": False, "distributed": False, "pin_memory": False}
+    return ChunkLoader(
+        _Copy(blend), batch_size, collate_fn=list, track_origins=True, **fixed, **options
+    )
+
+
+class _Copy(MixedDataset):
+    """Shares readers and tasks with the datasets of a blend, but not their epoch or rank."""
+
+    def __init__(self, blend: Blend) -> None:
+        self.datasets = {name: copy.copy(dataset) for name, dataset in blend.sources.items()}
+        for dataset in self.datasets.values():
+            dataset.source().reader.refuse_one_shot()
+            sampler = dataset.chunk_sampler = copy.copy(dataset.chunk_sampler)
+            sampler._epoch, sampler.follows_group = SharedInt(), True
+        self._blend = replace(blend, sources=self.datasets)
+
+    def blend(self) -> Blend:
+        return self._blend
+
+    def _iterate(self) -> Iterator[Any]:
+        raise TypeError("Only a loader iterates over this dataset.")
+
+
+@contextmanager
+def progress(total: int | None) -> Iterator[Callable[[int], None]]:
+    """Takes the steps done. Its bar appears once they have taken a while, in a log too."""
+    began, bars = time.monotonic(), list[Any]()
+
+    def reach(done: int) -> None:
+        # With tqdm's own delay, any warning would bring the bar out early.
+        if not bars and time.monotonic() - began >= _QUIET_SECONDS:
+            bars.append(tqdm(None, "Replaying", total, unit=" steps", initial=done, mininterval=1))
+        for bar in bars:
+            bar.update(done - bar.n)
+
+    try:
+        yield reach
+    finally:
+        for bar in bars:
+            bar.close()
+
+
+# Finding states in what the user gives.
+
+
+_SUFFIXES = ".json", ".pt", ".pth", ".ckpt", ".pkl", ".bin", ".tar"
+_LARGEST_JSON = 256 << 20
+_SIGN = b"format_version"
+
+
+def read_states(given: States) -> list[_Saved]:
+    """From states, checkpoints that hold them, and their files and folders. Ordered by step."""
+    found: list[_Saved] = []
+    for each in [given] if isinstance(given, str | os.PathLike | Mapping) else given or ():
+        if isinstance(each, Mapping):
+            name, states = "what was given", list(_within("a given state", each))
+        else:
+            path = Path(name := os.fspath(each)).expanduser()
+            files = filter(_may_hold_one, sorted(path.rglob("*"))) if path.is_dir() else [path]
+            states = [state for file in files for state in _within(str(file), _load(file))]
+        if not states:
+            raise ChunkDataError(
+                f"There is no loader state in {name}. Save loader.state_dict() as JSON or with "
+                "torch.save, alone or in a checkpoint."
+            )
+        # A checkpoint may also hold the state of a loader for evaluation.
+        found += [state for state in states if state.setup.streams] or states
+    return sorted(found, key=lambda state: state.step)
+
+
+def _within(name: str, value: Any) -> Iterator[_Saved]:
+    pending, visited = [value], set()
+    while pending:
+        value = pending.pop()
+        if not isinstance(value, Mapping | list | tuple) or id(value) in visited:
+            continue
+        visited.add(id(value))
+        if isinstance(value, Mapping) and {"format_version", "position"} <= value.keys():
+            try:
+                yield _Saved(name, *decode_state(value))
+            except ChunkDataError as error:
+                raise ChunkDataError(f"{name}: {error}") from error
+        else:
+            pending += value.values() if isinstance(value, Mapping) else value
+
+
+def _may_hold_one(file: Path) -> bool:
+    """Passes over the weights, arguments and tokenizers of a checkpoint's folder."""
+    if file.suffix not in _SUFFIXES or not file.is_file():
+        return False
+    if file.suffix == ".json":
+        return file.stat().st_size <= _LARGEST_JSON and _SIGN in file.read_bytes()
+    if not zipfile.is_zipfile(file):
+        return False
+    with zipfile.ZipFile(file) as archive:
+        names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+        return any(_SIGN in archive.read(name) for name in names)
+
+
+def _load(file: Path) -> Any:
+    try:
+        if zipfile.is_zipfile(file):
+            return torch.load(file, "cpu", weights_only=True, mmap=True)
+        if file.stat().st_size > _LARGEST_JSON:
+            raise ValueError(f"it has more than {_LARGEST_JSON:,} bytes")
+        return json.loads(file.read_bytes())
+    except pickle.UnpicklingError as error:
+        raise ChunkDataError(
+            f"{file} holds objects that cannot be loaded without running their code. If you trust "
+            "it, load it yourself, and save the loader's state from it as JSON."
+        ) from error
+    except (ValueError, RuntimeError) as error:
+        raise ChunkDataError(
+            f"{file} is neither whole JSON nor a whole file of torch.save ({error}). Name another, "
+            "or move it out of the folder."
+        ) from error
