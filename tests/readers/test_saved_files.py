@@ -4,7 +4,6 @@ import gzip
 import json
 import pickle
 import random
-from pathlib import Path
 
 import pytest
 
@@ -26,7 +25,6 @@ SAVINGS = {
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n")).encode(),
     "no final newline": lambda text: text.rstrip().encode(),
 }
-SAMPLES = Path(__file__).parents[2].parent / "shared" / "data"
 
 
 @pytest.mark.parametrize("saving", SAVINGS)
@@ -135,17 +133,35 @@ def test_raw_files_are_samples_of_path_and_bytes(tmp_path):
     assert read(tmp_path, format="raw")[-1]["bytes"] == b"a,b"
 
 
-@pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs the public sample files")
-def test_public_sample_files_open_with_no_options():
-    expected = []
-    for path in sorted(set(SAMPLES.iterdir()) - {SAMPLES / "README.md"}):
-        text = path.read_text("utf-8")
-        rows = [line for line in text.split("\n") if line.strip()]
-        if path.suffix != ".txt":
-            rows = json.loads(text) if path.suffix == ".json" else list(map(json.loads, rows))
-        assert read(path) == rows
-        expected += rows
-    assert read(SAMPLES) == expected
+@pytest.mark.filterwarnings("error")
+def test_a_folder_like_a_published_data_set_opens_with_no_options(tmp_path):
+    """Files of many chunks, with nested rows, and with lines longer than detection's first look."""
+    rng = random.Random(0)
+
+    def texts(count, longest):
+        return [row["text"] for row in random_rows(rng, count, longest)]
+
+    tools = json.dumps([{"name": "add", "parameters": {"a": [1, 2]}}])
+    files = {
+        "chats.json": [
+            {"conversations": [{"from": "human", "value": text}], "tools": tools}
+            for text in texts(300, 600)
+        ],
+        "escaped.jsonl": [{"question": text, "answer": "#### 7"} for text in texts(300, 600)],
+        "instructions.json": [{"instruction": text, "input": ""} for text in texts(300, 600)],
+        "long.jsonl": [{"text": "é " * 20_000 + text} for text in texts(5, 600)],
+        "wiki.txt": ["A " * 5000 + text.replace("\n", "") + "." for text in texts(20, 600)],
+    }
+    write(tmp_path, "README.md", "# A data set")
+    for name, rows in files.items():
+        lines = (json.dumps(row, ensure_ascii=name == "escaped.jsonl") for row in rows)
+        content = {
+            "json": json.dumps(rows, indent=2, ensure_ascii=False),
+            "jsonl": "\n".join(lines),
+            "txt": "\n\n".join(map(str, rows)),
+        }
+        assert read(write(tmp_path, name, content[name.partition(".")[2]] + "\n")) == rows
+    assert read(tmp_path) == [row for rows in files.values() for row in rows]
 
 
 @pytest.mark.parametrize(
