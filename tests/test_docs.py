@@ -1,10 +1,10 @@
 """The manual's snippets run, its links lead somewhere, and it names the whole API.
 
-Pages whose snippets need a bucket, a trainer or a chat model are run beside those tests.
+Pages whose snippets need a bucket, a trainer or a chat model are run beside those tests, and
+the guides in examples/test_guides.py.
 """
 
 import re
-import shutil
 import subprocess
 import sys
 
@@ -23,10 +23,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
     [
         "README.md",
         "CONTRIBUTING.md",
-        *(
-            f"docs/{name}.md"
-            for name in ["api", "changes", "chat-masks", "distributed", "migrating", "mixing"]
-        ),
+        *(f"docs/{name}.md" for name in ["api", "changes", "chat-masks", "distributed", "mixing"]),
     ],
 )
 def test_snippets_run(page, tmp_path, monkeypatch):
@@ -36,8 +33,6 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     for name in ("web", "code"):
         rows = [{"text": f"This is {name} document {number}. " * 5} for number in range(documents)]
         write_jsonl(tmp_path / "data" / f"{name}.jsonl", rows)
-    if page == "docs/migrating.md":
-        shutil.copytree(ROOT / "tests" / "fixtures" / "foreign" / "mds-zstd", "data/shards")
     for snippet in snippets_of(page):
         exec(snippet, {"__name__": "snippet"})
 
@@ -73,3 +68,15 @@ def test_links_lead_somewhere(page):
 def test_the_api_page_names_every_export():
     page = (ROOT / "docs" / "api.md").read_text("utf-8")
     assert [name for name in cd.__all__ if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize("name", sorted(set(cd.__all__) - {"TOKEN_TYPES"}))
+def test_an_export_has_a_docstring_for_the_site(name):
+    docstring = getattr(cd, name).__doc__
+    assert docstring and not docstring.startswith(f"{name}(")  # as a dataclass makes one up
+
+
+def test_the_readme_and_the_site_list_every_page():
+    readme, site = ((ROOT / name).read_text("utf-8") for name in ("README.md", "mkdocs.yml"))
+    pages = [page.name for page in (ROOT / "docs").glob("*.md")]
+    assert [name for name in pages if f"(docs/{name}" not in readme or name not in site] == []

@@ -1,9 +1,8 @@
-"""The pages on recipes and incidents, with every block run in order, and the scripted story."""
+"""The page on recipes, with every block run in order, and the scripted story of incidents."""
 
 import json
 import os
 import re
-import shlex
 import subprocess
 import sys
 from collections import Counter
@@ -12,34 +11,22 @@ from pathlib import Path
 import pytest
 
 from tests.support.data import write_jsonl
+from tests.support.docs import follow
 from tests.support.recipes import run_cli, save_bytewise
 from tests.support.torchrun import ROOT
 
 
-@pytest.mark.parametrize("page", ["recipes.md", "incidents.md"])
-def test_the_commands_of_the_manual_run(page, tmp_path, monkeypatch):
+def test_the_page_on_recipes_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("openai-community").mkdir()
-    save_bytewise(Path("openai-community/gpt2"))  # The pages load it 20 times, so it must be small.
+    save_bytewise(Path("openai-community/gpt2"))
     for name in ["code/0", *(f"web/{number}" for number in range(5))]:
         Path(name).parent.mkdir(exist_ok=True)
         field = "content" if "code" in name else "text"
         rows = [{field: f"This is document {number} of {name}. " * 5} for number in range(200)]
         write_jsonl(f"{name}.jsonl", rows)
-    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
-    assert {language for language, _ in blocks} == {"yaml", "python", "bash"}
-    names = {}
-    for language, block in blocks:
-        if language == "yaml":
-            Path(block.split()[1]).write_text(block)
-        elif language == "python":
-            exec(block, names)
-        for line in block.splitlines() if language == "bash" else ():
-            if line.startswith("chunkdata "):
-                result = run_cli(*shlex.split(line)[1:])
-                assert (result.code, bool(result.out)) == (0, True), result.err
-            else:
-                subprocess.run(line, shell=True, check=True)
+    assert "chunkdata plan" in "".join(follow("docs/recipes.md", {}))
+    assert Path("mixture.svg").is_file()
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The snippets of docs/trainers.md and docs/post-training.md run as they stand, on one rank."""
+"""The snippets of docs/trainers.md and of the guides that use TRL run as they stand."""
 
 import re
 
@@ -6,12 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.integrations.training import VOCABULARY, make_model, write_corpus
-from tests.integrations.trl_job import make_tokenizer
-from tests.support.docs import snippets_of
-from tests.support.torchrun import ROOT
+from tests.support.docs import blocks_of, follow, set_up_for_guides, snippets_of
 
 LOADERS, *SNIPPETS = snippets_of("docs/trainers.md")
 
@@ -37,24 +35,23 @@ def test_a_snippet_trains_the_model(snippet, tmp_path, monkeypatch, request):
     assert not torch.equal(before, getattr(after, "full_tensor", after.detach)().cpu())
 
 
-def test_the_post_training_page_runs_and_shows_what_differs_from_stock_trl(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    # The page's model is a hub name, so a small one in a folder of that name takes its place.
-    name, model = "HuggingFaceTB/SmolLM2-135M-Instruct", make_model()
-    make_tokenizer().save_pretrained(name)
-    model.save_pretrained(name)
-    data, *runs = snippets_of("docs/post-training.md")
-    names = {"__name__": "snippet"}
-    exec(data, names)
-    for run in runs:
-        exec(run, names)
-        assert names["loader"].stats.samples == 9 and names["trainer"].state.epoch == 1
-    tuned = model.from_pretrained("runs/sft-model")
-    assert not torch.equal(*(each.model.layers[0].mlp.up_proj.weight for each in (model, tuned)))
+@pytest.mark.parametrize(("guide", "samples"), [("fine-tune", [24]), ("post-training", [9, 9, 5])])
+def test_a_guide_trains_and_shows_what_differs_from_stock_trl(
+    guide, samples, tmp_path, monkeypatch
+):
+    set_up_for_guides(tmp_path, monkeypatch)
+    page, names, trained = f"docs/{guide}.md", {"__name__": "snippet"}, []
+    for block in follow(page, names):
+        if "\ntrainer.train()" in block:
+            trained.append((names["loader"].stats.samples, names["trainer"].state.epoch))
+    assert trained == [(count, 1) for count in samples]
+    if guide == "fine-tune":
+        both = map(AutoModelForCausalLM.from_pretrained, [names["base"], "runs/sft-model"])
+        assert not torch.equal(*(each.model.layers[0].mlp.up_proj.weight for each in both))
 
-    page = (ROOT / "docs/post-training.md").read_text("utf-8")
-    diffs = re.findall(r"```diff\n(.*?)```", page, re.DOTALL)
-    for diff, run in zip(diffs, runs[:2], strict=True):
-        assert set(re.findall(r"^[ +](.*)", diff, re.MULTILINE)) <= set(run.splitlines())
-        exec("\n".join(re.findall(r"^[ -](.*)", diff, re.MULTILINE)), names)
-        assert type(names["trainer"]).__module__.startswith("trl.")
+    (diff,) = (text for language, text in blocks_of(page) if language == "diff")
+    assert set(re.findall(r"^[ +](.*)", diff, re.MULTILINE)) <= set(
+        snippets_of(page)[0].splitlines()
+    )
+    exec("\n".join(re.findall(r"^[ -](.*)", diff, re.MULTILINE)), names)
+    assert type(names["trainer"]).__module__.startswith("trl.")
