@@ -8,6 +8,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
+import jinja2
 import pytest
 import tokenizers
 import transformers
@@ -15,7 +16,7 @@ from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, proces
 
 import chunkdata as cd
 from chunkdata.chat import registry
-from chunkdata.chat.jinja.template import Template
+from chunkdata.chat.jinja.template import Template, _Deadline
 from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation
 from chunkdata.errors import BadSample
@@ -448,6 +449,34 @@ def test_a_block_of_known_shapes_needs_no_render_and_one_call_of_the_tokenizer(m
     block = [chat(f"Q{n}", f"A{n}") for n in range(9)] + [tool_chat("Oslo", "other", "Does so.")]
     renderer.render_all(block, Tally())
     assert (len(renders), len(encodes)) == (0, 1)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v10"])
+def test_a_template_that_scans_to_the_end_for_each_message_takes_linear_time(name, monkeypatch):
+    passes, stock = [], Template(template(name), {})
+    monkeypatch.setattr(_Deadline, "check", lambda _: passes.append(1))  # called in every pass
+    stock.render(tool_chat().messages * 100, None, {}, False)
+    assert 400 < len(passes) < 20 * 400
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "{% if not ns.on %}{{ x.n }}{% set ns.on = x.on %}{% endif %}",
+        "{% if ns.on %}{% elif x.on %}{% set ns.on = true %}{% else %}{{ x.n }}{% endif %}",
+        "{% if not ns.on %}{% set ns.on = x.on %}{% else %}{{ x.n }}{% endif %}",
+        "{% if not ns.on %}{% set ns.on = x.on %}{% elif x.n %}{{ x.n }}{% endif %}",
+        "{% if x.on %}{{ x.n }}{% endif %}",
+        "{% if not loop.first %}{{ x.n }}{% endif %}",
+        "{% if ns.on %}{% endif %}{{ x.n }}",
+        "{% if ns.on %}a{% endif %}{% else %}none",
+    ],
+)
+def test_ending_an_idle_loop_changes_no_output(loop):
+    source = "{% set ns = namespace(on=false) %}{% for x in messages %}" + loop + "{% endfor %}"
+    items = [{"n": n, "on": n in (2, 4)} for n in range(6)]
+    expected = jinja2.Template(source).render(messages=items)
+    assert Template(source, {}).render(items, None, {}, False) == expected
 
 
 def test_a_long_conversation_is_not_rendered_again_for_each_turn(monkeypatch):

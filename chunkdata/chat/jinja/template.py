@@ -69,6 +69,28 @@ def _add_deadline_checks(tree: nodes.Template) -> None:
     tree.set_environment(tree.environment)  # type: ignore[arg-type]
 
 
+def _end_idle_loops(tree: nodes.Template) -> None:
+    """Adds the `break` that templates do without, as in `{% if not ns.found %}` around a body.
+
+    A pass that does nothing, by a test that does not look at the item, leaves all later passes
+    nothing to do either. Gemma 4 scans to the end for each message, which takes quadratic time.
+    """
+    for loop in tree.find_all(nodes.For):
+        if len(loop.body) != 1 or loop.else_ or loop.test or loop.recursive:
+            continue
+        if not isinstance(choice := loop.body[0], nodes.If):
+            continue
+        flag = choice.test.node if isinstance(choice.test, nodes.Not) else choice.test
+        if not isinstance(flag, nodes.Getattr) or not isinstance(flag.node, nodes.Name):
+            continue
+        if not isinstance(loop.target, nodes.Name) or flag.node.name in (loop.target.name, "loop"):
+            continue
+        if not choice.body:
+            choice.body = [nodes.Break(lineno=choice.lineno)]
+        elif not choice.elif_ and not choice.else_:
+            choice.else_ = [nodes.Break(lineno=choice.lineno)]
+
+
 def _check_size(size: float, limit: int = _MOST_ITEMS) -> None:
     if size > limit:
         raise _overrun("builds a text, list or number of enormous size")
@@ -225,6 +247,7 @@ class Template:
             tree = sandbox.parse(source)
             self.variables = {name.name for name in tree.find_all(nodes.Name)}
             self.literals = _find_literals(tree)
+            _end_idle_loops(tree)
             _add_deadline_checks(tree)
             self._compiled = sandbox.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
