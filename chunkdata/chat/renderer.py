@@ -57,7 +57,7 @@ class ConversationRenderer(ABC):
     """
 
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = Tokenizer.of(tokenizer)
+        self.tokenizer = Tokenizer.of(tokenizer, background=True)
 
     @abstractmethod
     def render(self, conversation: Conversation, *, generation_prompt: bool = False) -> Rendered:

@@ -6,6 +6,7 @@ import os
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -36,11 +37,15 @@ class Encoded(NamedTuple):
         return self.ids[self.offsets[index] : self.offsets[index + 1]]
 
 
+def limit_fast_threads() -> None:
+    """By default each process spins on all cores, and stalls whenever one of them is taken."""
+    threads = min(max(usable_cores() // 2, 1), _MOST_THREADS)
+    os.environ.setdefault("FASTOKENS_BPE_THREADS", str(threads))
+
+
 class FastBackend:
     def __init__(self, tokenizer: fastokens.Tokenizer) -> None:
-        # By default each process spins on all cores, and stalls whenever one of them is taken.
-        threads = min(max(usable_cores() // 2, 1), _MOST_THREADS)
-        os.environ.setdefault("FASTOKENS_BPE_THREADS", str(threads))
+        limit_fast_threads()
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
@@ -99,8 +104,12 @@ class TokenizersReference(Reference):
         self._spec = spec
         self._matching = self._build(control=True)
         self._compiled = hasattr(tokenizers, "CompiledTokenizer")
-        # 0.2x keeps the switch in the object, where threads would race for it.
-        self._ordinary = self._matching if self._compiled else self._build(control=False)
+        self._control_ids = list(self.control_tokens().values())
+
+    @cached_property
+    def _ordinary(self) -> Any:
+        """0.2x keeps the switch in the object, where threads would race for it."""
+        return self._build(control=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._spec,)
@@ -116,13 +125,21 @@ class TokenizersReference(Reference):
         return tokenizer
 
     def encode(self, texts: list[str], control: bool) -> Encoded:
-        tokenizer = self._matching if control else self._ordinary
         if self._compiled:
-            rows = tokenizer.encode_batch(
+            rows = self._matching.encode_batch(
                 texts, add_special_tokens=False, encode_special_tokens=not control
             )
-        else:
-            rows = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+            return Encoded.join([row.ids for row in rows])
+        # The second object is slow to build, and gives the same where no control token is found.
+        if control or "_ordinary" not in vars(self):
+            encoded = self._encode_with(self._matching, texts)
+            if control or not np.isin(encoded.ids, self._control_ids).any():
+                return encoded
+        return self._encode_with(self._ordinary, texts)
+
+    @staticmethod
+    def _encode_with(tokenizer: Any, texts: list[str]) -> Encoded:
+        rows = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return Encoded.join([row.ids for row in rows])
 
     def encode_framed(self, text: str) -> list[int]:

@@ -1,6 +1,8 @@
 import copy
+import multiprocessing
 import pickle
 import random
+import threading
 import warnings
 
 import numpy as np
@@ -13,7 +15,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import chunkdata as cd
 from chunkdata.reporting import Tally
-from chunkdata.tokenizing.backends import FastBackend
+from chunkdata.tokenizing.backends import FastBackend, TokenizersReference
 from chunkdata.tokenizing.tokenizer import Tokenizer
 from tests.chat.test_renderers import sentencepiece
 from tests.support.data import real_tokens
@@ -59,6 +61,49 @@ def test_ids_equal_the_references_and_a_fallback_is_said_once(name, fast):
         assert encode(ours, texts) == encode(copy, texts) == expected
     assert bool(ours._fast) == bool(copy._fast) == fast
     assert sum("fast tokenizer backend" in str(each.message) for each in caught) == (not fast)
+
+
+def test_a_chat_task_is_built_while_its_backend_loads_and_no_text_escapes_the_check(monkeypatch):
+    built, load, honest = threading.Event(), TokenizersReference.fast, FastBackend.encode
+
+    def late(self):
+        assert built.wait(60)
+        return load(self)
+
+    def faulty(self, texts, control):
+        return honest(self, [text.replace("quokka", "cat") for text in texts], control)
+
+    monkeypatch.setattr(TokenizersReference, "fast", late)
+    monkeypatch.setattr(FastBackend, "encode", faulty)
+    task = cd.SFT(SMOL, 64)
+    built.set()
+    rows = cd.SequenceReader([{"prompt": "A quokka?", "response": "A quokka."}])
+    with pytest.warns(cd.ChunkDataWarning, match="other ids for"):
+        task.tokenizer.encode(["a quokka"])
+    (batch,) = cd.load(rows, task, batch_size=1)
+    assert task.tokenizer.decode(real_tokens(batch)).count("quokka") == 2
+
+
+def test_a_backend_that_fails_in_the_background_is_said_once_at_the_first_use():
+    stock = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "cat": 1}, "?"))
+    ours = Tokenizer(stock, background=True)
+    with pytest.warns(cd.ChunkDataWarning, match="cannot load") as caught:
+        assert encode(ours, ["cat"]) == encode(ours, ["cat"]) == [[1]]
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_process_that_is_forked_at_once_can_encode(gpt2):
+    context, expected = multiprocessing.get_context("fork"), [gpt2.encode("Hello world")]
+    ours = Tokenizer(gpt2, background=True)
+
+    def check():
+        assert encode(ours, ["Hello world"]) == expected
+
+    child = context.Process(target=check, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def test_an_object_is_followed_also_where_it_departs_from_its_file():
