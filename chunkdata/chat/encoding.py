@@ -2,13 +2,15 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from chunkdata.arrays import Ints
 from chunkdata.chat.renderer import Conversation, ConversationRenderer, Rendered, Span
 from chunkdata.errors import BadSample
 from chunkdata.reporting import Tally
@@ -18,6 +20,7 @@ from chunkdata.tokenizing.tokenizer import Tokenizer
 CONTROL, CONSTANT, FORMAT = range(3)
 # Merges with nothing, so it can take the space that SentencePiece puts before a text.
 _GUARD = "\ue000"
+_span = partial(tuple.__new__, Span)  # a third of the time of Span(...)
 
 
 class Fragment(NamedTuple):
@@ -45,16 +48,32 @@ class Layout:
     ) -> None:
         self.spans, self.exact = spans, exact
         self.constants: list[str] = []
-        self.formats: list[str] = []
-        table = []
+        formats: list[str] = []
+        table, types = [], []
         for kind, value, token_type, continues in fragments:
+            types.append(token_type)
             if isinstance(value, int):
-                table.append((kind, value, token_type, 0))
+                table.append((kind, value, 0))
                 continue
-            texts = self.formats if kind == FORMAT else self.constants
-            table.append((kind, len(texts), token_type, encoder.guard_tokens if continues else 0))
+            texts = formats if kind == FORMAT else self.constants
+            table.append((kind, len(texts), encoder.guard_tokens if continues else 0))
             texts.append(encoder.guard + value if continues else value)
-        self.table = np.array(table, np.int64).reshape(-1, 4)
+        self.fills = [pattern.format for pattern in formats]
+        # As bytes, which are joined without giving up the GIL for each.
+        self.table, self.types = np.array(table, np.int32).tobytes(), bytes(types)
+
+
+class Joined(NamedTuple):
+    """The ids of many rows, end to end."""
+
+    ids: NDArray[np.int32]
+    lengths: Ints  # of each fragment
+    bounds: Ints  # where each fragment starts, and where the last one stops
+    firsts: Ints  # the number of each row's first fragment, and of all fragments
+
+    def spread(self, marks: Iterable[bytes]) -> NDArray[np.uint8]:
+        """From a byte for each fragment of each row, one for each token."""
+        return np.frombuffer(b"".join(marks), np.uint8).repeat(self.lengths)
 
 
 class Encoder:
@@ -62,7 +81,7 @@ class Encoder:
 
     def __init__(self, tokenizer: Tokenizer, markers: Iterable[str] = ()) -> None:
         """Those `markers` that are single tokens count as control tokens too."""
-        self._tokenizer = tokenizer
+        self._tokenizer, self._ids = tokenizer, tokenizer.probe
         self.controls = {text: n for text, n in tokenizer.control_tokens.items() if text.strip()}
         self.guard, self.guard_tokens = self._find_guard()
         # The tokenizer matches these even in plain text: they were not declared special.
@@ -81,9 +100,6 @@ class Encoder:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._tokenizer, list(self.controls))
-
-    def _ids(self, text: str, control: bool = False) -> list[int]:
-        return list(self._tokenizer.encode([text], Tally(), control=control).ids.tolist())
 
     def _find_guard(self) -> tuple[str, int]:
         decode, size = self._tokenizer.decode, len(self._ids(_GUARD))
@@ -107,52 +123,59 @@ class Encoder:
         for cuts in ((0,), (1, 0), (1,)):
             ends = [1 + len(space) - back for back in cuts]
             texts = [f"a{space}{word}" for word in ("A", "the", "Hello")]
-            if all(self._in_parts(text, ends) == self._ids(text) for text in texts):
+            if all(self._in_parts(text, ends, self._ids) == self._ids(text) for text in texts):
                 return cuts
         return (0,)
 
-    def _in_parts(self, text: str, cuts: list[int]) -> list[int]:
+    def _in_parts(self, text: str, cuts: list[int], ids: Callable[[str], list[int]]) -> list[int]:
         first, *others = (text[start:stop] for start, stop in pairwise([0, *cuts, len(text)]))
-        rest = [self._ids(self.guard + part)[self.guard_tokens :] for part in others]
-        return list(chain(self._ids(first), *rest))
+        rest = [ids(self.guard + part)[self.guard_tokens :] for part in others]
+        return list(chain(ids(first), *rest))
 
     def encode(self, rows: Sequence[tuple[Layout, Sequence[str]]], tally: Tally) -> list[Rendered]:
         """Each row is a layout, and the values for its format strings."""
         if not rows:
             return []
+        layouts = [layout for layout, _ in rows]
+        joined = self.join(layouts, [tuple(values) for _, values in rows], tally)
+        ids, types = joined.ids, joined.spread([layout.types for layout in layouts])
+        results, at = [], joined.bounds.tolist()
+        for layout, (first, last) in zip(layouts, pairwise(joined.firsts.tolist()), strict=True):
+            start, spans = at[first], []
+            for message, begin, end in layout.spans:
+                spans.append(_span((message, at[first + begin] - start, at[first + end] - start)))
+            whole = slice(start, at[last])
+            results.append(Rendered(ids[whole], spans, types[whole], layout.exact))
+        return results
+
+    def join(self, layouts: list[Layout], values: list[tuple[str, ...]], tally: Tally) -> Joined:
+        """One or more rows, with one call of the tokenizer and no work for each fragment."""
         texts: list[str] = []
         constants: dict[Layout, int] = {}
-        bases = []
-        for layout, values in rows:
-            if layout not in constants:
-                constants[layout] = len(texts)
-                texts += layout.constants
-            bases.append((0, constants[layout], len(texts)))
-            texts += [pattern.format(*values) for pattern in layout.formats]
+        for layout in dict.fromkeys(layouts):
+            constants[layout] = len(texts)
+            texts += layout.constants
+        bases: list[int] = []  # for each row and kind of fragment, the number of its first text
+        for layout, own in zip(layouts, values, strict=True):
+            bases += 0, constants[layout], len(texts)
+            for fill in layout.fills:
+                texts.append(fill(*own))
         pool, offsets = self._encode_texts(texts, tally)
 
-        sizes = [len(layout.table) for layout, _ in rows]
-        kind, value, token_type, skip = np.concatenate([layout.table for layout, _ in rows]).T
-        is_text = kind != CONTROL
-        text = (value + np.array(bases)[np.repeat(np.arange(len(rows)), sizes), kind])[is_text]
-        starts = len(pool) + np.arange(len(kind))  # a control token's place after the pool
-        lengths = np.ones(len(kind), np.int64)
-        starts[is_text] = offsets[text] + skip[is_text]
-        lengths[is_text] = np.maximum(offsets[text + 1] - starts[is_text], 0)
-        bounds = np.concatenate([[0], np.cumsum(lengths)])
-        places = np.repeat(starts - bounds[:-1], lengths) + np.arange(bounds[-1])
-        ids = np.concatenate([pool, value.astype(np.int32)])[places]
-        types = np.repeat(token_type.astype(np.uint8), lengths)
-
-        results, at, first = [], bounds.tolist(), 0
-        for (layout, _), size in zip(rows, sizes, strict=True):
-            start, stop = at[first], at[first + size]
-            spans = [
-                Span(m, at[first + a] - start, at[first + b] - start) for m, a, b in layout.spans
-            ]
-            results.append(Rendered(ids[start:stop], spans, types[start:stop], layout.exact))
-            first += size
-        return results
+        sizes = np.array([0, *[len(layout.types) for layout in layouts]])
+        table = np.frombuffer(b"".join([layout.table for layout in layouts]), np.int32)
+        kind, value, skip = table.reshape(-1, 3).T
+        base = np.array(bases).reshape(-1, 3)[np.arange(len(layouts)).repeat(sizes[1:]), kind]
+        # Each fragment's value follows the pool as a text of one token, for the controls' sake.
+        own_place = np.arange(len(kind))
+        offsets = np.concatenate([offsets, len(pool) + 1 + own_place])
+        text = np.where(kind == CONTROL, len(texts) + own_place, base + value)
+        starts = offsets[text] + skip
+        lengths = np.maximum(offsets[text + 1] - starts, 0)
+        bounds = np.concatenate([[0], lengths.cumsum()])
+        places = (starts - bounds[:-1]).repeat(lengths)
+        places += np.arange(len(places), dtype=np.min_scalar_type(-len(places) - 1))
+        return Joined(np.concatenate([pool, value]).take(places), lengths, bounds, sizes.cumsum())
 
     def _encode_texts(self, texts: list[str], tally: Tally) -> Encoded:
         encoded = self._tokenizer.encode(texts, tally)
@@ -164,8 +187,11 @@ class Encoder:
         rows = np.split(encoded.ids, encoded.offsets[1:-1])
         for number in set(np.searchsorted(encoded.offsets, forged, "right") - 1):
             cuts = [match.start() + 1 for match in self._unprotected.finditer(texts[number])]
-            rows[number] = np.array(self._in_parts(texts[number], cuts), np.int32)
+            rows[number] = np.array(self._in_parts(texts[number], cuts, self._data_ids), np.int32)
         return Encoded(np.concatenate(rows), np.cumsum([0, *map(len, rows)]))
+
+    def _data_ids(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode([text], Tally()).ids.tolist())
 
 
 class LayoutRenderer(ConversationRenderer):
@@ -196,8 +222,10 @@ class LayoutRenderer(ConversationRenderer):
                 rows.append(self._lay_out(conversation, generation_prompt, tally))
             except BadSample as error:
                 refused[number] = error
-        rendered = iter(self._encoder.encode(rows, tally))
-        return [refused.get(number) or next(rendered) for number in range(len(conversations))]
+        results: list[Rendered | BadSample] = [*self._encoder.encode(rows, tally)]
+        for number, refusal in refused.items():
+            results.insert(number, refusal)
+        return results
 
 
 def any_of(literals: Iterable[str]) -> re.Pattern[str]:

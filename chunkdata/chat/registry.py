@@ -1,4 +1,4 @@
-"""Renderers by name, and the plain one, which needs no template."""
+"""The renderer for each value of `renderer=`. "plain" needs no template, and is defined here."""
 
 import os
 from collections.abc import Callable
@@ -72,8 +72,6 @@ def _surplus(conversation: Conversation, generation_prompt: bool) -> str | None:
             return "media"
     return None
 
-
-# Renderers by name.
 
 _FACTORIES: dict[str, Callable[[Any], ConversationRenderer]] = {
     "jinja": JinjaRenderer,

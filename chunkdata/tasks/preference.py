@@ -17,14 +17,8 @@ from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample
 from chunkdata.reporting import Tally
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.chat import (
-    ChatTask,
-    Ids,
-    has_target,
-    newest_that_fit,
-    shared_length,
-    trained_turns,
-)
+from chunkdata.tasks.chat import ChatTask, Ids, has_target, shared_length
+from chunkdata.tasks.excerpts import newest_that_fit, trained_turns
 from chunkdata.tasks.packing import IGNORE, START, Flags, expand, lay_out, tight_fit
 from chunkdata.tasks.protocol import BlockContext, Rows
 from chunkdata.tasks.samples import Portion
@@ -173,7 +167,7 @@ class Preference(ChatTask):
         prompt, conversations = sample.conversation(), []
         for side in sample.chosen or [], sample.rejected or []:
             messages = prompt + side
-            if turns := trained_turns(side):
+            if len(side) > 1 and (turns := trained_turns(side)):
                 messages = self._end_at(len(prompt) + turns[-1], sample, messages, tally)
             conversations.append(self._conversation(sample, messages))
         return conversations
@@ -205,7 +199,7 @@ class Preference(ChatTask):
     def _fit(self, pair: Pair) -> Pair | str:
         """The pair within `seq_len`, or the reason to leave it out."""
         chosen, rejected, prompt_len, _ = pair
-        if np.array_equal(chosen.ids, rejected.ids):
+        if _are_equal(chosen, rejected):
             return "equal_pair"
         if not has_target(chosen.flags) or not has_target(rejected.flags):
             return "no_target"
@@ -221,7 +215,7 @@ class Preference(ChatTask):
         chosen, rejected = chosen.cut(limit), rejected.cut(limit)
         if not has_target(chosen.flags) or not has_target(rejected.flags):
             return "prompt_too_long"
-        if np.array_equal(chosen.ids, rejected.ids):
+        if _are_equal(chosen, rejected):
             return "equal_after_truncation"
         return Pair(chosen, rejected, prompt_len)
 
@@ -267,12 +261,18 @@ class Preference(ChatTask):
         return batch
 
 
-def _side(ids: Ids, targets: Sequence[tuple[int, int]]) -> Side:
-    flags = np.full(len(ids), IGNORE, np.uint8)
+def _are_equal(one: Side, other: Side) -> bool:
+    return len(one.ids) == len(other.ids) and np.array_equal(one.ids, other.ids)
+
+
+def _side(ids: Ids, targets: Sequence[tuple[int, int]], ending: tuple[int, ...] = ()) -> Side:
+    # As bytes, since NumPy would give up the GIL for each side.
+    flags = bytearray([IGNORE]) * len(ids)
     for start, stop in targets:
-        flags[start:stop] = 0
-    flags[:1] = START | IGNORE
-    return Side(ids, flags)
+        flags[start:stop] = bytes(len(flags[start:stop]))
+    if flags:
+        flags[0] = START | IGNORE
+    return Side(ids, np.frombuffer(flags, np.uint8), ending)
 
 
 def _text_pair(chosen: Ids, rejected: Ids) -> Pair:
@@ -293,8 +293,8 @@ def _rendered_pair(
     answers = [[s for s in each.spans if s.message >= first] for each in (chosen, rejected)]
     if not all(answers):
         raise BadSample("a side of this pair has no assistant message. Mend or drop the row.")
-    start = min(spans[0].start for spans in answers)
-    prompt_len = min(start, shared_length(chosen.ids, rejected.ids))
+    start = min(answers[0][0].start, answers[1][0].start)
+    prompt_len = shared_length(chosen.ids[:start], rejected.ids[:start])
     if start - prompt_len > _MERGED_TOKENS:
         raise BadSample(
             "the chat template renders this pair's prompt differently for its two answers, as some "
@@ -304,10 +304,13 @@ def _rendered_pair(
 
     def side(ids: Ids, spans: list[Span], messages: list[Message]) -> Side:
         # Both sides are scored from the same position, and nothing follows the last stop token.
-        spans = [spans[0]._replace(start=prompt_len), *spans[1:]]
-        targets = [(s.start, s.stop) for s in spans if "weight" not in messages[s.message - first]]
-        stop = spans[-1].stop
-        return _side(ids[:stop], targets)._replace(ending=tuple(ids[stop:].tolist()))
+        targets = [
+            (start if number else prompt_len, stop)
+            for number, (message, start, stop) in enumerate(spans)
+            if "weight" not in messages[message - first]
+        ]
+        end = spans[-1].stop
+        return _side(ids[:end], targets, tuple(ids[end:].tolist()))
 
     return Pair(
         side(chosen.ids, answers[0], sample.chosen or []),

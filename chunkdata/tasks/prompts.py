@@ -15,7 +15,8 @@ from chunkdata.errors import BadSample
 from chunkdata.readers.pieces import Needs
 from chunkdata.reporting import Tally
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.chat import ChatTask, Ids, newest_that_fit
+from chunkdata.tasks.chat import ChatTask, Ids
+from chunkdata.tasks.excerpts import newest_that_fit
 from chunkdata.tasks.protocol import BlockContext, Rows
 
 

@@ -1,7 +1,7 @@
 """From a block's rows to the samples of a chat task, with an account of what they do not hold."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +10,7 @@ from typing import Any
 from chunkdata.chat.renderer import Conversation, ConversationRenderer
 from chunkdata.chat.shapes.doubts import Doubt, blanks, doubt, doubts, ignored_names, is_unsaid
 from chunkdata.chat.shapes.fields import Fields
+from chunkdata.chat.shapes.messages import PlainChat, read_plain
 from chunkdata.chat.shapes.rows import Shapes, packed_already
 from chunkdata.chat.shapes.sample import Sample, unpacked
 from chunkdata.chat.shapes.values import texts_in, without_nulls
@@ -44,8 +45,9 @@ class SampleReader:
         check: Callable[[Sample], None],
         *,
         wants_answer: bool = False,
+        done: Container[int] = (),
     ) -> Iterator[Portion]:
-        """The samples that pass `check`. A row that was packed gives several.
+        """The samples that pass `check`, of rows not yet `done`. A packed row gives several.
 
         What is made of a small portion dies young. A whole block's objects would soon bring on a
         full garbage collection, which stops the trainer too.
@@ -61,6 +63,8 @@ class SampleReader:
         for start in range(0, len(rows), _PORTION_ROWS):
             portion = []
             for index, row in enumerate(rows[start : start + _PORTION_ROWS], start):
+                if index in done:
+                    continue
                 try:
                     sample, rest = self.shapes.read(row)
                     if rest.starts and self.reads:
@@ -90,6 +94,16 @@ class SampleReader:
                 'columns={"answer": "my_field.my_key"}, or confirm that with '
                 'columns={"answer": None}.',
             )
+
+    def answered_chats(self, rows: Sequence[Any]) -> Iterator[PlainChat | None]:
+        """For a row that is only a plain chat, which the assistant ends, that chat. Else None.
+
+        There is nothing to refuse, settle or count in such a row.
+        """
+        messages_of = self.shapes.finder.messages_alone
+        for row in rows:
+            chat = read_plain(messages_of(row)) if type(row) is dict else None
+            yield chat if chat and chat[0][-1] == "assistant" else None
 
     def settle(self, sample: Sample, rest: Fields) -> list[Doubt]:
         """Does with a sample what depends on the template, and says what is doubtful about it."""
@@ -185,8 +199,8 @@ class SampleReader:
 
 def _has_blank(sample: Sample) -> bool:
     """Quicker than `blanks`, which few rows need."""
-    texts = [message["content"] for message in (sample.messages or []) + (sample.chosen or [])]
-    for text in (*texts, sample.prompt, sample.response):
+    for message in sample.conversation() + (sample.chosen or []):
+        text = message["content"]
         if isinstance(text, str) and (not text or text.isspace()):
             return True
     return False

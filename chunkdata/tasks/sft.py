@@ -1,9 +1,9 @@
 """Supervised fine-tuning: conversations to rows in which only the assistant is trained."""
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,20 +11,18 @@ import torch
 from numpy.typing import NDArray
 
 from chunkdata.arrays import IGNORE_INDEX, objects, slices_of
-from chunkdata.chat.renderer import TOKEN_TYPES, Rendered
+from chunkdata.chat.jinja.renderer import JinjaRenderer
+from chunkdata.chat.renderer import TOKEN_TYPES, Rendered, Span
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample, check_choice, warn
 from chunkdata.reporting import Tally
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.chat import (
-    ChatTask,
+from chunkdata.tasks.chat import ChatTask, Ids, has_target, shared_length
+from chunkdata.tasks.excerpts import (
     Excerpt,
-    Ids,
     first_messages,
-    has_target,
     newest_that_fit,
-    shared_length,
     trained_turns,
     turns_that_may_fit,
     with_other_reasoning,
@@ -122,15 +120,52 @@ class SFT(ChatTask):
 
     def encode(self, samples: Sequence[Any], context: BlockContext) -> list[Example]:
         """The examples of a block, in order and before packing. Counts what it drops or cuts."""
-        portions = self._read(samples, context)
-        return [example for portion in portions for example in self._encode(portion, context)]
+        examples, done = self._encode_plain(samples, context)
+        for portion in self.samples.portions(samples, context, self._check, done=done):
+            examples += self._encode(portion, context)
+        return sorted(examples, key=attrgetter("sample"))
+
+    def _encode_plain(
+        self, rows: Sequence[Any], context: BlockContext
+    ) -> tuple[list[Example], set[int]]:
+        """What `_encode` would make of the usual rows, and their indices.
+
+        That makes a dozen objects for each row, under the GIL. This works on the whole block.
+        """
+        if type(self.renderer) is not JinjaRenderer or self.turns == "each":
+            return [], set()
+        chats = self.samples.answered_chats(rows)
+        if not (rendered := self.renderer.render_plain(chats, self.chat_template_kwargs)):
+            return [], set()
+        indices, layouts, joined = rendered
+        marks = {each: bytes(self._flags_of(each.types, each.spans)) for each in set(layouts)}
+        flags = joined.spread([marks[layout] for layout in layouts])
+        bounds = joined.bounds[joined.firsts]
+        flags[bounds[:-1]] |= START | IGNORE
+        examples, done = [], set(indices)
+        for index, layout, (start, stop) in zip(
+            indices, layouts, pairwise(bounds.tolist()), strict=True
+        ):
+            spans, fits = layout.spans, stop - start <= self.seq_len
+            if not fits and self.overflow in ("drop_oldest", "error"):
+                done.remove(index)
+                continue
+            if not layout.exact and self.turns == "all" and len(spans) > 1:
+                self._count_inexact(context.tally)
+            own = flags[start:stop]
+            example = Example(index, joined.ids[start:stop], own, spans[-1].message + 1)
+            if fits and has_target(own):
+                examples.append(example)
+            else:
+                examples += self._fit(index, [example], 0, context)
+        return examples, done
 
     def _encode(self, portion: Portion, context: BlockContext) -> list[Example]:
         # For each sample, its examples at their full length.
         found: dict[int, list[Example]] = {}
         texts: dict[int, str] = {}
         excerpts: list[tuple[int, Sample, Excerpt]] = []
-        lost = Counter[int]()  # for each sample, the tokens that are in none of its examples
+        lost: dict[int, int] = {}  # for each sample, the tokens that are in none of its examples
         for index, sample in portion:
             found.setdefault(index, [])
             if sample.input_ids is not None:
@@ -140,7 +175,8 @@ class SFT(ChatTask):
                 texts[index] = sample.text + (sample.chosen[0]["content"] if sample.chosen else "")
             else:
                 own, lost[index] = self._excerpts(sample, context.tally)
-                excerpts += [(index, sample, excerpt) for excerpt in own]
+                for excerpt in own:
+                    excerpts.append((index, sample, excerpt))
 
         encoded = self._encode_texts(list(texts.values()), context.tally, add_eos=True)
         for index, ids in zip(texts, encoded, strict=True):
@@ -158,8 +194,10 @@ class SFT(ChatTask):
                 continue
             found[index].append(Example(index, ids, flags, len(excerpt.messages)))
             lost[index] += dropped
-        fitted = (self._fit(index, whole, lost[index], context) for index, whole in found.items())
-        return [example for kept in fitted for example in kept]
+        kept = []
+        for index, whole in found.items():
+            kept += self._fit(index, whole, lost.get(index, 0), context)
+        return kept
 
     def _check(self, sample: Sample) -> None:
         super()._check(sample)
@@ -173,7 +211,11 @@ class SFT(ChatTask):
 
     def _excerpts(self, sample: Sample, tally: Tally) -> tuple[list[Excerpt], int]:
         """What to render of a sample, and the tokens of the turns that surely do not fit."""
-        messages = sample.conversation() + (sample.chosen or [])
+        messages = sample.conversation()
+        messages += sample.chosen or ()
+        last = messages[-1] if messages else {}
+        if self.turns != "each" and last.get("role") == "assistant" and "weight" not in last:
+            return [Excerpt(messages)], 0  # nearly all samples
         turns = trained_turns(messages)
         if self.turns == "all":
             for number in range(len(messages) - 1, turns[-1] if turns else -1, -1):
@@ -199,8 +241,8 @@ class SFT(ChatTask):
         """An excerpt's ids and flags, and the tokens that it lost with its oldest exchanges."""
         if isinstance(rendered, BadSample):
             raise rendered
-        messages, length = excerpt.messages, max(excerpt.whole_length, len(rendered.ids))
-        if len(rendered.ids) > self.seq_len and self.overflow == "drop_oldest":
+        messages, length = excerpt.messages, len(rendered.ids)
+        if length > self.seq_len and self.overflow == "drop_oldest":
             messages, rendered = self._shorten(sample, excerpt) or (messages, rendered)
         flags = self._turn_flags(rendered, messages)
         if not self.train_reasoning and (others := with_other_reasoning(messages)) != messages:
@@ -209,7 +251,7 @@ class SFT(ChatTask):
             turns = trained_turns(messages)
             if turns and turns[0] != rendered.spans[-1].message:
                 self._count_inexact(tally)
-        return rendered.ids, flags, length - len(rendered.ids)
+        return rendered.ids, flags, max(excerpt.whole_length, length) - len(rendered.ids)
 
     def _shorten(self, sample: Sample, excerpt: Excerpt) -> tuple[list[Message], Rendered] | None:
         def attempt(messages: list[Message]) -> tuple[list[Message], Rendered] | None:
@@ -224,17 +266,23 @@ class SFT(ChatTask):
         return (attempt(messages) if has_trailing else None) or newest_that_fit(messages, attempt)
 
     def _turn_flags(self, rendered: Rendered, messages: list[Message]) -> Flags:
-        # On arrays this short, bytes are several times quicker than NumPy.
-        types, spans = rendered.token_types.astype(np.uint8, copy=False).tobytes(), rendered.spans
+        types = rendered.token_types.astype(np.uint8, copy=False).tobytes()
+        flags = self._flags_of(types, rendered.spans, messages)
+        flags[0] |= START | IGNORE
+        return np.frombuffer(flags, np.uint8)
+
+    def _flags_of(
+        self, types: bytes, spans: Sequence[Span], messages: Sequence[Message] = ()
+    ) -> bytearray:
+        """Of tokens or of fragments. So few are several times quicker as bytes than in NumPy."""
         flags = bytearray(types.translate(self._messages))
         if self.turns != "all" and len(spans) > 1:
             history, spans = spans[-2].stop, spans[-1:]
             flags[:history] = types[:history].translate(self._history)
         for message, start, stop in spans:
-            if "weight" not in messages[message]:
+            if not messages or "weight" not in messages[message]:
                 flags[start:stop] = types[start:stop].translate(self._answers)
-        flags[0] |= START | IGNORE
-        return np.frombuffer(flags, np.uint8)
+        return flags
 
     def _count_inexact(self, tally: Tally) -> None:
         tally.changed["inexact_turns"] += 1

@@ -3,18 +3,16 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
-from chunkdata.chat.encoding import CONSTANT, CONTROL, FORMAT, Edges, Encoder, Fragment, Layout
+from chunkdata.chat.encoding import Encoder, Layout
 from chunkdata.chat.jinja import probing, skeleton
+from chunkdata.chat.jinja.cutting import Cutter, Outline, compare_outlines
 from chunkdata.chat.jinja.skeleton import (
-    BREAK,
-    SLOT,
     SPOKEN,
     Dialect,
     Pads,
@@ -25,125 +23,24 @@ from chunkdata.chat.jinja.skeleton import (
 )
 from chunkdata.chat.jinja.template import Template, refusal
 from chunkdata.chat.jinja.turns import TAG, THINKING_MODES, Opening, Places, Prompter, Stops, locate
-from chunkdata.chat.renderer import TOKEN_TYPES, Conversation, Span
+from chunkdata.chat.renderer import Conversation, Span
+from chunkdata.chat.shapes.messages import Roles, read_plain
 from chunkdata.errors import BadSample
 from chunkdata.reporting import Tally
-
-_AT_START, _AFTER_TEXT = Edges(False, False, False), Edges(False, False, True)
-
-
-class Outline(NamedTuple):
-    """All that decides ids and masks, written out between the slots for comparison."""
-
-    gaps: list[str]
-    numbers: list[int]
-    exact: bool
-
-
-class Cutter:
-    def __init__(self, text: str, encoder: Encoder, closers: Collection[str]) -> None:
-        self._text, self._encoder, self._closers = text, encoder, closers
-        self._controls = {match.start(): match for match in encoder.control.finditer(text)}
-        self._cuts = {0, len(text), *self._controls}
-        self._cuts.update(match.end() for match in self._controls.values())
-        self._types: dict[int, int] = {}
-        self._spans: list[Span] = []
-
-    def mark_spans(self, spans: list[Span]) -> None:
-        for message, start, stop in spans:
-            self._spans.append(Span(message, self._cut_before_word(start), stop))
-            self._cuts.add(stop)
-
-    def mark_types(
-        self, roles: list[str], extents: dict[int, tuple[int, int]], generation_prompt: bool
-    ) -> None:
-        extents = extents | {message: (start, stop) for message, start, stop in self._spans}
-        turns = sorted((*extent, roles[message]) for message, extent in extents.items())
-        if generation_prompt:
-            turns.append((len(self._text), len(self._text), "assistant"))
-        end, previous = 0, None
-        for start, stop, role in turns:
-            cut = end if previous == "assistant" else self._cut_between(end, start, role)
-            if cut is not None:
-                self._types[cut] = TOKEN_TYPES[role]
-            end, previous = stop, role
-
-    def _cut_between(self, end: int, start: int, role: str) -> int | None:
-        """A message includes its header and its closing token, where control tokens show them."""
-        between = list(self._encoder.control.finditer(self._text, end, start))
-        if closing := [match for match in between if match[0] in self._closers]:
-            return closing[-1].end()
-        if end == 0:
-            return 0
-        if between:
-            return between[0].start()
-        if role == "assistant":
-            return start
-        spaces = [at for at in range(end, start) if self._text[at].isspace()]
-        return self._cut_before_word(spaces[-1] + 1) if spaces else None
-
-    def _cut_before_word(self, at: int) -> int:
-        before = self._text[max(at - 16, 0) : at]
-        space = before[len(before.rstrip()) :]
-        is_word = at not in self._controls and self._text[at : at + 1].strip()
-        cuts = [at - back for back in (self._encoder.seam(space) if space and is_word else (0,))]
-        self._cuts.update(cuts)
-        return cuts[-1]
-
-    def layout(self, fields: Iterable[int], exact: bool) -> Layout:
-        """`fields` says which of a row's values goes into each slot, from left to right."""
-        cuts = sorted(self._cuts)
-        fragment_at = {cut: number for number, cut in enumerate(cuts)}
-        spans = [Span(message, fragment_at[a], fragment_at[b]) for message, a, b in self._spans]
-        numbers = iter(fields)
-
-        def with_fields(fragment: Fragment) -> Fragment:
-            text = str(fragment.value).replace("{", "{{").replace("}", "}}")
-            return fragment._replace(value=SLOT.sub(lambda _: f"{{{next(numbers)}}}", text))
-
-        fragments = (with_fields(f) if f.kind == FORMAT else f for f in self._fragments(cuts))
-        return Layout(fragments, spans, exact, self._encoder)
-
-    def outline(self, exact: bool) -> Outline:
-        cuts = sorted(self._cuts)
-        ends = {at for span in self._spans for at in span[1:]}
-        parts = (
-            f"\0{cut in ends} {kind} {token_type} {continues} {value}"
-            for cut, (kind, value, token_type, continues) in zip(
-                cuts, self._fragments(cuts), strict=False
-            )
-        )
-        pieces = SLOT.split("".join(parts))
-        return Outline(pieces[::2], list(map(int, pieces[1::2])), exact)
-
-    def _fragments(self, cuts: list[int]) -> Iterator[Fragment]:
-        encoder, token_type = self._encoder, TOKEN_TYPES["system"]
-        behind = _AT_START
-        for start, stop in pairwise(cuts):
-            token_type = self._types.get(start, token_type)
-            text = self._text[start:stop]
-            if start in self._controls:
-                behind = encoder.edges(text)
-                yield Fragment(CONTROL, encoder.controls[text], token_type)
-                continue
-            if behind.strips_after:
-                text = text.lstrip()
-            if stop in self._controls and encoder.edges(self._controls[stop][0]).strips_before:
-                text = text.rstrip()
-            text = text.replace(BREAK, "")
-            kind = FORMAT if SLOT.search(text) else CONSTANT
-            yield Fragment(kind, text, token_type, behind.continues_after)
-            if text:
-                behind = _AFTER_TEXT
-
-
-# For each shape of conversation, how one template lays it out. Worked out once, on stand-ins.
 
 _CACHED_SHAPES, _CACHED_LONG_SHAPES = 2048, 128
 _LONG = 32  # values
 _FEW_PADS = 6
 # Each kind of whitespace stands outside in one of these and inside in the other.
 _PADS = ("\n\n\n\r\n\t   \n\n\n", "  \t\r\n\n\n\n  ")
+_USUAL_SPACE = "".join(sorted(set(_PADS[0])))
+# By whether whitespace is copied before a text and after it: what is left of the text.
+_TRIMS: dict[tuple[bool | None, bool | None], Callable[[str], str]] = {
+    (True, True): str,
+    (True, False): str.rstrip,
+    (False, True): str.lstrip,
+    (False, False): str.strip,
+}
 _TOOL_KEYS, _FUNCTION_KEYS = ("type", "function"), ("name", "description", "parameters")
 
 
@@ -176,6 +73,8 @@ class LayoutPlanner:
         self._stand_ins_suffice = probing.stand_ins_suffice(template)
         self._plan = lru_cache(_CACHED_SHAPES)(self._plan_or_refusal)
         self._long_plan = lru_cache(_CACHED_LONG_SHAPES)(self._plan_or_refusal)
+        self._plain_layout = lru_cache(_CACHED_SHAPES)(self._find_plain_layout)
+        self._trims = lru_cache(_CACHED_SHAPES)(self._learn_trims)
         self._pad_rules = lru_cache(_CACHED_SHAPES)(self._learn_pad_rules)
         # What the template does to other whitespace than the probes' could not be seen.
         _, rewritten, tested = template.literals
@@ -187,11 +86,11 @@ class LayoutPlanner:
         self, conversation: Conversation, generation_prompt: bool, tally: Tally
     ) -> tuple[Layout, list[Any]]:
         """A layout, and the values for its fields."""
+        config = self.config_of(conversation.generation_config)
+        plain = None if conversation.tools else read_plain(conversation.messages)
+        if plain and (found := self.lay_out_plain(*plain, config, generation_prompt)):
+            return found, plain[1]
         shape, values, pads = self._splitter.split(conversation)
-        config = "{}"
-        if given := conversation.generation_config:
-            used = {name: given[name] for name in sorted(self._template.variables & set(given))}
-            config = json.dumps(self._splitter.protect(used))
         if pads:
             shape = self._place_pads(shape, values, pads, config, generation_prompt)
         cache = self._long_plan if len(values) > _LONG else self._plan
@@ -207,6 +106,43 @@ class LayoutPlanner:
             tally.changed.update(plan.unrendered)
         return layout, values
 
+    def config_of(self, given: Mapping[str, Any] | None) -> str:
+        """As much of a `generation_config` as the template reads, as a key for the caches."""
+        if not given:
+            return "{}"
+        used = {name: given[name] for name in sorted(self._template.variables & set(given))}
+        return json.dumps(self._splitter.protect(used))
+
+    def lay_out_plain(
+        self, roles: Roles, texts: list[str], config: str, prompt: bool
+    ) -> Layout | None:
+        """As `lay_out` for what `read_plain` gives, and `texts` become the values.
+
+        None unless the roles alone decide the shape.
+        """
+        if len(texts) > _LONG or not self._splitter.leaves_whole(texts):
+            return None
+        trims: list[Callable[[str], str] | None] = []
+        for number, text in enumerate(texts):
+            if (length := len(text.strip())) < len(text):
+                trims = trims or self._trims(roles, config, prompt)
+                trim = trims[number]
+                if trim is None or len(text.strip(_USUAL_SPACE)) > length:
+                    return None
+                texts[number] = trim(text)
+        return self._plain_layout(roles, config, prompt)
+
+    def _find_plain_layout(self, roles: Roles, config: str, prompt: bool) -> Layout | None:
+        plan = self._plan(skeleton.plain_shape(roles), config, prompt)
+        return None if isinstance(plan, BadSample) or plan.conversions else plan.layout
+
+    def _learn_trims(
+        self, roles: Roles, config: str, prompt: bool
+    ) -> list[Callable[[str], str] | None]:
+        shape = skeleton.plain_shape(roles)
+        rules = self._pad_rules(shape, config, prompt) if self._pads_can_move else {}
+        return [_TRIMS.get((rules.get(2 * n), rules.get(2 * n + 1))) for n in range(len(roles))]
+
     def _place_pads(
         self, shape: Shape, values: list[Any], pads: Pads, config: str, prompt: bool
     ) -> Shape:
@@ -220,7 +156,7 @@ class LayoutPlanner:
         rules, rest = self._pad_rules(shape, config, prompt), {}
         for edge, pad in pads.items():
             copied = rules.get(edge)
-            if copied is None or pad.strip(_PADS[0]):
+            if copied is None or pad.strip(_USUAL_SPACE):
                 rest[edge] = pad
             elif copied:
                 number = edge // 2
@@ -235,7 +171,7 @@ class LayoutPlanner:
             edges = range(side, 2 * len(slots), 2)
             shapes = {pad: skeleton.padded(shape, dict.fromkeys(edges, pad)) for pad in _PADS}
             outlines = {pad: self._outline(each, config, prompt) for pad, each in shapes.items()}
-            rules |= _compare_outlines(tidy, outlines, slots, side)
+            rules |= compare_outlines(tidy, outlines, slots, side)
         return rules
 
     def _outline(self, shape: Shape, config: str, prompt: bool) -> Outline | None:
@@ -382,30 +318,6 @@ class LayoutPlanner:
         roles = [role for role, _, _ in plan.shape.messages]
         cutter.mark_types(roles, places.extents, plan.generation_prompt)
         return cutter
-
-
-def _compare_outlines(
-    tidy: Outline | None, padded: dict[str, Outline | None], slots: list[Slot], side: int
-) -> dict[int, bool]:
-    """The rules for whitespace before the values (side 0) or after them (side 1)."""
-    copied: dict[int, bool] = {}
-    unsafe = set()  # messages
-    for pad, other in padded.items():
-        if not tidy or not other or (tidy.exact, tidy.numbers) != (other.exact, other.numbers):
-            return {}
-        neighbours = [None, *tidy.numbers] if side else [*tidy.numbers, None]
-        for number, gap, found in zip(neighbours, tidy.gaps, other.gaps, strict=True):
-            is_copy = found == (pad + gap if side else gap + pad)
-            if number is None:
-                if found != gap:
-                    return {}
-            elif copied.setdefault(number, is_copy) != is_copy or not (is_copy or found == gap):
-                unsafe.add(slots[number].message)
-    return {
-        2 * number + side: copied.get(number, False)
-        for number, slot in enumerate(slots)
-        if slot.kind in SPOKEN and slot.message not in unsafe
-    }
 
 
 def _unrendered(shape: Shape, places: Places) -> Counter[str]:

@@ -24,14 +24,16 @@ A template does not say what the model generates, so we ask it. For one row:
 """
 
 import os
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from chunkdata.chat.encoding import Encoder, Layout, LayoutRenderer
+from chunkdata.chat.encoding import Encoder, Joined, Layout, LayoutRenderer
 from chunkdata.chat.jinja.plans import LayoutPlanner
 from chunkdata.chat.jinja.probing import turn_markers
 from chunkdata.chat.jinja.template import Template
 from chunkdata.chat.renderer import Conversation
+from chunkdata.chat.shapes.messages import PlainChat
 from chunkdata.errors import BadSample, ChunkDataError, warn
 from chunkdata.hashing import digest
 from chunkdata.reporting import Tally
@@ -87,6 +89,26 @@ class JinjaRenderer(LayoutRenderer):
                 f"Tools, tool calls and generation_config must hold JSON values ({error}). Convert "
                 "them in a transform."
             ) from error
+
+    def render_plain(
+        self, chats: Iterable[PlainChat | None], config: Mapping[str, Any] | None
+    ) -> tuple[list[int], list[Layout], Joined] | None:
+        """The numbers, layouts and ids of those chats that need nothing refused or counted."""
+        planner, tally = self._planners["default"], Tally()
+        try:
+            key = planner.config_of(config)
+        except BadSample:
+            return None
+        numbers, layouts, values = [], [], []
+        for number, chat in enumerate(chats):
+            if chat and (layout := planner.lay_out_plain(*chat, key, False)):
+                numbers.append(number)
+                layouts.append(layout)
+                values.append(tuple(chat[1]))
+        if not numbers:
+            return None
+        joined = self._encoder.join(layouts, values, tally)
+        return None if tally else (numbers, layouts, joined)
 
     def _check_stop_token(self) -> None:
         with suppress(BadSample):  # each row will be refused, with its position

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from chunkdata.chat.encoding import any_of
 from chunkdata.chat.jinja.template import Template
 from chunkdata.chat.renderer import Conversation
+from chunkdata.chat.shapes.messages import Roles
 from chunkdata.errors import BadSample
 
 SPOKEN = ("content", "reasoning")
@@ -93,6 +94,14 @@ class Splitter:
     @staticmethod
     def _finder(literals: set[str]) -> tuple[list[str], re.Pattern[str]]:
         return sorted(literals), re.compile(f"({any_of(literals).pattern})")
+
+    def leaves_whole(self, texts: list[str]) -> bool:
+        """Whether none of these texts holds a string at which `split` would cut it."""
+        joined = "".join(texts)
+        for literal in self._assistant[0]:  # noqa: SIM110 (a generator takes twice as long)
+            if literal in joined:
+                return False
+        return True
 
     def split(self, conversation: Conversation) -> tuple[Shape, list[Any], Pads]:
         values: list[Any] = []
@@ -192,6 +201,10 @@ class Splitter:
         if isinstance(value, list | tuple):
             return [self.protect(item) for item in value]
         return value
+
+
+def plain_shape(roles: Roles) -> Shape:
+    return Shape(tuple((role, _BARE, None) for role in roles), 0)
 
 
 def padded(shape: Shape, pads: Pads) -> Shape:

@@ -137,6 +137,16 @@ class FieldFinder:
                 raise would_be_lost(name, fields.names[field])
         return fields
 
+    def messages_alone(self, row: dict[str, Any]) -> Any:
+        """The row's messages, if `find` would find nothing else. Otherwise None."""
+        keys, found = tuple(row), None
+        for key, path, _, field in self._plans.get(keys) or self._plan(keys):
+            if row[key] is not None:
+                if path or field != "messages" or found is not None:
+                    return None
+                found = row[key]
+        return found
+
     def _plan(self, keys: tuple[Any, ...]) -> Plan:
         plan, lowered = [], _lowered(keys)
         for name, field in self._names:

@@ -24,6 +24,8 @@ from chunkdata.chat.shapes.values import (
 from chunkdata.errors import BadSample
 
 Message = dict[str, Any]
+Roles = tuple[str, ...]
+PlainChat = tuple[Roles, list[str]]
 Unread = dict[str, list[Any]]  # the keys of messages that were not used, with their values
 
 
@@ -42,6 +44,7 @@ _ROLES = _by_name(
         "environment",
     ),
 )
+_SPEAKING_ROLES = {name: role for name, role in _ROLES.items() if name not in _CALL_ROLES}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _CALL_KEYS = ("tool_calls", "function_call", "function_calls")
 _SAYING_KEYS = frozenset({"content", "value", "parts", *_CALL_KEYS, *_REASONING_KEYS})
@@ -89,13 +92,35 @@ def read_messages(value: Any, unread: Unread) -> list[Message]:
     for raw in value:
         # Nearly all messages are just a role and a text.
         if type(raw) is dict and len(raw) == 2:
-            role, content = raw.get("role") or raw.get("from"), raw.get("content", raw.get("value"))
-            if type(content) is type(role) is str and role in _ROLES and role not in _CALL_ROLES:
-                messages.append({"role": _ROLES[role], "content": content})
+            role, content = raw.get("role"), raw.get("content")
+            if role is None:
+                role, content = raw.get("from"), raw.get("value")
+            if type(content) is type(role) is str and role in _SPEAKING_ROLES:
+                messages.append({"role": _SPEAKING_ROLES[role], "content": content})
                 continue
         for each in _with_roles(raw):
             _append(messages, each, value, unread)
     return messages
+
+
+def read_plain(value: Any) -> PlainChat | None:
+    """The roles and texts of `read_messages(value)`, if it holds no more and no text is blank."""
+    if type(value) is not list or not value or type(value[0]) is not dict:
+        return None
+    role_key, text_key = ("from", "value") if "from" in value[0] else ("role", "content")
+    roles, texts = [], []
+    try:
+        for raw in value:
+            if type(raw) is not dict or len(raw) != 2:
+                return None
+            text = raw[text_key]
+            if type(text) is not str or not text or text.isspace():
+                return None
+            roles.append(_SPEAKING_ROLES[raw[role_key]])
+            texts.append(text)
+    except (KeyError, TypeError):
+        return None
+    return tuple(roles), texts
 
 
 def read_turns(value: Any, role: str, unread: Unread) -> list[Message]:
@@ -227,7 +252,9 @@ def _append(messages: list[Message], raw: Mapping[str, Any], siblings: Any, unre
         # Arrow gives each object the keys of all others. Only then is a null argument not meant.
         padded = all(isinstance(each, Mapping) and "tool_calls" in each for each in siblings)
         message["tool_calls"] = [_read_call(call, padded) for call in said.calls]
-    message |= {key: value for key in ("name", "tool_call_id") if (value := given.pop(key, None))}
+    for key in ("name", "tool_call_id"):
+        if value := given.pop(key, None):
+            message[key] = value
     if role == "assistant" and not _is_trained(given, content, said.trained):
         message["weight"] = 0
     for key, value in given.items():
@@ -246,7 +273,12 @@ def _append(messages: list[Message], raw: Mapping[str, Any], siblings: Any, unre
 
 def _take(given: dict[str, Any], *keys: str) -> Any:
     """The first of these that says anything. The others are taken to be its copies."""
-    return next(filter(None, [given.pop(key, None) for key in keys]), None)
+    first = None
+    for key in keys:
+        if key in given:
+            value = given.pop(key)
+            first = first or value or None
+    return first
 
 
 def _typed(parts: Any) -> bool:
@@ -304,6 +336,8 @@ def _result(body: dict[str, Any]) -> Message:
 
 def _is_trained(given: dict[str, Any], content: Any, verdicts: set[bool]) -> bool:
     """`verdicts` are those of the message's parts."""
+    if not given and not verdicts:
+        return True
     flags = []
     for key in TRAINING_KEYS:
         if key not in given:
@@ -361,7 +395,8 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
             raise unexpected("a tool", "a function schema", tool)
         if not isinstance(value, str) and not isinstance(raw, str) and _has_schema_nulls(tool):
             tool = without_nulls(tool)
-        if wrapper := next((key for key in _WRAPPERS if key in tool), None):
+        if not tool.keys().isdisjoint(_WRAPPERS):
+            wrapper = next(key for key in _WRAPPERS if key in tool)
             schemas += read_tools(tool[wrapper]) or ()
         elif "name" in tool and tool.get("type", "function") == "function":
             schemas.append({"type": "function", "function": _function(tool)})
@@ -381,10 +416,14 @@ def _function(tool: dict[str, Any]) -> dict[str, Any]:
 
 def _has_schema_nulls(value: Any) -> bool:
     """Whether a JSON schema has a null where only Arrow would put one."""
-    return isinstance(value, dict) and any(
-        key not in ("default", "const") if item is None else _has_schema_nulls(item)
-        for key, item in value.items()
-    )
+    if not isinstance(value, dict):
+        return False
+    for key, item in value.items():
+        if item is None and key not in ("default", "const"):
+            return True
+        if isinstance(item, dict) and _has_schema_nulls(item):
+            return True
+    return False
 
 
 def _list_calls(calls: Any, what: str = "a tool call") -> list[Any]:

@@ -140,14 +140,15 @@ def _tokenized(fields: Fields) -> Sample | None:
 
 
 def _messages(fields: Fields) -> Sample:
-    raw = parsed(fields.pop("messages"), "the conversation")
+    raw = fields.pop("messages")
+    raw = raw if type(raw) is list else parsed(raw, "the conversation")
     messages = read_messages(raw, fields.unread)
     # A prompt beside them is usually a copy. If not, they may be the history before that prompt.
     if "response" in fields and "prompt" in fields:
         said = (message["content"] for message in messages)
         if all(differ(fields["prompt"], text) for text in said if text):
             raise would_be_lost(fields.names["prompt"], fields.names["messages"])
-    is_sharegpt = raw and isinstance(raw[0], Mapping) and "from" in raw[0]
+    is_sharegpt = raw and isinstance(raw[0], (dict, Mapping)) and "from" in raw[0]
     return Sample(messages=messages, format="sharegpt" if is_sharegpt else "messages")
 
 
