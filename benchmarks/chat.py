@@ -1,23 +1,35 @@
-"""Conversations to masked rows: SFT, tool use and DPO."""
+"""Conversations to masked rows: SFT, tool use, DPO and long agent traces."""
 
 import json
 import os
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import chunkdata as cd
 from benchmarks.checks import BATCH_SIZE, PAD, SEQ_LEN, expect
-from benchmarks.conversations import ChatData, Totals, chat_data, totals_of, with_masks
+from benchmarks.conversations import (
+    ChatData,
+    Totals,
+    Trace,
+    chat_data,
+    totals_of,
+    trace_data,
+    with_masks,
+)
 from benchmarks.inputs import lines_of
 from benchmarks.options import Options, run_alone
 from benchmarks.processes import Run, in_turn
-from benchmarks.report import Findings, Target, number, ratio, runs_table, speeds
+from benchmarks.report import Findings, Target, median, number, ratio, runs_table, speeds
 
 TITLES = {"chat": "SFT", "tools": "SFT with tools", "preference": "DPO"}
 COUNTS = {"chat": 20_000, "tools": 5_000, "preference": 5_000}
+METASPACE_COUNT, TRACE_LENGTHS = 8_000, (500, 2_000)
+BATCHED, STREAMS = "batched apply_chat_template", "chunkdata, 64 streams"
+COLUMNS = {"speed": "Samples a second", "padding": "Left unfilled in rows, %", "seconds": "Seconds"}
 
 
 def _run(data: ChatData, seconds: float, totals: Totals, packed_rows: int = 0) -> Run:
@@ -26,12 +38,13 @@ def _run(data: ChatData, seconds: float, totals: Totals, packed_rows: int = 0) -
     return {"speed": data.rows / seconds, "seconds": seconds, **padding}
 
 
-def with_chunkdata(kind: str, data: ChatData) -> Run:
+def with_chunkdata(kind: str, data: ChatData, streams: int | None = None) -> Run:
     packs = kind != "preference"
     task = (cd.SFT if packs else cd.Preference)(str(data.tokenizer), SEQ_LEN, pad_token_id=PAD)
+    task.tokenizer.wait()  # The others' is loaded beforehand too.
     id_sum = targets = target_sum = rows = 0
     start = time.perf_counter()
-    for batch in cd.load(data.path, task, batch_size=BATCH_SIZE):
+    for batch in cd.load(data.path, task, batch_size=BATCH_SIZE, streams=streams):
         ids = batch["input_ids"].numpy()
         if packs:
             labels = batch["labels"].numpy()
@@ -50,8 +63,22 @@ def building_a_task(data: ChatData) -> Run:
 
     tokenizer = AutoTokenizer.from_pretrained(data.tokenizer)
     start = time.perf_counter()
-    cd.SFT(tokenizer, SEQ_LEN)
-    return {"seconds": time.perf_counter() - start}
+    task = cd.SFT(tokenizer, SEQ_LEN)
+    seconds = time.perf_counter() - start
+    task.tokenizer.wait()
+    return {"seconds": seconds, "ready": time.perf_counter() - start}
+
+
+def each_turn(trace: Trace) -> Run:
+    warnings.filterwarnings("ignore", ".*dropped or cut")
+    task = cd.SFT(str(trace.tokenizer), SEQ_LEN, pad_token_id=PAD, turns="each", overflow="drop")
+    task.tokenizer.wait()
+    start = time.perf_counter()
+    batches = cd.load(trace.path, task, batch_size=BATCH_SIZE)
+    id_sum = sum(int(batch["input_ids"].sum()) for batch in batches)
+    seconds = time.perf_counter() - start
+    expect("The sum of ids", id_sum, trace.id_sum)
+    return {"seconds": seconds}
 
 
 def with_trl(kind: str, data: ChatData) -> Run:
@@ -103,38 +130,85 @@ def with_apply_chat_template(data: ChatData) -> Run:
     return _run(data, time.perf_counter() - start, totals_of(masked))
 
 
+def _head(title: str, data: ChatData) -> str:
+    return f"{title}: {data.rows:,} samples of {number(data.tokens / data.rows)} tokens"
+
+
+def _against_trl(findings: Findings, options: Options, kind: str) -> None:
+    title = TITLES[kind]
+    data = chat_data(options.data, kind, COUNTS[kind] // (25 if options.quick else 1))
+    calls = {"chunkdata": partial(with_chunkdata, kind, data)}
+    calls["TRL's preparation"] = partial(with_trl, kind, data)
+    repeats = {"chunkdata": options.fewer_repeats}
+    if kind == "chat":
+        calls[BATCHED] = partial(with_apply_chat_template, data)
+        calls[STREAMS] = partial(with_chunkdata, kind, data, 64)
+        repeats = {"chunkdata": options.repeats, STREAMS: options.fewer_repeats}
+    runs = in_turn(calls, dict.fromkeys(calls, options.fewest_repeats) | repeats)
+    findings.runs[kind] = runs
+    table = runs_table(_head(title, data), runs, **COLUMNS, fixed="Seconds for only 8 samples")
+    findings.markdown += f"\n\n{table}"
+    speedup = ratio(runs, ["TRL's preparation"])
+    findings.targets.append(Target(f"{title} against TRL's preparation", speedup, "x", 8, 20))
+    if kind == "chat":
+        shown = {name: each for name, each in runs.items() if name != STREAMS}
+        findings.panels["SFT, conversations a second"] = speeds(shown)
+        for ours, subject in (("chunkdata", "SFT"), (STREAMS, "SFT with 64 streams")):
+            batched = ratio(runs, [BATCHED], ours)
+            findings.targets.append(
+                Target(f"{subject} against apply_chat_template", batched, "x", 5, 10)
+            )
+        _building(findings, options, data)
+
+
+def _building(findings: Findings, options: Options, data: ChatData) -> None:
+    runs = in_turn({"chunkdata": partial(building_a_task, data)}, options.fewer_repeats)
+    findings.runs["build"] = runs
+    columns = {"seconds": "Seconds", "ready": "Seconds until its fast backend is ready"}
+    head = "Building an SFT task from a loaded tokenizer"
+    findings.markdown += f"\n\n{runs_table(head, runs, **columns)}"
+    seconds = median(runs["chunkdata"], "seconds")
+    findings.targets.append(Target("Building a chat task", seconds, " s", 0.5, 0.1, True))
+
+
+def _metaspace(findings: Findings, options: Options) -> None:
+    count = METASPACE_COUNT // (25 if options.quick else 1)
+    data = chat_data(options.data, "chat", count, metaspace=True)
+    calls = {"chunkdata": partial(with_chunkdata, "chat", data)}
+    calls[BATCHED] = partial(with_apply_chat_template, data)
+    runs = in_turn(calls, {"chunkdata": options.fewer_repeats, BATCHED: options.fewest_repeats})
+    findings.runs["metaspace"] = runs
+    subject = "SFT with a Metaspace tokenizer"
+    findings.markdown += f"\n\n{runs_table(_head(subject, data), runs, **COLUMNS)}"
+    batched = ratio(runs, [BATCHED])
+    findings.targets.append(Target(f"{subject} against apply_chat_template", batched, "x", 5, 10))
+
+
+def _traces(findings: Findings, options: Options) -> None:
+    lengths = [length // (5 if options.quick else 1) for length in TRACE_LENGTHS]
+    calls = {f"{n:,} messages": partial(each_turn, trace_data(options.data, n)) for n in lengths}
+    findings.runs["trace"] = runs = in_turn(calls, options.fewest_repeats)
+    head = """One agent trace with `turns="each"`, under Gemma 4's template"""
+    findings.markdown += f"\n\n{runs_table(head, runs, seconds='Seconds')}"
+    short, long = (median(each, "seconds") for each in runs.values())
+    subject = "Time for a trace that is four times as long"
+    findings.targets.append(Target(subject, long / short, "x", 4, None, True))
+
+
 def measure(options: Options) -> Findings:
     findings = Findings(
         "SmolLM2's tokenizer and template (Qwen2.5's template for tools), on turns cut from the "
         "corpus, with stray spaces and newlines at their ends. "
         "chunkdata is timed from the file to the last shuffled batch. TRL, with a process "
         "for each core, is timed only until its dataset is prepared; apply_chat_template does not "
-        "pack. All give the same ids and targets, but for a last newline that TRL trains in DPO.",
+        "pack. All give the same ids and targets, but for a last newline that TRL trains in DPO. "
+        "The Metaspace tokenizer is built like Llama 2's, and trained on the corpus.",
         runs={},
     )
-    for kind, title in TITLES.items():
-        data = chat_data(options.data, kind, COUNTS[kind] // (25 if options.quick else 1))
-        calls = {"chunkdata": partial(with_chunkdata, kind, data)}
-        calls["TRL's preparation"] = partial(with_trl, kind, data)
-        if kind == "chat":
-            calls["batched apply_chat_template"] = partial(with_apply_chat_template, data)
-        ours = options.repeats if kind == "chat" else options.fewer_repeats
-        runs = in_turn(calls, dict.fromkeys(calls, options.fewest_repeats) | {"chunkdata": ours})
-        findings.runs[kind] = runs
-        head = f"{title}: {data.rows:,} samples of {number(data.tokens / data.rows)} tokens"
-        columns = {"speed": "Samples a second", "padding": "Left unfilled in rows, %"}
-        columns |= {"seconds": "Seconds", "fixed": "Seconds for only 8 samples"}
-        findings.markdown += "\n\n" + runs_table(head, runs, **columns)
-        speedup = ratio(runs, ["TRL's preparation"])
-        findings.targets.append(Target(f"{title} against TRL's preparation", speedup, "x", 8, 20))
-        if kind == "chat":
-            findings.panels["SFT, conversations a second"] = speeds(runs)
-            batched = ratio(runs, ["batched apply_chat_template"])
-            findings.targets.append(Target("SFT against apply_chat_template", batched, "x", 5, 10))
-            builds = in_turn({"chunkdata": partial(building_a_task, data)}, {"chunkdata": ours})
-            findings.runs["build"] = builds
-            head = "Building an SFT task from a loaded tokenizer"
-            findings.markdown += "\n\n" + runs_table(head, builds, seconds="Seconds")
+    for kind in TITLES:
+        _against_trl(findings, options, kind)
+    _metaspace(findings, options)
+    _traces(findings, options)
     return findings
 
 

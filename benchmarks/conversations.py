@@ -1,10 +1,11 @@
-"""Chat, tool-use and preference data cut from the corpus, with transformers as their oracle."""
+"""Chats, pairs and agent traces cut from the corpus, with transformers as their oracle."""
 
 import json
 import random
 import re
 from collections.abc import Iterator
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ Row = dict[str, Any]
 Masked = tuple[list[int], list[int]]  # ids, and which of them are trained
 # SmolLM2's own template drops tool calls. Qwen2.5's uses the same control tokens.
 _TEMPLATES = {"chat": "smollm2", "tools": "qwen2_5", "preference": "smollm2"}
+_GEMMA_MARKERS = r"<\|[\w\"]+\|?>|<\w+\|>"
 _EDGES = "", "", "", " ", "\n", "\n\n", "  ", " \n", "\n ", "\t", "\r\n"
 _TOOL_NAMES = "search_docs", "read_manual", "find_symbol", "open_issue", "list_options", "explain"
 
@@ -42,6 +44,12 @@ class ChatData(NamedTuple):
     marked_template: str  # the same with the marks that transformers needs for masks
 
 
+class Trace(NamedTuple):
+    path: Path
+    id_sum: int  # of the turns that fit a row, each with all that comes before it
+    tokenizer: Path
+
+
 def _template(name: str) -> str:
     spec = find_spec("trl")
     assert spec and spec.origin, "TRL is part of the test environment."
@@ -64,9 +72,39 @@ def _tokenizer(template: str) -> Path:
 
         tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         tokenizer.chat_template = _template(template)
+        if template.startswith("gemma"):
+            markers = set(re.findall(_GEMMA_MARKERS, tokenizer.chat_template))
+            tokenizer.add_tokens(sorted(markers), special_tokens=True)
         tokenizer.save_pretrained(folder)
 
     return cached(f"smollm2-with-{template}", build)
+
+
+def _metaspace_tokenizer(data: Path) -> Path:
+    """Built like Llama 2's and Mistral's, which are gated, and trained on the corpus."""
+
+    def build(folder: Path) -> None:
+        from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+        from transformers import PreTrainedTokenizerFast
+
+        inner = Tokenizer(models.BPE(byte_fallback=True))
+        inner.pre_tokenizer = pre_tokenizers.Metaspace()
+        lines = "\n".join(read_texts(data))[:8_000_000].split("\n")
+        inner.train_from_iterator(
+            lines, trainers.BpeTrainer(vocab_size=32_000, show_progress=False)
+        )
+        spec = json.loads(inner.to_str())
+        vocabulary = spec["model"]["vocab"]
+        vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
+        inner = Tokenizer.from_str(json.dumps(spec))
+        inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        inner.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+        inner.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<|im_end|>")
+        tokenizer.chat_template = _template("smollm2")
+        tokenizer.save_pretrained(folder)
+
+    return derived(data, "metaspace", build)
 
 
 class _Writer:
@@ -93,6 +131,18 @@ class _Writer:
             before = " " if before and text[0].isalpha() else ""
         return {"role": role, "content": before + text + after}
 
+    def _uses(self, tool: str) -> list[Row]:
+        call = {"name": tool, "arguments": {"query": self._passage(80)}}
+        calls = [{"type": "function", "function": call}]
+        return [{"role": "assistant", "content": "", "tool_calls": calls}, self._says("tool", 400)]
+
+    def trace(self, length: int) -> Row:
+        """An agent that is asked once, and then calls tools."""
+        messages = [self._says("user", 300)]
+        while len(messages) < length:
+            messages += self._uses(self._random.choice(_TOOL_NAMES))
+        return {"messages": messages[:length]}
+
     def chat(self) -> Row:
         messages = [self._says("system", 150)] if self._random.random() < 0.3 else []
         for _ in range(self._random.randint(1, 3)):
@@ -108,10 +158,7 @@ class _Writer:
         ]
         messages = [self._says("user", 300)]
         for name in names[: self._random.randint(1, 2)]:
-            call = {"name": name, "arguments": {"query": self._passage(80)}}
-            calls = [{"type": "function", "function": call}]
-            messages.append({"role": "assistant", "content": "", "tool_calls": calls})
-            messages.append(self._says("tool", 400))
+            messages += self._uses(name)
         messages.append(self._says("assistant", 600))
         return {"messages": messages, "tools": [{"type": "function", "function": t} for t in tools]}
 
@@ -156,8 +203,27 @@ def totals_of(masked: list[Masked]) -> Totals:
     )
 
 
-def chat_data(data: Path, kind: str, count: int) -> ChatData:
-    tokenizer, template = _tokenizer(_TEMPLATES[kind]), _marked_template(_TEMPLATES[kind])
+def trace_data(data: Path, length: int) -> Trace:
+    """Under Gemma 4's template, which looks at all later messages for each of them."""
+    tokenizer = _tokenizer("gemma4_v10")
+
+    def build(folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        row, reference = _Writer(data).trace(length), AutoTokenizer.from_pretrained(tokenizer)
+        prefixes = (row["messages"][:end] for end in range(2, length + 1, 2))
+        turns = (reference.apply_chat_template(each, return_dict=False) for each in prefixes)
+        kept = takewhile(lambda ids: len(ids) <= SEQ_LEN, turns)
+        write_jsonl(folder / "rows.jsonl", [row])
+        (folder / "sum.json").write_text(json.dumps(sum(map(sum, kept))))
+
+    folder = derived(data, f"trace-of-{length}", build)
+    return Trace(folder / "rows.jsonl", json.loads((folder / "sum.json").read_text()), tokenizer)
+
+
+def chat_data(data: Path, kind: str, count: int, *, metaspace: bool = False) -> ChatData:
+    tokenizer = _metaspace_tokenizer(data) if metaspace else _tokenizer(_TEMPLATES[kind])
+    template = _marked_template(_TEMPLATES[kind])
 
     def build(folder: Path) -> None:
         from transformers import AutoTokenizer
@@ -175,6 +241,6 @@ def chat_data(data: Path, kind: str, count: int) -> ChatData:
         tokens = sum(len(ids) for ids, _ in masked)
         (folder / "totals.json").write_text(json.dumps([tokens, totals_of(masked)]))
 
-    folder = derived(data, f"{count}-untidy-{kind}", build)
+    folder = derived(data, f"{count}-untidy-{kind}" + "-metaspace" * metaspace, build)
     tokens, totals = json.loads((folder / "totals.json").read_text())
     return ChatData(folder / "rows.jsonl", count, tokens, Totals(*totals), tokenizer, template)
