@@ -100,7 +100,8 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         package = module.partition(".")[0]
         raise ImportError(
             f"{purpose} needs {package}, which could not be imported ({error}). "
-            f'Install chunkdata with its [{extra}] extra: pip install ".[{extra}]" in its folder.'
+            f'Install chunkdata with its [{extra}] extra: pip install ".[{extra}]" in its folder, '
+            f'or pip install "chunkdata[{extra}] @ URL" with the URL of its wheel or repository.'
         ) from error
 
 

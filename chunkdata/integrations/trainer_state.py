@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from transformers import TrainerCallback, TrainerState
-from transformers.trainer_callback import ExportableState
-
+from chunkdata.errors import require
 from chunkdata.integrations.feeding import Feed, Position
+
+require("transformers", "transformers", "ChunkTrainer")
+from transformers import TrainerCallback, TrainerState  # noqa: E402
+from transformers.trainer_callback import ExportableState  # noqa: E402
 
 
 class _Length(NamedTuple):
