@@ -19,7 +19,6 @@ from chunkdata.stream.iteration import StreamIterator
 from chunkdata.stream.position import ALGORITHM
 from chunkdata.stream.source import Source
 from chunkdata.tasks.custom import AnyTask, as_task
-from chunkdata.tasks.protocol import Task
 
 # Refusing trainers that would lose samples silently.
 #
@@ -139,8 +138,7 @@ class ChunkDataset(EpochDataset):
             )
         if not callable(chunk_reader):
             raise ValueError("chunk_reader must be a ChunkDataReader. For paths, use open_reader.")
-        if (task := as_task(task)) is not None and not isinstance(task, Task):
-            raise ValueError(f"task must be a task such as Pretrain(...), not {task!r}.")
+        task = as_task(task)
         if transform is not None and not callable(transform):
             raise ValueError(f"transform must be a function, not {transform!r}.")
         chunks = chunk_sampler.num_chunks

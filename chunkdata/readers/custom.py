@@ -5,6 +5,7 @@ import io
 import numbers
 import os
 import pickle
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -141,7 +142,17 @@ class CustomFormat(Format):
         except Exception as error:
             raise ChunkDataError(
                 f"{content.origin}: {self.title}.records failed with {describe_failure(error)}"
+                f"{_advice(error)}"
             ) from error
+
+
+def _advice(error: Exception) -> str:
+    """For the usual mistakes: taking the file for text, for a path, or for one that can seek."""
+    if isinstance(error, io.UnsupportedOperation) and "seekable" in str(error):
+        return " If you must seek, and the file fits in memory, use io.BytesIO(file.read())."
+    if re.search(r"bytes.*\bstr(ings)?\b|\bstr(ings)?\b.*bytes", str(error)):
+        return ". The file is open already, and gives bytes. For text, wrap it in io.TextIOWrapper."
+    return ""
 
 
 def _is_compressed(file: File) -> bool:

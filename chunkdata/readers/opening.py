@@ -150,6 +150,8 @@ def _custom_format(options: dict[str, Any]) -> CustomFormat | None:
     if isinstance(given, type) and issubclass(given, FileFormat):
         raise TypeError(f"format must be an instance: pass format={given.__name__}().")
     if not isinstance(given, FileFormat):
+        if hasattr(given, "records"):
+            raise ValueError(f"format is {given!r}, whose class must derive from FileFormat.")
         return None
     del options["format"]
     if others := sorted(options.keys() - {"max_record_bytes"}):

@@ -19,7 +19,7 @@ from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample, ChunkDataError, check_choice, describe_failure
 from chunkdata.hashing import digest
 from chunkdata.readers.base import lock_for
-from chunkdata.readers.custom import settings_of
+from chunkdata.readers.custom import FileFormat, settings_of
 from chunkdata.readers.pieces import Needs
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.protocol import BlockContext, Rows, Task
@@ -86,7 +86,19 @@ AnyTask = Task | TokenTask | ArrayTask
 def as_task(task: AnyTask | None) -> Task | None:
     if isinstance(task, TokenTask):
         return TokenAdapter(task)
-    return ArrayAdapter(task) if isinstance(task, ArrayTask) else task
+    if isinstance(task, ArrayTask):
+        return ArrayAdapter(task)
+    if task is None or isinstance(task, Task):
+        return task
+    raise ValueError(f"task must be a task such as Pretrain(...), not {task!r}.{_advice(task)}")
+
+
+def _advice(given: object) -> str:
+    if isinstance(given, FileFormat):
+        return " Pass a file format as format=."
+    if isinstance(given, type) and issubclass(given, AnyTask):
+        return f" Pass an instance: {given.__name__}(...)."
+    return " A class of your own must derive from TokenTask or ArrayTask."
 
 
 class _UserTask:
@@ -143,22 +155,24 @@ def _known_tokenizer(value: Any) -> Tokenizer | None:
     return None
 
 
-def _check_fields(row: Any, required: Collection[str], optional: Collection[str] = ()) -> None:
+def _check_fields(row: Any, required: Collection[str], optional: Collection[str], why: str) -> None:
     if not isinstance(row, Mapping):
         raise TypeError(f"a row is a {type(row).__name__}. Yield dicts with {list(required)}.")
     if set(row) - set(optional) != set(required):
         others = f", and may have {list(optional)}" if optional else ""
-        raise ValueError(f"a row has the fields {list(row)}. It needs {list(required)}{others}.")
+        raise ValueError(
+            f"a row has the fields {list(row)}. It needs {list(required)}{others}. {why}"
+        )
 
 
-def _converted(name: str, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _converted(name: str, value: Any, dtype: np.dtype[Any], remedy: str) -> NDArray[Any]:
     """A copy, since a task may fill one buffer again and again. Only floats may be rounded."""
     given = np.asarray(value)
     if given.dtype.kind in "biuf":
         converted = given.astype(dtype)
         if dtype.kind == "f" or given.dtype == dtype or np.array_equal(converted, given):
             return converted
-    raise ValueError(f"{name} holds values that {dtype} cannot: {given!r:.80}.")
+    raise ValueError(f"{name} holds values that {dtype} cannot: {given!r:.80}. {remedy}")
 
 
 class TokenAdapter(SFT):
@@ -200,11 +214,14 @@ class TokenAdapter(SFT):
 
 
 def _sequence(row: Row) -> Arrays:
-    _check_fields(row, ["input_ids"], ["loss_mask"])
-    ids = _converted("input_ids", row["input_ids"], np.dtype(np.int32))
+    made = "The loader pads, and makes the labels and all other fields."
+    _check_fields(row, ["input_ids"], ["loss_mask"], made)
+    flat = "Give a flat list of token ids."
+    ids = _converted("input_ids", row["input_ids"], np.dtype(np.int32), flat)
     if ids.ndim != 1 or ids.min(initial=0) < 0:
         raise ValueError(f"input_ids must be one sequence of ids from 0 up, not {ids!r:.80}.")
-    mask = _converted("loss_mask", row.get("loss_mask", np.ones(len(ids), bool)), np.dtype(bool))
+    mask = row.get("loss_mask", np.ones(len(ids), bool))
+    mask = _converted("loss_mask", mask, np.dtype(bool), "Give 1 to train a token, and else 0.")
     if mask.shape != ids.shape:
         raise ValueError(f"loss_mask has the shape {mask.shape}, and input_ids {ids.shape}.")
     return {"input_ids": ids, "loss_mask": mask}
@@ -255,10 +272,11 @@ class ArrayAdapter(Task):
         )
 
     def _checked(self, row: Row) -> Arrays:
-        _check_fields(row, self._filler)
+        _check_fields(row, self._filler, (), "Rows and the filler must have the same fields.")
+        remedy = "Give numbers of the filler's dtype, or change that: -100.0 makes labels float."
         arrays = {}
         for name, like in self._filler.items():
-            arrays[name] = _converted(name, row[name], like.dtype)
+            arrays[name] = _converted(name, row[name], like.dtype, remedy)
             if arrays[name].shape != like.shape:
                 raise ValueError(
                     f"{name} has the shape {arrays[name].shape}, and the filler's has "

@@ -1,5 +1,6 @@
 """Users' own file formats, against the samples that the files were written from."""
 
+import csv
 import gzip
 import io
 import random
@@ -193,7 +194,10 @@ def test_bad_records_and_damaged_files_are_named_or_counted(tmp_path):
         (format_of(lambda file: (1 // n for n in (1, 0))), r"record 1: Mine\.records .*ZeroDiv"),
         (format_of(lambda file: file.read()), "returned bytes. Yield"),
         (format_of(lambda file: [object()]), "cannot tell the size of a object"),
-        (format_of(lambda file: [file.seek(0)]), "not seekable"),
+        (format_of(lambda file: [file.seek(0)]), r"not seekable.*io\.BytesIO"),
+        (format_of(lambda file: file.read().split(",")), r"gives bytes.*TextIOWrapper"),
+        (format_of(csv.reader), r"gives bytes.*TextIOWrapper"),
+        (format_of(open), "is open already"),
         (Prefixed("no such"), r"record 0: Prefixed\.decode failed with LookupError"),
     ],
 )
@@ -201,6 +205,13 @@ def test_a_mistake_in_a_format_is_an_error_even_when_skipping(tmp_path, form, me
     path = write(tmp_path, "a.rec", prefixed(["a"]))
     with pytest.raises(cd.ChunkDataError, match=rf"a\.rec.*{message}"):
         list(cd.load(path, format=form, batch_size=2, on_error="skip"))
+
+
+def test_a_format_without_the_base_or_in_place_of_the_task_is_told_so(folder):
+    with pytest.raises(ValueError, match="must derive from FileFormat"):
+        cd.open_reader(folder, format=type("Mine", (), {"records": Prefixed.records})())
+    with pytest.raises(ValueError, match="as format="):
+        cd.open_dataset(write(folder, "a.txt", "a"), Prefixed())
 
 
 def test_a_record_that_never_ends_is_stopped_early(tmp_path):

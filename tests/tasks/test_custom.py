@@ -217,7 +217,7 @@ def test_a_bad_sample_is_named_or_left_out_whole(path, base):
     ("base", "row", "message"),
     [
         (Tokens, [1, 2], "a row is a list"),
-        (Tokens, {"input_ids": [1, 2], "labels": [1, 2]}, r"may have \['loss_mask'\]"),
+        (Tokens, {"input_ids": [1, 2], "labels": [1, 2]}, r"may have \['loss_mask'\].*makes"),
         (Tokens, {"input_ids": [[1, 2]]}, "one sequence"),
         (Tokens, {"input_ids": [1, -100]}, "from 0 up"),
         (Tokens, {"input_ids": [1, 2**40]}, "int32 cannot"),
@@ -226,7 +226,11 @@ def test_a_bad_sample_is_named_or_left_out_whole(path, base):
         (Tokens, {"input_ids": [1, 2], "loss_mask": [0, 0.5]}, "bool cannot"),
         (Arrays, {"input_ids": [1] * 8}, "It needs .*'labels'"),
         (Arrays, Arrays(7).filler, r"shape \(7,\), and the filler's has \(8,\)"),
-        (Arrays, Arrays().filler | {"labels": 0.5}, "labels holds values that int64 cannot"),
+        (
+            Arrays,
+            Arrays().filler | {"labels": 0.5},
+            "labels holds values that int64 cannot.*dtype",
+        ),
     ],
 )
 def test_a_wrong_row_is_an_error_even_when_skipping(path, base, row, message):
@@ -266,6 +270,15 @@ def test_a_sequence_with_no_target_is_counted(path):
 def test_a_wrong_class_is_refused_at_once(path, base, attributes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         cd.open_dataset(path, yielding(base, {}, **attributes))
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [(Tokens, r"an instance: Tokens\("), (object(), "must derive from TokenTask or ArrayTask")],
+)
+def test_what_is_no_task_is_told_how_to_become_one(path, task, message):
+    with pytest.raises(ValueError, match=message):
+        cd.open_dataset(path, task)
 
 
 def test_with_workers_it_must_pickle(path):
