@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST_PYTHON ?= python3.10
+OLDEST := .venv-oldest
 
 .PHONY: demo test lint bench docs
 
@@ -15,6 +17,21 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest -n auto $(ARGS)
+
+$(OLDEST)/installed: setup.cfg
+	$(OLDEST_PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/python tests/oldest.py arrow cloud images lightning > $(OLDEST)/pins.txt
+	@# The tests' own tools, in releases that accept those pins.
+	$(OLDEST)/bin/pip install --quiet --no-compile -r $(OLDEST)/pins.txt -e . \
+		pytest pytest-xdist pytest-timeout psutil tiktoken torchdata 'moto[server]' \
+		'transformers<4.50' 'datasets<4'
+	@# Only its chat templates are read, by the tests.
+	$(OLDEST)/bin/pip install --quiet -c constraints.txt --no-deps --ignore-requires-python trl
+	touch $@
+
+.PHONY: test-oldest
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/python -m pytest -p tests.oldest -n auto $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, quote, urlencode
 
 import pytest
 import tokenizers
-from huggingface_hub import HfApi, close_session, constants, hf_hub_download, hf_hub_url
+from huggingface_hub import HfApi, constants, file_download, hf_hub_download, hf_hub_url, utils
 
 import chunkdata as cd
 from chunkdata.errors import ChunkDataError, ChunkDataWarning
@@ -103,9 +103,12 @@ def hub(loopback, monkeypatch):
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.api.url)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "ENDPOINT", hub.api.url)
+    # Its older releases copy one of them.
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("HF_TOKEN", "dummy")
     assert hf_hub_url("me/set", "a").startswith(hub.api.url) and HfApi().endpoint == hub.api.url
+    close_session = getattr(utils, "close_session", None) or utils.reset_sessions  # before 1.0
     close_session()  # Its client reads the proxy variables when it is made.
     with hub.api, hub.downloads:
         yield hub

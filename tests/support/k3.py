@@ -6,9 +6,11 @@ import importlib.util
 import sys
 
 import pytest
-from tml_renderers.tokenizers import KimiK3Tokenizer
 
-vocabulary = functools.cache(KimiK3Tokenizer)
+
+@functools.cache
+def vocabulary():
+    return pytest.importorskip("tml_renderers.tokenizers").KimiK3Tokenizer()
 
 
 @functools.cache
