@@ -19,6 +19,7 @@ NOT_COLLECTED = {
 }
 SKIPPED = {
     "test_an_object_is_followed_also_where_it_departs_from_its_file": "transformers 5",
+    "test_find_on_the_command_line_in_other_formats": "the file size that a later pyarrow writes",
     "test_json_in_maps_is_parsed_and_bad_json_is_a_bad_record": "pyarrow's JSON type",
     "test_less_common_column_types_are_read": "a pyarrow that writes string views",
     "test_offline_a_config_that_the_cache_knows_nothing_of_is_warned_about": (
@@ -48,10 +49,16 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_configure():
     import pytest
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     # Its tokenizers serve as a reference, but `for_model` refuses its models.
     PreTrainedModel.post_init = lambda model: pytest.skip("needs a model of transformers 5")
+    apply = PreTrainedTokenizerBase.apply_chat_template
+
+    def apply_as_in_5(*arguments, **options):
+        return apply(*arguments, **{"return_dict": options.get("tokenize", True)} | options)
+
+    PreTrainedTokenizerBase.apply_chat_template = apply_as_in_5
 
 
 def pytest_runtest_setup(item):
