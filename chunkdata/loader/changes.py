@@ -211,7 +211,9 @@ class _Fitter:
         return f"{outcome} will be seen again. None is lost.", own
 
     def _adapt(self, own: Pass, files: Difference | None) -> Pass:
-        keys = self._differing - _OF_FILES
+        keys = sorted(self._differing - _OF_FILES)
+        if all(each.get("stride") == each.get("seq_len") for each in (self._old, self._new)):
+            keys = [key for key in keys if key != "stride"]  # It only follows seq_len.
         old, new = ({key: each.get(key) for key in keys} for each in (self._old, self._new))
         for found in filter(None, [differences(old, new, _SIDES), str(files or "")]):
             self.changes.lines.append(f"{self.name}: {found}." if self.name else f"{found}.")
