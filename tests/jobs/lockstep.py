@@ -1,6 +1,7 @@
 """Run under torchrun: several scenarios in one job. Each rank saves what it saw."""
 
 import gc
+import os
 import sys
 import threading
 from itertools import islice
@@ -18,6 +19,8 @@ from tests.support.models import tiny_llama
 from tests.support.resume import plain
 
 folder = Path(sys.argv[1])
+on_gpu = sys.argv[2] == "nccl"
+device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu")
 results = {}
 
 
@@ -34,15 +37,16 @@ def error_of(loader):
 
 
 def gradients():
-    model = DistributedDataParallel(tiny_llama())
+    model = DistributedDataParallel(tiny_llama().to(device))
     task = cd.Pretrain(NumberTokenizer(), 16, packing="best_fit")
     loader = cd.load(folder / "few.jsonl", task, batch_size=2, accumulation_steps=2)
     found, rows = [], []
     for batch in loader:
+        assert batch["input_ids"].is_pinned() == torch.cuda.is_available()
         model(**batch.for_model(model)).loss.backward()
         rows.append(plain(batch))
         if loader.ends_optimizer_step:
-            found.append((rows, model.module.lm_head.weight.grad.clone()))
+            found.append((rows, model.module.lm_head.weight.grad.clone().cpu()))
             model.zero_grad()
             rows = []
     return found
@@ -51,11 +55,11 @@ def gradients():
 def train_with_join():
     sampler = cd.DistributedChunkSampler(dist.get_world_size(), rank, 4, shuffle=True)
     loader = DataLoader(cd.ChunkDataset(sampler, ListReader([30, 3, 0, 8])), 4)
-    model, seen = DistributedDataParallel(torch.nn.Linear(1, 1)), []
+    model, seen = DistributedDataParallel(torch.nn.Linear(1, 1).to(device)), []
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     with Join([model]):
         for batch in loader:
-            model(batch[:, None].float()).sum().backward()
+            model(batch[:, None].float().to(device)).sum().backward()
             optimizer.step()
             seen.append(batch.tolist())
     return seen, model.module.weight.item()
@@ -64,7 +68,9 @@ def train_with_join():
 def main():
     global rank
     early = packed(chunk_bytes=200)  # before the process group, as under a trainer
-    dist.init_process_group("gloo")
+    if on_gpu:
+        torch.cuda.set_device(device)
+    dist.init_process_group(sys.argv[2])
     rank = dist.get_rank()
     results["counted"] = early.estimate_steps(exact=True)
     results["epoch"] = plain(list(early))

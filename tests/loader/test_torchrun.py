@@ -19,6 +19,7 @@ FILES = [
 ]
 TOKENS = Counter(ids_of([text for texts in FILES for text in texts]))
 FEW = numbered_documents([15, 9, 12, 2, 14, 8, 13, 10, 11, 15, 9, 12, 3, 14, 10])
+TWO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 GPUs")
 
 
 def documents_of(batch):
@@ -51,15 +52,17 @@ def check_gradients(by_rank):
 
 
 # One test for each job, since every job costs seconds to start.
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_real_ranks_keep_the_promises_and_exit_cleanly(tmp_path, ranks):
+@pytest.mark.parametrize(
+    ("ranks", "backend"), [(2, "gloo"), (3, "gloo"), pytest.param(2, "nccl", marks=TWO_GPUS)]
+)
+def test_real_ranks_keep_the_promises_and_exit_cleanly(tmp_path, ranks, backend):
     (tmp_path / "corpus").mkdir()
     for number, texts in enumerate(FILES):
         write_jsonl(tmp_path / "corpus" / f"{number}.jsonl", [{"text": text} for text in texts])
     write_jsonl(tmp_path / "few.jsonl", [{"text": text} for text in FEW])
     (tmp_path / "bad.jsonl").write_text('{"text": "1 2 3 4 5 6 7"}\n' * 400 + "{oops\n")
 
-    output = torchrun(ranks, "tests/jobs/lockstep.py", tmp_path)
+    output = torchrun(ranks, "tests/jobs/lockstep.py", tmp_path, backend)
     assert "Traceback" not in output
     saved = [torch.load(tmp_path / f"{rank}.pt") for rank in range(ranks)]
     seen = {name: [each[name] for each in saved] for name in saved[0]}

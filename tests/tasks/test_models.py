@@ -54,6 +54,18 @@ def test_flash_attention_gets_the_bounds_and_one_row_only_where_it_must(name, ro
         assert len(packed_batch().for_model(model)["input_ids"]) == rows
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_real_flash_attention_keeps_documents_apart():
+    pytest.importorskip("flash_attn")
+    model, batch = tiny_llama().to("cuda", torch.bfloat16), packed_batch()
+    model.set_attn_implementation("flash_attention_2")
+    first = batch["segment_ids"] == 1
+    changed = cd.Batch(batch, input_ids=batch["input_ids"].masked_fill(first, 1))
+    before, after = (model(**each.for_model(model)).logits.cpu() for each in (batch, changed))
+    assert torch.equal(before[~first], after[~first])
+    assert not torch.equal(before[first], after[first])
+
+
 @pytest.mark.parametrize("name", ["Qwen3_5ForCausalLM", "BambaForCausalLM", "Lfm2ForCausalLM"])
 def test_a_hybrid_is_refused_only_without_its_kernels(name):
     model = tiny_model(name)
