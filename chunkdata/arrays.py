@@ -30,6 +30,12 @@ def join_arrays(parts: Sequence[NDArray[Any]], dtype: DTypeLike) -> NDArray[Any]
     return np.frombuffer(bytearray().join(buffers), dtype)
 
 
+def distinct(values: Ints) -> Ints:
+    """In rising order. np.unique hashes first, which takes several times as long."""
+    values = np.sort(values)
+    return values[np.append(True, values[1:] != values[:-1])] if len(values) else values
+
+
 def slices_of(sizes: Iterable[int]) -> list[slice]:
     """For parts of these sizes that lie end to end."""
     return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]

@@ -20,6 +20,7 @@ from chunkdata.tasks.protocol import Rows
 
 _LOOK_AHEAD_BYTES = 16 << 20
 _MOST_STEPS_AHEAD = 64
+_STREAMS_IN_A_ROUND, _LONGEST = 16, 4
 
 
 class Holdings:
@@ -45,7 +46,7 @@ class Holdings:
         """Give this rank its streams of these passes."""
         passes, spans, ranks = dict(ledger.passes), dict(self.supply.spans), self._rules.ranks
         ended, holders = self.supply.ended.tolist(), self.supply.holders.tolist()
-        depth = -(-2 * self._pool.slots // -(-self._first_ranks[-1] // ranks))
+        feeds = -(-self._first_ranks[-1] // ranks)
         for number, lap in keys:
             own = passes.get((number, lap), Pass()).fitted(self._parts[number])
             first, order = len(holders), ""
@@ -58,7 +59,7 @@ class Holdings:
                     stream = len(holders) - first
                     holders.append((self._first_ranks[number] + stream) % ranks)
                     if holders[-1] == self._lockstep.rank and not own.is_over:
-                        feed = Feed(streams, route, own.given[stream], self._pool, number, depth)
+                        feed = Feed(streams, route, own.given[stream], self._pool, number, feeds)
                         self._feeds[first + stream] = feed
             if own.has_begun and order != own.order:
                 raise ChunkDataError(
@@ -98,7 +99,9 @@ class Holdings:
         _, held, ended, holders = self.supply
         suppliers = max(1, int((np.bincount(holders[(held > 0) | ~ended]) > 0).sum()))
         step_bytes = self._row_bytes * self._rules.batch_size * self._rules.ranks // suppliers
-        return min(max(_LOOK_AHEAD_BYTES // step_bytes, 1), _MOST_STEPS_AHEAD)
+        # Each stream costs a round the same, however few rows it gives. Those are built anyway.
+        longer = min(1 + len(held) // (self._rules.ranks * _STREAMS_IN_A_ROUND), _LONGEST)
+        return min(max(_LOOK_AHEAD_BYTES * longer // step_bytes, 1), _MOST_STEPS_AHEAD * longer)
 
     def offer(self, ledger: Ledger, needed: Ints | None = None) -> Ledger:
         """One exchange. Streams wait until they hold `needed` rows, and add what else is ready."""
@@ -166,7 +169,7 @@ class Holdings:
             receivers = plan.ranks[places]
             for receiver in set(receivers.tolist()):
                 parcels[receiver].append((maker, rows.only(np.flatnonzero(receivers == receiver))))
-        senders = np.unique(holders[(holders != rank) & (plan.ranks == rank)]).tolist()
+        senders = sorted(set(holders[(holders != rank) & (plan.ranks == rank)].tolist()))
         parts.clear()
         for parcel in [parcels.pop(rank, []), *self._lockstep.hand_over(parcels, senders)]:
             for maker, rows in parcel:

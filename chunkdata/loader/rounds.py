@@ -165,6 +165,8 @@ class Run:
 
     def _next_round(self) -> Round:
         began = time.monotonic()
+        if self.round and self._ready.empty():
+            self._pool.hurry()
         while True:
             since = max(began, self._pool.last_progress, self._lockstep.last_contact)
             patience = self._timeout + min(0, since - time.monotonic())

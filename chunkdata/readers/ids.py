@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.arrays import Ints
+from chunkdata.arrays import Ints, distinct
 from chunkdata.readers.files import part_range
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece, RawRecords, Records
 from chunkdata.reporting import Tally
@@ -100,7 +100,7 @@ def span_pieces(
         ends = np.append(found + base + 1, np.iinfo(np.int64).max)
         following = ends[np.searchsorted(ends, grid)]
         cuts = np.where((following < fallback + _REACH) & (grid > 0), following, fallback)
-        cuts = np.unique(np.minimum(cuts, tokens))
+        cuts = distinct(np.minimum(cuts, tokens))
         piece = id_piece(
             IdRuns(ids, cuts - base, are_spans=True),
             source,

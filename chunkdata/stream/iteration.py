@@ -19,7 +19,7 @@ from chunkdata.stream.source import Part, Source
 from chunkdata.tasks.protocol import items_of
 
 FORMAT_VERSION = 2
-_ROWS_AT_ONCE = 64
+_ROWS_AT_ONCE = 16
 
 
 class StreamIterator(Iterator[Any]):

@@ -87,6 +87,8 @@ class Mark(NamedTuple):
 def advance(route: Route, mark: Mark, rows: int) -> Route:
     """A stream's route after so many more rows of this block."""
     at, rest = mark.position, route[-1]
+    if at is route[0] and at.size and rows < mark.left:  # The usual case, once for every round.
+        return Position(*at[:6], at.row + rows, *at[7:]), *route[1:]
     if at.deal == rest.deal and rest.first != at.first + at.size:
         rest = Position(rest.deal, rest.lane, at.first + at.size)
     windows = [each.window for each in route]

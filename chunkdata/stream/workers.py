@@ -129,7 +129,9 @@ class Pool:
     def __init__(
         self, sources: Sequence[Source], threads: int, processes: Sequence[WorkerProcess]
     ) -> None:
-        self._sources, self.slots = sources, len(processes) or threads
+        self._sources, self._slots = sources, len(processes) or threads
+        # Blocks to have under way. Building far ahead would only take the GIL from the trainer.
+        self.ahead = 2 * len(processes) or 1
         self._payload = self._pickled() if processes else b""
         # Each process, its lock, and whether it has this epoch's payload yet.
         self._processes = [(each, threading.Lock(), threading.Event()) for each in processes]
@@ -139,7 +141,7 @@ class Pool:
         self._tickets = itertools.count()
         reads = max(map(self._reads_ahead, range(len(sources))))
         self._fillers = Threads("fill", max(threads, reads))
-        self._builders = Threads("build", self.slots)
+        self._builders = Threads("build", self._slots)
         self._readers = Threads("read", reads)
         # One thread for a whole epoch, as an iterator over a database cursor demands.
         self._user_reader = Threads("user-read", 1)
@@ -197,6 +199,10 @@ class Pool:
                 has_begun.set()
             return process.call("", *request)
 
+    def hurry(self) -> None:
+        """The trainer has had to wait."""
+        self.ahead = min(2 * self.ahead, 2 * self._slots)
+
     def fill(self, function: Callable[[], None]) -> None:
         self._fillers.submit(function)
 
@@ -246,16 +252,16 @@ class Pool:
 
 
 class Feed:
-    """Holds at most two fills, `depth` blocks being built, and the rows that it has offered.
+    """Holds at most two fills, its share of the pool's blocks, and the rows that it has offered.
 
     Nothing is read until rows are asked for. One thread asks; the pool's threads answer.
     """
 
     def __init__(
-        self, streams: Streams, route: Route, rows_before: int, pool: Pool, source: int, depth: int
+        self, streams: Streams, route: Route, rows_before: int, pool: Pool, source: int, feeds: int
     ) -> None:
         self._stream, self._builder = streams.fills(route), streams.builder
-        self._pool, self._source, self._depth = pool, source, depth
+        self._pool, self._source, self._feeds = pool, source, feeds
         self._rows_before, self._block_rows = rows_before, 0
         # Streams use up their blocks together, so they ask at different points to even the work.
         self._lead = 0.1 + 0.6 * ((route[-1].lane + source) * 0.618 % 1)
@@ -271,6 +277,10 @@ class Feed:
         self._unstarted: deque[Future[Block]] = deque()
         self._reading = self._reads_ahead = False
         self._end: BaseException | None = None
+
+    @property
+    def _depth(self) -> int:
+        return -(-self._pool.ahead // self._feeds)
 
     def ask(self, rows: int) -> None:
         """Start on the next blocks, if `rows` would leave only a part of the last one."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from chunkdata.arrays import IGNORE_INDEX, Ints, join_arrays, keep_runs
+from chunkdata.arrays import IGNORE_INDEX, Ints, distinct, join_arrays, keep_runs
 from chunkdata.chat.shapes.sample import BOUND_NAMES, MASK_NAMES, read_bounds
 from chunkdata.chat.shapes.values import read_flag, scalar
 from chunkdata.errors import BadSample
@@ -146,7 +146,7 @@ class DocumentEncoder:
         if self.eos_id is None:
             return Documents(ids, offsets, samples)
         ends = np.flatnonzero(ids == self.eos_id)
-        cuts = np.union1d(offsets, ends[is_span[_run_at(offsets, ends)]] + 1)
+        cuts = distinct(np.append(offsets, ends[is_span[_run_at(offsets, ends)]] + 1))
         return Documents(ids, cuts, samples[_run_at(offsets, cuts[:-1])])
 
 

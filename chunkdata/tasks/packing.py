@@ -9,15 +9,16 @@ A packed row is two arrays, ids and flags, which is a sixth of the size of its t
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from chunkdata.arrays import IGNORE_INDEX, Arena, Ints, join_arrays
+from chunkdata.arrays import IGNORE_INDEX, Ints, join_arrays
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.protocol import Rows
+from chunkdata.tasks.protocol import Rows, round_memory
 
 Flags = NDArray[np.uint8]
 
@@ -150,43 +151,99 @@ class _Pool:
         return (smaller, total - smaller) if smaller > 0 else ()
 
 
-# From packed rows to tensors.
+# From packed rows to tensors. Memory traffic decides the speed, and the tensors are five times as
+# large as what they say. So all is worked out ahead in narrow types, and widened only on use.
 
-# Small ones stay apart, so that keeping one does not keep a whole slab.
-_tensors = Arena(least_bytes=512 << 10, most_bytes=4 << 20)
+
+class Narrow(NamedTuple):
+    """What the tensors of some rows hold."""
+
+    ids: NDArray[Any]
+    ignored: Ints  # the places, counted over all rows, that are no targets
+    names: tuple[str, ...]  # of the tensors after "input_ids" and "labels"
+    others: NDArray[Any]  # those: `[name, row, position]`
+
+    @classmethod
+    def of(
+        cls, ids: NDArray[Any], flags: Flags, attention_mask: bool, token_types: bool
+    ) -> "Narrow":
+        """Every row must begin with START."""
+        length, flat = ids.shape[1], flags.reshape(-1)
+        starts = np.flatnonzero((flat & START).view(bool))
+        lengths = np.diff(starts, append=ids.size)
+        columns = starts % length
+        order = np.arange(len(starts))
+        numbers = order - np.maximum.accumulate(np.where(columns == 0, order, 0)) + 1
+        numbers[(flat[starts] & PAD) != 0] = 0
+
+        dtype = np.min_scalar_type(length)
+        names = "position_ids", "segment_ids"
+        names += ("attention_mask",) * attention_mask + ("token_types",) * token_types
+        others = round_memory.empty((len(names), *ids.shape), dtype)
+        firsts = np.repeat(columns.astype(dtype), lengths).reshape(ids.shape)
+        np.subtract(np.arange(length, dtype=dtype), firsts, out=others[0])
+        others[1] = np.repeat(numbers.astype(dtype), lengths).reshape(ids.shape)
+        if attention_mask:
+            others[2] = (flags & PAD) == 0
+        if token_types:
+            others[-1] = flags >> TYPE_SHIFT
+        return cls(ids, np.flatnonzero((flat & IGNORE) != 0), names, others)
+
+    def split(self, rows: int) -> list["Narrow"]:
+        size = rows * self.ids.shape[1]
+        cuts = np.searchsorted(self.ignored, np.arange(0, self.ids.size + 1, size)).tolist()
+        ignored, names = self.ignored % size, self.names
+        spans = (slice(row, row + rows) for row in range(0, len(self.ids), rows))
+        return [
+            Narrow(self.ids[span], ignored[low:high], names, self.others[:, span])
+            for span, (low, high) in zip(spans, pairwise(cuts), strict=True)
+        ]
+
+    def widened(self) -> dict[str, Ints]:
+        wide = np.empty((2 + len(self.names), *self.ids.shape), np.int64)
+        wide[:2], wide[2:] = self.ids, self.others
+        wide[1].put(self.ignored, IGNORE_INDEX)
+        return dict(zip(("input_ids", "labels", *self.names), wide, strict=True))
+
+
+class NarrowBatch(Batch):
+    """A batch whose large tensors are still to be made. No user gets one."""
+
+    def __init__(self, narrow: Narrow) -> None:
+        self.narrow = narrow
+
+
+def widened(batch: Any) -> Any:
+    """Any batch, as its user gets it."""
+    if not isinstance(batch, NarrowBatch):
+        return batch
+    arrays = batch.narrow.widened()
+    whole = Batch(zip(arrays, map(torch.from_numpy, arrays.values()), strict=True), **batch)
+    whole.origins = batch.origins
+    return whole
+
+
+def positions_in(batch: Batch) -> int:
+    return batch.narrow.ids.size if isinstance(batch, NarrowBatch) else batch["input_ids"].numel()
 
 
 def expand(
     ids: NDArray[Any], flags: Flags, *, attention_mask: bool = False, token_types: bool = False
 ) -> dict[str, Ints]:
-    """The tensors of any number of rows, as arrays. Every row must begin with START."""
-    length = ids.shape[1]
-    marked = np.flatnonzero(flags != 0)
-    marks = flags.reshape(-1)[marked]
-    starts = marked[(marks & START) != 0]
-    lengths = np.diff(starts, append=ids.size)
-    columns = starts % length
-    order = np.arange(len(starts))
-    numbers = order - np.maximum.accumulate(np.where(columns == 0, order, 0)) + 1
-    numbers[(flags.reshape(-1)[starts] & PAD) != 0] = 0
+    """The tensors of any number of rows, as arrays."""
+    return Narrow.of(ids, flags, attention_mask, token_types).widened()
 
-    # Memory traffic decides the speed, so all is worked out in narrow types and widened once.
-    narrow = np.min_scalar_type(length)
-    positions = np.repeat(columns.astype(narrow), lengths).reshape(ids.shape)
-    np.subtract(np.arange(length, dtype=narrow), positions, out=positions)
-    values = {
-        "input_ids": ids,
-        "labels": ids,
-        "position_ids": positions,
-        "segment_ids": np.repeat(numbers.astype(narrow), lengths).reshape(ids.shape),
-    }
-    if attention_mask:
-        values["attention_mask"] = (flags & PAD) == 0
-    if token_types:
-        values["token_types"] = flags >> TYPE_SHIFT
-    arrays = {name: _tensors.copy(each, np.int64) for name, each in values.items()}
-    arrays["labels"].reshape(-1)[marked[(marks & IGNORE) != 0]] = IGNORE_INDEX
-    return arrays
+
+def packed_batches(
+    ids: NDArray[Any],
+    flags: Flags,
+    batch_size: int,
+    *,
+    attention_mask: bool = False,
+    token_types: bool = False,
+) -> list[Batch]:
+    narrow = Narrow.of(ids, flags, attention_mask, token_types)
+    return list(map(NarrowBatch, narrow.split(batch_size)))
 
 
 def with_filler(
@@ -202,11 +259,6 @@ def with_filler(
     pad_tail(all_ids, all_flags, 0, pad_id)
     all_ids[real], all_flags[real] = ids, flags
     return all_ids, all_flags
-
-
-def cut_batches(arrays: dict[str, Ints], batch_size: int) -> list[Batch]:
-    stacked = {name: each.reshape(-1, batch_size, each.shape[1]) for name, each in arrays.items()}
-    return list(map(Batch, cut_items(stacked)))
 
 
 def cut_items(arrays: dict[str, Ints]) -> list[dict[str, torch.Tensor]]:

@@ -26,10 +26,10 @@ from chunkdata.tasks.packing import (
     Flags,
     best_fit,
     count_targets,
-    cut_batches,
     cut_items,
     expand,
     lay_out,
+    packed_batches,
     pad_tail,
     stack_items,
     with_filler,
@@ -228,15 +228,13 @@ class Pretrain(Task):
             targets=count_targets(row_flags),
         )
 
-    def _expand(self, ids: NDArray[Any], flags: Flags) -> dict[str, Ints]:
-        return expand(ids, flags, attention_mask=not self.isolate_documents)
-
     def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> list[Batch]:
-        arrays = self._expand(*with_filler(rows, sizes, batch_size, self.pad_token_id))
-        return cut_batches(arrays, batch_size)
+        ids, flags = with_filler(rows, sizes, batch_size, self.pad_token_id)
+        return packed_batches(ids, flags, batch_size, attention_mask=not self.isolate_documents)
 
     def items(self, rows: Rows) -> list[Any]:
-        return cut_items(self._expand(rows.columns["ids"], rows.columns["flags"]))
+        ids, flags = rows.columns["ids"], rows.columns["flags"]
+        return cut_items(expand(ids, flags, attention_mask=not self.isolate_documents))
 
     def collate(self, items: list[Any]) -> Batch:
         return stack_items(items)

@@ -33,10 +33,10 @@ from chunkdata.tasks.packing import (
     TYPE_SHIFT,
     Flags,
     count_targets,
-    cut_batches,
     cut_items,
     expand,
     lay_out,
+    packed_batches,
     stack_items,
     tight_fit,
     with_filler,
@@ -376,7 +376,7 @@ class SFT(ChatTask):
     def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> list[Batch]:
         if self.pack:
             ids, flags = with_filler(rows, sizes, batch_size, self.pad_token_id)
-            return cut_batches(expand(ids, flags, token_types=True), batch_size)
+            return packed_batches(ids, flags, batch_size, token_types=True)
         return [self._padded(rows[span], batch_size) for span in slices_of(sizes)]
 
     def _padded(self, rows: Rows, batch_size: int) -> Batch:
@@ -384,7 +384,7 @@ class SFT(ChatTask):
         members = [[row] if row < len(rows) else [] for row in range(batch_size)]
         row_ids, row_flags, _ = lay_out(members, ids, flags, self._width(ids), self.pad_token_id)
         arrays = expand(row_ids, row_flags, attention_mask=True, token_types=True)
-        return cut_batches(arrays, batch_size)[0]
+        return Batch({name: torch.from_numpy(array) for name, array in arrays.items()})
 
     def items(self, rows: Rows) -> list[Any]:
         ids, flags = rows.columns["ids"], rows.columns["flags"]
