@@ -18,6 +18,7 @@ SECTIONS = {
     "stages": "Where the time goes",
     "jsonl": "Raw JSONL",
     "tokens": "Token files",
+    "cores": "On more cores",
     "foreign": "Mosaic's and LitData's own files",
     "chat": "Fine-tuning",
     "reader": "A reader in pure Python",

@@ -20,7 +20,7 @@ def draw(panels: Mapping[str, Mapping[str, list[float]]], path: Path) -> None:
     for axes, (title, speeds) in zip(all_axes, panels.items(), strict=True):
         for name in sorted(speeds, key=lambda name: statistics.median(speeds[name])):
             low, middle, high = (pick(speeds[name]) for pick in (min, statistics.median, max))
-            color = _OURS if name == "chunkdata" else _LIMIT if "alone" in name else _PEER
+            color = _OURS if "chunkdata" in name else _LIMIT if "alone" in name else _PEER
             axes.barh(name, middle, color=color, xerr=[[middle - low], [high - middle]])
             axes.text(high, name, f" {number(middle)}", va="center")
         axes.set_title(title, loc="left", fontweight="bold", fontsize="medium")

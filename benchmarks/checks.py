@@ -16,6 +16,8 @@ from benchmarks.inputs import EOS
 from benchmarks.processes import Run, peak_megabytes
 
 BATCH_SIZE, SEQ_LEN, PAD = 8, 2048, 0
+# Our two contenders, and their `streams`.
+OURS = {"chunkdata": None, "chunkdata, 64 streams": 64}
 Arrays = Mapping[str, NDArray[Any]]
 
 
@@ -48,6 +50,7 @@ def copy_of(batch: Mapping[str, Any]) -> Arrays:
 
 
 class Epoch(NamedTuple):
+    first: float  # seconds to the first batch
     seconds: float
     steps: int
     id_sum: int
@@ -57,13 +60,14 @@ class Epoch(NamedTuple):
 def drain(make_batches: Callable[[], Iterable[Any]]) -> Epoch:
     """The clock runs from before the files are opened to the last batch."""
     id_sum, steps, kept = 0, 0, []
-    start = end = time.perf_counter()
+    start = first = end = time.perf_counter()
     for steps, batch in enumerate(make_batches(), 1):
         id_sum += int(batch["input_ids"].numpy().sum())
         if steps & (steps - 1) == 0:
             kept.append(copy_of(batch))
         end = time.perf_counter()
-    return Epoch(end - start, steps, id_sum, kept)
+        first = end if steps == 1 else first
+    return Epoch(first - start, end - start, steps, id_sum, kept)
 
 
 def timed_epoch(make_batches: Callable[[], Iterable[Any]], oracle: Oracle) -> Run:
@@ -74,6 +78,7 @@ def timed_epoch(make_batches: Callable[[], Iterable[Any]], oracle: Oracle) -> Ru
     positions = epoch.steps * epoch.kept[0]["input_ids"].size
     return {
         "speed": oracle.tokens / epoch.seconds / 1e6,
+        "first": epoch.first,
         "seconds": epoch.seconds,
         "peak": peak,
         "padding": 100 * (1 - oracle.tokens / positions),

@@ -17,13 +17,13 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import chunkdata as cd
-from benchmarks.checks import BATCH_SIZE, Oracle, expect, timed_epoch
+from benchmarks.checks import BATCH_SIZE, OURS, Oracle, expect, timed_epoch
 from benchmarks.corpus import read_texts
 from benchmarks.inputs import EOS, gpt2, reference_ids, repeated, size_name
 from benchmarks.options import Options, run_alone
 from benchmarks.packing import Tensors, packed, text_task
 from benchmarks.processes import Run, in_turn
-from benchmarks.report import Findings, Target, ratio, runs_table, speeds
+from benchmarks.report import Findings, against, runs_table, speeds
 
 SHARDS = 16  # Peers shuffle and share out whole files, so everyone reads several.
 TEXTS_PER_CALL = 1000
@@ -33,9 +33,9 @@ SHUFFLE_BUFFER = 10_000
 Texts = Callable[[], Iterable[list[str]]]
 
 
-def with_chunkdata(folder: Path, oracle: Oracle) -> Run:
-    task = text_task()
-    return timed_epoch(lambda: cd.load(folder, task, batch_size=BATCH_SIZE), oracle)
+def with_chunkdata(folder: Path, oracle: Oracle, streams: int | None = None) -> Run:
+    load = partial(cd.load, folder, text_task(), batch_size=BATCH_SIZE, streams=streams)
+    return timed_epoch(load, oracle)
 
 
 def _stream(folder: Path) -> Any:
@@ -154,46 +154,53 @@ def tokenizer_alone(threads: int, folder: Path, oracle: Oracle) -> Run:
     return {"speed": oracle.tokens / seconds / 1e6, "seconds": seconds}
 
 
-def measure(options: Options) -> Findings:
-    folder, oracle = repeated(options.data, 1, files=SHARDS), Oracle(reference_ids(options.data))
-    stock, plain = "datasets streaming, as it comes", "plain loop + fastokens"
+def race(options: Options, copies: int) -> Findings:
+    """The slow peers take part only on one copy of the corpus."""
+    folder = repeated(options.data, copies, files=SHARDS * copies)
+    oracle, size = Oracle(reference_ids(options.data), copies), size_name(options.data, copies)
+    stock, zephon = "datasets streaming, as it comes", "Zephon + fastokens"
+    slow = {stock: with_stock_datasets, zephon: partial(with_fastokens, zephon_texts, 0)}
     peers = {
         "datasets streaming + fastokens": partial(with_fastokens, datasets_texts, 0),
         "datasets streaming + fastokens, 2 workers": partial(with_fastokens, datasets_texts, 2),
-        "Zephon + fastokens": partial(with_fastokens, zephon_texts, 0),
     }
     alone = {
         "fastokens alone, on its own 2 threads": partial(tokenizer_alone, 1),
         "fastokens alone, called from 2 threads": partial(tokenizer_alone, 2),
     }
     calls: dict[str, Callable[[Path, Oracle], Run]] = {
-        "chunkdata": with_chunkdata,
-        stock: with_stock_datasets,
+        **{name: partial(with_chunkdata, streams=each) for name, each in OURS.items()},
+        **(slow if copies == 1 else {}),
         **peers,
-        plain: partial(with_fastokens, plain_texts, 0),
+        "plain loop + fastokens": partial(with_fastokens, plain_texts, 0),
         **alone,
     }
-    repeats = dict.fromkeys(calls, options.repeats)
-    repeats |= dict.fromkeys([stock, "Zephon + fastokens"], options.fewer_repeats)
+    repeats = {name: options.fewer_repeats if name in slow else options.repeats for name in calls}
     runs = in_turn({name: partial(call, folder, oracle) for name, call in calls.items()}, repeats)
-    note = (
-        f"{size_name(options.data)} in {SHARDS} files, {oracle.tokens / 1e6:.1f} million GPT-2 "
-        "tokens, from opening the files to the last batch. Every tokenizer is freshly loaded, with "
-        "a cold cache. The plain loop is no loader: it shuffles only within a file, and cannot "
-        f"resume. chunkdata runs at {ratio(runs, [plain]):.2f} times its speed."
-    )
+    rivals = runs.keys() & {*peers, zephon}
     targets = [
-        Target(
-            "Raw JSONL against datasets streaming as it comes", ratio(runs, [stock]), "x", 20, 50
-        ),
-        Target("Raw JSONL against the best peer with fastokens", ratio(runs, peers), "x", 1.5, 3),
-        Target(
-            "Raw JSONL as a share of the tokenizer alone", 100 * ratio(runs, alone), "%", 65, 85
-        ),
+        *against(f"{size} of JSONL against the best peer", runs, rivals, "x", 1.5, 2),
+        *against(f"{size} of JSONL as a share of the tokenizer alone", runs, alone, "%", 65, 85),
     ]
-    table = runs_table("Loader", runs, speed="Million tokens a second")
-    panels = {"Raw JSONL, million tokens a second": speeds(runs)}
-    return Findings(f"{note}\n\n{table}", targets, runs, panels)
+    if copies == 1:
+        targets += against("Raw JSONL against datasets as it comes", runs, [stock], "x", 20, 50)
+    head = f"{size}, {oracle.tokens / 1e6:.0f} million tokens"
+    table = runs_table(head, runs, speed="Million tokens a second", first="First batch, s")
+    panels = {f"{size} of raw JSONL, million tokens a second": speeds(runs)}
+    return Findings(table, targets, runs, panels)
+
+
+def measure(options: Options) -> Findings:
+    new, long = race(options, 1), race(options, 2 * options.copies)
+    note = (
+        "GPT-2 tokens, from opening the files to the last batch. Tokenizers are freshly loaded. "
+        "In the first table all text is new, so their caches stay cold. The second repeats the "
+        "corpus, so start-up counts for little, but the tokenizer is faster than on new text. The "
+        "plain loop is no loader: it shuffles only within a file, and cannot resume."
+    )
+    markdown = "\n\n".join([note, new.markdown, long.markdown])
+    runs = {"new": new.runs, "repeated": long.runs}
+    return Findings(markdown, new.targets + long.targets, runs, new.panels | long.panels)
 
 
 if __name__ == "__main__":

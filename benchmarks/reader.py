@@ -13,11 +13,11 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import chunkdata as cd
-from benchmarks.checks import expect
+from benchmarks.checks import OURS, expect
 from benchmarks.inputs import derived, repeated
 from benchmarks.options import Options, run_alone
 from benchmarks.processes import Run, in_turn
-from benchmarks.report import Findings, Target, ratio, runs_table
+from benchmarks.report import Findings, against, runs_table
 
 FILES, WORDS, BATCH_SIZE = 256, 64, 32
 
@@ -68,11 +68,12 @@ def word_files(options: Options) -> tuple[list[Path], list[int]]:
     return files, json.loads((derived(options.data, "words", count) / "totals.json").read_text())
 
 
-def epoch(ours: bool, workers: int, files: list[Path], totals: list[int]) -> Run:
+def epoch(name: str, workers: int, files: list[Path], totals: list[int]) -> Run:
     start = time.perf_counter()
     loader: Any
-    if ours:
-        loader = cd.load(WordReader(files), batch_size=BATCH_SIZE, num_workers=workers)
+    if name in OURS:
+        options = {"num_workers": workers, "streams": OURS[name]}
+        loader = cd.load(WordReader(files), batch_size=BATCH_SIZE, **options)
     else:
         loader = DataLoader(StockDataset(files), BATCH_SIZE, num_workers=workers)
     samples, hash_sum, times = 0, 0, []
@@ -88,25 +89,20 @@ def epoch(ours: bool, workers: int, files: list[Path], totals: list[int]) -> Run
 def measure(options: Options) -> Findings:
     files, totals = word_files(options)
     calls = {
-        f"{name}, {workers} workers": partial(epoch, name == "chunkdata", workers, files, totals)
-        for workers in (0, 2)
-        for name in ("chunkdata", "DataLoader")
+        name + suffix: partial(epoch, name, workers, files, totals)
+        for suffix, workers in (("", 0), (", 2 workers", 2))
+        for name in (*OURS, "DataLoader")
     }
-    runs = in_turn(calls, options.repeats)
+    repeats = {name: options.fewer_repeats if "2" in name else options.repeats for name in calls}
+    runs = in_turn(calls, repeats)
     note = (
         f"{totals[0]:,} samples of {WORDS} hashed words in batches of {BATCH_SIZE}. The time "
         "includes starting the workers, which the DataLoader forks and chunkdata does not."
     )
     columns = {"first": "First batch, s", "later": "Samples a second after it"}
     table = runs_table("Loader", runs, speed="Samples a second", **columns)
-    targets = [
-        Target(
-            f"A Python reader against a stock DataLoader, {workers} workers",
-            ratio(runs, [f"DataLoader, {workers} workers"], f"chunkdata, {workers} workers"),
-            *("x", 1, 2),
-        )
-        for workers in (0, 2)
-    ]
+    stock = [name for name in runs if "DataLoader" in name]
+    targets = against("A Python reader against a stock DataLoader's best", runs, stock, "x", 1, 2)
     return Findings(f"{note}\n\n{table}", targets, runs)
 
 

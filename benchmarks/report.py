@@ -1,10 +1,11 @@
 """What a section finds, and its Markdown."""
 
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from benchmarks.checks import OURS
 from benchmarks.processes import Run
 
 Runs = Mapping[str, Sequence[Run]]
@@ -59,6 +60,17 @@ def speeds(runs: Runs) -> dict[str, list[float]]:
 def ratio(runs: Runs, rivals: Iterable[str], ours: str = "chunkdata") -> float:
     """Our median speed over that of the best rival."""
     return median(runs[ours]) / max(median(runs[name]) for name in rivals)
+
+
+def against(
+    measure: str, runs: Runs, rivals: Collection[str], unit: str, reach: float, aim: float
+) -> list[Target]:
+    """A target for each of our contenders."""
+    scale = 100 if unit == "%" else 1
+    return [
+        Target(f"{measure} ({name})", scale * ratio(runs, rivals, name), unit, reach, aim)
+        for name in OURS
+    ]
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,13 +39,13 @@ def calibrate() -> int:
     return int(50_000 * STEP_SECONDS / np.median(times))
 
 
-def text_loader(folder: Path) -> cd.ChunkLoader:
-    return cd.load(folder, text_task(), batch_size=BATCH_SIZE)
+def text_loader(folder: Path, **options: Any) -> cd.ChunkLoader:
+    return cd.load(folder, text_task(), batch_size=BATCH_SIZE, **options)
 
 
-def chat_loader(data: ChatData, workers: int) -> cd.ChunkLoader:
+def chat_loader(data: ChatData, **options: Any) -> cd.ChunkLoader:
     task = cd.SFT(str(data.tokenizer), SEQ_LEN)
-    return cd.load(data.path, task, batch_size=BATCH_SIZE, num_workers=workers)
+    return cd.load(data.path, task, batch_size=BATCH_SIZE, **options)
 
 
 def train(live: bool, make_loader: Any, oracle: Oracle | None, steps: int, rounds: int) -> Run:
@@ -78,20 +78,31 @@ def measure(options: Options) -> Findings:
     folder, oracle = repeated(options.data, options.copies), Oracle(reference_ids(options.data))
     chats = chat_data(options.data, "chat", COUNTS["chat"] // (20 if options.quick else 1))
     work = steps, fresh(calibrate)
-    pretraining = partial(text_loader, folder), oracle
+
+    def pretraining(live: bool = True, **settings: Any) -> Callable[[], Run]:
+        return partial(train, live, partial(text_loader, folder, **settings), oracle, *work)
+
+    def sft(**settings: Any) -> Callable[[], Run]:
+        return partial(train, True, partial(chat_loader, chats, **settings), None, *work)
+
     calls = {
-        "pretraining from raw JSONL": partial(train, True, *pretraining, *work),
-        "made beforehand": partial(train, False, *pretraining, *work),
-        "SFT": partial(train, True, partial(chat_loader, chats, 0), None, *work),
-        "SFT, 1 worker": partial(train, True, partial(chat_loader, chats, 1), None, *work),
+        "made beforehand": pretraining(live=False),
+        "pretraining from raw JSONL": pretraining(),
+        "pretraining, 64 streams": pretraining(streams=64),
+        "SFT": sft(),
+        "SFT, 64 streams": sft(streams=64),
+        "SFT, 1 worker": sft(num_workers=1),
     }
     runs = in_turn(calls, options.fewer_repeats)
-    live, ready, *_ = runs.values()
-    slowdown = median(live, "stalled") - median(ready, "stalled")
-    targets = [
-        Target("Slow-down of a Python-heavy 50 ms step", slowdown, "%", 3, 1, True),
-        Target("99th percentile of the wait for a batch", median(live, "p99"), " ms", 1, 0.2, True),
-    ]
+    ready, *live = runs
+    targets = []
+    for name in live:
+        stall = median(runs[name], "stalled") - median(runs[ready], "stalled")
+        wait = median(runs[name], "p99")
+        targets += [
+            Target(f"Stall of a Python-heavy step: {name}", stall, "%", 3, 1, True),
+            Target(f"99th percentile of the wait for a batch: {name}", wait, " ms", 1, 0.2, True),
+        ]
     note = (
         f"The {steps} steps after the first batch, so the loader's first look-ahead is counted. "
         "A step is a fixed amount of pure Python. The slow-down is the time stalled: the loop's "

@@ -10,17 +10,17 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
-from benchmarks.checks import BATCH_SIZE, SEQ_LEN, Oracle, timed_epoch
+from benchmarks.checks import BATCH_SIZE, OURS, SEQ_LEN, Oracle, timed_epoch
 from benchmarks.inputs import EOS, derived, reference_ids
 from benchmarks.options import Options, run_alone
 from benchmarks.packing import Tensors, packed, tensors_of, token_loader
 from benchmarks.processes import Run, fresh, in_turn
-from benchmarks.report import Findings, Target, ratio, runs_table, speeds
+from benchmarks.report import Findings, against, runs_table, speeds
 
 
 def token_files(options: Options) -> tuple[list[Path], Oracle]:
     """Equal files of whole batches, since litdata leaves out what does not fill a row."""
-    count = 4 * options.copies
+    count = 8 * options.copies
 
     def build(folder: Path) -> None:
         ids = np.fromfile(reference_ids(options.data), np.uint16)
@@ -51,8 +51,8 @@ def converted(options: Options) -> Path:
     return derived(options.data, name, lambda folder: fresh(partial(_convert, files, folder)))
 
 
-def with_chunkdata(files: list[Path], oracle: Oracle) -> Run:
-    return timed_epoch(lambda: token_loader(files), oracle)
+def with_chunkdata(files: list[Path], oracle: Oracle, streams: int | None = None) -> Run:
+    return timed_epoch(lambda: token_loader(files, streams=streams), oracle)
 
 
 def _all_tensors(rows: list[NDArray[Any]]) -> Tensors:
@@ -87,7 +87,7 @@ def measure(options: Options) -> Findings:
     litdata = partial(with_litdata, converted(options), oracle)
     same = {"litdata TokensLoader": partial(litdata, 0), "litdata, 2 workers": partial(litdata, 2)}
     calls = {
-        "chunkdata": partial(with_chunkdata, files, oracle),
+        **{name: partial(with_chunkdata, files, oracle, each) for name, each in OURS.items()},
         **same,
         "litdata, input_ids only": partial(litdata, 0, _ids_only),
     }
@@ -97,10 +97,10 @@ def measure(options: Options) -> Findings:
         "format, and the conversion is not timed. NumPy code adds its labels, positions and "
         "segments."
     )
-    table = runs_table("Loader", runs, speed="Million tokens a second")
-    target = Target("Token files against litdata's TokensLoader", ratio(runs, same), "x", 2, 4)
+    table = runs_table("Loader", runs, speed="Million tokens a second", first="First batch, s")
+    targets = against("Token files against litdata's best setting", runs, same, "x", 2, 4)
     panels = {"Token files, million tokens a second": speeds(runs)}
-    return Findings(f"{note}\n\n{table}", [target], runs, panels)
+    return Findings(f"{note}\n\n{table}", targets, runs, panels)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,85 @@
+"""The speed on each number of cores, and the share of the work that holds the GIL."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import chunkdata as cd
+from benchmarks.checks import BATCH_SIZE, OURS, Oracle, drain, timed_epoch
+from benchmarks.inputs import reference_ids, repeated
+from benchmarks.options import Options, run_alone
+from benchmarks.packing import text_task, token_loader
+from benchmarks.peers import peers_folder
+from benchmarks.processes import Run, in_turn
+from benchmarks.report import Findings, Target, median, number, table
+from benchmarks.tokens import token_files
+
+CORES = 1, 2, 4, 8, 16
+SAMPLES_A_SECOND = 500
+
+
+def loader_of(folder: Path, streams: int | None) -> Callable[[], Iterable[Any]]:
+    if any(folder.glob("*.bin")):
+        return partial(token_loader, folder, streams=streams)
+    return partial(cd.load, folder, text_task(), batch_size=BATCH_SIZE, streams=streams)
+
+
+def on_cores(count: int, folder: Path, streams: int | None, oracle: Oracle) -> Run:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+    return timed_epoch(loader_of(folder, streams), oracle)
+
+
+def spied_on(folder: str, streams: int | None) -> None:
+    loader, start = loader_of(Path(folder), streams), time.process_time()
+    drain(loader)
+    print(json.dumps(time.process_time() - start))
+
+
+def with_the_gil(folder: Path, streams: int | None, oracle: Oracle) -> Run:
+    """py-spy samples the thread that holds it."""
+    script = f"from benchmarks.cores import spied_on; spied_on({str(folder)!r}, {streams})"
+    with tempfile.TemporaryDirectory() as scratch:
+        stacks = Path(scratch, "stacks")
+        spy = [peers_folder() / "bin" / "py-spy", "record", "--gil", "--nonblocking"]
+        spy += ["--format", "raw", "--rate", str(SAMPLES_A_SECOND), "--output", stacks]
+        output = subprocess.run([*spy, "--", sys.executable, "-c", script], capture_output=True)
+        lines = stacks.read_text().splitlines()
+    cpu = next(float(line) for line in output.stdout.splitlines() if line[:1].isdigit())
+    ours = [line for line in lines if "drain (" in line or line.startswith("_bootstrap (")]
+    held = sum(int(line.rpartition(" ")[2]) for line in ours) / SAMPLES_A_SECOND
+    return {"share": 100 * held / cpu, "bound": oracle.tokens / held / 1e6}
+
+
+def measure(options: Options) -> Findings:
+    data, copies = options.data, 2 * options.copies
+    files, tokens = token_files(options)
+    inputs = {
+        "Raw JSONL": (repeated(data, copies, files=16), Oracle(reference_ids(data), copies)),
+        "Token files": (files[0].parent, tokens),
+    }
+    counts = [count for count in CORES if count <= len(os.sched_getaffinity(0))]
+    rows, targets = [], []
+    for kind, (folder, oracle) in inputs.items():
+        for streams in OURS.values():
+            name, given = kind + f", {streams} streams" * bool(streams), (folder, streams, oracle)
+            calls = {f"{name} on {count}": partial(on_cores, count, *given) for count in counts}
+            runs, gil = in_turn(calls, options.fewer_repeats), with_the_gil(*given)
+            rows.append([name, *map(number, [*map(median, runs.values()), *gil.values()])])
+            targets.append(Target(f"Work under the GIL: {name}", gil["share"], "%", 15, None, True))
+    note = (
+        "Million tokens a second. The time in which any thread holds the GIL is sampled by py-spy, "
+        "and given as a share of all CPU time. No number of cores can beat the speed it implies."
+    )
+    head = ["From", *(f"{count} core{'s' * (count > 1)}" for count in counts)]
+    return Findings(f"{note}\n\n{table([*head, 'GIL, %', 'Its bound'], rows)}", targets)
+
+
+if __name__ == "__main__":
+    run_alone(measure, __doc__)
