@@ -130,7 +130,8 @@ def notices(
                 f"Every sample was left out. {tally.describe()} Check the data, and that seq_len "
                 "leaves room for it."
             )
-        found["no batches"] = f"Epoch {after.epoch} has no batches. {tally.describe()}"
+        cause = tally.describe() or "The reader gave no samples. Check its files and its format."
+        found["no batches"] = f"Epoch {after.epoch} has no batches. {cause}"
     harmed = dropped + tally.changed["truncated"]
     if harmed > _LARGE_SHARE * samples and (after.finished or samples >= _ENOUGH_TO_JUDGE):
         found["large share"] = (

@@ -135,8 +135,8 @@ def changed(at: Position, found: str) -> ChunkDataError:
     return ChunkDataError(
         f"The rows that were open when the state was saved are not the same now (stream {at.lane}, "
         f"fill {at.fill}, block {at.block}): now {found}, saved check value {at.check}. The data, "
-        "reader or transform has changed, or is random. Restore them, let a random transform take "
-        "`rngs`, or load the state with force_override_state_dict=True."
+        "reader, transform or task has changed, or is random. Restore them, let a transform take "
+        "`rngs` for randomness, or load the state with force_override_state_dict=True."
     )
 
 

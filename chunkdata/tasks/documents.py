@@ -126,7 +126,7 @@ class DocumentEncoder:
             return value
         raise BadSample(
             f"expected text or a flat list of token ids, but found {repr(value)[:60]}. "
-            "Choose another text_field, or map the sample with a transform."
+            "Choose another text_field, or decode or map the sample in a transform."
         )
 
     def _without_wrong_ids(self, runs: _Runs, context: BlockContext) -> _Runs:
