@@ -76,7 +76,12 @@ class GlooTransport(Transport):
         mine = torch.frombuffer(bytearray(data[:size].ljust(size, b"\0")), dtype=torch.uint8)
         frames = np.empty((self.ranks, size), np.uint8)
         with self._watching():
-            dist.all_gather(list(map(torch.from_numpy, frames)), mine, self._group)
+            # Kept until the group is gone. Else gloo's thread may be the one to free the tensors,
+            # and need the GIL while torch 2.6 holds it to join that thread in `close`.
+            self._latest: Any = dist.all_gather(
+                list(map(torch.from_numpy, frames)), mine, self._group, async_op=True
+            )
+            self._latest.wait()
         return [frames[place].tobytes() for place in self._sorted_places]
 
     def swap(self, outgoing: Mapping[int, bytes], senders: Collection[int]) -> dict[int, bytes]:
@@ -103,7 +108,7 @@ class GlooTransport(Transport):
     def close(self) -> None:
         if process_group_started() and dist.group.WORLD is self._parent:
             dist.destroy_process_group(self._group)
-        self._group = self._parent = None
+        self._group = self._parent = self._latest = None
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ from tqdm.auto import tqdm  # type: ignore[import-untyped]
 from chunkdata.arrays import Ints
 from chunkdata.errors import BadSample, ChunkDataError, differences, warn
 from chunkdata.hashing import best_digest, digest
+from chunkdata.loader.ranks import GlooTransport, Transport
 from chunkdata.optimizing.storing import CommonKind
 from chunkdata.optimizing.writers import Plan, Receipt, check_pickles, run_writers
 from chunkdata.processes import launched_ranks, process_group_started
@@ -257,20 +258,17 @@ def _finish(folder: Folder, job: dict[str, Any], receipts: list[Receipt]) -> Sum
 class _Peers:
     rank: int = 0
     ranks: int = 1
-    group: Any = None
+    transport: Transport = field(default_factory=Transport)
 
     def gather(self, message: T) -> list[T]:
-        messages = [message] * self.ranks
         try:
-            if self.ranks > 1:
-                dist.all_gather_object(messages, message, self.group)
+            return self.transport.gather(message)
         except RuntimeError as error:
             raise ChunkDataError(
                 f"Rank {self.rank} lost contact with another rank, so the output is unfinished. "
                 "Look at the other ranks' logs, then run the job again; it continues where it "
                 "stopped."
             ) from error
-        return messages
 
     def on_first_rank(self, action: Callable[[], T]) -> T:
         """Rank 0's result, or its error, on every rank."""
@@ -285,8 +283,7 @@ class _Peers:
         return results[0]
 
     def close(self) -> None:
-        dist.destroy_process_group(self.group)
-        self.group = None  # Its sockets close with the last reference, which a traceback may hold.
+        self.transport.close()
 
 
 @contextmanager
@@ -303,7 +300,7 @@ def _connect(distributed: bool) -> Iterator[_Peers]:
                 cleanup.callback(dist.destroy_process_group)
             # A roll call first, which does not wait for days.
             dist.destroy_process_group(dist.new_group(backend="gloo", timeout=_JOIN_TIME))
-            peers = _Peers(rank, ranks, dist.new_group(backend="gloo", timeout=_FINISH_TIME))
+            peers = _Peers(rank, ranks, GlooTransport(None, _FINISH_TIME.total_seconds()))
         except (RuntimeError, ValueError) as error:
             raise ChunkDataError(
                 f"Rank {rank} of {ranks} could not reach the other ranks. All must make this call; "
