@@ -20,7 +20,7 @@ from chunkdata.tasks.protocol import Rows
 
 _LOOK_AHEAD_BYTES = 16 << 20
 _MOST_STEPS_AHEAD = 64
-_STREAMS_IN_A_ROUND, _LONGEST = 16, 4
+_MOST_STRETCH = 4
 
 
 class Holdings:
@@ -39,7 +39,7 @@ class Holdings:
         self._keys: list[Key] = []
         self._feeds: dict[int, Feed] = {}  # this rank's
         self._failures: dict[int, str] = {}
-        self._row_bytes = 1
+        self._row_bytes = self._stretch = 1
         self.busy = 0.0  # seconds in which this rank has kept the others waiting
 
     def open(self, ledger: Ledger, keys: Sequence[Key]) -> Ledger:
@@ -99,9 +99,15 @@ class Holdings:
         _, held, ended, holders = self.supply
         suppliers = max(1, int((np.bincount(holders[(held > 0) | ~ended]) > 0).sum()))
         step_bytes = self._row_bytes * self._rules.batch_size * self._rules.ranks // suppliers
-        # Each stream costs a round the same, however few rows it gives. Those are built anyway.
-        longer = min(1 + len(held) // (self._rules.ranks * _STREAMS_IN_A_ROUND), _LONGEST)
-        return min(max(_LOOK_AHEAD_BYTES * longer // step_bytes, 1), _MOST_STEPS_AHEAD * longer)
+        return min(max(_LOOK_AHEAD_BYTES // step_bytes, 1), _MOST_STEPS_AHEAD) * self._stretch
+
+    @property
+    def is_late(self) -> bool:
+        return self._pool.is_late
+
+    def pace(self, is_late: bool) -> None:
+        """While any trainer waits, rounds grow: each costs about the same, however few its steps."""
+        self._stretch = min(2 * self._stretch, _MOST_STRETCH) if is_late else self._stretch // 2 or 1
 
     def offer(self, ledger: Ledger, needed: Ints | None = None) -> Ledger:
         """One exchange. Streams wait until they hold `needed` rows, and add what else is ready."""

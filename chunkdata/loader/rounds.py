@@ -54,7 +54,7 @@ def make_rounds(
         start = time.monotonic()
         deliveries, mine = assembler.assemble(plan, tables, ledger)
         holdings.busy += time.monotonic() - start
-        counts, slowest = _add_up(mine, holdings.busy, lockstep)
+        counts, slowest = _add_up(mine, holdings, lockstep)
         lockstep.over = plan.ends_epoch
 
         groups = (ledger.into_group + np.arange(len(deliveries))) // rules.accumulation_steps
@@ -86,12 +86,14 @@ def _plan(rules: Rules, ledger: Ledger, holdings: Holdings, most: int) -> tuple[
             ledger = holdings.offer(ledger, None if unknown.opens else unknown.rows)
 
 
-def _add_up(mine: Ints, busy: float, lockstep: Lockstep) -> tuple[Ints, int]:
+def _add_up(mine: Ints, holdings: Holdings, lockstep: Lockstep) -> tuple[Ints, int]:
     """All ranks' counts `[step, source, count]`, and the rank that was waited for longest."""
     flat = mine.reshape(-1, PASSES)
     cells = np.flatnonzero(flat.any(1))
     message = np.column_stack([cells, flat[cells]]).astype(np.int32).tobytes()
-    data, times = zip(*lockstep.exchange((message, busy)), strict=True)
+    replies = lockstep.exchange((message, holdings.busy, holdings.is_late))
+    data, times, late = zip(*replies, strict=True)
+    holdings.pace(any(late))
     table = np.frombuffer(b"".join(data), np.int32).reshape(-1, 1 + PASSES)
     columns = [np.bincount(table[:, 0], column, len(flat)) for column in table.T[1:]]
     return np.stack(columns, 1).astype(np.int64).reshape(mine.shape), int(np.argmax(times))
@@ -165,8 +167,8 @@ class Run:
 
     def _next_round(self) -> Round:
         began = time.monotonic()
-        if self.round and self._ready.empty():
-            self._pool.hurry()
+        if self.round:
+            self._pool.pace(self._ready.empty())
         while True:
             since = max(began, self._pool.last_progress, self._lockstep.last_contact)
             patience = self._timeout + min(0, since - time.monotonic())

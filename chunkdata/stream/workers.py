@@ -147,7 +147,7 @@ class Pool:
         self._user_reader = Threads("user-read", 1)
         self._threads = self._fillers, self._builders, self._readers, self._user_reader
         self._stopped: Future[None] = Future()
-        self.is_stopped = False
+        self.is_stopped = self.is_late = False
         self.last_progress = time.monotonic()
 
     def _pickled(self) -> bytes:
@@ -199,9 +199,11 @@ class Pool:
                 has_begun.set()
             return process.call("", *request)
 
-    def hurry(self) -> None:
-        """The trainer has had to wait."""
-        self.ahead = min(2 * self.ahead, 2 * self._slots)
+    def pace(self, is_late: bool) -> None:
+        """Told for each round whether the trainer has to wait for it."""
+        self.is_late = is_late
+        if is_late:
+            self.ahead = min(2 * self.ahead, 2 * self._slots)
 
     def fill(self, function: Callable[[], None]) -> None:
         self._fillers.submit(function)

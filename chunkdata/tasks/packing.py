@@ -9,6 +9,7 @@ A packed row is two arrays, ids and flags, which is a sixth of the size of its t
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 
 from chunkdata.arrays import IGNORE_INDEX, Ints, join_arrays
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.protocol import Rows, round_memory
+from chunkdata.tasks.protocol import Rows
 
 Flags = NDArray[np.uint8]
 
@@ -151,59 +152,58 @@ class _Pool:
         return (smaller, total - smaller) if smaller > 0 else ()
 
 
-# From packed rows to tensors. Memory traffic decides the speed, and the tensors are five times as
-# large as what they say. So all is worked out ahead in narrow types, and widened only on use.
+# From packed rows to tensors. Those are ten times as large, and memory traffic decides the speed.
+# So only the bounds of segments are worked out ahead, and a batch is widened when it is used.
 
 
 class Narrow(NamedTuple):
-    """What the tensors of some rows hold."""
+    """What the tensors of some rows hold. Places count through all of these rows."""
 
     ids: NDArray[Any]
-    ignored: Ints  # the places, counted over all rows, that are no targets
-    names: tuple[str, ...]  # of the tensors after "input_ids" and "labels"
-    others: NDArray[Any]  # those: `[name, row, position]`
-
-    @classmethod
-    def of(
-        cls, ids: NDArray[Any], flags: Flags, attention_mask: bool, token_types: bool
-    ) -> "Narrow":
-        """Every row must begin with START."""
-        length, flat = ids.shape[1], flags.reshape(-1)
-        starts = np.flatnonzero((flat & START).view(bool))
-        lengths = np.diff(starts, append=ids.size)
-        columns = starts % length
-        order = np.arange(len(starts))
-        numbers = order - np.maximum.accumulate(np.where(columns == 0, order, 0)) + 1
-        numbers[(flat[starts] & PAD) != 0] = 0
-
-        dtype = np.min_scalar_type(length)
-        names = "position_ids", "segment_ids"
-        names += ("attention_mask",) * attention_mask + ("token_types",) * token_types
-        others = round_memory.empty((len(names), *ids.shape), dtype)
-        firsts = np.repeat(columns.astype(dtype), lengths).reshape(ids.shape)
-        np.subtract(np.arange(length, dtype=dtype), firsts, out=others[0])
-        others[1] = np.repeat(numbers.astype(dtype), lengths).reshape(ids.shape)
-        if attention_mask:
-            others[2] = (flags & PAD) == 0
-        if token_types:
-            others[-1] = flags >> TYPE_SHIFT
-        return cls(ids, np.flatnonzero((flat & IGNORE) != 0), names, others)
-
-    def split(self, rows: int) -> list["Narrow"]:
-        size = rows * self.ids.shape[1]
-        cuts = np.searchsorted(self.ignored, np.arange(0, self.ids.size + 1, size)).tolist()
-        ignored, names = self.ignored % size, self.names
-        spans = (slice(row, row + rows) for row in range(0, len(self.ids), rows))
-        return [
-            Narrow(self.ids[span], ignored[low:high], names, self.others[:, span])
-            for span, (low, high) in zip(spans, pairwise(cuts), strict=True)
-        ]
+    flags: Flags
+    ignored: Ints  # the places that are no targets
+    segments: Ints  # `[2, segment]`: the place where each begins, and its number in its row
+    lengths: Ints  # of those
+    attention_mask: bool
+    token_types: bool
 
     def widened(self) -> dict[str, Ints]:
-        wide = np.empty((2 + len(self.names), *self.ids.shape), np.int64)
-        wide[:2], wide[2:] = self.ids, self.others
-        wide[1].put(self.ignored, IGNORE_INDEX)
-        return dict(zip(("input_ids", "labels", *self.names), wide, strict=True))
+        ids, runs = self.ids.astype(np.int64), self.segments.repeat(self.lengths, 1)
+        np.subtract(_places(ids.size), runs[0], out=runs[0])
+        labels, runs = ids.copy(), runs.reshape(2, *ids.shape)
+        labels.put(self.ignored, IGNORE_INDEX)
+        wide = {"input_ids": ids, "labels": labels, "position_ids": runs[0], "segment_ids": runs[1]}
+        if self.attention_mask:
+            wide["attention_mask"] = ((self.flags & PAD) == 0).astype(np.int64)
+        if self.token_types:
+            wide["token_types"] = (self.flags >> TYPE_SHIFT).astype(np.int64)
+        return wide
+
+
+@lru_cache(1)
+def _places(count: int) -> Ints:
+    return np.arange(count)
+
+
+def _narrow(ids: NDArray[Any], flags: Flags, rows: int, *wanted: bool) -> list[Narrow]:
+    """One for each run of so many rows. Every row must begin with START."""
+    length, flat, size = ids.shape[1], flags.reshape(-1), rows * ids.shape[1]
+    marked = np.flatnonzero((flat & (START | IGNORE)) != 0)
+    marks = flat[marked]
+    ignored, starts = marked[(marks & IGNORE) != 0], marked[(marks & START) != 0]
+    order = np.arange(len(starts))
+    numbers = order - np.maximum.accumulate(np.where(starts % length, 0, order)) + 1
+    numbers[(flat[starts] & PAD) != 0] = 0
+    segments, lengths = np.stack([starts % size, numbers]), np.diff(starts, append=ids.size)
+
+    edges, shape = np.arange(0, ids.size + 1, size), (-1, rows, length)
+    spans = [pairwise(np.searchsorted(each, edges).tolist()) for each in (ignored, starts)]
+    parts = zip(ids.reshape(shape), flags.reshape(shape), *spans, strict=True)
+    ignored %= size
+    return [
+        Narrow(own_ids, own_flags, ignored[a:b], segments[:, c:d], lengths[c:d], *wanted)
+        for own_ids, own_flags, (a, b), (c, d) in parts
+    ]
 
 
 class NarrowBatch(Batch):
@@ -231,7 +231,7 @@ def expand(
     ids: NDArray[Any], flags: Flags, *, attention_mask: bool = False, token_types: bool = False
 ) -> dict[str, Ints]:
     """The tensors of any number of rows, as arrays."""
-    return Narrow.of(ids, flags, attention_mask, token_types).widened()
+    return _narrow(ids, flags, len(ids), attention_mask, token_types)[0].widened()
 
 
 def packed_batches(
@@ -242,8 +242,7 @@ def packed_batches(
     attention_mask: bool = False,
     token_types: bool = False,
 ) -> list[Batch]:
-    narrow = Narrow.of(ids, flags, attention_mask, token_types)
-    return list(map(NarrowBatch, narrow.split(batch_size)))
+    return list(map(NarrowBatch, _narrow(ids, flags, batch_size, attention_mask, token_types)))
 
 
 def with_filler(

@@ -18,7 +18,7 @@ from chunkdata.tasks.batch import Batch
 # The columns of `Rows.counts`.
 SAMPLES, TOKENS, FILLED, TARGETS = range(4)
 # For the rows of a round, while they are put together and in order.
-round_memory = Arena(least_bytes=128 << 10, most_bytes=4 << 20)
+_rounds = Arena(least_bytes=128 << 10, most_bytes=4 << 20)
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _stacked(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     if first.dtype.hasobject or len({(each.dtype, each.shape[1:]) for each in arrays}) > 1:
         return np.concatenate(arrays)
     # np.concatenate gives up the GIL for each part, and may wait 5 ms each time to get it back.
-    stacked = round_memory.empty((sum(map(len, arrays)), *first.shape[1:]), first.dtype)
+    stacked = _rounds.empty((sum(map(len, arrays)), *first.shape[1:]), first.dtype)
     target, start = stacked.reshape(-1).view(np.uint8).data, 0
     for each in arrays:
         if each.size:
@@ -92,7 +92,7 @@ def _taken(array: NDArray[Any], chosen: Ints) -> NDArray[Any]:
     if array.dtype.hasobject:
         return array[chosen]
     return array.take(
-        chosen, 0, round_memory.empty((len(chosen), *array.shape[1:]), array.dtype), "clip"
+        chosen, 0, _rounds.empty((len(chosen), *array.shape[1:]), array.dtype), "clip"
     )
 
 
