@@ -5,7 +5,6 @@ import mmap
 import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -102,9 +101,6 @@ def _slab() -> Bytes:
         memory = _idle.pop()
     except IndexError:
         memory = mmap.mmap(-1, _SLAB_BYTES, access=mmap.ACCESS_COPY)
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            with suppress(OSError):  # a kernel without them
-                memory.madvise(mmap.MADV_HUGEPAGE)
     slab = np.frombuffer(memory, np.uint8)
     weakref.finalize(slab, _idle.append, memory).atexit = False
     return slab

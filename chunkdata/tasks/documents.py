@@ -70,6 +70,9 @@ class DocumentEncoder:
         if isinstance(samples, IdRuns):
             is_span = np.full(len(samples), samples.are_spans)
             return _Runs(samples.ids, samples.offsets, np.arange(len(samples)), is_span, True)
+        if self.tokenizer and (plain := _plain_texts(samples, self.text_field)):
+            encoded = self.tokenizer.encode(plain, context.tally, control=self.control)
+            return _Runs(*encoded, np.arange(len(plain)), np.zeros(len(plain), bool), False)
         parts: list[Any] = []
         owned_by: list[int] = []
         for index, sample in enumerate(samples):
@@ -148,6 +151,14 @@ class DocumentEncoder:
         ends = np.flatnonzero(ids == self.eos_id)
         cuts = distinct(np.append(offsets, ends[is_span[_run_at(offsets, ends)]] + 1))
         return Documents(ids, cuts, samples[_run_at(offsets, cuts[:-1])])
+
+
+def _plain_texts(samples: Sequence[Any], text_field: str) -> list[Any] | None:
+    """The usual block, without a call for each sample: dicts with a text and nothing to check."""
+    if set(map(type, samples)) != {dict} or not all(map(FURTHER_FIELDS.isdisjoint, samples)):
+        return None
+    texts = [sample.get(text_field) for sample in samples]
+    return texts if set(map(type, texts)) == {str} else None
 
 
 def field_of(row: Mapping[str, Any], text_field: str, reads_text: bool) -> str:
