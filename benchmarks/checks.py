@@ -4,6 +4,7 @@ Every batch adds to a sum of ids, which costs microseconds. Everyone pads with i
 must equal the oracle's. Some batches are kept, and checked token by token after the clock stops.
 """
 
+import gc
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -60,6 +61,7 @@ class Epoch(NamedTuple):
 def drain(make_batches: Callable[[], Iterable[Any]]) -> Epoch:
     """The clock runs from before the files are opened to the last batch."""
     id_sum, steps, kept = 0, 0, []
+    gc.collect()  # or the imports' first full collection falls to whoever runs longest
     start = first = end = time.perf_counter()
     for steps, batch in enumerate(make_batches(), 1):
         id_sum += int(batch["input_ids"].numpy().sum())

@@ -1,5 +1,6 @@
 """What the loader costs a training step that holds the GIL for 50 ms."""
 
+import gc
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -50,6 +51,7 @@ def chat_loader(data: ChatData, **options: Any) -> cd.ChunkLoader:
 
 def train(live: bool, make_loader: Any, oracle: Oracle | None, steps: int, rounds: int) -> Run:
     loader = make_loader()
+    gc.collect()  # The imports leave a full collection due, with any loader.
     batches: Iterator[Any] = iter(loader)
     if not live:
         batches = iter(list(itertools.islice(batches, steps + 1)))

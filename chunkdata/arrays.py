@@ -48,10 +48,10 @@ def keep_runs(
     return values[np.repeat(kept, lengths)], np.append(0, np.cumsum(lengths[kept]))
 
 
-# Memory for the shuffle cache and for batches, in huge pages and used again and again.
+# Memory for the shuffle cache, used again and again.
 #
-# Both are large and short-lived, so malloc keeps handing them back to the system. Faulting them in
-# again, page by page, costs several times as much as filling them.
+# Any thread may read a fill, and malloc keeps each thread's memory apart: it either holds on to a
+# fill for each thread, or faults every fill in anew, which doubles an epoch's page faults.
 
 Bytes = NDArray[np.uint8]
 

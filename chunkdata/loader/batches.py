@@ -125,7 +125,7 @@ class Assembler:
         if self.collate_fn:
             return self.collate_fn(samples)
         try:
-            return default_collate(samples)
+            return _collated(samples)
         except (TypeError, RuntimeError, KeyError) as error:
             raise ChunkDataError(
                 f"torch's default collate cannot batch these samples ({type(error).__name__}: "
@@ -155,6 +155,16 @@ class Assembler:
         if "origins" in sources[0].columns:
             columns["origins"] = np.sum([rows.columns["origins"] for rows in sources], axis=0)
         return Rows.of(columns)
+
+
+def _collated(values: list[Any]) -> Any:
+    """As `default_collate`, which would first make a tensor of each array."""
+    kinds = set(map(type, values))
+    if kinds == {dict}:
+        return {key: _collated([each[key] for each in values]) for key in values[0]}
+    if kinds == {np.ndarray} and len({(each.dtype, each.shape) for each in values}) == 1:
+        return torch.from_numpy(np.array(values))
+    return default_collate(values)
 
 
 def _pinned(value: Any) -> Any:

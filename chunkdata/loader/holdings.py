@@ -106,8 +106,9 @@ class Holdings:
         return self._pool.is_late
 
     def pace(self, is_late: bool) -> None:
-        """While any trainer waits, rounds grow: each costs about the same, however few its steps."""
-        self._stretch = min(2 * self._stretch, _MOST_STRETCH) if is_late else self._stretch // 2 or 1
+        """While any trainer waits, rounds grow, since a short one costs as much as a long one."""
+        stretch = 2 * self._stretch if is_late else self._stretch // 2
+        self._stretch = min(max(stretch, 1), _MOST_STRETCH)
 
     def offer(self, ledger: Ledger, needed: Ints | None = None) -> Ledger:
         """One exchange. Streams wait until they hold `needed` rows, and add what else is ready."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from chunkdata.arrays import Arena, Ints, objects
+from chunkdata.arrays import Ints, join_arrays, objects
 from chunkdata.errors import BadSample
 from chunkdata.readers.pieces import Needs, Origin, reject
 from chunkdata.reporting import Tally
@@ -17,8 +17,6 @@ from chunkdata.tasks.batch import Batch
 
 # The columns of `Rows.counts`.
 SAMPLES, TOKENS, FILLED, TARGETS = range(4)
-# For the rows of a round, while they are put together and in order.
-_rounds = Arena(least_bytes=128 << 10, most_bytes=4 << 20)
 
 
 @dataclass(frozen=True)
@@ -59,10 +57,7 @@ class Rows:
 
     def only(self, chosen: Ints) -> "Rows":
         """Copies nothing if that is all of them, in order."""
-        if np.array_equal(chosen, np.arange(len(self))):
-            return self
-        columns = {name: _taken(column, chosen) for name, column in self.columns.items()}
-        return Rows(columns, self.counts[chosen])
+        return self if np.array_equal(chosen, np.arange(len(self))) else self[chosen]
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -77,23 +72,7 @@ def _stacked(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     first = arrays[0]
     if first.dtype.hasobject or len({(each.dtype, each.shape[1:]) for each in arrays}) > 1:
         return np.concatenate(arrays)
-    # np.concatenate gives up the GIL for each part, and may wait 5 ms each time to get it back.
-    stacked = _rounds.empty((sum(map(len, arrays)), *first.shape[1:]), first.dtype)
-    target, start = stacked.reshape(-1).view(np.uint8).data, 0
-    for each in arrays:
-        if each.size:
-            target[start : (start := start + each.nbytes)] = np.ascontiguousarray(each).data.cast(
-                "B"
-            )
-    return stacked
-
-
-def _taken(array: NDArray[Any], chosen: Ints) -> NDArray[Any]:
-    if array.dtype.hasobject:
-        return array[chosen]
-    return array.take(
-        chosen, 0, _rounds.empty((len(chosen), *array.shape[1:]), array.dtype), "clip"
-    )
+    return join_arrays(arrays, first.dtype).reshape(sum(map(len, arrays)), *first.shape[1:])
 
 
 # All that datasets and loaders know of a task.
