@@ -92,6 +92,14 @@ class Arena:
         return copy
 
 
+def let_malloc_keep_blocks() -> None:
+    """glibc gives freed memory back to the system at once, until it has seen a larger array freed.
+
+    A process that has loaded a model is past that. In any other, each block would be faulted in.
+    """
+    np.empty(_SLAB_BYTES * 2, np.uint8)
+
+
 def release_idle() -> None:
     _idle.clear()
 

@@ -15,7 +15,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from chunkdata.arrays import release_idle
+from chunkdata.arrays import let_malloc_keep_blocks, release_idle
 from chunkdata.errors import ChunkDataError
 from chunkdata.processes import WorkerProcess, dumps
 from chunkdata.readers.pieces import Needs, Piece
@@ -132,6 +132,7 @@ class Pool:
         self._sources, self._slots = sources, len(processes) or threads
         # Blocks to have under way. Building far ahead would only take the GIL from the trainer.
         self.ahead = 2 * len(processes) or 1
+        let_malloc_keep_blocks()
         self._payload = self._pickled() if processes else b""
         # Each process, its lock, and whether it has this epoch's payload yet.
         self._processes = [(each, threading.Lock(), threading.Event()) for each in processes]
