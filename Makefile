@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST_PYTHON ?= python3.10
 OLDEST := .venv-oldest
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test lint bench gpu docs
 
 .venv/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
@@ -40,6 +40,12 @@ lint: .venv/installed
 	$(BIN)/lint-imports --no-cache
 
 bench: .venv/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# What only a machine with GPUs and many cores can show.
+gpu: .venv/installed
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
+	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: .venv/installed

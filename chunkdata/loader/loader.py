@@ -54,7 +54,7 @@ class ChunkLoader:
         num_threads: How many of those. None follows the cores that this rank may use.
         drop_last: Leave out, and count, the rows that do not fill a last step on all ranks.
         accumulation_steps: Batches to an optimizer step, for `num_items_in_batch`.
-        prefetch_factor: Rounds of batches (up to 16 MB each) to keep ready.
+        prefetch_factor: Rounds of batches (16 to 64 MB each) to keep ready.
         pin_memory: None pins where CUDA is available.
         group: The data-parallel process group, if it is not all processes.
         distributed: False runs alone on purpose, as for evaluation on one rank.

@@ -19,7 +19,6 @@ FILES = [
 ]
 TOKENS = Counter(ids_of([text for texts in FILES for text in texts]))
 FEW = numbered_documents([15, 9, 12, 2, 14, 8, 13, 10, 11, 15, 9, 12, 3, 14, 10])
-TWO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 GPUs")
 
 
 def documents_of(batch):
@@ -53,7 +52,8 @@ def check_gradients(by_rank):
 
 # One test for each job, since every job costs seconds to start.
 @pytest.mark.parametrize(
-    ("ranks", "backend"), [(2, "gloo"), (3, "gloo"), pytest.param(2, "nccl", marks=TWO_GPUS)]
+    ("ranks", "backend"),
+    [(2, "gloo"), (3, "gloo"), pytest.param(2, "nccl", marks=pytest.mark.gpu(2))],
 )
 def test_real_ranks_keep_the_promises_and_exit_cleanly(tmp_path, ranks, backend):
     (tmp_path / "corpus").mkdir()

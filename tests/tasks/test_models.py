@@ -54,7 +54,7 @@ def test_flash_attention_gets_the_bounds_and_one_row_only_where_it_must(name, ro
         assert len(packed_batch().for_model(model)["input_ids"]) == rows
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu(1)
 def test_the_real_flash_attention_keeps_documents_apart():
     pytest.importorskip("flash_attn")
     model, batch = tiny_llama().to("cuda", torch.bfloat16), packed_batch()

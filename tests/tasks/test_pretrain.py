@@ -230,7 +230,7 @@ def test_the_flex_mask_keeps_documents_apart():
     torch.testing.assert_close(found, attention_by_segment(states, [0, 5, 13, 16]))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu(1)
 def test_batches_are_pinned_and_varlen_attention_keeps_documents_apart():
     from torch.nn.attention.varlen import varlen_attn
 
