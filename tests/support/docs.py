@@ -48,7 +48,9 @@ def set_up_for_guides(folder, monkeypatch):
         Path(CHAT_MODEL, name).symlink_to(hf_hub_download(CHAT_MODEL, name))
     # One guide loads the same tokenizer a dozen times, at most of a second each.
     load, cached = Tokenizer.of, functools.cache(Tokenizer.of)
-    monkeypatch.setattr(Tokenizer, "of", lambda it: (cached if isinstance(it, str) else load)(it))
+    monkeypatch.setattr(
+        Tokenizer, "of", lambda it, **how: (cached if isinstance(it, str) else load)(it, **how)
+    )
 
 
 def run_block(language, text, names):
