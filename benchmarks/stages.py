@@ -42,10 +42,10 @@ def profiled(epoch: Callable[..., Run], *inputs: Any) -> Run:
     def wrap(owner: object, method: str, note: Callable[[float], None]) -> None:
         function = getattr(owner, method)
 
-        def timed(*arguments: Any) -> Any:
+        def timed(*arguments: Any, **options: Any) -> Any:
             start = time.thread_time()
             try:
-                return function(*arguments)
+                return function(*arguments, **options)
             finally:
                 note(time.thread_time() - start)
 
