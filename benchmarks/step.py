@@ -17,10 +17,12 @@ from benchmarks.conversations import ChatData, chat_data
 from benchmarks.inputs import reference_ids, repeated
 from benchmarks.options import Options, run_alone
 from benchmarks.packing import text_task
-from benchmarks.processes import Run, fresh, in_turn
+from benchmarks.processes import Run, in_turn
 from benchmarks.report import Findings, Target, median, runs_table
 
 STEP_SECONDS = 0.05
+# By then every one of 64 streams has given a row.
+FIRST_STEPS = 8
 
 
 def python_work(rounds: int) -> int:
@@ -49,43 +51,42 @@ def chat_loader(data: ChatData, **options: Any) -> cd.ChunkLoader:
     return cd.load(data.path, task, batch_size=BATCH_SIZE, **options)
 
 
-def train(live: bool, make_loader: Any, oracle: Oracle | None, steps: int, rounds: int) -> Run:
-    loader = make_loader()
+def train(live: bool, make_loader: Any, oracle: Oracle | None, steps: int) -> Run:
+    rounds, loader = calibrate(), make_loader()
     gc.collect()  # The imports leave a full collection due, with any loader.
     batches: Iterator[Any] = iter(loader)
     if not live:
         batches = iter(list(itertools.islice(batches, steps + 1)))
         loader.close()
-    batch, waits = next(batches), []
-    start, cpu_start = time.perf_counter(), time.thread_time()
+    batch, waits, clocks = next(batches), [], [(time.perf_counter(), time.thread_time())]
     for _ in range(steps):
         python_work(rounds)
         asked = time.perf_counter()
         batch = next(batches)
         waits.append(time.perf_counter() - asked)
-    seconds, cpu = time.perf_counter() - start, time.thread_time() - cpu_start
+        clocks.append((time.perf_counter(), time.thread_time()))
+    seconds, cpu = np.diff(clocks, axis=0).T
     loader.close()
     if oracle:  # `benchmarks.chat` checks conversations
         check_batches([copy_of(batch)], oracle)
     return {
-        "step": 1000 * seconds / steps,
-        "stalled": 100 * (seconds / cpu - 1),
-        "p99": 1000 * float(np.percentile(waits, 99)),
-        "longest": 1000 * max(waits),
+        "step": 1000 * float(cpu.mean()),
+        "stalled": 100 * float(seconds.sum() / cpu.sum() - 1),
+        "start": 1000 * float((seconds - cpu)[:FIRST_STEPS].sum()),
+        "p99": 1000 * float(np.percentile(waits[FIRST_STEPS:], 99)),
     }
 
 
 def measure(options: Options) -> Findings:
-    steps = 20 if options.quick else 200
+    steps = 20 if options.quick else 400
     folder, oracle = repeated(options.data, options.copies), Oracle(reference_ids(options.data))
     chats = chat_data(options.data, "chat", COUNTS["chat"] // (20 if options.quick else 1))
-    work = steps, fresh(calibrate)
 
     def pretraining(live: bool = True, **settings: Any) -> Callable[[], Run]:
-        return partial(train, live, partial(text_loader, folder, **settings), oracle, *work)
+        return partial(train, live, partial(text_loader, folder, **settings), oracle, steps)
 
     def sft(**settings: Any) -> Callable[[], Run]:
-        return partial(train, True, partial(chat_loader, chats, **settings), None, *work)
+        return partial(train, True, partial(chat_loader, chats, **settings), None, steps)
 
     calls = {
         "made beforehand": pretraining(live=False),
@@ -109,9 +110,15 @@ def measure(options: Options) -> Findings:
         f"The {steps} steps after the first batch, so the loader's first look-ahead is counted. "
         "A step is a fixed amount of pure Python. The slow-down is the time stalled: the loop's "
         "wall time beyond its own CPU time. That leaves out any cost of shared CPU caches, which "
-        "the machine's drift between runs hides."
+        "the machine's drift between runs hides. "
+        f"With streams, the first {FIRST_STEPS} steps wait for each stream's first block, which "
+        "then lasts for hundreds of steps."
     )
-    columns = {"stalled": "Time stalled, %", "p99": "Wait, p99, ms", "longest": "Longest wait, ms"}
+    columns = {
+        "stalled": "Time stalled, %",
+        "start": f"Of it in the first {FIRST_STEPS} steps, ms",
+        "p99": "Wait after those, p99, ms",
+    }
     table = runs_table("Batches", runs, step="Step, ms", **columns)
     return Findings(f"{note}\n\n{table}", targets, runs)
 
