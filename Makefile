@@ -16,7 +16,9 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest -n auto $(ARGS)
+	@# Tests start hundreds of processes, which PYTHONDONTWRITEBYTECODE would have compile anew.
+	$(BIN)/python -m compileall -q chunkdata tests/jobs tests/support
+	$(BIN)/pytest -n auto --dist loadfile $(ARGS)
 
 $(OLDEST)/installed: setup.cfg
 	$(OLDEST_PYTHON) -m venv --clear $(OLDEST)

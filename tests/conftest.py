@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,10 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 torch.set_num_threads(1)
 
 pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else every full collection walks all that torch and transformers have imported.
 
 
 def pytest_runtest_setup(item):
