@@ -48,7 +48,7 @@ def keep_runs(
     return values[np.repeat(kept, lengths)], np.append(0, np.cumsum(lengths[kept]))
 
 
-# Memory for the shuffle cache, used again and again.
+# Memory for the shuffle cache and for batches, used again and again.
 #
 # Any thread may read a fill, and malloc keeps each thread's memory apart: it either holds on to a
 # fill for each thread, or faults every fill in anew, which doubles an epoch's page faults.
@@ -59,7 +59,7 @@ _SLAB_BYTES = 8 << 20
 _ALIGNMENT = 64
 
 # No locks, which a fork or a finalizer could find held: a deque's methods are atomic.
-_idle: deque[mmap.mmap] = deque(maxlen=12)
+_idle: deque[mmap.mmap] = deque(maxlen=48)
 
 
 class Arena:

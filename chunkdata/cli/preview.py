@@ -12,7 +12,6 @@ from chunkdata.readers.base import PieceReader
 from chunkdata.readers.pieces import Needs, in_lines
 from chunkdata.reporting import count
 from chunkdata.tasks.batch import LEGEND, Shown
-from chunkdata.tasks.packing import widened
 from chunkdata.tasks.protocol import Rows, Task
 from chunkdata.tracing.steps import describe_row
 
@@ -64,5 +63,5 @@ def _first_rows(reader: PieceReader, task: Task, wanted: int) -> tuple[Rows, int
 
 
 def _describe(task: Task, row: Rows) -> dict[str, Any]:
-    (batch,) = map(widened, task.batches(row, [1], 1))
+    (batch,) = task.batches(row, [1], 1)
     return describe_row(task, batch, [str(in_lines(each)) for each in row.columns["origins"][0]])

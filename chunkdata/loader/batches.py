@@ -14,7 +14,6 @@ from chunkdata.hashing import Rngs
 from chunkdata.loader.ledger import PADDING, PASSES, Ledger, Plan, sources_of
 from chunkdata.loader.plan import Rules
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.packing import positions_in, widened
 from chunkdata.tasks.protocol import Rows, Task, items_of
 
 
@@ -67,7 +66,7 @@ class Assembler:
                 deliveries[step] = delivery
         padding = -counts[:, :, PADDING].sum(1)
         for step, each in enumerate(deliveries):
-            padding[step] += positions_in(each.batch) if isinstance(each.batch, Batch) else 0
+            padding[step] += each.batch["input_ids"].numel() if isinstance(each.batch, Batch) else 0
         counts[:, :, PADDING] = 0
         counts[np.arange(steps), plan.makers, PADDING] = np.maximum(padding, 0)
         return deliveries, counts
@@ -114,7 +113,7 @@ class Assembler:
                 if isinstance(batch, Batch):
                     batch["source_ids"] = torch.from_numpy(np.array(delivery.source_ids))
             if self.pin_memory:
-                delivery.batch = _pinned(widened(batch))
+                delivery.batch = _pinned(batch)
             deliveries.append(delivery)
         return deliveries
 

@@ -106,9 +106,9 @@ class Holdings:
         return self._pool.is_late
 
     def pace(self, is_late: bool) -> None:
-        """While any trainer waits, rounds grow, since a short one costs as much as a long one."""
+        """While any trainer waits, rounds grow: each costs a rank some work for every stream."""
         stretch = 2 * self._stretch if is_late else self._stretch // 2
-        self._stretch = min(max(stretch, 1), _MOST_STRETCH)
+        self._stretch = max(1, min(stretch, _MOST_STRETCH, len(self._keys) // self._rules.ranks))
 
     def offer(self, ledger: Ledger, needed: Ints | None = None) -> Ledger:
         """One exchange. Streams wait until they hold `needed` rows, and add what else is ready."""

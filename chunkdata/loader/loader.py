@@ -35,7 +35,6 @@ from chunkdata.loader.stats import Stats, epoch_progress
 from chunkdata.mixing import blend_of
 from chunkdata.processes import usable_cores
 from chunkdata.stream.workers import Pool, start_processes
-from chunkdata.tasks.packing import widened
 from chunkdata.tasks.protocol import Task
 
 _MOST_THREADS = 16
@@ -253,7 +252,7 @@ class ChunkLoader:
             run.stop()
         else:
             return None
-        return delivery and widened(delivery.batch)
+        return delivery and delivery.batch
 
     def skip(self, steps: int) -> None:
         """Pass over the next optimizer steps, as far as the epoch goes. All ranks must call it."""
@@ -491,7 +490,7 @@ class _Batches(Iterator[Any]):
             refuse_lightning_fit()
         if run and (delivery := loader._hand_out(run)):
             loader._delivery = delivery
-            return widened(delivery.batch)
+            return delivery.batch
         self._is_done = True
         if run:
             run.stop(keep_processes=True)

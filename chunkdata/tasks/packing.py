@@ -9,15 +9,13 @@ A packed row is two arrays, ids and flags, which is a sixth of the size of its t
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from chunkdata.arrays import IGNORE_INDEX, Ints, join_arrays
+from chunkdata.arrays import IGNORE_INDEX, Arena, Ints, join_arrays
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.protocol import Rows
 
@@ -153,96 +151,53 @@ class _Pool:
 
 
 # From packed rows to tensors. Those are ten times as large, and memory traffic decides the speed.
-# So only the bounds of segments are worked out ahead, and a batch is widened when it is used.
+# Many batches are widened in one call, since each call may cost the trainer a turn at the GIL.
 
-
-class Narrow(NamedTuple):
-    """What the tensors of some rows hold. Places count through all of these rows."""
-
-    ids: NDArray[Any]
-    flags: Flags
-    ignored: Ints  # the places that are no targets
-    segments: Ints  # `[2, segment]`: the place where each begins, and its number in its row
-    lengths: Ints  # of those
-    attention_mask: bool
-    token_types: bool
-
-    def widened(self) -> dict[str, Ints]:
-        ids, runs = self.ids.astype(np.int64), self.segments.repeat(self.lengths, 1)
-        np.subtract(_places(ids.size), runs[0], out=runs[0])
-        labels, runs = ids.copy(), runs.reshape(2, *ids.shape)
-        labels.put(self.ignored, IGNORE_INDEX)
-        wide = {"input_ids": ids, "labels": labels, "position_ids": runs[0], "segment_ids": runs[1]}
-        if self.attention_mask:
-            wide["attention_mask"] = ((self.flags & PAD) == 0).astype(np.int64)
-        if self.token_types:
-            wide["token_types"] = (self.flags >> TYPE_SHIFT).astype(np.int64)
-        return wide
-
-
-@lru_cache(1)
-def _places(count: int) -> Ints:
-    return np.arange(count)
-
-
-def _narrow(ids: NDArray[Any], flags: Flags, rows: int, *wanted: bool) -> list[Narrow]:
-    """One for each run of so many rows. Every row must begin with START."""
-    length, flat, size = ids.shape[1], flags.reshape(-1), rows * ids.shape[1]
-    marked = np.flatnonzero((flat & (START | IGNORE)) != 0)
-    marks = flat[marked]
-    ignored, starts = marked[(marks & IGNORE) != 0], marked[(marks & START) != 0]
-    order = np.arange(len(starts))
-    numbers = order - np.maximum.accumulate(np.where(starts % length, 0, order)) + 1
-    numbers[(flat[starts] & PAD) != 0] = 0
-    segments, lengths = np.stack([starts % size, numbers]), np.diff(starts, append=ids.size)
-
-    edges, shape = np.arange(0, ids.size + 1, size), (-1, rows, length)
-    spans = [pairwise(np.searchsorted(each, edges).tolist()) for each in (ignored, starts)]
-    parts = zip(ids.reshape(shape), flags.reshape(shape), *spans, strict=True)
-    ignored %= size
-    return [
-        Narrow(own_ids, own_flags, ignored[a:b], segments[:, c:d], lengths[c:d], *wanted)
-        for own_ids, own_flags, (a, b), (c, d) in parts
-    ]
-
-
-class NarrowBatch(Batch):
-    """A batch whose large tensors are still to be made. No user gets one."""
-
-    def __init__(self, narrow: Narrow) -> None:
-        self.narrow = narrow
-
-
-def widened(batch: Any) -> Any:
-    """Any batch, as its user gets it."""
-    if not isinstance(batch, NarrowBatch):
-        return batch
-    arrays = batch.narrow.widened()
-    whole = Batch(zip(arrays, map(torch.from_numpy, arrays.values()), strict=True), **batch)
-    whole.origins = batch.origins
-    return whole
-
-
-def positions_in(batch: Batch) -> int:
-    return batch.narrow.ids.size if isinstance(batch, NarrowBatch) else batch["input_ids"].numel()
+_MOST_TENSOR_BYTES = 4 << 20
+# Small ones stay apart, so that keeping one does not keep a whole slab.
+_tensors = Arena(least_bytes=512 << 10, most_bytes=_MOST_TENSOR_BYTES)
 
 
 def expand(
     ids: NDArray[Any], flags: Flags, *, attention_mask: bool = False, token_types: bool = False
 ) -> dict[str, Ints]:
-    """The tensors of any number of rows, as arrays."""
-    return _narrow(ids, flags, len(ids), attention_mask, token_types)[0].widened()
+    """The tensors of any number of rows, as arrays. Every row must begin with START."""
+    length, flat = ids.shape[1], flags.reshape(-1)
+    marked = np.flatnonzero((flat & (START | IGNORE)) != 0)
+    marks = flat[marked]
+    starts = marked[(marks & START) != 0]
+    lengths, columns, order = (
+        np.diff(starts, append=ids.size),
+        starts % length,
+        np.arange(len(starts)),
+    )
+    numbers = order - np.maximum.accumulate(np.where(columns, 0, order)) + 1
+    numbers[(flat[starts] & PAD) != 0] = 0
+
+    narrow = np.min_scalar_type(length)
+    runs = np.stack([columns, numbers]).astype(narrow).repeat(lengths, 1)
+    positions, segments = runs.reshape(2, *ids.shape)
+    np.subtract(np.arange(length, dtype=narrow), positions, out=positions)
+    values = {"input_ids": ids, "labels": ids, "position_ids": positions, "segment_ids": segments}
+    if attention_mask:
+        values["attention_mask"] = (flags & PAD) == 0
+    if token_types:
+        values["token_types"] = flags >> TYPE_SHIFT
+    arrays = {name: _tensors.copy(each, np.int64) for name, each in values.items()}
+    arrays["labels"].reshape(-1)[marked[(marks & IGNORE) != 0]] = IGNORE_INDEX
+    return arrays
 
 
-def packed_batches(
-    ids: NDArray[Any],
-    flags: Flags,
-    batch_size: int,
-    *,
-    attention_mask: bool = False,
-    token_types: bool = False,
-) -> list[Batch]:
-    return list(map(NarrowBatch, _narrow(ids, flags, batch_size, attention_mask, token_types)))
+def packed_batches(ids: NDArray[Any], flags: Flags, batch_size: int, **wanted: bool) -> list[Batch]:
+    shape = -1, batch_size, ids.shape[1]
+    rows = batch_size * max(1, _MOST_TENSOR_BYTES // (8 * batch_size * ids.shape[1]))
+    batches: list[Batch] = []
+    for start in range(0, len(ids), rows):
+        arrays = expand(ids[start : start + rows], flags[start : start + rows], **wanted)
+        batches += map(
+            Batch, cut_items({name: each.reshape(shape) for name, each in arrays.items()})
+        )
+    return batches
 
 
 def with_filler(

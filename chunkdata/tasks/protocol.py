@@ -130,10 +130,7 @@ class Task(ABC):
 
     @abstractmethod
     def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> list[Batch]:
-        """Cut rows into batches of `sizes` rows, each filled to `batch_size` with masked rows.
-
-        They may be narrow still: see `packing.widened`.
-        """
+        """Cut rows into batches of `sizes` rows, each filled to `batch_size` with masked rows."""
 
     @abstractmethod
     def items(self, rows: Rows) -> list[Any]:
