@@ -247,3 +247,23 @@ def test_batches_are_pinned_and_varlen_attention_keeps_documents_apart():
 def test_the_repr_shows_the_settings():
     shown = repr(cd.Pretrain(None, 8, eos_token_id=2, packing="best_fit"))
     assert shown.startswith("Pretrain(tokenizer=None, seq_len=8, packing='best_fit', ")
+
+
+@pytest.mark.parametrize("streams", [None, 8])
+def test_large_batches_stay_right_while_others_come_and_go(tmp_path, streams):
+    ids = np.arange(1, 6_000_001, dtype=np.uint32)
+    ids[999::1000] = 0
+    ids.tofile(tmp_path / "a.bin")
+    task = cd.Pretrain(None, 2048, eos_token_id=0)
+    reader = cd.TokenReader(tmp_path / "a.bin", dtype="uint32")
+    kept, seen = [], np.zeros(len(ids), np.int64)
+    for step, batch in enumerate(cd.load(reader, task, batch_size=8, streams=streams)):
+        seen[batch["input_ids"].numpy()] += 1
+        if step % 50 == 0:
+            kept.append((batch, {name: each.clone() for name, each in batch.items()}))
+    assert np.array_equal(np.flatnonzero(seen == 1), ids[ids > 0])
+    for batch, copy in kept:
+        assert all(batch[name].equal(each) for name, each in copy.items())
+        trained = batch["labels"] != -100
+        assert trained.equal((batch["position_ids"] > 0) & (batch["segment_ids"] > 0))
+        assert batch["labels"][trained].equal(batch["input_ids"][trained])
