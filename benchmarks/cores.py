@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import chunkdata as cd
-from benchmarks.checks import BATCH_SIZE, OURS, Oracle, drain, timed_epoch
+from benchmarks.checks import BATCH_SIZE, OURS, Oracle, drain, expect, timed_epoch
 from benchmarks.inputs import reference_ids, repeated
 from benchmarks.options import Options, run_alone
 from benchmarks.packing import text_task, token_loader
@@ -22,7 +22,7 @@ from benchmarks.report import Findings, Target, median, number, table
 from benchmarks.tokens import token_files
 
 CORES = 1, 2, 4, 8, 16
-SAMPLES_A_SECOND = 500
+SAMPLES_A_SECOND = 200
 
 
 def loader_of(folder: Path, streams: int | None) -> Callable[[], Iterable[Any]]:
@@ -43,16 +43,18 @@ def spied_on(folder: str, streams: int | None) -> None:
 
 
 def with_the_gil(folder: Path, streams: int | None, oracle: Oracle) -> Run:
-    """py-spy samples the thread that holds it."""
+    """py-spy samples the thread that holds it. With --nonblocking it would lose samples."""
     script = f"from benchmarks.cores import spied_on; spied_on({str(folder)!r}, {streams})"
     with tempfile.TemporaryDirectory() as scratch:
         stacks = Path(scratch, "stacks")
-        spy = [peers_folder() / "bin" / "py-spy", "record", "--gil", "--nonblocking"]
+        spy = [peers_folder() / "bin" / "py-spy", "record", "--gil"]
         spy += ["--format", "raw", "--rate", str(SAMPLES_A_SECOND), "--output", stacks]
         output = subprocess.run([*spy, "--", sys.executable, "-c", script], capture_output=True)
         lines = stacks.read_text().splitlines()
     cpu = next(float(line) for line in output.stdout.splitlines() if line[:1].isdigit())
-    ours = [line for line in lines if "drain (" in line or line.startswith("_bootstrap (")]
+    threads = [line for line in lines if "_bootstrap_inner (" in line]
+    expect("py-spy saw the loader's threads", bool(threads), True)
+    ours = threads + [line for line in lines if "drain (" in line]
     held = sum(int(line.rpartition(" ")[2]) for line in ours) / SAMPLES_A_SECOND
     return {"share": 100 * held / cpu, "bound": oracle.tokens / held / 1e6}
 

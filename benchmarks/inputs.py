@@ -2,6 +2,8 @@
 
 import hashlib
 import itertools
+import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO
@@ -16,10 +18,15 @@ EOS = 50256  # GPT-2's
 
 
 def derived(data: Path, name: str, build: Callable[[Path], object]) -> Path:
-    """A cached folder that is built again for other data."""
+    """A cached folder that is built again for other data. Its files are in the page cache."""
     status = data.stat()
     key = hashlib.sha256(f"{data} {status.st_size} {status.st_mtime_ns}".encode()).hexdigest()
-    return cached(f"{name}-{key[:8]}", build)
+    folder = cached(f"{name}-{key[:8]}", build)
+    # Or whoever runs first after a restart is timed with the disk.
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file, open(os.devnull, "wb") as nowhere:
+            shutil.copyfileobj(file, nowhere)
+    return folder
 
 
 def lines_of(data: Path) -> list[bytes]:
