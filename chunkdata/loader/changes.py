@@ -17,8 +17,9 @@ import numpy as np
 from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError, differences, warn
 from chunkdata.hashing import derive, permutation
-from chunkdata.loader.ledger import PASSES, ROWS, TOKENS, Ledger, Pass, Setup
+from chunkdata.loader.ledger import PASSES, ROWS, TOKENS, Ledger, Pass
 from chunkdata.loader.plan import Rules
+from chunkdata.loader.state import Setup
 from chunkdata.readers import listings
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.listings import Difference

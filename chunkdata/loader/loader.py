@@ -20,17 +20,11 @@ from chunkdata.loader.batches import Assembler, Delivery
 from chunkdata.loader.changes import Changes, fit_ledger
 from chunkdata.loader.counting import count_steps
 from chunkdata.loader.holdings import Holdings
-from chunkdata.loader.ledger import (
-    PASSES,
-    Ledger,
-    Setup,
-    decode_state,
-    encode_position,
-    encode_state,
-)
+from chunkdata.loader.ledger import PASSES, Ledger
 from chunkdata.loader.plan import Rules
 from chunkdata.loader.ranks import Lockstep
 from chunkdata.loader.rounds import Connection, Run, end_processes, make_rounds
+from chunkdata.loader.state import Setup, decode_state, encode_position, encode_state
 from chunkdata.loader.stats import Stats, epoch_progress
 from chunkdata.mixing import blend_of
 from chunkdata.processes import usable_cores

@@ -20,9 +20,10 @@ import torch
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from chunkdata.errors import ChunkDataError, check_int, warn
-from chunkdata.loader.ledger import Ledger, Setup, decode_state, encode_state
+from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.loader.plan import Rules
+from chunkdata.loader.state import Setup, decode_state, encode_state
 from chunkdata.mixing import Blend, MixedDataset, blend_of
 from chunkdata.processes import SharedInt
 
