@@ -1,40 +1,30 @@
 """One tokenizer from a hub name, a path or an object: its own ids, at the fast backend's speed.
 
-`describe` finds the reference and the names of its tokens, whatever the source. `Tokenizer` encodes
-on the fast backend for as long as that agrees with the reference.
+It encodes on the fast backend for as long as that agrees with the reference.
 """
 
 import base64
-import json
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from chunkdata.errors import ChunkDataError, warn
+from chunkdata.errors import warn
 from chunkdata.hashing import digest
 from chunkdata.readers.text import replace_surrogates
 from chunkdata.reporting import Tally
-from chunkdata.storage.stores import Unavailable
 from chunkdata.tokenizing.backends import (
     Encoded,
     FastBackend,
-    ObjectReference,
-    Reference,
-    TiktokenReference,
-    TokenizersReference,
     limit_fast_threads,
 )
+from chunkdata.tokenizing.sources import describe
 
-ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
-_TEMPLATES_FOLDER = "additional_chat_templates"
 # Their ids are part of the fingerprint in saved states, so these never change.
 _PROBES = [
     "",
@@ -279,126 +269,3 @@ def _finish_preparing() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_finish_preparing)
-
-
-@dataclass
-class Description:
-    reference: Reference
-    named_tokens: dict[str, str] = field(default_factory=dict)  # such as {"eos_token": "</s>"}
-    named_ids: dict[str, Any] = field(default_factory=dict)  # such as {"eos_token_id": 2}
-    chat_templates: dict[str, str] = field(default_factory=dict)  # "default", "tool_use", ...
-
-
-def describe(source: Any) -> Description:
-    if isinstance(source, str | os.PathLike):
-        return _from_files(os.fspath(source))
-    reference = _reference(source)
-    names = [f"{role}_token" for role in ROLES]
-    extra = getattr(source, "special_tokens_map", {})
-    return Description(
-        reference,
-        _named_tokens({name: getattr(source, name, None) for name in names} | extra),
-        {f"{name}_id": getattr(source, f"{name}_id", None) for name in names},
-        _templates(getattr(source, "chat_template", None)),
-    )
-
-
-def _reference(source: Any) -> Reference:
-    inner = getattr(source, "backend_tokenizer", source)
-    if type(inner).__name__ == "CompiledTokenizer":
-        # It offers its tokenizer.json only through the pickle protocol.
-        return TokenizersReference(inner.__reduce__()[1][0].decode())
-    if hasattr(inner, "to_str"):
-        return TokenizersReference(inner.to_str())
-    if hasattr(source, "encode_single_token"):
-        return TiktokenReference(source)
-    if callable(getattr(source, "encode", None)):
-        return ObjectReference(source)
-    raise ValueError(
-        "tokenizer must be a hub name, a path, or an object with encode(text), "
-        f"not a {type(source).__name__}."
-    )
-
-
-def _from_files(name: str) -> Description:
-    path = os.path.expanduser(name)
-    folder: str | None
-    if os.path.isfile(path):
-        folder, spec_name = os.path.split(path)
-    else:
-        is_path = os.path.isdir(path) or os.path.isabs(path) or name.startswith(".")
-        folder, spec_name = path if is_path else None, "tokenizer.json"
-    read = _hub_reader(name) if folder is None else _folder_reader(folder)
-    try:
-        spec = read(spec_name)
-        if spec is None:
-            raise FileNotFoundError(f"found no {spec_name} there")
-        reference = TokenizersReference(spec)
-        special, settings, model = (
-            json.loads(read(file) or "{}")
-            for file in ("special_tokens_map.json", "tokenizer_config.json", "config.json")
-        )
-        templates = _templates(read("chat_template.jinja") or settings.get("chat_template"))
-        for each in _named_template_files(folder):
-            if template := read(f"{_TEMPLATES_FOLDER}/{each}"):
-                templates[each.removesuffix(".jinja")] = template
-    except Unavailable as error:
-        raise ChunkDataError(
-            f"The tokenizer {name!r} cannot be loaded: {error}\nTo use only what the Hub's cache "
-            "holds, set HF_HUB_OFFLINE=1."
-        ) from error
-    except Exception as error:  # tokenizers raises bare Exceptions, and the hub many kinds
-        raise ChunkDataError(
-            f"The tokenizer {name!r} cannot be loaded: {error}\nGive a hub name, folder or file "
-            "with a tokenizer.json, or load the tokenizer yourself and pass the object."
-        ) from error
-    return Description(
-        reference,
-        _named_tokens(special) | _named_tokens(settings),
-        {f"{role}_token_id": model.get(f"{role}_token_id") for role in ROLES},
-        templates,
-    )
-
-
-def _named_template_files(folder: str | None) -> list[str]:
-    if folder is None:  # Listing the hub would fail offline, and only this one is used unasked.
-        return ["tool_use.jinja"]
-    return sorted(path.name for path in Path(folder, _TEMPLATES_FOLDER).glob("*.jinja"))
-
-
-def _folder_reader(folder: str) -> Callable[[str], str | None]:
-    def read(name: str) -> str | None:
-        path = os.path.join(folder, name)
-        return _read_text(path) if os.path.isfile(path) else None
-
-    return read
-
-
-def _hub_reader(repository: str) -> Callable[[str], str | None]:
-    from chunkdata.storage.hub import download  # slow, and workers never need it
-
-    def read(name: str) -> str | None:
-        path = download(repository, name, usual=name == "tokenizer_config.json")
-        return None if path is None else _read_text(path)
-
-    return read
-
-
-def _read_text(path: str) -> str:
-    with open(path, encoding="utf-8-sig") as stream:
-        return stream.read()
-
-
-def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    tokens = {
-        name: value.get("content") if isinstance(value, dict) else getattr(value, "content", value)
-        for name, value in settings.items()
-        if name.endswith("_token")
-    }
-    return {name: token for name, token in tokens.items() if isinstance(token, str)}
-
-
-def _templates(value: Any) -> dict[str, str]:
-    if isinstance(value, list):
-        return {entry["name"]: entry["template"] for entry in value}
-    return {"default": value} if isinstance(value, str) else dict(value or {})
