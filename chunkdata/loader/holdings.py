@@ -20,7 +20,7 @@ from chunkdata.tasks.protocol import Rows
 
 _LOOK_AHEAD_BYTES = 16 << 20
 _MOST_STEPS_AHEAD = 64
-_MOST_STRETCH = 2  # 4 is no faster, and costs 100 MB
+_MOST_STRETCH = 2  # 4 gains little, and costs 100 MB
 
 
 class Holdings:

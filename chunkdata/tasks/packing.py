@@ -150,7 +150,7 @@ class _Pool:
         return (smaller, total - smaller) if smaller > 0 else ()
 
 
-# From packed rows to tensors. Those are ten times as large, and memory traffic decides the speed.
+# From packed rows to tensors. Those are far larger, and memory traffic decides the speed.
 # Many batches are widened in one call, since each call may cost the trainer a turn at the GIL.
 
 _MOST_TENSOR_BYTES = 4 << 20
@@ -166,11 +166,8 @@ def expand(
     marked = np.flatnonzero((flat & (START | IGNORE)) != 0)
     marks = flat[marked]
     starts = marked[(marks & START) != 0]
-    lengths, columns, order = (
-        np.diff(starts, append=ids.size),
-        starts % length,
-        np.arange(len(starts)),
-    )
+    lengths = np.diff(starts, append=ids.size)
+    columns, order = starts % length, np.arange(len(starts))
     numbers = order - np.maximum.accumulate(np.where(columns, 0, order)) + 1
     numbers[(flat[starts] & PAD) != 0] = 0
 
@@ -194,9 +191,8 @@ def packed_batches(ids: NDArray[Any], flags: Flags, batch_size: int, **wanted: b
     batches: list[Batch] = []
     for start in range(0, len(ids), rows):
         arrays = expand(ids[start : start + rows], flags[start : start + rows], **wanted)
-        batches += map(
-            Batch, cut_items({name: each.reshape(shape) for name, each in arrays.items()})
-        )
+        by_batch = {name: each.reshape(shape) for name, each in arrays.items()}
+        batches += map(Batch, cut_items(by_batch))
     return batches
 
 
