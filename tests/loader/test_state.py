@@ -3,7 +3,6 @@ import json
 import shutil
 from collections import Counter
 from itertools import islice
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ import torch.distributed.checkpoint as dcp
 import chunkdata as cd
 from chunkdata.storage.files import File
 from tests.support.data import (
-    ListReader,
     NumberTokenizer,
     ids_of,
     numbered_documents,
@@ -22,7 +20,6 @@ from tests.support.data import (
 from tests.support.resume import count_units, plain, run_epoch
 
 TEXTS = numbered_documents([3, 21, 6, 1, 9] * 8)
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "loader_state_v1.json"
 
 
 @pytest.fixture
@@ -247,23 +244,3 @@ def test_a_resume_in_a_compressed_stream_tokenizes_only_from_the_open_block(tmp_
     loader = resumed(packed(path, 100, tokenizer=tokenizer, cache_bytes=5000), state)
     assert len(list(loader)) == 2
     assert 200 <= tokenizer.calls < 300
-
-
-def fixture_loader(folder, batch_size):
-    """Never change this: the stored state belongs to it."""
-    task = cd.Pretrain(NumberTokenizer(), 8)
-    custom = cd.open_dataset(
-        ListReader([1] * 70), task, transform=lambda n: [1000 + n] * 3, cache_samples=8, seed=3
-    )
-    files = cd.open_dataset(folder, task, chunk_bytes=100, cache_bytes=1000, seed=3)
-    return cd.ChunkLoader(cd.CombinedDataset({"files": files, "custom": custom}), batch_size)
-
-
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_a_stored_state_of_format_1_resumes_with_the_stored_rows(folder, ranks):
-    stored = json.loads(FIXTURE.read_text())
-    batches, _ = run_epoch(lambda size: fixture_loader(folder, size), ranks, 2, stored["state"])
-    rows = [[batch["input_ids"].tolist() for batch in each] for each in batches]
-    assert rows == stored["rows"][str(ranks)]
-    everything = ids_of(TEXTS) + [n for first in range(1000, 1070) for n in [first] * 3 + [0]]
-    assert count_units(batches, real_tokens) + Counter(stored["seen"]) == Counter(everything)

@@ -7,6 +7,7 @@ from functools import cache, partial
 import chunkdata as cd
 from tests.release import corpus
 from tests.release.corpus import STORED
+from tests.release.oracle import Contents
 from tests.support.data import NumberTokenizer
 
 LIGHT = {"chunk_bytes": 1500, "cache_bytes": 4000, "seed": 5}
@@ -28,14 +29,13 @@ ALL_STOPS = ONE_RANK, RESIZED, RESIZED_TWICE, IN_GROUP, HAND_OVER
 @dataclass(frozen=True)
 class Case:
     dataset: Callable  # of the folder of generated files
-    deep: str  # what its states must reach between them: a later "fill", "block", "window", "lap"
+    deep: str  # where a state is best taken: in a later "fill", "block", "window", "lap"
     stops: tuple = (ONE_RANK, RESIZED)
     options: dict = field(default_factory=dict)
     unit: str = "number"  # what arrives once: each "number", "target" or "segment"
-    ends: str = "all"  # with "all" sources, the "first", "never", or with the last "whole step"
+    ends: str = "all"  # with "all" sources, the "first", the "phases", a "whole step", or "never"
     # Where not all is delivered: each source's number of documents, and its first number.
     sources: tuple = ((corpus.DOCUMENTS, 10), (150, 5000), (25, 8000))
-    same_order: bool = True
 
 
 @cache
@@ -305,14 +305,13 @@ CASES = {
         ends="never",
         sources=((corpus.DOCUMENTS, 10), (90, 5000)),
     ),
-    # The release drew these by their numbers of chunks, which sorted the epoch and did not mix it.
-    "mixture of custom readers": Case(mixture(CUSTOM), "fill window", same_order=False),
+    "mixture of custom readers": Case(mixture(CUSTOM), "fill window"),
     "parallel": Case(
         parallel(joined), "fill window", ends="first", sources=((corpus.DOCUMENTS, 10), (300, 5000))
     ),
 }
 
-# Iterated without a ChunkLoader, as StatefulDataLoader does. A mixture's iterator has no state.
+# Iterated without a ChunkLoader, as StatefulDataLoader does.
 ITERATED = (
     "jsonl",
     "jsonl, no task, blocks",
@@ -321,8 +320,45 @@ ITERATED = (
     "custom iterators",
     "sampler subclass",
     "split",
-    "mixture",
-    "mixture, until one ends",
-    "mixture, cycling",
-    "parallel",
 )
+
+
+def one(count=corpus.DOCUMENTS, first=10, **options):
+    return Contents([corpus.documents(count, first)], **options)
+
+
+def several(*sources, **options):
+    return Contents([corpus.documents(*each) for each in sources], **options)
+
+
+def contents_of(name):
+    """What the raw data of a case holds."""
+    case, documents = CASES[name], corpus.documents()
+    if name.startswith(("split", "subsample")) or name == "sft, each":
+        return Contents(None)  # A hash or a chat template decides what is kept.
+    if case.unit == "segment":
+        count = 70 if name == "tokenize, sft" else 120
+        return one(count, added=None, segments=1 + name.startswith("preference"))
+    if name.endswith("transform"):
+        return Contents([[run for n, run in enumerate(documents) if n % 11]], added="random")
+    if name.startswith(("bare", "llm.c")) or name in ("npy", "TokenArrayReader"):
+        return one(3000, added=1)
+    if name.startswith("megatron"):
+        return one(added=1)
+    if name == "jsonl, bad records":
+        broken = [run for run in documents if str(run[0]).startswith("1")][:9]
+        return Contents([[run for run in documents if run not in broken]])
+    if name == "npy of rows":
+        return Contents([[range(n, n + 5) for n in range(10, 1810, 5)]], added=1)
+    if name.endswith(", heavy") and name.split(",")[0] not in corpus.ENCODERS:
+        return several((360, 10), (120, 5000))
+    sources = {
+        "jsonl, no task, blocks": [(2500, 10)],
+        "whole files": [(60, 10)],
+        "jsonl.gz, one file": [(130, 10)],
+        "parquet, heavy and long": [(520, 10_000), (28, 5000)],
+        "custom, blocks": [(4500, 10)],
+        "mixture of custom readers": [(360, 10), (90, 5000)],
+        "mixture, until one ends": case.sources[:2],
+    }.get(name, case.sources if name.startswith(("mixture", "parallel")) else [(360, 10)])
+    return several(*sources, in_order=name == "jsonl, unshuffled")

@@ -4,7 +4,7 @@ Every document is a run of numbers that no other has. "Light" data goes with cac
 where each record's size counts. "Heavy" data is the same, padded with spaces to some MB, so that a
 fill has several blocks and a decoder's memory decides how many chunks are open together.
 
-Files whose bytes a library decides are stored, by `record.py`. The others are made here.
+Files whose bytes a library decides are stored in `STORED`. The others are made here.
 """
 
 import json
@@ -77,8 +77,8 @@ ENCODERS = {
 }
 
 
-def token_stream(count=3000):
-    return np.array([token for run in documents(count) for token in (*run, 0)])
+def token_stream(count=3000, first=FIRST):
+    return np.array([token for run in documents(count, first) for token in (*run, 0)])
 
 
 def npy(array):
@@ -129,6 +129,8 @@ def generated_files():
     yield "llmc16.bin", llmc(tokens, 20240520, 1, "<u2")
     yield "llmc32.bin", llmc(tokens, 20240801, 7, "<u4")
     yield "stream.npy", npy(tokens)
+    yield "first.npy", npy(token_stream(DOCUMENTS))
+    yield "second.npy", npy(token_stream(150, 5000))
     yield "rows.npy", npy(np.arange(FIRST, FIRST + 5 * DOCUMENTS).reshape(-1, 5))
     yield from zip(("megatron.bin", "megatron.idx"), megatron(documents()), strict=True)
 

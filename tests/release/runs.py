@@ -1,84 +1,67 @@
-"""Running a case, and summing up what came, in the same way for recording and for checking."""
+"""Running a case and noting what came, in the same way for recording and for checking."""
 
-import hashlib
+import gzip
 import json
 import re
 from collections import Counter
+from collections.abc import Callable
+from functools import cache
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import tokenizers
+
 import chunkdata as cd
+from tests.release.corpus import STORED
 from tests.support.ranks import on_ranks
 from tests.support.resume import plain
 
-ENDLESS_ROWS = 240  # of a run that never ends
-FRESH_LAYOUTS = (1, 7, 1), (3, 3, 2)
-# Later releases may add keys to a task's batches, and fields to `stats`.
-TASK_KEYS = {
-    *("input_ids", "labels", "position_ids", "segment_ids", "num_items_in_batch", "token_types"),
-    *("attention_mask", "completion_mask", "side_ids", "pair_weight", "prompt_weight"),
-    "source_ids",
-}
-COUNTS = "steps", "rows", "samples", "tokens", "padding", "targets", "left_out", "changed"
+ENDLESS_ROWS = 360  # of a run that never ends
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-class Run(NamedTuple):
-    batches: list  # for each rank
-    digests: list  # for each rank
-    stats: dict
-    states: list  # after each step, if asked for
+class Stage(NamedTuple):
+    """A part of the run that led to a state."""
+
+    case: object
+    contents: object
+    layout: tuple  # ranks, batch size, accumulation steps
+    steps: int | None = None  # None lets the recorder choose
+    skip: int = 0
+    # Once the first source has lost a file, and so repeats rows: a case that ends with its pass.
+    after_removal: object = None
 
 
-def digest(value):
-    text = json.dumps(value, sort_keys=True, default=bytes.hex)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+class Story(NamedTuple):
+    """How a state came about. A story with a state in a fixture file must never change."""
+
+    stages: Callable  # of the corpus and an empty folder; yields each once its files are in place
+    kind: str = "loader"  # or a dataset's "iterator", or a StatefulDataLoader with "workers"
+    epoch: int = 0
+    in_group: bool = False  # saved inside an optimizer step
+    state: dict | None = None  # if it has a fixture file of its own
+    seen: list | None = None  # if that file lists it
+    follows: str | None = None  # the story of format 1 whose state it began with
 
 
-def released(batch):
-    if isinstance(batch, dict) and "segment_ids" in batch:
-        return {key: plain(batch[key]) for key in TASK_KEYS & batch.keys()}
-    return plain(batch)
+def story_of(case, contents, layouts=((1, 1, 1),), steps=None, **options):
+    def stages(corpus, _):
+        for layout in layouts:
+            yield corpus, Stage(case, contents, layout, steps)
+
+    return Story(stages, **options)
 
 
-def run(case, folder, layout, state=None, epoch=0, keep_states=False):
-    ranks, batch_size, accumulation = layout
-    steps = ENDLESS_ROWS // (ranks * batch_size) if case.ends == "never" else None
+class Step(NamedTuple):
+    """Where a run stands, and what all ranks got in the step that led there."""
 
-    def make_loader():
-        return cd.ChunkLoader(
-            case.dataset(folder), batch_size, accumulation_steps=accumulation, **case.options
-        )
-
-    def work(loader):
-        if state:
-            loader.load_state_dict(state)
-        elif epoch:
-            loader.dataset.reset(epoch)
-        batches, notes, states = [], [], []
-        for batch in islice(loader, steps):
-            batches.append(released(batch))
-            notes.append([loader.epoch, loader.step, loader.ends_optimizer_step])
-            if keep_states:
-                states.append(loader.state_dict())
-        stats = {name: getattr(loader.stats, name) for name in COUNTS}
-        stats["sources"] = {
-            name: [source.rows, source.passes] for name, source in loader.stats.sources.items()
-        }
-        return batches, digest([batches, notes]), stats, states
-
-    batches, digests, stats, states = zip(*on_ranks(ranks, make_loader, work), strict=True)
-    assert all(each == stats[0] for each in stats)
-    return Run(list(batches), list(digests), stats[0], states[0])
-
-
-def summary(run):
-    return {"steps": len(run.batches[0]), "ranks": run.digests, "stats": run.stats}
-
-
-def rest_of(case, items):
-    return [
-        released(item) for item in islice(items, ENDLESS_ROWS if case.ends == "never" else None)
-    ]
+    units: np.ndarray
+    tokens: int  # 0 unless the batches have segments
+    stats: dict | None
+    state: dict | None
+    ends_group: bool = True
 
 
 def numbers_in(value):
@@ -95,47 +78,126 @@ def numbers_in(value):
     return [number for number in found if number >= 10]
 
 
-def segments_in(batch):
-    segments = {}
-    for row, pair in enumerate(zip(batch["input_ids"], batch["segment_ids"], strict=True)):
-        for token, segment in zip(*pair, strict=True):
-            if segment:
-                segments.setdefault((row, segment), []).append(token)
-    return map(tuple, segments.values())
+@cache
+def tokenizer(name):
+    return tokenizers.Tokenizer.from_pretrained(name)
 
 
-def units(case, batches_by_rank):
-    """What must arrive exactly once, however it is packed."""
-    of_batch = {
-        "number": numbers_in,
-        "target": lambda batch: numbers_in(batch["labels"]),
-        "segment": segments_in,
-    }[case.unit]
-    return Counter(
-        unit for batches in batches_by_rank for each in batches for unit in of_batch(each)
-    )
+def note(case, batch):
+    """What must arrive exactly once however it is packed, and the number of tokens."""
+    if not (isinstance(batch, dict) and "segment_ids" in batch):
+        return np.array(numbers_in(plain(batch)), int), 0
+    ids, segments = (batch[key].numpy() for key in ("input_ids", "segment_ids"))
+    if case.unit == "segment":  # A conversation goes by its first number.
+        found = [
+            numbers_in(tokenizer(SMOL).decode(row[own == segment].tolist()))[0]
+            for row, own in zip(ids, segments, strict=True)
+            for segment in np.unique(own[own > 0])
+        ]
+        return np.array(found, int), np.count_nonzero(segments)
+    found = (batch["labels"].numpy() if case.unit == "target" else ids)[segments > 0]
+    return found[found >= 10], np.count_nonzero(segments)
 
 
-def digest_of_units(counts):
-    return digest(sorted(counts.items()))
+def count(units):
+    counts = np.bincount(np.concatenate([np.zeros(0, int), *units]).astype(int))
+    found = np.flatnonzero(counts)
+    return Counter(dict(zip(found.tolist(), counts[found].tolist(), strict=True)))
 
 
-def depths_of_cursors(cursors):
-    """Only a cursor inside a block counts, as a state can misread no other."""
-    return {
-        name
-        for (_, _, first, _), fill, block, row, _ in cursors
-        for name, number in [("window", first), ("fill", fill), ("block", block)]
-        if number and row
-    }
+def through_json(state):
+    return json.loads(json.dumps(state))
 
 
-def depths(state):
-    """In which ways a version 1 state lies deep in its run."""
-    position = json.loads(state["position"])
-    found = {"in a group"} if position["into_group"] else set()
-    for source in position["sources"].values():
-        found |= depths_of_cursors([each for _, cursors in source["places"] for each in cursors])
-        found |= {"lap"} if source["lap"] else set()
-        found |= set(["resized", "resized twice"][: len(source["history"])])
-    return found
+def make_loader(case, folder, layout):
+    _, batch_size, accumulation = layout
+    data, options = case.dataset(folder), {"accumulation_steps": accumulation, **case.options}
+    if isinstance(data, Path):
+        return cd.load_recipe(data, batch_size=batch_size, **options)
+    return cd.ChunkLoader(data, batch_size, **options)
+
+
+def run_loader(case, folder, layout, state, saves=0, *, epoch=0, skip=0, steps=None, **how):
+    """The start and each step, of which the first `saves` have states."""
+    ranks, batch_size, _ = layout
+    if case.ends == "never" and steps is None:
+        steps = ENDLESS_ROWS // (ranks * batch_size)
+
+    def stand(loader, batch, number):
+        names = "rows", "samples", "tokens", "left_out"
+        stats = loader.stats
+        return Step(
+            *note(case, batch),
+            {name: getattr(stats, name) for name in names},
+            through_json(loader.state_dict()) if number < saves else None,
+            not number or loader.ends_optimizer_step,
+        )
+
+    def work(loader):
+        if state:
+            loader.load_state_dict(through_json(state), **how)
+        elif epoch:
+            loader.dataset.reset(epoch)
+        if skip:
+            loader.skip(skip)
+        found = [stand(loader, [], 0)]
+        found += [stand(loader, each, n) for n, each in enumerate(islice(loader, steps), 1)]
+        # What is left out after the last row is counted only as the epoch ends.
+        found[-1].stats["left_out"] = loader.stats.left_out
+        return found
+
+    joined = []
+    for own in zip(*on_ranks(ranks, lambda: make_loader(case, folder, layout), work), strict=True):
+        assert all((each.stats, each.state) == (own[0].stats, own[0].state) for each in own)
+        units = np.concatenate([each.units for each in own])
+        joined.append(own[0]._replace(units=units, tokens=sum(each.tokens for each in own)))
+    return joined
+
+
+def run_iterator(case, folder, state, saves=0, *, workers=False):
+    if workers:
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        items = StatefulDataLoader(case.dataset(folder), batch_size=None, num_workers=2)
+    else:
+        items = iter(case.dataset(folder))
+    if state:
+        items.load_state_dict(through_json(state))
+
+    def stand(item, number):
+        saved = through_json(items.state_dict()) if number < saves else None
+        return Step(*note(case, item), None, saved)
+
+    return [stand([], 0), *(stand(item, number) for number, item in enumerate(items, 1))]
+
+
+def run(story, case, folder, layout, state, saves=0):
+    if story.kind == "loader":
+        return run_loader(case, folder, layout, state, saves)
+    return run_iterator(case, folder, state, saves, workers=story.kind == "workers")
+
+
+def pack(counts):
+    """Runs of numbers with one count, as the distance to each change and the count from there."""
+    packed, last = [], 0
+    for number in sorted({*counts, *(each + 1 for each in counts)}):
+        if counts[number] != counts[number - 1]:
+            packed += number - last, counts[number]
+            last = number
+    return packed
+
+
+def unpack(packed):
+    bounds = np.cumsum(packed[::2]).tolist()
+    runs = zip(bounds, bounds[1:], packed[1::2], strict=False)
+    return Counter({n: times for start, end, times in runs if times for n in range(start, end)})
+
+
+def records_path(version):
+    return STORED.with_name(f"runs_v{version}.json.gz")
+
+
+@cache
+def records(version):
+    """By the name of its story, a state and what the release had delivered before it."""
+    return json.loads(gzip.decompress(records_path(version).read_bytes()))

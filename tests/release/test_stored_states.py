@@ -1,76 +1,76 @@
-"""States that a release saved at the default settings must go on with the same rows, for ever."""
+"""A state that a release saved goes on with exactly the unseen data, on any number of ranks."""
 
-import hashlib
-import json
-from functools import cache
-from pathlib import Path
+import zlib
+from functools import partial
 
-import numpy as np
 import pytest
-from torch.utils.data import default_collate
 
-import chunkdata as cd
-from tests.support.data import NumberTokenizer, numbered_documents, write_jsonl
+from tests.release import corpus, format_1, format_2, oracle, runs
+from tests.release.defaults import FIXTURE, TASKS, TEXTS, make_loader
+from tests.release.record import places
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "default_states_v1.json"
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Never change the data or the tasks: the stored states belong to them.
-TEXTS = numbered_documents([1 + number * 7 % 40 for number in range(900)])
-TASKS = {
-    "jsonl": lambda: cd.Pretrain("openai-community/gpt2", 64),
-    "txt": lambda: cd.Pretrain(NumberTokenizer(), 64, packing="best_fit"),
-    "csv": lambda: cd.Pretrain(NumberTokenizer(), 64, stride=48),
-    "bin": lambda: cd.Pretrain(None, 2048, eos_token_id=0),
-    "sft": lambda: cd.SFT(smol(), 512),
-    "preference": lambda: cd.Preference(smol(), 512),
-    "prompts": lambda: cd.Prompts(smol(), 512),
-}
+__all__ = ["FIXTURE", "TASKS", "TEXTS", "make_loader"]  # for tests/loader/test_changes.py
+
+pytestmark = pytest.mark.filterwarnings("ignore::chunkdata.ChunkDataWarning")
+
+FORMATS = {1: format_1.STORIES, 2: format_2.STORIES}
+JUST_ADAPTED = "shards, just adapted", "shards, shorter rows, no step"  # so no block is open
 
 
-@cache
-def smol():
-    return cd.SFT(SMOL, 8).tokenizer
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return corpus.generate(tmp_path_factory.mktemp("release"))
 
 
-def make_loader(case, folder):
-    path, options = folder / f"data.{case}", {}
-    if case == "bin":
-        (np.arange(4_000_000) ** 2 % 5003).astype("<u2").tofile(path)
-        options["dtype"] = "uint16"
-    elif case in ("txt", "csv"):
-        path.write_bytes("\n".join(["text"] * (case == "csv") + TEXTS).encode())
-    elif case == "jsonl":
-        write_jsonl(path, [{"text": text} for text in TEXTS])
-    else:
-        rows = [
-            {"prompt": text, "chosen": f"Yes, {text}", "rejected": "No"} for text in TEXTS[:200]
-        ]
-        path = write_jsonl(folder / "pairs.jsonl", rows)
-    return cd.load(path, TASKS[case](), batch_size=8, **options)
+@pytest.mark.parametrize(
+    ("version", "name"), [(version, name) for version in FORMATS for name in FORMATS[version]]
+)
+def test_a_stored_state_goes_on_exactly_once(version, name, data, tmp_path):
+    story, record = FORMATS[version][name], runs.records(version)[name]
+    oracle.check(story, record, data, tmp_path, zlib.crc32(f"{version} {name}".encode()))
 
 
-def summary_of(batches):
-    hasher = hashlib.sha256()
-    for batch in batches:
-        for name in sorted(batch.keys() & {"input_ids", "labels", "completion_mask"}):
-            hasher.update(batch[name].numpy().astype("<i8").tobytes())
-    return {
-        "steps": len(batches),
-        "first": batches[0]["input_ids"][0, -16:].tolist(),
-        "sha256": hasher.hexdigest(),
-    }
+@pytest.mark.parametrize("version", FORMATS)
+def test_no_recorded_state_has_lost_its_story(version):
+    assert runs.records(version).keys() == FORMATS[version].keys()
 
 
-@pytest.mark.parametrize("case", TASKS)
-def test_a_stored_state_resumes_with_the_stored_rows(case, tmp_path):
-    stored = json.loads(FIXTURE.read_text())[case]
-    loader = make_loader(case, tmp_path)
-    loader.load_state_dict(stored["state"])
-    assert summary_of(list(loader)) == stored["rest"]
+@pytest.mark.parametrize("version", FORMATS)
+def test_the_stored_states_lie_in_mid_block(version):
+    for name, story in FORMATS[version].items():
+        state = runs.records(version)[name].get("state", story.state)
+        assert any(row for *_, row in places(state)) == (name not in JUST_ADAPTED), name
 
 
-def test_a_stored_state_of_a_stateful_dataloader_resumes_with_the_stored_rows(tmp_path):
-    stored = json.loads(FIXTURE.with_name("iterator_state_v1.json").read_text())
-    rows = iter(make_loader("txt", tmp_path).dataset)
-    rows.load_state_dict(stored["state"])
-    assert summary_of([default_collate([row]) for row in rows]) == stored["rest"]
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [
+        *((1, name) for name in ("jsonl: 0", "jsonl: iterator", "mixture: 1", "split: 0")),
+        *((2, name) for name in ("jsonl: streams", "jsonl, no task", "jsonl: iterator", "stride")),
+        *((2, name) for name in ("sft", "jsonl, drop_last", "mixture, cycling", "recipe")),
+    ],
+)
+def test_the_oracle_refuses_a_state_that_is_one_row_off(version, name, data, tmp_path):
+    story, record = FORMATS[version][name], runs.records(version)[name]
+    *_, (folder, (case, contents, *_)) = story.stages(data, tmp_path)
+    by_row = partial(runs.run, story, case, folder, (1, 1, 1))
+    steps = by_row(record.get("state", story.state), saves=2)
+    oracle.check_units(case, contents, record, steps)
+    with pytest.raises(AssertionError, match=r"lost (?!\[\])"):
+        oracle.check_units(case, contents, record, by_row(steps[1].state))
+    one_more = runs.pack(runs.unpack(record["seen"]) + runs.count([steps[1].units]))
+    with pytest.raises(AssertionError, match=r"repeated(?! \[\])"):
+        oracle.check_units(case, contents, record | {"seen": one_more}, steps)
+
+
+def test_the_oracle_refuses_another_order_and_other_counts(data, tmp_path):
+    name = "jsonl, unshuffled: one rank"
+    story, record = format_2.STORIES[name], runs.records(2)[name]
+    ((folder, (case, contents, layout, *_)),) = story.stages(data, tmp_path)
+    *steps, last = runs.run(story, case, folder, layout, record["state"])
+    with pytest.raises(AssertionError, match="out of order"):
+        oracle.check_order(contents, record, [last, *steps])
+    for count in "samples", "tokens":
+        wrong = last._replace(stats=last.stats | {count: last.stats[count] + 1})
+        with pytest.raises(AssertionError):
+            oracle.check_stats(case, contents, record, [*steps, wrong])
