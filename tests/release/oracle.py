@@ -103,6 +103,15 @@ def check_order(contents, record, steps):
         assert found == unseen[: len(found)], "out of order"
 
 
+def check_run(story, case, contents, record, steps):
+    """Units miss a row that holds only the end of a document, so tokens are counted too."""
+    check_units(case, contents, record, steps)
+    if story.kind == "loader":
+        check_stats(case, contents, record, steps)
+    else:
+        assert sum(each.tokens for each in steps) == record["unseen_tokens"]
+
+
 def other_layouts(layout, turn):
     """Two other numbers of ranks, with about as many rows in a step."""
     ranks, batch_size, _ = layout
@@ -140,8 +149,6 @@ def check(story, record, corpus, empty_folder, turn=0):
         plans.append([(1, size, 1) for size in (5, 4, 3)])
     for layouts in plans:
         for steps in resumed_runs(story, case, folder, state, layouts, turn):
-            check_units(case, contents, record, steps)
-            if story.kind == "loader":
-                check_stats(case, contents, record, steps)
+            check_run(story, case, contents, record, steps)
             if is_ordered and layouts is plans[-1]:
                 check_order(contents, record, steps)

@@ -73,7 +73,7 @@ def deepest(story, case, steps):
 
 
 def replay(story, stages, version):
-    """The state at the end of the stages, and what came before it."""
+    """The state at the end of the stages, what came before it, and the steps after it."""
     state, seen = None, Counter()
     if story.follows:
         state = format_1.STORIES[story.follows].state
@@ -98,7 +98,7 @@ def replay(story, stages, version):
             count = deepest(story, case, steps)
         state = steps[count].state
         seen += runs.count(each.units for each in steps[: count + 1])
-    return state, seen
+    return state, seen, steps[count + 1 :]
 
 
 def record(story, version, data, scratch):
@@ -116,7 +116,7 @@ def record(story, version, data, scratch):
         list(in_turn())
         state, seen = story.state, runs.count([[n for n in story.seen if n >= 10]])
     else:
-        state, seen = replay(story, in_turn(), version)
+        state, seen, unseen = replay(story, in_turn(), version)
     folder, (case, contents, layout, *_, after_removal) = stages[-1]
     found = {} if story.state else {"state": state}
     state = story.state or state
@@ -130,6 +130,8 @@ def record(story, version, data, scratch):
         rest = runs.run_loader(case, folder, layout, state)
         found["first"] = {name: rest[0].stats[name] for name in ("rows", "samples", "tokens")}
         found["last"] = rest[-1].stats
+    else:
+        found["unseen_tokens"] = int(sum(each.tokens for each in unseen))
     return found
 
 

@@ -54,11 +54,15 @@ def test_the_oracle_refuses_a_state_that_is_one_row_off(version, name, data, tmp
     story, record = FORMATS[version][name], runs.records(version)[name]
     *_, (folder, (case, contents, *_)) = story.stages(data, tmp_path)
     by_row = partial(runs.run, story, case, folder, (1, 1, 1))
-    steps = by_row(record.get("state", story.state), saves=2)
-    oracle.check_units(case, contents, record, steps)
+    steps = by_row(record.get("state", story.state), saves=4)
+    oracle.check_run(story, case, contents, record, steps)
+    with pytest.raises(AssertionError):
+        oracle.check_run(story, case, contents, record, by_row(steps[1].state))
+    # The units alone show it too, for a row that has any.
+    row = next(step for step in steps if len(step.units))
     with pytest.raises(AssertionError, match=r"lost (?!\[\])"):
-        oracle.check_units(case, contents, record, by_row(steps[1].state))
-    one_more = runs.pack(runs.unpack(record["seen"]) + runs.count([steps[1].units]))
+        oracle.check_units(case, contents, record, by_row(row.state))
+    one_more = runs.pack(runs.unpack(record["seen"]) + runs.count([row.units]))
     with pytest.raises(AssertionError, match=r"repeated(?! \[\])"):
         oracle.check_units(case, contents, record | {"seen": one_more}, steps)
 
