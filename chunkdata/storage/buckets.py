@@ -1,18 +1,17 @@
 """Buckets and web servers through obstore, which signs and sends the requests."""
 
 import functools
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Any, TypeVar, cast
-from urllib.parse import unquote, urlsplit
 
 from chunkdata.errors import require
 from chunkdata.reporting import printable
+from chunkdata.storage.clients import SMALL_UPLOAD_BYTES, Use, hidden, with_defaults
 from chunkdata.storage.concurrency import fork_safe, per_process
 from chunkdata.storage.files import StorageError, changed
+from chunkdata.storage.markers import without_markers
 from chunkdata.storage.stores import Entry, PassingFault, Refused, Retries, Store, brief, may_pass
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -29,23 +28,28 @@ _REMEDIES = {
     "InvalidCertificate": "To trust it, give root_certificate in storage_options' client_options.",
     "": "Check the network and the endpoint.",
 }
-# obstore's own limit, 30 s for a whole request, fails large reads on a slow link. Silence is a
-# better sign of a stall.
-_TIMEOUTS = {"timeout": "1h", "read_timeout": "30s"}
-# These go on from the byte that a cut reply had reached. Longer waits are left to `Retries`, whose
-# requests are signed afresh.
-_CLIENT_RETRIES = {"max_retries": 3, "retry_timeout": timedelta(seconds=30)}
-_BROKEN = re.compile(r"HTTP error|(Connection\w*|Timeout|Streaming|IncompleteRead)Error:")
+_BROKEN = re.compile(r"HTTP error|(Connection\w*|Timeout|Transport|Streaming|IncompleteRead)Error:")
 _UNREACHED = re.compile(r"ConnectError|EndpointConnectionError")
 _LASTING = re.compile(r"InvalidCertificate|builder error|following redirect")
-_ENDPOINT_VARIABLES = ("AZURE_STORAGE_ENDPOINT", "GOOGLE_BASE_URL")
+_NO_RANGES = re.compile(r"non-partial response|Range request not|(Length|ETag) Header missing")
+# Readers know these encodings by their first bytes, except in bare tokens and in an index.
+_KNOWN_ENCODINGS, _OTHER_ENCODINGS = {"gzip", "x-gzip", "zstd"}, {"br", "deflate", "compress"}
+_NEVER_UNPACKED = (".bin", ".idx", ".npy", "/index.json", "/chunkdata.json")
 
 
 class OddKey(Refused):
     """obstore neither asks for nor lists a key with "//" or a control character."""
 
 
-def _retried(method: Method) -> Method:
+class Missing(StorageError):
+    """Status 404."""
+
+
+class NoRanges(StorageError):
+    """The server sent a whole object, or did not say how long it is."""
+
+
+def retried(method: Method) -> Method:
     @functools.wraps(method)
     def call(bucket: Store, *arguments: Any, **options: Any) -> Any:
         # `call` is what pickles under the method's name.
@@ -60,6 +64,10 @@ def _call_wrapped(wrapper: Any, *arguments: Any, **options: Any) -> Any:
 
 
 class Bucket(Store):
+    # Whether the service is known to unpack an object with Content-Encoding: gzip, whole and
+    # whatever the range, for a client that does not accept gzip.
+    _unpacks = False
+
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
         config = options.get("retry_config") or {}
         super().__init__(root, config)
@@ -70,13 +78,28 @@ class Bucket(Store):
     def identity(self, key: str) -> str:
         return f"{self.url(key)} {self._options.get('endpoint', '')}"
 
-    @_retried
     def stat(self, key: str) -> Entry | None:
-        with self._asking(key) as client, suppress(FileNotFoundError):
-            return self._entry(key, client.head(key))
+        entry = self._head(key)
+        return None if entry and not entry.size and self._has_keys_below(key) else entry
+
+    def _has_keys_below(self, key: str) -> bool:
+        try:
+            return any(self.scan(f"{key}/", recursive=False))
+        except Refused as error:  # Reading may be allowed where listing is not.
+            return isinstance(error, OddKey)
+
+    @retried
+    def _head(self, key: str) -> Entry | None:
+        with suppress(Missing):
+            use = Use.STORED_BYTES if self._unpacks else Use.ANY
+            with suppress(NoRanges), self._asking(key, use=use) as client:
+                reply = client.get(key, options={"head": True})
+                marks = {name.lower(): value.lower() for name, value in reply.attributes.items()}
+                return None if marks.get("hdi_isfolder") == "true" else self._entry(key, reply.meta)
+            return self._range(key, {"range": (0, 1)})[0]
         return None
 
-    @_retried
+    @retried
     def scan(self, folder: str, recursive: bool) -> tuple[list[Entry], list[str]]:
         with self._asking(folder, "listed") as client:
             if recursive:
@@ -85,43 +108,57 @@ class Bucket(Store):
                 level = client.list_with_delimiter(folder or None)
                 objects, folders = level["objects"], list(level["common_prefixes"])
         entries = [self._entry(meta["path"], meta) for meta in objects]
-        return self._without_markers(entries, {folder[:-1], *folders}), folders
+        return without_markers(entries, folder, folders, self._head), folders
 
-    def _without_markers(self, entries: list[Entry], folders: set[str]) -> list[Entry]:
-        """Consoles and mounts mark a folder with an empty object, and obstore drops its slash."""
-        folders = folders | {
-            key[: slash.start()] for key, _, _ in entries for slash in re.finditer("/", key)
-        }
-
-        def is_marker(key: str) -> bool:
-            name = key.rpartition("/")[2]
-            if key in folders or name.endswith("_$folder$"):
-                return True
-            return "." not in name and not name.startswith("_") and self.stat(key) is None
-
-        return [entry for entry in entries if entry.size or not is_marker(entry.key)]
-
-    @_retried
+    @retried
     def read(self, entry: Entry, start: int, stop: int) -> bytes:
-        with self._asking(entry.key) as client:
-            reply = client.get(entry.key, options={"range": (start, stop), **self._only(entry)})
-            # Not every server honours the condition.
-            if self._entry(entry.key, reply.meta) != entry:
-                raise changed(self.url(entry.key))
-            return bytes(reply.bytes())
+        found, data = self._range(entry.key, {"range": (start, stop), **self._only(entry)})
+        if found != entry:  # Not every server honours the condition.
+            raise changed(self.url(entry.key))
+        return data
 
-    @_retried
+    def _range(self, key: str, options: dict[str, Any]) -> tuple[Entry, bytes]:
+        """Of the bytes as they are stored."""
+
+        def fetch(use: Use) -> tuple[Entry, bytes]:
+            with self._asking(key, use=use) as client:
+                reply = client.get(self._locate(key)[1], options=options)
+                self._check_encoding(key, reply.attributes.get("Content-Encoding", ""))
+                return self._entry(key, reply.meta), bytes(reply.bytes())
+
+        # Google is also reached by https:// and s3://. But other servers would start to compress
+        # if they were offered gzip for all files.
+        packed: set[str] = per_process((self.token, "packed"), set)
+        if not self._unpacks and key not in packed:
+            with suppress(NoRanges):
+                return fetch(Use.ANY)
+        result = fetch(Use.STORED_BYTES)
+        if not self._unpacks:
+            packed.add(key)
+        return result
+
+    def _check_encoding(self, key: str, header: str) -> None:
+        encodings = set(re.findall(r"[\w-]+", header.lower()))
+        must_be_plain = self.url(key).lower().endswith(_NEVER_UNPACKED)
+        if encodings & _OTHER_ENCODINGS or (must_be_plain and encodings & _KNOWN_ENCODINGS):
+            raise StorageError(
+                f"{self.url(key)} is stored with Content-Encoding: {header}, so its content cannot "
+                "be read by ranges. Upload it again without that encoding."
+            )
+
+    @retried
     def get(self, key: str) -> bytes | None:
         with self._asking(key) as client, suppress(FileNotFoundError):
             return bytes(client.get(key).bytes())
         return None
 
-    @_retried
+    @retried
     def put(self, key: str, content: bytes) -> None:
-        with self._asking(key, "written") as client:
+        use = Use.SMALL_UPLOAD if len(content) <= SMALL_UPLOAD_BYTES else Use.LARGE_UPLOAD
+        with self._asking(key, "written", use) as client:
             client.put(key, content)
 
-    @_retried
+    @retried
     def delete(self, key: str) -> None:
         with self._asking(key, "deleted") as client, suppress(FileNotFoundError):
             client.delete(key)
@@ -137,19 +174,31 @@ class Bucket(Store):
         settings = dict(self._options)
         return settings | dict(settings.pop("config", {}))
 
-    def _connect(self, stores: Any, settings: dict[str, Any]) -> Any:
-        return stores.from_url(self.root, **settings)
+    def _locate(self, key: str) -> tuple[str, str]:
+        """The root of the client to ask, and the path to ask it for."""
+        return self.root, key
+
+    def _overruled(self, settings: dict[str, Any]) -> list[str]:
+        """Patterns of the environment variables that must not be mixed with these settings."""
+        return []
+
+    def _connect(self, stores: Any, root: str, settings: dict[str, Any]) -> Any:
+        return stores.from_url(root, **settings)
 
     @contextmanager
-    def _asking(self, key: str, action: str = "read") -> Iterator[Any]:
+    def _asking(self, key: str, action: str = "read", use: Use = Use.ANY) -> Iterator[Any]:
         """The client, with its errors turned into ours."""
         obstore = require("obstore", "cloud", printable(self.url(key)))
         errors = obstore.exceptions
+        root = self._locate(key)[0]
+
+        def connect() -> Any:
+            settings = per_process((self.token, "settings"), self._settings)
+            with hidden("|".join(self._overruled(settings))):
+                return self._connect(obstore.store, root, with_defaults(root, settings, use))
+
         try:
-            client = per_process(
-                self.token,
-                lambda: self._connect(obstore.store, _with_defaults(self.root, self._settings())),
-            )
+            client = per_process((self.token, root, use), connect)
         except (errors.BaseError, TypeError, ValueError) as error:
             raise StorageError(
                 f"{self.url(key)} cannot be opened: {_cause(error)}. Check the URL, and that "
@@ -165,6 +214,8 @@ class Bucket(Store):
             cause = _cause(error)
             if isinstance(error, errors.InvalidPathError) or "Could not parse path" in cause:
                 raise OddKey(f"{self.url(key)} cannot be {action}: {cause}. Rename it.") from None
+            if isinstance(error, FileNotFoundError):
+                raise self._failure(key, action, cause, 404) from None
             match = re.search(r"status code: (\d+)", str(error))
             status = 403 if isinstance(error, errors.PermissionDeniedError) else match and match[1]
             raise self._failure(key, action, cause, int(status or 0)) from None
@@ -182,18 +233,12 @@ class Bucket(Store):
             if "/token" in words:  # With no credentials, obstore asks for the machine's role.
                 return PassingFault(f"{message}. {remedy[:-1]}", reached=bool(status))
             return PassingFault(message, reached=not _UNREACHED.search(cause))
-        return (Refused if status == 403 else StorageError)(f"{message}. {remedy}")
-
-
-def _with_defaults(root: str, settings: dict[str, Any]) -> dict[str, Any]:
-    endpoints = [root, settings.get("endpoint"), settings.get("base_url")]
-    endpoints += map(os.environ.get, _ENDPOINT_VARIABLES)
-    plain = any(str(endpoint).startswith("http://") for endpoint in endpoints)
-    defaults = {**_TIMEOUTS, "allow_http": settings.pop("allow_http", plain)}
-    settings["client_options"] = {**defaults, **settings.get("client_options", {})}
-    if "max_retries" not in (settings.get("retry_config") or {}):
-        settings["retry_config"] = dict(_CLIENT_RETRIES)
-    return settings
+        if not status and _NO_RANGES.search(cause):
+            return NoRanges(
+                f"{message}. The server must answer range requests. If the file is stored with "
+                "Content-Encoding: gzip, remove that from its metadata. Or else download the file."
+            )
+        return {403: Refused, 404: Missing}.get(status, StorageError)(f"{message}. {remedy}")
 
 
 def _cause(error: Exception) -> str:
@@ -203,58 +248,3 @@ def _cause(error: Exception) -> str:
         r'message: "(.*?)"|(InvalidCertificate|dns error|TimedOut|ConnectError)', dump
     )
     return brief(": ".join([summary.strip(), *dict.fromkeys(map("".join, reasons))]))
-
-
-def split_web_url(url: str) -> tuple[str, str]:
-    """The root and the key. A URL that obstore could not put together again is a root alone."""
-    parts = urlsplit(url)
-    if parts.query or "//" in parts.path or "%2f" in parts.path.lower():
-        return url, ""
-    return f"{parts.scheme}://{parts.netloc}", unquote(parts.path).strip("/")
-
-
-class Site(Bucket):
-    """A web server that answers range requests."""
-
-    can_list = False
-
-    def url(self, key: str) -> str:
-        parts = urlsplit(self.root)
-        path = f"/{key}" if key else unquote(parts.path)
-        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
-
-    def identity(self, key: str) -> str:
-        return f"{self.root} {key}"
-
-    @_retried
-    def stat(self, key: str) -> Entry | None:
-        # A signed URL allows GET only, and this also shows whether ranges work.
-        with self._asking(key) as client, suppress(FileNotFoundError):
-            try:
-                return self._entry(key, client.get(key, options={"range": (0, 1)}).meta)
-            except Exception as error:  # obstore has no class for these
-                unsatisfiable = "416 Range" in str(error) or "Range request" in str(error)
-                if not unsatisfiable or (meta := client.head(key))["size"]:
-                    raise
-                return self._entry(key, meta)
-        return None
-
-    def scan(self, folder: str, recursive: bool) -> tuple[list[Entry], list[str]]:
-        raise StorageError(
-            f"No file is at {self.url(folder[:-1])}. Check the URL. A web server cannot be listed, "
-            "so give the URL of each file rather than a folder or glob."
-        )
-
-    def _entry(self, key: str, meta: Mapping[str, Any]) -> Entry:
-        modified = int(meta["last_modified"].timestamp())  # 0 where the server does not say
-        return Entry(key, meta["size"], meta["e_tag"] or (str(modified) if modified else ""))
-
-    def _only(self, entry: Entry) -> dict[str, str]:
-        # If-Match never matches a weak ETag, so only the reply's version is compared.
-        return {}
-
-    def _connect(self, stores: Any, settings: dict[str, Any]) -> Any:
-        if headers := settings.pop("headers", None):
-            settings["client_options"]["default_headers"] = dict(headers)
-        # `from_url` would take some hosts for buckets, and look for credentials.
-        return stores.HTTPStore(self.root, **settings)

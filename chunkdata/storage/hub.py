@@ -1,13 +1,17 @@
 """Repositories of the Hugging Face Hub: hf://datasets/owner/name[@revision]/path.
 
 The Hub rations calls, and `HfApi` sets no timeout on those for listing, so they are made here.
+A ration belongs to a user or an address, so the processes of a job share their answers.
 """
 
+import os
 import re
 import threading
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote
@@ -16,9 +20,18 @@ import huggingface_hub.utils
 from huggingface_hub import constants, errors
 
 from chunkdata.errors import describe_failure, warn
+from chunkdata.storage.answers import KEPT_SECONDS, forget_old, shared
 from chunkdata.storage.concurrency import per_process
 from chunkdata.storage.files import StorageError
-from chunkdata.storage.stores import Entry, PassingFault, Retries, Store, brief, may_pass
+from chunkdata.storage.stores import (
+    Entry,
+    PassingFault,
+    RateLimited,
+    Retries,
+    Store,
+    brief,
+    may_pass,
+)
 
 utils: Any = huggingface_hub.utils  # It declares no exports to type checkers.
 
@@ -28,7 +41,10 @@ _URL = re.compile(
 )
 _STALL_SECONDS = 30
 # Shorter than for data: a job that cannot get its tokenizer has no work to lose yet.
-_DOWNLOAD_RETRIES = {"retry_timeout": 90}
+_DOWNLOAD_RETRY_SECONDS = 90
+_PATHS_PER_CALL = 100
+# How far apart the ranks of a job start.
+_START_SECONDS = 60
 
 
 def split_hub_url(url: str) -> tuple[str, str]:
@@ -73,14 +89,23 @@ class Repository(Store):
         self._login = options.get("token")
         self._endpoint = (options.get("endpoint") or constants.ENDPOINT).rstrip("/")
         self._api = f"{self._endpoint}/api/{self._kind}s/{self._name}"
-        revision = quote(unquote(match["revision"] or "main"), safe="")
-        info, _ = self._call("", "GET", f"{self._api}/revision/{revision}?expand=sha")
-        self._commit = info["sha"]
+        per_process(forget_old, lambda: forget_old(_answers_folder()))
+        self._commit = quote(unquote(match["revision"] or "main"), safe="")
+        if not re.fullmatch("[0-9a-f]{40}", self._commit):
+            url = f"{self._api}/revision/{self._commit}?expand=sha"
+            self._commit = self._call("", "GET", url, _branch_seconds())[0]["sha"]
 
     def stat(self, key: str) -> Entry | None:
+        return self.stat_together([key])[key]
+
+    def stat_together(self, keys: Sequence[str]) -> dict[str, Entry | None]:
         url = f"{self._api}/paths-info/{self._commit}"
-        items, _ = self._call(key, "POST", url, data={"paths": [key]})
-        return next(iter(_files(items)), None)
+        entries: dict[str, Entry | None] = dict.fromkeys(keys)
+        for start in range(0, len(keys), _PATHS_PER_CALL):
+            paths = list(keys[start : start + _PATHS_PER_CALL])
+            items, _ = self._call(paths[0], "POST", url, data={"paths": paths})
+            entries.update((entry.key, entry) for entry in _files(items))
+        return entries
 
     def scan(self, folder: str, recursive: bool) -> tuple[list[Entry], list[str]]:
         items = [item for page, _ in self._pages(folder, recursive) for item in page]
@@ -107,7 +132,9 @@ class Repository(Store):
             page, url = self._call(folder, "GET", url)
             yield page, url
 
-    def _call(self, key: str, method: str, url: str, **options: Any) -> tuple[Any, str]:
+    def _call(
+        self, key: str, method: str, url: str, seconds: float = KEPT_SECONDS, **options: Any
+    ) -> tuple[Any, str]:
         """The reply, and the URL of its next page if it has one."""
 
         def attempt() -> tuple[Any, str]:
@@ -116,7 +143,13 @@ class Repository(Store):
                 utils.hf_raise_for_status(reply)
                 return reply.json(), reply.links.get("next", {}).get("url", "")
 
-        return self.retries.run(attempt)
+        ask = partial(self._shared, [url, options], attempt, seconds=seconds)
+        reply, more = self.retries.run(ask)
+        return reply, more
+
+    def _shared(self, question: object, ask: Callable[[], Any], **terms: Any) -> Any:
+        login = utils.build_hf_headers(token=self._login).get("authorization")
+        return shared(_answers_folder(), [question, login], ask, **terms)
 
     def read(self, entry: Entry, start: int, stop: int) -> bytes:
         return self.retries.run(partial(self._read, entry.key, start, stop))
@@ -124,33 +157,52 @@ class Repository(Store):
     def _read(self, key: str, start: int, stop: int) -> bytes:
         headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         with _asking(self.url(key)):
-            url = self._link(key)
-            reply = self._send("GET", url, headers)
-            if reply.status_code >= 400 and not may_pass(reply.status_code):
-                reply = self._send("GET", self._link(key, expired=url), headers)
+            url = ""
+            # This process's link; then a later one of any process; then one that is surely new.
+            for seconds in (KEPT_SECONDS, KEPT_SECONDS, 0):
+                url = self._link(key, url, seconds)
+                reply = self._send("GET", url, headers)
+                if reply.status_code < 400 or may_pass(reply.status_code):
+                    break
             utils.hf_raise_for_status(reply)
         data: bytes = reply.content
         return data[start:stop] if reply.status_code == 200 else data
 
-    def _link(self, key: str, expired: str = "") -> str:
+    def _link(self, key: str, expired: str, seconds: float) -> str:
         links: dict[str, _Link] = per_process(self.token, dict)
         link = links.setdefault(key, _Link())
         with link.lock:
             if link.url == expired:
                 where = {"repo_type": self._kind, "revision": self._commit}
                 url = huggingface_hub.hf_hub_url(self._name, key, endpoint=self._endpoint, **where)
-                # A HEAD with no range: the link to a Xet file is bound to any range that it is
-                # asked for with. Nor do we want Xet's description of the file in place of a link.
-                link.url = huggingface_hub.get_hf_file_metadata(
-                    url, token=self._login, timeout=_STALL_SECONDS, headers={"Accept": "*/*"}
-                ).location
+                ask = partial(self._resolve, url)
+                link.url = self._shared(
+                    url, ask, seconds=seconds, usable=lambda new: new != expired
+                )
             return link.url
+
+    def _resolve(self, url: str) -> str:
+        # A HEAD with no range: the link to a Xet file is bound to any range that it is asked for
+        # with. Nor do we want Xet's description of the file in place of a link.
+        return huggingface_hub.get_hf_file_metadata(
+            url, token=self._login, timeout=_STALL_SECONDS, headers={"Accept": "*/*"}
+        ).location
 
     def _send(self, method: str, url: str, headers: dict[str, str], **options: Any) -> Any:
         if url.startswith(f"{self._endpoint}/"):
             headers = utils.build_hf_headers(token=self._login) | headers
         session = utils.get_session()
         return session.request(method, url, headers=headers, timeout=_STALL_SECONDS, **options)
+
+
+def _answers_folder() -> str:
+    return os.path.join(constants.HF_ASSETS_CACHE, "chunkdata")
+
+
+def _branch_seconds() -> float:
+    """For how long an answer that a new commit would change is shared. A lone process asks anew."""
+    sizes = (os.environ.get(name, "1") for name in ("WORLD_SIZE", "SLURM_NTASKS"))
+    return _START_SECONDS if any(size != "1" for size in sizes) else 0
 
 
 def _files(items: list[Any]) -> list[Entry]:
@@ -181,7 +233,14 @@ def download(repository: str, name: str, *, usual: bool) -> str | None:
                     )
         return None
 
-    return Retries(_DOWNLOAD_RETRIES).run(attempt)
+    def is_here(path: str | None) -> bool:
+        return path is None or os.path.isfile(path)
+
+    question = [constants.ENDPOINT, str(constants.HF_HUB_CACHE), repository, name]
+    seconds = 0 if constants.HF_HUB_OFFLINE else _branch_seconds()
+    ask = partial(shared, _answers_folder(), question, attempt, seconds, is_here)
+    path: str | None = Retries({}, _DOWNLOAD_RETRY_SECONDS).run(ask)
+    return path
 
 
 @contextmanager
@@ -193,7 +252,9 @@ def _asking(subject: str) -> Iterator[None]:
         kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
         if (reply := getattr(error, "response", None)) is not None:
             if may_pass(reply.status_code):
-                raise PassingFault(message, wait=_wait(reply)) from None
+                wait = _wait(reply)
+                fault = RateLimited if wait and reply.status_code == 429 else PassingFault
+                raise fault(message, wait=wait) from None
             lacks_more = isinstance(
                 error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError
             )
@@ -207,8 +268,12 @@ def _asking(subject: str) -> Iterator[None]:
         ) from None
 
 
-def _wait(reply: Any) -> int:
+def _wait(reply: Any) -> float:
     """The seconds until a used-up ration of calls is renewed."""
-    limit = re.search(r"\br=0\s*;\s*t=(\d+)", reply.headers.get("RateLimit", ""))
-    seconds = limit[1] if limit else reply.headers.get("Retry-After", "")
-    return int(seconds) if seconds.isdecimal() else 0
+    limits = re.findall(r"\br=0\s*;\s*t=(\d+)", reply.headers.get("RateLimit", ""))
+    after = reply.headers.get("Retry-After", "")
+    if after.isdecimal():
+        limits.append(after)
+    elif date := parsedate_tz(after):
+        limits.append(mktime_tz(date) - time.time())
+    return max([0, *map(float, limits)])

@@ -13,13 +13,15 @@ from typing import Any
 import bracex
 
 from chunkdata.errors import check_int
-from chunkdata.storage.buckets import Bucket, Site, split_web_url
+from chunkdata.storage.azure import AzureBucket
 from chunkdata.storage.cache import DEFAULT_CACHE_BYTES, DiskCache
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import File, Path, Paths, StorageError, local_file, unreadable
+from chunkdata.storage.gcs import GoogleBucket
 from chunkdata.storage.remote import Downloads, RemoteTree
 from chunkdata.storage.s3 import S3Bucket
 from chunkdata.storage.stores import Store
+from chunkdata.storage.web import Site, split_web_url
 
 # Other spellings, and the name under which `storage_options` may hold each one's options.
 _SCHEMES = {
@@ -74,7 +76,9 @@ class _Finder:
     def find_all(self, paths: list[str]) -> dict[str, list[File]]:
         """A path is taken as it is written first, and respelt only if that finds nothing."""
         patterns = {path: resolve(path, self.mounts) for path in paths}
-        self._look_up(filter(is_url, patterns.values()))
+        urls = list(filter(is_url, patterns.values()))
+        _refuse_shared_secrets(urls, self.storage_options or {})
+        self._look_up(urls)
         found, respelt = {}, {}
         for path, pattern in patterns.items():
             try:
@@ -107,11 +111,24 @@ class _Finder:
         root, key = split_url(url)
         tree = self.trees[root]
         if "*" not in key and (file := tree.file(key)):
-            return [file]
+            is_folder = url.endswith("/") and tree.store.can_list and any(tree.walk(f"{key}/"))
+            return _matches(tree, f"{key}/", [], url) if is_folder else [file]
         try:
             return _matches(tree, "", key.split("/") if key else [], url)
         except StorageError as error:
             raise tree.refusals.get(key, error) from None
+
+
+def _refuse_shared_secrets(urls: list[str], options: Mapping[str, Any]) -> None:
+    """Several services take these two, and one would be sent the token of another."""
+    schemes = sorted({_SCHEMES[url.partition("://")[0]] for url in urls})
+    if len(schemes) > 1 and (
+        names := [name for name in ("token", "endpoint") if options.get(name)]
+    ):
+        raise StorageError(
+            f"storage_options gives {' and '.join(names)} to each of {', '.join(schemes)}. Put the "
+            f'options of each scheme under its name, as in {{"{schemes[0]}": {{...}}}}.'
+        )
 
 
 def _expand_braces(path: str) -> list[str]:
@@ -195,6 +212,9 @@ class _LocalTree:
     def expect(self, paths: Collection[str]) -> None:
         """A hint that all of these are about to be looked into."""
 
+    def is_also_folder(self, path: str) -> bool:
+        return False
+
 
 def _matches(
     tree: _LocalTree | RemoteTree, folder: str, parts: Sequence[str], pattern: str
@@ -224,9 +244,9 @@ def _expand(tree: _LocalTree | RemoteTree, folder: str, parts: Sequence[str]) ->
     paths = [folder + name for name in names]
     tree.expect(paths)
     for path in paths:
-        if len(parts) == 1 and tree.file(path):
+        if is_file := len(parts) == 1 and tree.file(path):
             yield path
-        else:
+        if not is_file or tree.is_also_folder(path):
             yield from _expand(tree, f"{path}/", parts[1:])
 
 
@@ -310,4 +330,5 @@ def open_store(root: str, storage_options: Mapping[str, Any] | None) -> Store:
         from chunkdata.storage.hub import Repository
 
         return Repository(root, options)
-    return {"https": Site, "s3": S3Bucket}.get(scheme, Bucket)(root, options)
+    kinds = {"https": Site, "s3": S3Bucket, "gs": GoogleBucket, "az": AzureBucket}
+    return kinds[scheme](root, options)

@@ -49,6 +49,7 @@ class RemoteTree:
         self._entries: dict[str, Entry | None] = {}
         self._names: dict[str, set[str]] = {}  # only of folders that are known in full
         self._walked: set[str] = set()  # folders that are known at every depth
+        self._subfolders: set[str] = set()  # the keys of those that a listing has named
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Each pickled file would otherwise carry the whole listing.
@@ -56,6 +57,7 @@ class RemoteTree:
 
     def look_up(self, keys: Collection[str]) -> list[str]:
         """List the folders that hold many of the keys. Gives those still to `ask` for."""
+        self._survey("", 1)
         self.expect([key.partition("*")[0] for key in keys])
         keys = [key for key in keys if "*" not in key]
         for folder, count in Counter(map(_folder_of, keys)).items():
@@ -66,6 +68,7 @@ class RemoteTree:
                 raise
             except StorageError:
                 pass  # Reading may be allowed where listing is not.
+        self._entries |= self.store.stat_together([key for key in keys if not self._knows(key)])
         return [key for key in keys if not self._knows(key)]
 
     def ask(self, key: str) -> None:
@@ -77,10 +80,18 @@ class RemoteTree:
     def expect(self, paths: Collection[str]) -> None:
         paths = [path for path in paths if not self._entries.get(path)]
         folder = _folder_of(os.path.commonprefix(paths))  # noqa: RUF071 - cut at a slash
-        if len(paths) >= _WORTH_LISTING and not self._is_walked(folder):
-            entries = self.store.survey(folder, len(paths))
+        if len(paths) >= _WORTH_LISTING:
+            self._survey(folder, len(paths))
+
+    def _survey(self, folder: str, most_requests: int) -> None:
+        if not self._is_walked(folder):
+            entries = self.store.survey(folder, most_requests)
             if entries is not None:
                 self._remember(folder, entries)
+
+    def is_also_folder(self, path: str) -> bool:
+        """In a bucket, a file and a folder may have one name. This goes by earlier listings."""
+        return path in self._subfolders or bool(self._names.get(f"{path}/"))
 
     def file(self, path: str, named: bool = True) -> File | None:
         if not self._knows(path):
@@ -107,10 +118,11 @@ class RemoteTree:
         return not is_absent and not self._is_walked(folder)
 
     def names(self, folder: str) -> Collection[str]:
-        is_file = self._entries.get(folder[:-1])
+        is_file = self._entries.get(folder[:-1]) and not self.is_also_folder(folder[:-1])
         if folder not in self._names and not is_file and self._is_open(folder):
             entries, folders = self.store.scan(folder, recursive=False)
             self._entries.update((entry.key, entry) for entry in entries)
+            self._subfolders.update(folders)
             keys = [*folders, *(entry.key for entry in entries)]
             self._names[folder] = {key[len(folder) :] for key in keys}
         return self._names.get(folder, ())
@@ -185,7 +197,7 @@ class _RemoteFile(File):
         if not self.key:  # A signed URL opens one file only.
             return None
         try:
-            return self.tree.file(_folder_of(self.key) + name)
+            return self.tree.file(_folder_of(self.key) + self.tree.store.spell(name, self.key))
         except Refused:
             warn(
                 f"The server does not say whether {printable(name)} is beside "

@@ -3,14 +3,17 @@
 import functools
 import importlib.util
 import os
+import pathlib
+import re
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from chunkdata.errors import describe_failure, require
-from chunkdata.storage.buckets import Bucket, OddKey
+from chunkdata.storage.buckets import Bucket, Missing, OddKey
 from chunkdata.storage.concurrency import per_process
 from chunkdata.storage.files import StorageError, changed
 from chunkdata.storage.stores import Entry, brief
@@ -28,13 +31,17 @@ _ALIASES = {
     "default_region": "region",
     "anon": "skip_signature",
     "requester_pays": "request_payer",
+    "virtual_hosted_style_request": "virtual",
 }
 _VARIABLES = {
     "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
     "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
     "request_payer": ("AWS_REQUEST_PAYER",),
+    "virtual": ("AWS_VIRTUAL_HOSTED_STYLE_REQUEST",),
+    "verify": ("AWS_CA_BUNDLE",),
 }
 _FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
+_KEYS = ("access_key_id", "secret_access_key", "token")
 _CREDENTIALS = ("access_key_id", "skip_signature", "web_identity_token_file", "credential_provider")
 # Of our copy of any credentials. boto3 renews its own 10 minutes or more before they expire.
 _LEASE = timedelta(minutes=1)
@@ -56,22 +63,57 @@ class S3Bucket(Bucket):
             if value is not None:
                 bare = name.lower().removeprefix("aws_")
                 settings[_ALIASES.get(bare, bare)] = value
+        if any(map(settings.get, _KEYS)) and not all(map(settings.get, _KEYS[:2])):
+            raise StorageError(
+                f"{self.root} cannot be opened: storage_options has only a part of its keys. "
+                "Give both access_key_id and secret_access_key, or neither and no token. Put a "
+                'token for another service under its name, as in {"hf": {"token": ...}}.'
+            )
+        if "virtual" in settings:
+            settings["virtual"] = str(settings["virtual"]).lower() in ("true", "1", "yes", "on")
+            if settings["virtual"] and "endpoint" in settings:  # obstore's may name the bucket
+                settings["endpoint"] = settings["endpoint"].replace(f"://{self._name}.", "://", 1)
         return _with_profile(settings)
 
-    def _connect(self, stores: Any, settings: dict[str, Any]) -> Any:
-        # obstore lets this variable beat the caller's endpoint, and has no setting against that.
-        # So it is hidden for a moment, from native code only.
-        variable = "AWS_ENDPOINT_URL_S3"
-        with ExitStack() as restore:
-            if (value := os.environ.get(variable)) not in (None, settings.get("endpoint")):
-                os.unsetenv(variable)
-                restore.callback(os.putenv, variable, str(value))
-            return super()._connect(stores, settings)
+    @property
+    def _name(self) -> str:
+        return self.root.partition("://")[2]
 
-    def stat(self, key: str) -> Entry | None:
+    def _overruled(self, settings: dict[str, Any]) -> list[str]:
+        names = ["AWS_ENDPOINT_URL_S3"]  # obstore lets it beat the caller's endpoint
+        if any(map(settings.get, ("access_key_id", "web_identity_token_file"))):
+            names.append("AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|(SESSION_)?TOKEN)")
+        return names
+
+    def _connect(self, stores: Any, root: str, settings: dict[str, Any]) -> Any:
+        virtual = settings.pop("virtual", False)
+        if virtual and (endpoint := settings.get("endpoint")):
+            # As in boto3, the bucket stays in the path where it cannot be part of the host's name.
+            is_address = re.fullmatch(r"[\d.]+|.*:.*", urlsplit(endpoint).hostname or "")
+            virtual = not is_address and bool(re.fullmatch(r"[a-z0-9.-]+", self._name))
+            if virtual:
+                settings["endpoint"] = endpoint.replace("://", f"://{self._name}.", 1)
+        verify = settings.pop("verify", True)
+        if verify is False:
+            settings["client_options"].setdefault("allow_invalid_certificates", True)
+        elif verify is not True and "root_certificate" not in settings["client_options"]:
+            settings["client_options"]["root_certificate"] = self._certificates(verify)
+        return stores.from_url(root, virtual_hosted_style_request=virtual, **settings)
+
+    def _certificates(self, path: str) -> bytes:
+        try:
+            return pathlib.Path(path).expanduser().read_bytes()
+        except OSError as error:
+            raise StorageError(
+                f"{self.root} cannot be opened, as the certificates in {path} cannot be read: "
+                f"{error.strerror}. Correct AWS_CA_BUNDLE, the profile's ca_bundle, or verify in "
+                "storage_options."
+            ) from None
+
+    def _head(self, key: str) -> Entry | None:
         with suppress(OddKey):
-            return super().stat(key)
-        with suppress(_Missing):
+            return super()._head(key)
+        with suppress(Missing):
             meta = self._ask(key, "read", lambda s3, **where: s3.head_object(Key=key, **where))
             return Entry(key, meta["ContentLength"], meta["ETag"].strip('"'))
         return None
@@ -114,7 +156,7 @@ class S3Bucket(Bucket):
         from botocore.exceptions import BotoCoreError, ClientError
 
         settings = per_process((self.token, "settings"), self._settings)
-        where = {"Bucket": self.root.partition("://")[2]}
+        where = {"Bucket": self._name}
         if str(settings.get("request_payer")).lower() in ("true", "requester"):
             where["RequestPayer"] = "requester"
 
@@ -129,14 +171,9 @@ class S3Bucket(Bucket):
             except (BotoCoreError, ClientError) as error:
                 reply = getattr(error, "response", None) or {}
                 status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-                failure = self._failure(key, action, brief(describe_failure(error)), status)
-                raise (_Missing(str(failure)) if status == 404 else failure) from None
+                raise self._failure(key, action, brief(describe_failure(error)), status) from None
 
         return self.retries.run(attempt)
-
-
-class _Missing(StorageError):
-    pass
 
 
 def _boto_client(settings: Mapping[str, Any]) -> Any:
@@ -148,21 +185,23 @@ def _boto_client(settings: Mapping[str, Any]) -> Any:
     config = botocore.config.Config(
         signature_version=botocore.UNSIGNED if unsigned else None,
         retries={"total_max_attempts": 1},
+        s3={"addressing_style": "virtual" if settings.get("virtual") else "auto"},
     )
-    session = boto3.Session(*map(keys.get, ("access_key_id", "secret_access_key", "token")))
-    endpoint = settings.get("endpoint")
-    return session.client("s3", settings.get("region"), endpoint_url=endpoint, config=config)
+    session = boto3.Session(*map(keys.get, _KEYS))
+    server = {"endpoint_url": settings.get("endpoint"), "verify": settings.get("verify")}
+    return session.client("s3", settings.get("region"), config=config, **server)
 
 
 def _with_profile(settings: dict[str, Any]) -> dict[str, Any]:
     """Fill the gaps from ~/.aws, which obstore does not read."""
     name = settings.pop("profile", None)
-    has_keys = name is None and any(
-        settings.get(each) or os.environ.get(f"AWS_{each.upper()}") for each in _CREDENTIALS
+    has_keys = any(
+        settings.get(each) or (name is None and os.environ.get(f"AWS_{each.upper()}"))
+        for each in _CREDENTIALS
     )
     is_wanted = name or ("AWS_PROFILE" in os.environ and not has_keys)
     is_there = any(_file_versions()) and importlib.util.find_spec("boto3")
-    if (has_keys and "endpoint" in settings) or not (is_wanted or is_there):
+    if not (is_wanted or is_there):
         return settings
     require("boto3", "cloud", "An AWS profile")
     from botocore.configprovider import ConfiguredEndpointProvider
@@ -171,8 +210,14 @@ def _with_profile(settings: dict[str, Any]) -> dict[str, Any]:
 
     try:
         session = Session(profile=name)
-        found: dict[str, Any] = {}
-        if not session.get_config_variable("ignore_configured_endpoint_urls"):
+        s3 = session.get_config_variable("s3") or {}
+        found: dict[str, Any] = {
+            "virtual": isinstance(s3, dict) and s3.get("addressing_style") == "virtual",
+            "verify": session.get_config_variable("ca_bundle"),
+        }
+        if not (
+            "endpoint" in settings or session.get_config_variable("ignore_configured_endpoint_urls")
+        ):
             profile = session.full_config, session.get_scoped_config()
             found["endpoint"] = ConfiguredEndpointProvider(*profile, "s3").provide()
         # A wrong region is an error to obstore, so it is not taken from a profile that is unused.
@@ -182,7 +227,7 @@ def _with_profile(settings: dict[str, Any]) -> dict[str, Any]:
             found["credential_provider"] = provider = _profile_credentials(name)
             provider()
     except (BotoCoreError, ClientError) as error:
-        if has_keys:
+        if has_keys and not name:
             return settings
         raise StorageError(
             f"The AWS profile gives no credentials: {error}. Log in, or for a public bucket pass "

@@ -7,7 +7,7 @@ import re
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,6 +22,8 @@ T = TypeVar("T")
 _RETRY_SECONDS = 300
 # A server that has never been reached is more likely mistyped than down.
 _FIRST_CONTACT_SECONDS = 15
+# A server that rations its calls is not down, and a large job may need several of its windows.
+_RATIONED_SECONDS = 1800
 _SECONDS_BETWEEN_WARNINGS = 60
 _jitter = random.SystemRandom()  # Ranks seed the global generator alike, and own its state.
 
@@ -54,8 +56,17 @@ class Store(ABC):
         """Differs between any two objects."""
         return self.url(key)
 
+    def spell(self, name: str, like: str) -> str:
+        """A name as part of a key, written in the manner of the key `like`."""
+        return name
+
     @abstractmethod
-    def stat(self, key: str) -> Entry | None: ...
+    def stat(self, key: str) -> Entry | None:
+        """None for a folder, or for nothing."""
+
+    def stat_together(self, keys: Sequence[str]) -> dict[str, Entry | None]:
+        """Empty unless one request can ask for many keys."""
+        return {}
 
     @abstractmethod
     def scan(self, folder: str, recursive: bool) -> tuple[list[Entry], list[str]]:
@@ -86,6 +97,10 @@ class PassingFault(Exception):
         self.reached, self.wait = reached, wait
 
 
+class RateLimited(PassingFault):
+    """Status 429, from a server that says when it will answer again."""
+
+
 def may_pass(status: int) -> bool:
     return status in (408, 429) or (status >= 500 and status != 501)
 
@@ -94,27 +109,43 @@ class Retries:
     """Takes a `retry_config` of obstore's shape. The clients' own retries give up within seconds,
     and in silence."""
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], seconds: float = _RETRY_SECONDS) -> None:
         try:
             backoff = config.get("backoff", {})
             self._most = float(config.get("max_retries", math.inf))
-            self._seconds = _seconds(config.get("retry_timeout", _RETRY_SECONDS))
-            self._first_pause = _seconds(backoff.get("init_backoff", 1))
-            self._longest_pause = _seconds(backoff.get("max_backoff", 15))
+            self._seconds = seconds_of(config.get("retry_timeout", seconds))
+            self._rationed_seconds = seconds_of(config.get("retry_timeout", _RATIONED_SECONDS))
+            self._first_pause = seconds_of(backoff.get("init_backoff", 1))
+            self._longest_pause = seconds_of(backoff.get("max_backoff", 15))
             self._growth = float(backoff.get("base", 2))
         except (AttributeError, TypeError, ValueError) as error:
             raise StorageError(
-                f"retry_config cannot be {config!r} ({error}). Give times as timedeltas."
+                f"retry_config cannot be {config!r} ({error}). Give times as timedeltas or seconds."
             ) from None
         self._reached = False
         self._warned = -math.inf
 
     def run(self, request: Callable[[], T]) -> T:
-        start, step, tries = time.monotonic(), self._first_pause, itertools.count(1)
+        start, step, tries = math.inf, self._first_pause, itertools.count(1)
+        rationed = 0.0
         while True:
             try:
                 result = request()
+            except RateLimited as fault:
+                self._reached, start = True, math.inf
+                rationed += fault.wait
+                if next(tries) <= self._most and rationed <= self._rationed_seconds:
+                    self._warn(f"{fault}. Waiting {fault.wait:.0f} s, as the server asks.")
+                    # The server rounds its seconds, and all ranks were told the same moment.
+                    if pause(fault.wait + _jitter.uniform(1, 5)):
+                        continue
+                raise Unavailable(
+                    f"{fault}. The rate limit would take {rationed:.0f} s or more to wait out. Set "
+                    "HF_TOKEN for a higher limit, raise retry_timeout, or download the files."
+                ) from None
             except PassingFault as fault:
+                # From the first fault, since a sound upload may itself take longer than the limit.
+                start = min(start, time.monotonic())
                 self._reached |= fault.reached
                 waited = time.monotonic() - start
                 limit = min(self._seconds, math.inf if self._reached else _FIRST_CONTACT_SECONDS)
@@ -135,7 +166,7 @@ class Retries:
             warn(printable(message))
 
 
-def _seconds(span: timedelta | float) -> float:
+def seconds_of(span: timedelta | float) -> float:
     return span.total_seconds() if isinstance(span, timedelta) else float(span)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from chunkdata.storage import buckets, stores
+from chunkdata.storage import clients, stores
 from tests.support.s3 import QUICK_RETRIES, bucket, s3_server  # noqa: F401
 from tests.support.servers import only_loopback
 
@@ -28,5 +28,5 @@ def clock(monkeypatch):
     clock = Clock()
     monkeypatch.setattr(stores, "time", clock)
     monkeypatch.setattr(stores, "pause", clock.pause)
-    monkeypatch.setitem(buckets._CLIENT_RETRIES, "backoff", QUICK_RETRIES["backoff"])
+    monkeypatch.setitem(clients._CLIENT_RETRIES, "backoff", QUICK_RETRIES["backoff"])
     return clock

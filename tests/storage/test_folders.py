@@ -8,6 +8,7 @@ from math import inf
 import pytest
 
 from chunkdata.errors import ChunkDataError
+from chunkdata.storage import clients
 from chunkdata.storage.folders import open_folder
 
 # Large enough for an upload in parts.
@@ -57,3 +58,18 @@ def test_a_failed_local_write_leaves_the_old_file_and_nothing_else(tmp_path, mon
 def test_the_hub_is_read_only(loopback):
     with pytest.raises(ChunkDataError, match="read-only"):
         open_folder("hf://datasets/me/set")
+
+
+@pytest.mark.parametrize("size", [100_000, len(LARGE)])
+def test_a_slow_and_steady_upload_is_not_taken_for_silence(bucket, size):
+    folder = open_folder(bucket.url, bucket.options | {"client_options": {"read_timeout": "500ms"}})
+    bucket.proxy.bytes_per_second = min(size, 5 << 20)
+    folder.put("a.bin", LARGE[:size])
+    assert bucket.get("a.bin") == LARGE[:size]
+
+
+def test_an_upload_to_a_silent_server_is_tried_again(bucket, monkeypatch):
+    monkeypatch.setitem(clients._UPLOAD_TIMEOUTS, clients.Use.SMALL_UPLOAD, "1s")
+    bucket.inject("silence")
+    open_folder(bucket.url, bucket.options).put("a.bin", b"abc")
+    assert [request.method for request in bucket.requests] == ["PUT", "PUT"]

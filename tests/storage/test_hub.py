@@ -2,10 +2,15 @@
 
 import hashlib
 import json
+import multiprocessing
+import os
+import pathlib
 import pickle
 import random
 import re
+import shutil
 import time
+from email.utils import formatdate
 from math import inf
 from types import SimpleNamespace
 from urllib.parse import parse_qs, quote, urlencode
@@ -16,6 +21,7 @@ from huggingface_hub import HfApi, constants, file_download, hf_hub_download, hf
 
 import chunkdata as cd
 from chunkdata.errors import ChunkDataError, ChunkDataWarning
+from chunkdata.storage.answers import forget_old
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.listing import list_files
 from chunkdata.tokenizing.tokenizer import Tokenizer
@@ -96,7 +102,7 @@ def as_json(value):
 
 
 @pytest.fixture
-def hub(loopback, monkeypatch):
+def hub(loopback, monkeypatch, tmp_path):
     hub = Hub()
     hub.commit({"data/a.bin": DATA, "data/b c.bin": b"b", "README.md": b"", ".gitattributes": b""})
     # The library reads HF_ENDPOINT into these two constants when it is imported.
@@ -106,6 +112,7 @@ def hub(loopback, monkeypatch):
     # Its older releases copy one of them.
     monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setenv("HF_TOKEN", "dummy")
     assert hf_hub_url("me/set", "a").startswith(hub.api.url) and HfApi().endpoint == hub.api.url
     close_session = getattr(utils, "close_session", None) or utils.reset_sessions  # before 1.0
@@ -155,7 +162,7 @@ def test_the_hub_is_asked_once_per_file_until_its_redirect_expires(hub):
 def test_a_hub_download_is_retried(hub, clock, fault):
     (file,) = list_files("hf://datasets/me/set/data/a.bin")
     hub.downloads.inject(fault)
-    with pytest.warns(ChunkDataWarning, match="a.bin cannot be read.*Trying again"):
+    with pytest.warns(ChunkDataWarning, match=r"a.bin cannot be read.*Trying again"):
         assert file.read(0, 100_000) == DATA[:100_000]
 
 
@@ -201,6 +208,7 @@ def test_a_few_files_of_a_huge_repository_do_not_list_all_of_it(hub):
     assert len(list_files([f"{SET}/{folder}/49.bin" for folder in range(8)])) == 8
     assert len(hub.api.requests) <= 1 + 2 * 8
     assert len(list_files(f"{SET}/3")) == 50
+    shutil.rmtree(constants.HF_ASSETS_CACHE)
     hub.api.inject(Reply(404), when=lambda request: "cursor" in request.query)
     with pytest.raises(ChunkDataError, match="404"):
         list_files(f"{SET}/3")
@@ -222,6 +230,108 @@ def test_a_rate_limit_is_waited_out_without_asking_again(hub, clock, headers):
     with pytest.warns(ChunkDataWarning, match="429"):
         assert len(list_files(SET)) == 3
     assert len(hub.api.requests) == 3
+
+
+def limited(seconds):
+    return Reply(429, headers={"RateLimit": f'"api";r=0;t={seconds}'})
+
+
+@pytest.mark.filterwarnings("ignore::chunkdata.ChunkDataWarning")
+@pytest.mark.parametrize("call", ["revision", "tree", "resolve"])
+def test_a_ration_that_others_use_up_again_is_still_waited_for(hub, clock, call):
+    hub.api.inject(limited(290), 4, lambda request: call in request.path)
+    assert list_files(f"{SET}/data/a.bin")[0].read(0, 9) == DATA[:9]
+    assert 4 * 290 < clock.now < 4 * 300
+
+
+def test_a_wait_may_be_given_as_a_date(hub, clock):
+    hub.api.inject(Reply(429, headers={"Retry-After": formatdate(time.time() + 200, usegmt=True)}))
+    with pytest.warns(ChunkDataWarning, match="429"):
+        list_files(SET)
+    assert 190 < clock.now < 210
+
+
+@pytest.mark.filterwarnings("ignore::chunkdata.ChunkDataWarning")
+@pytest.mark.parametrize(("config", "seconds"), [({}, 1800), ({"retry_timeout": 100}, 0)])
+def test_a_rate_limit_that_lasts_is_explained(hub, clock, config, seconds):
+    hub.api.inject(limited(300), inf)
+    with pytest.raises(ChunkDataError, match=r"me/set.*rate limit.*HF_TOKEN"):
+        list_files(SET, {"retry_config": config})
+    assert seconds <= clock.now <= seconds + 30
+
+
+def calls(hub):
+    return sorted(
+        re.search("revision|tree|paths-info|resolve", r.path)[0] for r in hub.api.requests
+    )
+
+
+def test_one_call_answers_all_about_a_small_repository(hub):
+    files = list_files([f"{SET}@{hub.branches['main']}/{path}" for path in ("README.md", "data")])
+    assert len(files) == 3 and not any(file.sibling("index.json") for file in files)
+    assert calls(hub) == ["tree"]
+
+
+def test_named_files_of_a_large_repository_are_asked_for_together(hub):
+    hub.page = 1
+    assert len(list_files([f"{SET}/README.md", f"{SET}/data/a.bin", f"{SET}/data/b c.bin"])) == 3
+    assert calls(hub) == ["paths-info", "revision", "tree"]
+
+
+def be_a_rank():
+    assert [file.read(0, 1) for file in list_files(f"{SET}/data")] == [DATA[:1], b"b"]
+
+
+def test_eight_ranks_ask_as_often_as_one(hub, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    hub.api.inject(lambda request: time.sleep(0.2), inf)  # so that they all ask at once
+    ranks = [multiprocessing.get_context("fork").Process(target=be_a_rank) for _ in range(8)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    assert [rank.exitcode for rank in ranks] == [0] * 8
+    assert calls(hub) == ["resolve", "resolve", "revision", "tree"]
+
+
+def test_a_later_job_sees_a_new_commit_and_clears_old_answers(hub, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    be_a_rank()
+    folder = pathlib.Path(constants.HF_ASSETS_CACHE, "chunkdata")
+    assert {path.stat().st_mode & 0o077 for path in [folder, *folder.glob("*.json")]} == {0}
+    hub.commit({"new.bin": b"x"})
+    later = time.time() + 61
+    monkeypatch.setattr("chunkdata.storage.answers.time", SimpleNamespace(time=lambda: later))
+    assert [file.name for file in list_files(SET)] == ["new.bin"]
+    (folder / "other").touch()
+    later += 3600
+    forget_old(str(folder))
+    assert os.listdir(folder) == ["other"]
+
+
+def test_a_shared_link_that_has_expired_is_replaced(hub):
+    first, second = (list_files(f"{SET}/data/a.bin")[0] for _ in range(2))
+    for file, hub.signature in [(first, "1"), (second, "2"), (first, "3"), (second, "4")]:
+        assert file.read(0, 9) == DATA[:9]
+
+
+def test_answers_are_not_shared_with_another_token(hub):
+    url = f"{SET}@{hub.branches['main']}"
+    hub.api.inject(401, inf, lambda request: request.headers["Authorization"] != "Bearer dummy")
+    list_files(url)
+    with pytest.raises(ChunkDataError, match="401"):
+        list_files(url, {"token": "other"})
+
+
+def test_a_folder_of_answers_that_is_damaged_or_unusable_does_no_harm(hub):
+    be_a_rank()
+    folder = pathlib.Path(constants.HF_ASSETS_CACHE)
+    for path in folder.rglob("*.json"):
+        path.write_bytes(path.read_bytes()[:20])
+    be_a_rank()
+    shutil.rmtree(folder)
+    folder.touch()
+    be_a_rank()
 
 
 @pytest.fixture
@@ -257,3 +367,17 @@ def test_offline_a_config_that_the_cache_knows_nothing_of_is_warned_about(model,
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.warns(ChunkDataWarning, match=r"tokenizer_config\.json .* not in the cache"):
         assert Tokenizer(model).eos_id == 1
+
+
+def test_one_rank_asks_for_a_tokenizers_files(hub, model, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    assert Tokenizer(model).eos_id == 2
+    hub.api.requests.clear()
+    assert Tokenizer(model).eos_id == 2
+    assert not hub.api.requests
+
+
+@pytest.mark.filterwarnings("ignore::chunkdata.ChunkDataWarning")
+def test_a_tokenizer_waits_out_a_rate_limit(hub, clock, model):
+    hub.api.inject(limited(280), inf, lambda request: clock.now < 1600)
+    assert Tokenizer(model).eos_id == 2

@@ -93,3 +93,10 @@ def test_a_forked_worker_retries_and_warns_too(bucket, clock):
     bucket.inject(503, 5)
     options = {"collate_fn": read_through_a_warning, "multiprocessing_context": "fork"}
     assert list(DataLoader(files, None, num_workers=1, timeout=60, **options)) == [b"a"]
+
+
+@pytest.mark.filterwarnings("ignore::chunkdata.ChunkDataWarning")
+def test_a_long_upload_that_fails_at_its_end_is_tried_again(bucket, clock):
+    bucket.inject(lambda request: clock.pause(600) and 503, 4)
+    open_folder(bucket.url, defaults(bucket.proxy)).put("a", b"a")
+    assert len(bucket.requests) == 5

@@ -9,6 +9,7 @@ import threading
 import time
 from datetime import datetime, timedelta, timezone
 from math import inf
+from urllib.parse import urlsplit
 
 import boto3
 import pytest
@@ -16,7 +17,7 @@ import pytest
 from chunkdata.errors import ChunkDataError
 from chunkdata.storage.listing import list_files
 from tests.support.s3 import KEYS, RETRIES
-from tests.support.servers import Reply, Server, serve_bytes
+from tests.support.servers import Reply, Server, own_tls, serve_bytes
 
 DATA = random.Random(0).randbytes(3_000_000)
 EXPIRED = Reply(400, b"<Error><Code>ExpiredToken</Code></Error>")
@@ -285,3 +286,63 @@ def test_a_requester_pays_for_every_request(bucket):
     assert [file.read(0, 1) for file in files] == [b"x", b"x"]
     with pytest.raises(ChunkDataError, match="403"):
         list_files(f"{bucket.url}/data", {**bucket.options, "requester_pays": False})
+
+
+@pytest.mark.parametrize("key", ["a", "odd//a"])
+@pytest.mark.parametrize("source", ["profile", "option", "variable", "endpoint"])
+def test_a_virtual_host_is_the_one_that_boto3_asks(loopback, aws_config, monkeypatch, source, key):
+    with Server(lambda request: serve_bytes(request, b"abc")) as proxy:
+        monkeypatch.setenv("HTTP_PROXY", proxy.url)  # so that no name is looked up
+        for endpoint in ("http://localhost:9", proxy.url):
+            proxy.requests.clear()
+            aws_config("[default]\ns3 =\n  addressing_style = virtual")
+            keys = {f"aws_{name}": value for name, value in KEYS.items()}
+            client = boto3.Session(**keys).client("s3", endpoint_url=endpoint)
+            client.head_object(Bucket="box", Key=key)
+            options = {**KEYS, "endpoint": endpoint.replace("//l", "//box.l", source == "endpoint")}
+            if source != "profile":
+                aws_config("")
+            if source == "variable":
+                monkeypatch.setenv("AWS_VIRTUAL_HOSTED_STYLE_REQUEST", "true")
+            elif source != "profile":
+                options["virtual_hosted_style_request"] = True
+            assert list_files(f"s3://box/{key}", options)[0].read(0, 3) == b"abc"
+            asked = {(r.headers["Host"], urlsplit(r.target).path) for r in proxy.requests}
+            by_name = ("box.localhost:9", f"/{key}")
+            by_path = (urlsplit(proxy.url).netloc, f"/box/{key}")
+            assert asked == {by_path if endpoint == proxy.url else by_name}
+
+
+@pytest.mark.parametrize("source", ["variable", "profile", "option"])
+def test_a_private_authority_is_trusted_as_in_boto3(
+    loopback, aws_config, monkeypatch, tmp_path, source
+):
+    bundle = tmp_path / "certificate"
+    monkeypatch.delenv("REQUESTS_CA_BUNDLE", raising=False)
+    with Server(lambda request: serve_bytes(request, b"abc"), own_tls(tmp_path)) as server:
+        options = {**KEYS, "endpoint": server.url, "retry_config": {"max_retries": 0}}
+        with pytest.raises(ChunkDataError, match="InvalidCertificate"):
+            list_files("s3://box/a", options)
+        if source == "variable":
+            monkeypatch.setenv("AWS_CA_BUNDLE", str(bundle))
+        elif source == "profile":
+            aws_config(f"[default]\nca_bundle={bundle}")
+        else:
+            options["client_kwargs"] = {"verify": str(bundle)}
+        for key in ("a", "odd//a"):
+            assert list_files(f"s3://box/{key}", options)[0].read(0, 3) == b"abc"
+        bundle.unlink()
+        with pytest.raises(ChunkDataError, match=f"{bundle} cannot be read.*AWS_CA_BUNDLE"):
+            list_files("s3://box/a", options)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"retry_timeout": 60}, {"retry_timeout": timedelta(minutes=1)}, {"backoff": {"base": 1}}],
+)
+def test_a_number_of_retries_goes_with_any_other_setting(bucket, more):
+    file = listed(bucket, b"abc", retry_config={"max_retries": 2, **more})
+    bucket.inject(503, inf)
+    with pytest.raises(ChunkDataError, match="503"):
+        file.read(0, 3)
+    assert len(bucket.requests) == 3

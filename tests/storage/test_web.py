@@ -1,10 +1,7 @@
 """http(s)://, against a server on loopback."""
 
 import random
-import ssl
-import subprocess
 from math import inf
-from shutil import which
 from urllib.parse import quote
 
 import pytest
@@ -13,7 +10,7 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.storage.listing import list_files
 from tests.readers.support import parquet_bytes, read
 from tests.support.s3 import QUICK_RETRIES
-from tests.support.servers import Reply, Server, serve_bytes
+from tests.support.servers import Reply, Server, own_tls, serve_bytes
 
 DATA = random.Random(0).randbytes(700_000)
 QUICK = {"retry_config": QUICK_RETRIES}
@@ -75,15 +72,8 @@ def test_what_a_web_server_cannot_do_is_explained(site):
         list_files(site.file_url, QUICK)
 
 
-@pytest.mark.skipif(not which("openssl"), reason="needs openssl to make a certificate")
 def test_https_verifies_the_certificate(tmp_path, loopback):
-    command = (
-        "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out certificate -subj /CN=test "
-        "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
-    )
-    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / "certificate", tmp_path / "key")
+    tls = own_tls(tmp_path)
     trust = {"client_options": {"root_certificate": (tmp_path / "certificate").read_text()}}
     with Server(lambda request: serve_bytes(request, DATA), tls) as server:
         assert list_files(f"{server.url}/a.bin", trust)[0].open().read() == DATA
@@ -106,3 +96,22 @@ def test_braces_name_the_shards_of_a_site_that_cannot_be_listed(site):
     assert [file.read(0, 9) for file in files] == [b"8", b"9", b"10", b"11"]
     with pytest.raises(ChunkDataError, match=r"No file is at .*shard-012\.tar"):
         list_files(site.url + "/shard-{008..012}.tar", QUICK)
+
+
+@pytest.mark.parametrize(
+    "stem", ["c%2B%2B", "c++", "c%2b", "x%3Dy/a", "x=y/a%26b", "a%20b", "100%25", "%FF/a", "%7Ea"]
+)
+def test_a_path_is_sent_as_it_was_written(loopback, stem):
+    files = {f"/{stem}.bin": b"data", f"/{stem}.idx": b"index"}
+    with Server(lambda request: serve_bytes(request, files.get(request.target))) as server:
+        (file,) = list_files(f"{server.url}/{stem}.bin", QUICK)
+        assert file.read(0, 9) == b"data"
+        if stem not in ("c%2b", "%7Ea"):  # A sibling's name has the usual escapes.
+            assert file.sibling(file.name.replace(".bin", ".idx")).read(0, 9) == b"index"
+
+
+def test_a_plus_and_its_escape_are_two_files(loopback):
+    files = {"/a+b": b"space", "/a%2Bb": b"plus"}
+    with Server(lambda request: serve_bytes(request, files.get(request.target))) as server:
+        listed = list_files([server.url + path for path in files], QUICK)
+        assert [file.read(0, 9) for file in listed] == list(files.values())

@@ -3,7 +3,11 @@
 import hashlib
 import os
 import re
+import shutil
+import ssl
+import subprocess
 import threading
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -77,6 +81,7 @@ class Server(ThreadingHTTPServer):
         self.respond = respond
         self.requests = []
         self.released = threading.Event()  # ends all stalls
+        self.bytes_per_second = None  # at which it takes a request's body
         self._faults = []
         self._lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -112,8 +117,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def answer(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        request = Request(self.command, self.path, self.headers, body)
+        request = Request(self.command, self.path, self.headers, self._take_body())
         fault = self.server.record(request)
         if callable(fault):
             fault = fault(request)
@@ -124,20 +128,49 @@ class _Handler(BaseHTTPRequestHandler):
         if fault != "silence":
             self.send_response_only(reply.status)
             headers = {name.title(): value for name, value in reply.headers.items()}
-            for name, value in {"Content-Length": len(reply.body), **headers}.items():
+            body = reply.body
+            if headers.get("Transfer-Encoding") == "chunked":
+                body = b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)
+            else:
+                headers.setdefault("Content-Length", len(body))
+            for name, value in headers.items():
                 self.send_header(name, value)
             self.end_headers()
             if self.command != "HEAD":
-                request.sent = len(reply.body) // 2 if broken else len(reply.body)
-                self.wfile.write(reply.body[: request.sent])
+                request.sent = len(body) // 2 if broken else len(body)
+                self.wfile.write(body[: request.sent])
         if fault in ("stall", "silence"):
             self.server.released.wait()
         self.close_connection |= broken
+
+    def _take_body(self):
+        size = int(self.headers.get("Content-Length", 0))
+        if not (rate := self.server.bytes_per_second):
+            return self.rfile.read(size)
+        parts = []
+        for start in range(0, size, rate // 10):
+            time.sleep(0.1)
+            parts.append(self.rfile.read(min(rate // 10, size - start)))
+        return b"".join(parts)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = do_CONNECT = answer
 
     def log_message(self, *_):
         pass
+
+
+def own_tls(folder):
+    """A context for `Server`, which clients trust only if they are given folder/certificate."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl to make a certificate")
+    command = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out certificate -subj /CN=test "
+        "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
+    )
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(folder / "certificate", folder / "key")
+    return tls
 
 
 @contextmanager
@@ -152,6 +185,11 @@ def only_loopback():
             "NO_PROXY": "127.0.0.1",
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_METADATA_ENDPOINT": refuser.url,
+            **dict.fromkeys(
+                ["GCE_METADATA_HOST", "GCE_METADATA_IP"], refuser.url[len("http://") :]
+            ),
+            "AZURE_MSI_ENDPOINT": refuser.url,
+            "CLOUDSDK_CONFIG": os.devnull,
             "AWS_CONFIG_FILE": os.devnull,
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             "HF_HUB_DISABLE_TELEMETRY": "1",

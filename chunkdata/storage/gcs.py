@@ -1,0 +1,115 @@
+"""Google Cloud Storage as Google's own tools see it: their credentials, and who pays."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from datetime import timezone
+from importlib import import_module
+from typing import Any
+
+from chunkdata.errors import describe_failure
+from chunkdata.storage.buckets import Bucket
+from chunkdata.storage.clients import add_headers
+from chunkdata.storage.files import StorageError
+from chunkdata.storage.stores import brief
+
+_ACCOUNTS = ("service_account", "service_account_path", "service_account_key", "bearer_token")
+_CREDENTIALS = (*_ACCOUNTS, "application_credentials", "credential_provider")
+_OBSTORE_TYPES = ("service_account", "authorized_user")
+_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
+
+
+class GoogleBucket(Bucket):
+    _unpacks = True
+
+    def _settings(self) -> dict[str, Any]:
+        given = super()._settings().items()
+        settings = {name.lower().removeprefix("google_"): value for name, value in given}
+        if str(settings.get("skip_signature", _variable("skip_signature"))).lower() == "true":
+            # obstore would still load the machine's credentials, and fail on some.
+            settings.setdefault("credential_provider", _no_token)
+        path = _application_file(settings)
+        login = self._read_login(path) if path else {}
+        if login.get("type", _OBSTORE_TYPES[0]) not in _OBSTORE_TYPES:
+            settings["credential_provider"] = self._google_auth(path, login)
+        elif path:
+            settings["application_credentials"] = path
+        project = settings.pop("project", None)
+        if payer := settings.pop("requester_pays", None):
+            project = payer if isinstance(payer, str) else project or self._own_project(login)
+            add_headers(settings, {"x-goog-user-project": project})
+        return settings
+
+    def _overruled(self, settings: dict[str, Any]) -> list[str]:
+        if not any(map(settings.get, _CREDENTIALS)):
+            return []
+        return ["SERVICE_ACCOUNT", *(f"GOOGLE_{name}" for name in _CREDENTIALS)]
+
+    def _read_login(self, path: str) -> dict[str, Any]:
+        try:
+            with open(path, "rb") as stream:
+                return dict(json.load(stream))
+        except (OSError, TypeError, ValueError) as error:
+            raise StorageError(
+                f"{self.root} cannot be opened, as the credentials in {path} cannot be read "
+                f"({describe_failure(error)}). Log in again, or correct the path."
+            ) from None
+
+    def _own_project(self, login: Mapping[str, Any]) -> str:
+        projects = [_variable("cloud_quota_project"), login.get("quota_project_id")]
+        projects += [_variable("cloud_project"), login.get("project_id")]
+        if project := next(filter(None, projects), None):
+            return str(project)
+        raise StorageError(
+            f"{self.root} cannot be opened, as requester_pays has no project to bill. Name it, as "
+            'in storage_options={"requester_pays": "my-project"}.'
+        )
+
+    def _google_auth(self, path: str, login: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+        """For what obstore does not know, such as federated and impersonated accounts."""
+        subject = f"{self.root} cannot be opened: {path} holds credentials of type {login['type']}"
+        try:
+            auth = import_module("google.auth")
+            request = import_module("google.auth.transport.requests").Request()
+        except ImportError as error:
+            raise StorageError(
+                f'{subject}, which need google-auth ({error}). Run: pip install "google-auth'
+                '[requests]".'
+            ) from None
+        try:
+            credentials, _ = auth.load_credentials_from_file(path, [_SCOPE], request=request)
+        except (auth.exceptions.GoogleAuthError, ValueError) as error:
+            raise StorageError(
+                f"{subject}, which do not work: {brief(describe_failure(error))}. Log in again."
+            ) from None
+
+        def provide() -> dict[str, Any]:
+            if not credentials.valid:
+                credentials.refresh(request)
+            expiry = credentials.expiry and credentials.expiry.replace(tzinfo=timezone.utc)
+            return {"token": credentials.token, "expires_at": expiry}
+
+        return provide
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(f"GOOGLE_{name.upper()}")
+
+
+def _no_token() -> dict[str, Any]:
+    return {"token": "", "expires_at": None}
+
+
+def _application_file(settings: Mapping[str, Any]) -> str:
+    """The file of Application Default Credentials. Empty if there is none, or others come first."""
+    if any(map(settings.get, (*_ACCOUNTS, "credential_provider"))):
+        return ""
+    if path := settings.get("application_credentials"):
+        return str(path)
+    if any(map(_variable, _ACCOUNTS)) or "SERVICE_ACCOUNT" in os.environ:
+        return ""
+    if path := _variable("application_credentials"):
+        return path
+    folder = os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
+    path = os.path.join(folder, "application_default_credentials.json")
+    return path if os.path.isfile(path) else ""
