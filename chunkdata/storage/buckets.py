@@ -10,6 +10,7 @@ from chunkdata.errors import require
 from chunkdata.reporting import printable
 from chunkdata.storage.clients import SMALL_UPLOAD_BYTES, Use, hidden, with_defaults
 from chunkdata.storage.concurrency import fork_safe, per_process
+from chunkdata.storage.encodings import check_encoding
 from chunkdata.storage.files import StorageError, changed
 from chunkdata.storage.markers import without_markers
 from chunkdata.storage.stores import Entry, PassingFault, Refused, Retries, Store, brief, may_pass
@@ -32,9 +33,6 @@ _BROKEN = re.compile(r"HTTP error|(Connection\w*|Timeout|Transport|Streaming|Inc
 _UNREACHED = re.compile(r"ConnectError|EndpointConnectionError")
 _LASTING = re.compile(r"InvalidCertificate|builder error|following redirect")
 _NO_RANGES = re.compile(r"non-partial response|Range request not|(Length|ETag) Header missing")
-# Readers know these encodings by their first bytes, except in bare tokens and in an index.
-_KNOWN_ENCODINGS, _OTHER_ENCODINGS = {"gzip", "x-gzip", "zstd"}, {"br", "deflate", "compress"}
-_NEVER_UNPACKED = (".bin", ".idx", ".npy", "/index.json", "/chunkdata.json")
 
 
 class OddKey(Refused):
@@ -123,8 +121,10 @@ class Bucket(Store):
         def fetch(use: Use) -> tuple[Entry, bytes]:
             with self._asking(key, use=use) as client:
                 reply = client.get(self._locate(key)[1], options=options)
-                self._check_encoding(key, reply.attributes.get("Content-Encoding", ""))
-                return self._entry(key, reply.meta), bytes(reply.bytes())
+                encoding = reply.attributes.get("Content-Encoding", "")
+                entry, data = self._entry(key, reply.meta), bytes(reply.bytes())
+            check_encoding(self.url(key), encoding, b"" if options["range"][0] else data)
+            return entry, data
 
         # Google is also reached by https:// and s3://. But other servers would start to compress
         # if they were offered gzip for all files.
@@ -136,15 +136,6 @@ class Bucket(Store):
         if not self._unpacks:
             packed.add(key)
         return result
-
-    def _check_encoding(self, key: str, header: str) -> None:
-        encodings = set(re.findall(r"[\w-]+", header.lower()))
-        must_be_plain = self.url(key).lower().endswith(_NEVER_UNPACKED)
-        if encodings & _OTHER_ENCODINGS or (must_be_plain and encodings & _KNOWN_ENCODINGS):
-            raise StorageError(
-                f"{self.url(key)} is stored with Content-Encoding: {header}, so its content cannot "
-                "be read by ranges. Upload it again without that encoding."
-            )
 
     @retried
     def get(self, key: str) -> bytes | None:

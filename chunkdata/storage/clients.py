@@ -28,7 +28,7 @@ _UPLOAD_TIMEOUTS = {Use.SMALL_UPLOAD: "2min", Use.LARGE_UPLOAD: "30min"}
 SMALL_UPLOAD_BYTES = 256 << 10
 # These go on from the byte that a cut reply had reached. Longer waits are left to `Retries`, whose
 # requests are signed afresh.
-_CLIENT_RETRIES = {"max_retries": 3, "retry_timeout": 30}
+_CLIENT_RETRIES: dict[str, Any] = {"max_retries": 3, "retry_timeout": 30}
 _BACKOFF = {"init_backoff": 0.1, "max_backoff": 15, "base": 2}
 _OBSTORE_RETRY_SECONDS = 180
 _ENDPOINT_VARIABLES = ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT", "GOOGLE_BASE_URL")

@@ -2,8 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
-from datetime import timezone
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
@@ -65,7 +64,7 @@ class GoogleBucket(Bucket):
             'in storage_options={"requester_pays": "my-project"}.'
         )
 
-    def _google_auth(self, path: str, login: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+    def _google_auth(self, path: str, login: dict[str, Any]) -> Any:
         """For what obstore does not know, such as federated and impersonated accounts."""
         subject = f"{self.root} cannot be opened: {path} holds credentials of type {login['type']}"
         try:
@@ -82,14 +81,8 @@ class GoogleBucket(Bucket):
             raise StorageError(
                 f"{subject}, which do not work: {brief(describe_failure(error))}. Log in again."
             ) from None
-
-        def provide() -> dict[str, Any]:
-            if not credentials.valid:
-                credentials.refresh(request)
-            expiry = credentials.expiry and credentials.expiry.replace(tzinfo=timezone.utc)
-            return {"token": credentials.token, "expires_at": expiry}
-
-        return provide
+        provider = import_module("obstore.auth.google").GoogleCredentialProvider
+        return provider(credentials, request=request)
 
 
 def _variable(name: str) -> str | None:

@@ -20,7 +20,9 @@ def without_markers(
 ) -> list[Entry]:
     """The files of a folder's listing. `head` asks for exactly one key, where that is in doubt."""
     parents = {key[: slash.start()] for key, _, _ in entries for slash in re.finditer("/", key)}
-    parents.update(subfolders)
+    parents.update(subfolders, [folder[:-1]])
+    # A tool writes the same into all of its markers, which gives away those of empty folders.
+    marks = {entry.version for entry in entries if entry.key in parents and entry.size}
 
     def file_at(entry: Entry) -> Entry | None:
         name = entry.key.rpartition("/")[2]
@@ -29,9 +31,9 @@ def without_markers(
         if entry.key in parents:
             found = head(entry.key) if entry.size else None
             return found if found and found.size else None
-        may_be_empty_folder = "." not in name and not name.startswith("_")
-        return (
-            head(entry.key) if may_be_empty_folder and entry.size <= _MOST_MARKER_BYTES else entry
+        is_slight = (
+            "." not in name and not name.startswith("_") and entry.size <= _MOST_MARKER_BYTES
         )
+        return head(entry.key) if is_slight or (entry.version and entry.version in marks) else entry
 
     return list(dict.fromkeys(filter(None, map(file_at, entries))))

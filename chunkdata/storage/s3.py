@@ -86,13 +86,10 @@ class S3Bucket(Bucket):
         return names
 
     def _connect(self, stores: Any, root: str, settings: dict[str, Any]) -> Any:
-        virtual = settings.pop("virtual", False)
-        if virtual and (endpoint := settings.get("endpoint")):
-            # As in boto3, the bucket stays in the path where it cannot be part of the host's name.
-            is_address = re.fullmatch(r"[\d.]+|.*:.*", urlsplit(endpoint).hostname or "")
-            virtual = not is_address and bool(re.fullmatch(r"[a-z0-9.-]+", self._name))
-            if virtual:
-                settings["endpoint"] = endpoint.replace("://", f"://{self._name}.", 1)
+        endpoint = settings.get("endpoint", "")
+        virtual = settings.pop("virtual", False) and _fits_in_host(self._name, endpoint)
+        if virtual and endpoint:
+            settings["endpoint"] = endpoint.replace("://", f"://{self._name}.", 1)
         verify = settings.pop("verify", True)
         if verify is False:
             settings["client_options"].setdefault("allow_invalid_certificates", True)
@@ -102,13 +99,16 @@ class S3Bucket(Bucket):
 
     def _certificates(self, path: str) -> bytes:
         try:
-            return pathlib.Path(path).expanduser().read_bytes()
+            content = pathlib.Path(path).expanduser().read_bytes()
+            if b"BEGIN CERTIFICATE" in content:
+                return content
+            cause: str | None = "it holds none in PEM format"
         except OSError as error:
-            raise StorageError(
-                f"{self.root} cannot be opened, as the certificates in {path} cannot be read: "
-                f"{error.strerror}. Correct AWS_CA_BUNDLE, the profile's ca_bundle, or verify in "
-                "storage_options."
-            ) from None
+            cause = error.strerror
+        raise StorageError(
+            f"{self.root} cannot be opened, as the certificates in {path} cannot be read: {cause}. "
+            "Correct AWS_CA_BUNDLE, the profile's ca_bundle, or verify in storage_options."
+        )
 
     def _head(self, key: str) -> Entry | None:
         with suppress(OddKey):
@@ -176,6 +176,12 @@ class S3Bucket(Bucket):
         return self.retries.run(attempt)
 
 
+def _fits_in_host(bucket: str, endpoint: str) -> bool:
+    """As in boto3, a bucket stays in the path where it cannot be part of the host's name."""
+    is_address = re.fullmatch(r"[\d.]+|.*:.*", urlsplit(endpoint).hostname or "")
+    return not is_address and bool(re.fullmatch(r"[a-z0-9.-]+", bucket))
+
+
 def _boto_client(settings: Mapping[str, Any]) -> Any:
     import boto3
     import botocore.config
@@ -221,7 +227,7 @@ def _with_profile(settings: dict[str, Any]) -> dict[str, Any]:
             profile = session.full_config, session.get_scoped_config()
             found["endpoint"] = ConfiguredEndpointProvider(*profile, "s3").provide()
         # A wrong region is an error to obstore, so it is not taken from a profile that is unused.
-        if found.get("endpoint") or not has_keys:
+        if name or found.get("endpoint") or not has_keys:
             found["region"] = session.get_config_variable("region")
         if not has_keys:
             found["credential_provider"] = provider = _profile_credentials(name)

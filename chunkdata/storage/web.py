@@ -1,5 +1,6 @@
 """Web servers. A key is a URL's path as it was written, since `%2B` and `+` may be two files."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -19,7 +20,8 @@ def split_web_url(url: str) -> tuple[str, str]:
     parts = urlsplit(url)
     if parts.query or "//" in parts.path or "%2f" in parts.path.lower():
         return url, ""
-    return f"{parts.scheme}://{parts.netloc}", quote(parts.path.strip("/"), _BARE + "%")
+    path = re.sub("%(?![0-9A-Fa-f]{2})", "%25", parts.path.strip("/"))  # a sign, not an escape
+    return f"{parts.scheme}://{parts.netloc}", quote(path, _BARE + "%")
 
 
 class Site(Bucket):

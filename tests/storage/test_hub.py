@@ -369,6 +369,7 @@ def test_offline_a_config_that_the_cache_knows_nothing_of_is_warned_about(model,
         assert Tokenizer(model).eos_id == 1
 
 
+@pytest.mark.filterwarnings("ignore:Not using the fast")
 def test_one_rank_asks_for_a_tokenizers_files(hub, model, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "8")
     assert Tokenizer(model).eos_id == 2

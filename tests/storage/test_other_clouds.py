@@ -7,7 +7,9 @@ import sys
 from math import inf
 
 import pytest
+import zstandard
 
+import chunkdata as cd
 from chunkdata.errors import ChunkDataError
 from chunkdata.storage.listing import list_files
 from tests.readers.support import read
@@ -60,6 +62,22 @@ def test_a_file_does_not_hide_a_folder_of_its_name(marker):
         assert keys(cloud, "*/a.txt") == ["web/a.txt"]
 
 
+@pytest.mark.parametrize("content", [b"placeholder", b"x" * 500])
+def test_the_marker_of_an_empty_folder_is_known_by_its_likeness_to_the_others(content):
+    markers = dict.fromkeys(["web/", "web/v1.0/", "web/_temporary/"], content)
+    with Cloud("gs", {"web/a.txt": b"web/a.txt"} | markers) as cloud:
+        assert keys(cloud, "") == keys(cloud, "web") == ["web/a.txt"]
+
+
+def test_every_row_of_folders_that_blobfuse_made_is_loaded():
+    rows = {name: [f"{name} {number}" for number in range(10)] for name in ("books", "web")}
+    objects = {f"{name}/a.txt": "\n".join(lines).encode() for name, lines in rows.items()}
+    with Cloud("az", objects | dict.fromkeys(rows, b"")) as cloud:
+        paths = ["az://box/web/", "az://box/books/"]
+        loader = cd.load(paths, batch_size=1, storage_options=cloud.options)
+        assert sorted(row for batch in loader for row in batch) == rows["books"] + rows["web"]
+
+
 def test_an_empty_file_needs_no_permission_to_list():
     with Cloud("az", {"empty": b""}) as cloud:
         cloud.inject(403, inf, when=lambda request: "comp" in request.query)
@@ -101,6 +119,17 @@ def test_encoded_bytes_are_never_taken_for_tokens_or_text(scheme, name, encoding
         cloud.headers[name] = {"Content-Encoding": encoding}
         with pytest.raises(ChunkDataError, match=f"{name} is stored with .*{encoding}.*Upload"):
             list_files(cloud.root, cloud.options)[0].read(0, 9)
+
+
+@pytest.mark.parametrize(
+    ("name", "compress"), [("a.txt.gz", gzip.compress), ("a.txt.zst", zstandard.compress)]
+)
+def test_a_file_that_is_compressed_twice_is_refused_in_any_text_encoding(name, compress):
+    with packed_cloud("gs", name, compress(b"a\nb")) as cloud:
+        with pytest.raises(ChunkDataError, match=f"{name} is stored .*own compression.*Upload"):
+            read(f"gs://box/{name}", storage_options=cloud.options, encoding="latin-1")
+        cloud.objects[name] = gzip.compress(b"a\nb")  # The header only describes the file.
+        assert read(f"gs://box/{name}", storage_options=cloud.options) == ["a", "b"]
 
 
 @pytest.fixture
@@ -153,6 +182,7 @@ def federated(request, google, monkeypatch, tmp_path):
     google.inject(token, inf, lambda r: r.path == "/sts" and b"dummy-identity" in r.body)
 
 
+@pytest.mark.filterwarnings("ignore:The load_credentials_from_file")
 def test_a_federated_account_gets_its_token_through_google_auth(google, federated):
     pytest.importorskip("google.auth")
     requests = read_all(google, google.address)

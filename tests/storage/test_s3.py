@@ -331,9 +331,10 @@ def test_a_private_authority_is_trusted_as_in_boto3(
             options["client_kwargs"] = {"verify": str(bundle)}
         for key in ("a", "odd//a"):
             assert list_files(f"s3://box/{key}", options)[0].read(0, 3) == b"abc"
-        bundle.unlink()
-        with pytest.raises(ChunkDataError, match=f"{bundle} cannot be read.*AWS_CA_BUNDLE"):
-            list_files("s3://box/a", options)
+        for spoil in (lambda: bundle.write_text("junk"), bundle.unlink):
+            spoil()
+            with pytest.raises(ChunkDataError, match=f"{bundle} cannot be read.*AWS_CA_BUNDLE"):
+                list_files("s3://box/a", options)
 
 
 @pytest.mark.parametrize(

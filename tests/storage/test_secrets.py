@@ -46,10 +46,11 @@ def test_a_part_of_the_keys_is_not_completed_from_the_environment(monkeypatch, p
 
 def test_given_keys_beat_those_of_a_named_profile(monkeypatch, tmp_path):
     keys = "aws_access_key_id=ambient\naws_secret_access_key=ambient\naws_session_token=ambient"
-    (tmp_path / "config").write_text(f"[profile work]\n{keys}")
+    (tmp_path / "config").write_text(f"[profile work]\nregion=eu-west-3\n{keys}")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     with Cloud("s3", {"a.txt": b"abc"}) as cloud:
-        assert "ambient" not in sent(cloud, KEYS | {"profile": "work"})
+        told = sent(cloud, KEYS | {"profile": "work"})
+        assert "ambient" not in told and "/eu-west-3/s3/" in told
 
 
 @pytest.mark.parametrize(

@@ -115,3 +115,9 @@ def test_a_plus_and_its_escape_are_two_files(loopback):
     with Server(lambda request: serve_bytes(request, files.get(request.target))) as server:
         listed = list_files([server.url + path for path in files], QUICK)
         assert [file.read(0, 9) for file in listed] == list(files.values())
+
+
+def test_a_percent_sign_that_starts_no_escape_is_escaped(loopback):
+    files = {"/10%25/c%2B%2B%25.bin": b"data"}
+    with Server(lambda request: serve_bytes(request, files.get(request.target))) as server:
+        assert list_files(f"{server.url}/10%/c%2B%2B%.bin", QUICK)[0].read(0, 9) == b"data"
