@@ -74,3 +74,4 @@ nav:
       - performance.md
       - architecture.md
       - CONTRIBUTING.md
+      - CHANGELOG.md

@@ -26,7 +26,6 @@ SECTIONS = {
     "step": "Beside a training step",
     "lockstep": "Lockstep",
     "shuffle": "Shuffle quality",
-    "streams": "The cost of streams",
     "guarantees": "Guarantees",
     "faults": "Killed ranks",
     "scaling": "Scaling and memory",

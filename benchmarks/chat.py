@@ -28,7 +28,7 @@ from benchmarks.report import Findings, Target, median, number, ratio, runs_tabl
 TITLES = {"chat": "SFT", "tools": "SFT with tools", "preference": "DPO"}
 COUNTS = {"chat": 20_000, "tools": 5_000, "preference": 5_000}
 METASPACE_COUNT, TRACE_LENGTHS = 8_000, (500, 2_000)
-BATCHED, STREAMS = "batched apply_chat_template", "chunkdata, 64 streams"
+BATCHED = "batched apply_chat_template"
 COLUMNS = {"speed": "Samples a second", "padding": "Left unfilled in rows, %", "seconds": "Seconds"}
 
 
@@ -38,13 +38,13 @@ def _run(data: ChatData, seconds: float, totals: Totals, packed_rows: int = 0) -
     return {"speed": data.rows / seconds, "seconds": seconds, **padding}
 
 
-def with_chunkdata(kind: str, data: ChatData, streams: int | None = None) -> Run:
+def with_chunkdata(kind: str, data: ChatData) -> Run:
     packs = kind != "preference"
     task = (cd.SFT if packs else cd.Preference)(str(data.tokenizer), SEQ_LEN, pad_token_id=PAD)
     task.tokenizer.wait()  # The others' is loaded beforehand too.
     id_sum = targets = target_sum = rows = 0
     start = time.perf_counter()
-    for batch in cd.load(data.path, task, batch_size=BATCH_SIZE, streams=streams):
+    for batch in cd.load(data.path, task, batch_size=BATCH_SIZE):
         ids = batch["input_ids"].numpy()
         if packs:
             labels = batch["labels"].numpy()
@@ -142,8 +142,7 @@ def _against_trl(findings: Findings, options: Options, kind: str) -> None:
     repeats = {"chunkdata": options.fewer_repeats}
     if kind == "chat":
         calls[BATCHED] = partial(with_apply_chat_template, data)
-        calls[STREAMS] = partial(with_chunkdata, kind, data, 64)
-        repeats = {"chunkdata": options.repeats, STREAMS: options.fewer_repeats}
+        repeats = {"chunkdata": options.repeats}
     runs = in_turn(calls, dict.fromkeys(calls, options.fewest_repeats) | repeats)
     findings.runs[kind] = runs
     table = runs_table(_head(title, data), runs, **COLUMNS, fixed="Seconds for only 8 samples")
@@ -151,13 +150,9 @@ def _against_trl(findings: Findings, options: Options, kind: str) -> None:
     speedup = ratio(runs, ["TRL's preparation"])
     findings.targets.append(Target(f"{title} against TRL's preparation", speedup, "x", 8, 20))
     if kind == "chat":
-        shown = {name: each for name, each in runs.items() if name != STREAMS}
-        findings.panels["SFT, conversations a second"] = speeds(shown)
-        for ours, subject in (("chunkdata", "SFT"), (STREAMS, "SFT with 64 streams")):
-            batched = ratio(runs, [BATCHED], ours)
-            findings.targets.append(
-                Target(f"{subject} against apply_chat_template", batched, "x", 5, 10)
-            )
+        findings.panels["SFT, conversations a second"] = speeds(runs)
+        batched = ratio(runs, [BATCHED])
+        findings.targets.append(Target("SFT against apply_chat_template", batched, "x", 5, 10))
         _building(findings, options, data)
 
 
@@ -181,7 +176,7 @@ def _metaspace(findings: Findings, options: Options) -> None:
     subject = "SFT with a Metaspace tokenizer"
     findings.markdown += f"\n\n{runs_table(_head(subject, data), runs, **COLUMNS)}"
     batched = ratio(runs, [BATCHED])
-    findings.targets.append(Target(f"{subject} against apply_chat_template", batched, "x", 5, 10))
+    findings.targets.append(Target(f"{subject} against apply_chat_template", batched, "x", 6, 10))
 
 
 def _traces(findings: Findings, options: Options) -> None:

@@ -17,8 +17,6 @@ from benchmarks.inputs import EOS
 from benchmarks.processes import Run, peak_megabytes
 
 BATCH_SIZE, SEQ_LEN, PAD = 8, 2048, 0
-# Our two contenders, and their `streams`.
-OURS = {"chunkdata": None, "chunkdata, 64 streams": 64}
 Arrays = Mapping[str, NDArray[Any]]
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import chunkdata as cd
-from benchmarks.checks import BATCH_SIZE, OURS, Oracle, drain, expect, timed_epoch
+from benchmarks.checks import BATCH_SIZE, Oracle, drain, expect, timed_epoch
 from benchmarks.inputs import reference_ids, repeated
 from benchmarks.options import Options, run_alone
 from benchmarks.packing import text_task, token_loader
@@ -25,26 +25,26 @@ CORES = 1, 2, 4, 8, 16
 SAMPLES_A_SECOND = 200
 
 
-def loader_of(folder: Path, streams: int | None) -> Callable[[], Iterable[Any]]:
+def loader_of(folder: Path) -> Callable[[], Iterable[Any]]:
     if any(folder.glob("*.bin")):
-        return partial(token_loader, folder, streams=streams)
-    return partial(cd.load, folder, text_task(), batch_size=BATCH_SIZE, streams=streams)
+        return partial(token_loader, folder)
+    return partial(cd.load, folder, text_task(), batch_size=BATCH_SIZE)
 
 
-def on_cores(count: int, folder: Path, streams: int | None, oracle: Oracle) -> Run:
+def on_cores(count: int, folder: Path, oracle: Oracle) -> Run:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
-    return timed_epoch(loader_of(folder, streams), oracle)
+    return timed_epoch(loader_of(folder), oracle)
 
 
-def spied_on(folder: str, streams: int | None) -> None:
-    loader, start = loader_of(Path(folder), streams), time.process_time()
+def spied_on(folder: str) -> None:
+    loader, start = loader_of(Path(folder)), time.process_time()
     drain(loader)
     print(json.dumps(time.process_time() - start))
 
 
-def with_the_gil(folder: Path, streams: int | None, oracle: Oracle) -> Run:
+def with_the_gil(folder: Path, oracle: Oracle) -> Run:
     """py-spy samples the thread that holds it. With --nonblocking it would lose samples."""
-    script = f"from benchmarks.cores import spied_on; spied_on({str(folder)!r}, {streams})"
+    script = f"from benchmarks.cores import spied_on; spied_on({str(folder)!r})"
     with tempfile.TemporaryDirectory() as scratch:
         stacks = Path(scratch, "stacks")
         spy = [peers_folder() / "bin" / "py-spy", "record", "--gil"]
@@ -69,12 +69,10 @@ def measure(options: Options) -> Findings:
     counts = [count for count in CORES if count <= len(os.sched_getaffinity(0))]
     rows, targets = [], []
     for kind, (folder, oracle) in inputs.items():
-        for streams in OURS.values():
-            name, given = kind + f", {streams} streams" * bool(streams), (folder, streams, oracle)
-            calls = {f"{name} on {count}": partial(on_cores, count, *given) for count in counts}
-            runs, gil = in_turn(calls, options.fewer_repeats), with_the_gil(*given)
-            rows.append([name, *map(number, [*map(median, runs.values()), *gil.values()])])
-            targets.append(Target(f"Work under the GIL: {name}", gil["share"], "%", 15, None, True))
+        calls = {f"{kind} on {count}": partial(on_cores, count, folder, oracle) for count in counts}
+        runs, gil = in_turn(calls, options.fewer_repeats), with_the_gil(folder, oracle)
+        rows.append([kind, *map(number, [*map(median, runs.values()), *gil.values()])])
+        targets.append(Target(f"Work under the GIL: {kind}", gil["share"], "%", 25, 10, True))
     note = (
         "Million tokens a second. The time in which any thread holds the GIL is sampled by py-spy, "
         "and given as a share of all CPU time. No number of cores can beat the speed it implies."

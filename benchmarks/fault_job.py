@@ -23,7 +23,6 @@ class Job(NamedTuple):
     step_seconds: float  # 0 for the last job, which is not killed and only hurries to the end
     batch_size: int = BATCH_SIZE
     accumulation: int = 1
-    streams: int | None = None
     every: int = CHECKPOINT_EVERY
     most_steps: int | None = None
 
@@ -35,7 +34,6 @@ def train(job: Job) -> None:
         cd.Pretrain(None, SEQ_LEN, eos_token_id=EOS),
         batch_size=job.batch_size,
         accumulation_steps=job.accumulation,
-        streams=job.streams,
         cache_bytes="2MiB",  # small, so that kills meet many windows at all stages
         timeout=120,
     )

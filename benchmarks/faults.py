@@ -1,7 +1,7 @@
 """Killing a rank again and again, and restarting on other rank counts.
 
-Under the real torchrun, no token may repeat or be lost. With `streams`, and ten times the kills,
-every optimizer step must also be that of a run that was never stopped.
+Under the real torchrun, no token may repeat or be lost. In forked processes, with ten times the
+kills, every optimizer step must also be that of a run that was never stopped.
 """
 
 import multiprocessing
@@ -35,7 +35,7 @@ KILLS, TOKENS, DOCUMENTS = 20, 8_000_000, 12_000
 STEP_SECONDS = 0.002
 STEP_TOKENS = fault_job.BATCH_SIZE * fault_job.SEQ_LEN
 
-STREAMS, STREAM_KILLS, GLOBAL_BATCH = 16, 200, 12
+FORKED_KILLS, GLOBAL_BATCH = 200, 12
 # Ranks, batch size and accumulation steps.
 LAYOUTS = (1, 12, 1), (1, 2, 6), (2, 3, 2), (2, 6, 1), (3, 4, 1), (3, 2, 2), (4, 1, 3), (4, 3, 1)
 # A job that has come so far waits for its kill, so that the epoch outlasts all of them.
@@ -143,7 +143,7 @@ def forked_job(job: Job, ranks: int, kill: Kill | None) -> None:
             process.join()
 
 
-def steps_with_streams(data: Path, kills: int) -> tuple[list[list[bytes]], int]:
+def forked_steps(data: Path, kills: int) -> tuple[list[list[bytes]], int]:
     """The rows of each step that the final model has seen, and the attempts that it stems from."""
     chance = random.Random(kills)
     layouts = [*(chance.choice(LAYOUTS) for _ in range(kills)), LAYOUTS[-1 if kills else 0]]
@@ -152,7 +152,7 @@ def steps_with_streams(data: Path, kills: int) -> tuple[list[list[bytes]], int]:
         for number, (ranks, batch_size, accumulation) in enumerate(layouts):
             if number % 20 == 0:
                 print(f"  job {number + 1}/{len(layouts)}", file=sys.stderr, flush=True)
-            job, kill = Job(data, folder, number, 0, batch_size, accumulation, STREAMS), None
+            job, kill = Job(data, folder, number, 0, batch_size, accumulation), None
             if number < kills:
                 every = chance.randint(1, 3)
                 job = job._replace(step_seconds=STEP_SECONDS, every=every, most_steps=MOST_STEPS)
@@ -185,16 +185,16 @@ def repeated_and_lost(counts: np.ndarray) -> tuple[int, int]:
     return int(np.maximum(counts - wanted, 0).sum()), int(np.maximum(wanted - counts, 0).sum())
 
 
-def with_streams(data: Path, tokens: int, kills: int) -> Findings:
-    unbroken, _ = fresh(partial(steps_with_streams, data, 0))
-    steps, advanced = fresh(partial(steps_with_streams, data, kills))
+def forked(data: Path, tokens: int, kills: int) -> Findings:
+    unbroken, _ = fresh(partial(forked_steps, data, 0))
+    steps, advanced = fresh(partial(forked_steps, data, kills))
     ids = np.frombuffer(b"".join(row for rows in steps for row in rows), np.int32)
     repeated, lost = repeated_and_lost(np.bincount(ids[ids >= 0], minlength=tokens + 1))
     differing = sum(ours != theirs for ours, theirs in zip_longest(steps, unbroken))
     expect("Differing steps, and tokens repeated and lost", (differing, repeated, lost), (0, 0, 0))
     expect("Many killed jobs had saved a checkpoint", advanced - 1 > kills // 10, True)
     note = (
-        f"The same with streams={STREAMS} and {GLOBAL_BATCH} rows an optimizer step, in forked "
+        f"The same with {GLOBAL_BATCH} rows an optimizer step, in forked "
         "processes on gloo. Each job draws its ranks (1 to 4), batch size and accumulation steps "
         "anew. Every step is compared with that of one rank that was never stopped."
     )
@@ -247,8 +247,8 @@ def measure(options: Options) -> Findings:
     tokens, share = (TOKENS // 8, 10) if options.quick else (TOKENS, 1)
     data = cached(f"unique-tokens-{tokens}", partial(_write, tokens))
     parts = {
-        "default": under_torchrun(data, tokens, KILLS // share),
-        "streams": with_streams(data, tokens, STREAM_KILLS // share),
+        "torchrun": under_torchrun(data, tokens, KILLS // share),
+        "forked": forked(data, tokens, FORKED_KILLS // share),
     }
     markdown = "\n\n".join(part.markdown for part in parts.values())
     return Findings(markdown, runs={name: part.runs for name, part in parts.items()})

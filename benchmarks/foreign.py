@@ -99,7 +99,7 @@ def measure(options: Options) -> Findings:
         all_runs[title] = runs = in_turn(calls, options.fewer_repeats)
         tables.append(runs_table(title, runs, speed=unit))
         best = ratio(runs, calls.keys() - {"chunkdata"})
-        targets.append(Target(f"{title} against their own reader", best, "x", 1))
+        targets.append(Target(f"{title} against their own reader", best, "x", 1.2, 2))
 
     for peer, (write, theirs) in PEERS.items():
         for compression in None, "zstd":

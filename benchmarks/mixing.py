@@ -1,4 +1,4 @@
-"""Fifty sources against one."""
+"""Many sources against one."""
 
 from functools import partial
 from pathlib import Path
@@ -11,43 +11,48 @@ from benchmarks.packing import text_task
 from benchmarks.processes import Run, in_turn, spawned
 from benchmarks.report import Findings, Target, median, ratio, runs_table
 
-SOURCES = 50
+SOURCES, MOST_SOURCES = 50, 300
 
 
-def epoch(combined: bool, folder: Path, oracle: Oracle, streams: int | None = None) -> Run:
+def epoch(combined: bool, folder: Path, oracle: Oracle) -> Run:
     task = text_task()
 
     def batches() -> cd.ChunkLoader:
         if not combined:
-            return cd.load(folder, task, batch_size=BATCH_SIZE, streams=streams)
+            return cd.load(folder, task, batch_size=BATCH_SIZE)
         sources = {path.name: cd.open_dataset(path, task) for path in sorted(folder.iterdir())}
-        return cd.ChunkLoader(cd.CombinedDataset(sources), BATCH_SIZE, streams=streams)
+        return cd.ChunkLoader(cd.CombinedDataset(sources), BATCH_SIZE)
 
     return timed_epoch(batches, oracle)
 
 
 def measure(options: Options) -> Findings:
-    data, copies, many = options.data, 6 * options.copies, f"{SOURCES} sources"
-    inputs = repeated(data, copies, files=SOURCES), Oracle(reference_ids(data), copies)
-    settings = {"": None, ", 64 streams": 64}
+    data, copies = options.data, 6 * options.copies
+    oracle, many, most = (
+        Oracle(reference_ids(data), copies),
+        f"{SOURCES} sources",
+        f"{MOST_SOURCES} sources",
+    )
     calls = {
-        name + suffix: partial(epoch, name == many, *inputs, streams)
-        for suffix, streams in settings.items()
-        for name in ("one source", many)
+        "one source": partial(epoch, False, repeated(data, copies, files=SOURCES), oracle),
+        many: partial(epoch, True, repeated(data, copies, files=SOURCES), oracle),
+        most: partial(epoch, True, repeated(data, copies, files=MOST_SOURCES), oracle),
     }
-    runs = in_turn(calls, options.fewer_repeats, spawned)
-    targets = []
-    for suffix in settings:
-        share = 100 * ratio(runs, ["one source" + suffix], many + suffix)
-        peak = median(runs[many + suffix], "peak")
-        targets += [
-            Target(f"Speed of {many} against one{suffix}", share, "%", 80, 95),
-            Target(f"Peak memory with {many}{suffix}", peak, " MB", 2000, None, True),
-        ]
+    repeats = dict.fromkeys(calls, options.fewer_repeats) | {most: options.fewest_repeats}
+    runs = in_turn(calls, repeats, spawned)
+    targets = [
+        Target(
+            f"Speed of {many} against one", 100 * ratio(runs, ["one source"], many), "%", 80, 95
+        ),
+        Target(f"Peak memory with {most}", median(runs[most], "peak"), " MB", 1200, None, True),
+        Target(f"First batch with {most}", median(runs[most], "first"), " s", 5, None, True),
+    ]
     columns = {"first": "First batch, s", "peak": "Peak MB", "padding": "Padding, %"}
     head = f"{size_name(data, copies)} read as"
     table = runs_table(head, runs, speed="Million tokens a second", **columns)
-    return Findings(f"The same {SOURCES} JSONL files, for a whole epoch.\n\n{table}", targets, runs)
+    return Findings(
+        f"A whole epoch of JSONL files, each a source or all one.\n\n{table}", targets, runs
+    )
 
 
 if __name__ == "__main__":

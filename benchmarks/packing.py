@@ -13,6 +13,7 @@ from benchmarks.checks import BATCH_SIZE, PAD, SEQ_LEN
 from benchmarks.inputs import EOS, gpt2
 
 Tensors = dict[str, torch.Tensor]
+_NO_CACHE = torch.tensor(False)
 
 
 def text_task(seq_len: int = SEQ_LEN) -> cd.Pretrain:
@@ -45,7 +46,10 @@ def tensors_of(tokens: NDArray[Any]) -> Tensors:
     }
     batch = {name: torch.from_numpy(each.reshape(-1, SEQ_LEN)) for name, each in arrays.items()}
     targets = real - np.searchsorted(starts, real)
-    return batch | {"num_items_in_batch": torch.from_numpy(np.array(max(1, targets), np.float32))}
+    return batch | {
+        "num_items_in_batch": torch.from_numpy(np.array(max(1, targets), np.float32)),
+        "use_cache": _NO_CACHE,
+    }
 
 
 def packed(runs: Iterable[NDArray[Any]]) -> Iterator[Tensors]:

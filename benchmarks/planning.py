@@ -12,22 +12,25 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 import chunkdata as cd
 from benchmarks.checks import BATCH_SIZE, SEQ_LEN, expect
 from benchmarks.options import Options, run_alone
 from benchmarks.processes import Run, fresh
 from benchmarks.report import Findings, Target, median, runs_table
-from chunkdata.loader.ledger import PASSES, Ledger, Pass
-from chunkdata.loader.plan import Rules, Supply
+from chunkdata.loader.ledger import PASSES, Course, Ledger, Pass, Plan
+from chunkdata.loader.plan import plan_steps
 from chunkdata.loader.ranks import Transport
-from chunkdata.loader.sequence import plan_sequence
+from chunkdata.loader.rules import Rules
+from chunkdata.loader.sequence import Supply
 from chunkdata.mixing import blend_of
+from chunkdata.stream.geometry import StreamCount
 from chunkdata.stream.position import Mark, Position
+from chunkdata.stream.source import Part
 
 CHUNKS, DOCUMENTS, LENGTH = 10_000_000, 100, 500
-# Only upwards: on fewer ranks, rank 0 would take over windows that a mirror only claimed to open.
-JOBS = {"start on 1,000": 1000, "resize to 1,024": 1024, "resume on 1,024": 1024}
+RANKS, JOBS = 1024, ("start", "resume")
 STREAMS, CHUNK_ROWS, CHUNK_SPREAD, ROUND_STEPS = 1024, 140, 0.25, 32
 
 
@@ -75,15 +78,16 @@ class Mirror(Transport):
 
 
 def _in_lane(mark: Mark, shift: int) -> Mark:
-    return mark._replace(position=mark.position._replace(lane=mark.position.lane + shift))
+    at = structs.replace(mark.position, lane=mark.position.lane + shift)
+    return structs.replace(mark, position=at)
 
 
-def job(ranks: int, steps: int, state: Any) -> tuple[Run, Any, Counter[int]]:
-    mirror, seen = Mirror(ranks), Counter[int]()
+def job(steps: int, state: Any) -> tuple[Run, Any, Counter[int]]:
+    mirror, seen = Mirror(RANKS), Counter[int]()
     start = time.perf_counter()
-    with cd.load(
-        ManyChunks(), cd.Pretrain(None, SEQ_LEN, eos_token_id=0), batch_size=BATCH_SIZE
-    ) as loader:
+    task = cd.Pretrain(None, SEQ_LEN, eos_token_id=0)
+    # With room for a stream on every rank.
+    with cd.load(ManyChunks(), task, batch_size=BATCH_SIZE, cache_samples=25_000) as loader:
         loader._connection.transport = mirror
         if state:
             loader.load_state_dict(state)
@@ -105,14 +109,14 @@ def job(ranks: int, steps: int, state: Any) -> tuple[Run, Any, Counter[int]]:
     return run | {"mean": statistics.mean(sizes), "largest": max(sizes)}, state, seen
 
 
-def with_streams(ranks: int, chunks: int) -> Run:
+def plan_alone(ranks: int, chunks: int) -> Run:
     """An epoch of the real plan and ledger, on streams whose blocks are only numbers of rows."""
     dataset = cd.open_dataset(ManyChunks())
-    rules = Rules(blend_of(dataset), ranks, BATCH_SIZE, 1, False, STREAMS)
-    (part,) = rules.first_parts([dataset.source()])
+    rules = Rules(blend_of(dataset), ranks, BATCH_SIZE, 1, False, StreamCount(STREAMS))
+    part = Part(STREAMS)
     rows = np.random.default_rng(0).lognormal(np.log(CHUNK_ROWS), CHUNK_SPREAD, (STREAMS, chunks))
     rows, opened = rows.astype(np.int64), np.zeros(STREAMS, np.int64)
-    own = replace(Pass().fitted(part), offered=((),) * STREAMS)
+    own = replace(Pass().with_parts([(part, part.unopened())]), offered=((),) * STREAMS)
     ledger = replace(Ledger.fresh(1, 0), passes={(0, 0): own}, shape=(ranks, BATCH_SIZE, 1))
     held, holders = np.zeros(STREAMS, np.int64), np.arange(STREAMS) % ranks
     seconds, handed_over, delivered = 0.0, 0, 0
@@ -122,7 +126,9 @@ def with_streams(ranks: int, chunks: int) -> Run:
         while len(short := np.flatnonzero((held < wanted) & (opened < chunks))):
             for lane, first in zip(short.tolist(), opened[short].tolist(), strict=True):
                 offered[lane] += (
-                    Mark(Position(0, lane, first, 1), True, end=int(rows[lane, first])),
+                    Mark(
+                        Position(0, lane, first, 1), is_last_fill=True, end=int(rows[lane, first])
+                    ),
                 )
             held[short] += rows[short, opened[short]]
             opened[short] += 1
@@ -131,10 +137,11 @@ def with_streams(ranks: int, chunks: int) -> Run:
         )
         supply = Supply({(0, 0): slice(0, STREAMS)}, held, opened == chunks, holders)
         start = time.perf_counter()
-        plan = plan_sequence(rules, ledger, supply, ROUND_STEPS)
+        plan = plan_steps(rules, ledger, supply, ROUND_STEPS)
+        assert isinstance(plan, Plan)
         steps = len(plan.makers)
         nothing = np.zeros((steps, 1, PASSES), np.int64)
-        ledger = ledger.after(plan, nothing, nothing[:, 0, 0], SEQ_LEN, steps)
+        ledger = ledger.after(Course(plan, nothing, nothing[:, 0, 0], SEQ_LEN), steps)
         seconds += time.perf_counter() - start
         held -= np.bincount(plan.streams, minlength=STREAMS)
         delivered += len(plan.streams)
@@ -148,8 +155,8 @@ def measure(options: Options) -> Findings:
     runs: dict[str, list[Run]] = {name: [] for name in JOBS}
     for _ in range(options.fewer_repeats):
         state, seen = None, Counter[int]()
-        for name, ranks in JOBS.items():
-            run, state, more = fresh(partial(job, ranks, steps, state))
+        for name in JOBS:
+            run, state, more = fresh(partial(job, steps, state))
             runs[name].append(run)
             seen += more
         expect("The most tokens of one document, over all jobs", max(seen.values()), LENGTH)
@@ -160,7 +167,8 @@ def measure(options: Options) -> Findings:
         Target("Planning a rank there, up to the first batch", first, " s", 2, None, True),
     ]
     note = (
-        f"A chain of jobs of {steps} steps over {CHUNKS:,} chunks. One rank is real, and the "
+        f"Two jobs of {steps} steps on {RANKS:,} ranks, over {CHUNKS:,} chunks. "
+        "One rank is real, and the "
         "others mirror its messages, so times hold its reading, unpickling and planning but no "
         "network. An exchange gathers one pickled message from every rank; the counts include the "
         "start and the look-ahead."
@@ -170,7 +178,7 @@ def measure(options: Options) -> Findings:
     table = runs_table("Job", runs, **times, state="State, kB", **messages)
     sizes = (10, 20) if options.quick else (100, 500)
     simulated = {
-        f"{ranks:,} ranks, {chunks} blocks a stream": [with_streams(ranks, chunks)]
+        f"{ranks:,} ranks, {chunks} blocks a stream": [plan_alone(ranks, chunks)]
         for ranks, chunks in ((1024, sizes[0]), (1024, sizes[1]), (256, sizes[1]))
     }
     short, long, _ = (each[0] for each in simulated.values())
@@ -189,7 +197,7 @@ def measure(options: Options) -> Findings:
         Target(f"Rows handed over, {sizes[1]} blocks a stream", long["handed"], "%", 1, None, True),
     ]
     sequence = (
-        f"With `streams={STREAMS}`, a whole epoch of the plan and the ledger alone. A block is "
+        f"With {STREAMS:,} streams, a whole epoch of the plan and the ledger alone. A block is "
         f"about {CHUNK_ROWS} rows (1.3 MB of text), give or take {CHUNK_SPREAD:.0%}. Rows change "
         "hands only once the first streams have ended, so their share falls as the corpus grows."
     )

@@ -13,7 +13,7 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import chunkdata as cd
-from benchmarks.checks import OURS, expect
+from benchmarks.checks import expect
 from benchmarks.inputs import derived, repeated
 from benchmarks.options import Options, run_alone
 from benchmarks.processes import Run, in_turn
@@ -71,9 +71,8 @@ def word_files(options: Options) -> tuple[list[Path], list[int]]:
 def epoch(name: str, workers: int, files: list[Path], totals: list[int]) -> Run:
     start = time.perf_counter()
     loader: Any
-    if name in OURS:
-        options = {"num_workers": workers, "streams": OURS[name]}
-        loader = cd.load(WordReader(files), batch_size=BATCH_SIZE, **options)
+    if name == "chunkdata":
+        loader = cd.load(WordReader(files), batch_size=BATCH_SIZE, num_workers=workers)
     else:
         loader = DataLoader(StockDataset(files), BATCH_SIZE, num_workers=workers)
     samples, hash_sum, times = 0, 0, []
@@ -91,7 +90,7 @@ def measure(options: Options) -> Findings:
     calls = {
         name + suffix: partial(epoch, name, workers, files, totals)
         for suffix, workers in (("", 0), (", 2 workers", 2))
-        for name in (*OURS, "DataLoader")
+        for name in ("chunkdata", "DataLoader")
     }
     repeats = {name: options.fewer_repeats if "2" in name else options.repeats for name in calls}
     runs = in_turn(calls, repeats)
@@ -102,8 +101,8 @@ def measure(options: Options) -> Findings:
     columns = {"first": "First batch, s", "later": "Samples a second after it"}
     table = runs_table("Loader", runs, speed="Samples a second", **columns)
     stock = [name for name in runs if "DataLoader" in name]
-    targets = against("A Python reader against a stock DataLoader's best", runs, stock, "x", 1, 2)
-    return Findings(f"{note}\n\n{table}", targets, runs)
+    target = against("A Python reader against a stock DataLoader's best", runs, stock, "x", 1, 2)
+    return Findings(f"{note}\n\n{table}", [target], runs)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from benchmarks.checks import OURS
 from benchmarks.processes import Run
 
 Runs = Mapping[str, Sequence[Run]]
@@ -64,13 +63,9 @@ def ratio(runs: Runs, rivals: Iterable[str], ours: str = "chunkdata") -> float:
 
 def against(
     measure: str, runs: Runs, rivals: Collection[str], unit: str, reach: float, aim: float
-) -> list[Target]:
-    """A target for each of our contenders."""
+) -> Target:
     scale = 100 if unit == "%" else 1
-    return [
-        Target(f"{measure} ({name})", scale * ratio(runs, rivals, name), unit, reach, aim)
-        for name in OURS
-    ]
+    return Target(measure, scale * ratio(runs, rivals), unit, reach, aim)
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

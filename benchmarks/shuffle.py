@@ -16,11 +16,11 @@ from benchmarks.corpus import read_texts, write_jsonl
 from benchmarks.inputs import derived, size_name
 from benchmarks.options import Options, run_alone
 from benchmarks.packing import text_task
-from benchmarks.processes import fresh, on_ranks
+from benchmarks.processes import fresh
 from benchmarks.report import Findings, Target, number, table
 
 LABELS, GLOBAL_BATCH = 10, 256
-SHARDS, STREAMS, BOOK_BYTES = 60, 64, 500_000
+SHARDS, BOOK_BYTES = 60, 500_000
 
 
 def sorted_corpus(options: Options) -> tuple[Path, int]:
@@ -60,9 +60,9 @@ def library(data: Path, copies: int) -> Path:
     return derived(data, f"books-{copies}", build)
 
 
-def labels_by_step(folder: Path, streams: int | None, rank: int, ranks: int) -> list[list[int]]:
-    options = {"transform": itemgetter("label"), "collate_fn": list, "streams": streams}
-    return list(cd.load(folder, batch_size=GLOBAL_BATCH // ranks, **options))
+def labels_by_step(folder: Path) -> list[list[int]]:
+    options = {"transform": itemgetter("label"), "collate_fn": list}
+    return list(cd.load(folder, batch_size=GLOBAL_BATCH, **options))
 
 
 def mean_distance(batches: list[NDArray[np.int64]]) -> float:
@@ -71,9 +71,8 @@ def mean_distance(batches: list[NDArray[np.int64]]) -> float:
     return float(np.abs(np.array(counts) / GLOBAL_BATCH - 1 / LABELS).sum(1).mean() / 2)
 
 
-def distance_of(folder: Path, streams: int | None, ranks: int, each: int) -> float:
-    steps = zip(*on_ranks(ranks, partial(labels_by_step, folder, streams)), strict=True)
-    batches = [np.concatenate(parts).astype(np.int64) for parts in steps]
+def distance_of(folder: Path, each: int) -> float:
+    batches = [np.array(labels) for labels in fresh(partial(labels_by_step, folder))]
     expect("Samples by label", np.bincount(np.concatenate(batches)).tolist(), [each] * LABELS)
     return mean_distance(batches)
 
@@ -83,17 +82,13 @@ def measure_labels(options: Options) -> Findings:
     shuffled = np.random.default_rng(0).permutation(np.repeat(np.arange(LABELS), each))
     best = mean_distance(np.split(shuffled, range(GLOBAL_BATCH, len(shuffled), GLOBAL_BATCH)))
     folders = {"one plain file": plain, f"{SHARDS} gzip shards": gzip_shards(options)}
-    orders = {"1 rank": (None, 1), "8 ranks": (None, 8), f"{STREAMS} streams": (STREAMS, 1)}
-    distances, targets = {"a full shuffle": [best] * len(folders)}, []
-    for order, (streams, ranks) in orders.items():
-        for stored, folder in folders.items():
-            distance = distance_of(folder, streams, ranks, each)
-            distances.setdefault(f"chunkdata on {order}", []).append(distance)
-            measure = f"Distance of the label mix against a full shuffle, {order}"
-            if streams:
-                targets.append(Target(f"{measure}, {stored}", distance / best, "x", 1.2, 1.1, True))
-            elif folder == plain:
-                targets.append(Target(measure, distance / best, "x", 1.5, 1.1, True))
+    found = [distance_of(folder, each) for folder in folders.values()]
+    distances = {"a full shuffle": [best] * len(folders), "chunkdata": found}
+    measure = "Distance of the label mix against a full shuffle"
+    targets = [
+        Target(f"{measure}, {stored}", distance / best, "x", 1.2, 1.1, True)
+        for stored, distance in zip(folders, found, strict=True)
+    ]
     note = (
         f"{size_name(options.data, LABELS * options.copies)} sorted into {LABELS} labels. The mean "
         f"total-variation distance of a global batch of {GLOBAL_BATCH} samples from the true mix."
@@ -102,9 +97,8 @@ def measure_labels(options: Options) -> Findings:
     return Findings(f"{note}\n\n{table(['Order', *folders], rows)}", targets, distances)
 
 
-def books_by_row(folder: Path, streams: int | None) -> list[set[int]]:
-    options = {"track_origins": True, "streams": streams}
-    loader = cd.load(folder, text_task(), batch_size=BATCH_SIZE, **options)
+def books_by_row(folder: Path) -> list[set[int]]:
+    loader = cd.load(folder, text_task(), batch_size=BATCH_SIZE, track_origins=True)
     return [{origin.position for origin in row} for _ in loader for row in loader.origins if row]
 
 
@@ -119,20 +113,20 @@ def measure_books(options: Options) -> Findings:
     least = -(-8 * BOOK_BYTES // options.data.stat().st_size)  # for some hundred rows
     for copies in (least, 2 * least * options.copies):
         folder = library(options.data, copies)
-        default, streamed = (fresh(partial(books_by_row, folder, n)) for n in (None, STREAMS))
+        ours = fresh(partial(books_by_row, folder))
         count = (folder / "books.jsonl").read_bytes().count(b"\n")
-        expect("Books", [len(set().union(*rows)) for rows in (default, streamed)], [count] * 2)
-        shuffled = [default[row] for row in np.random.default_rng(0).permutation(len(default))]
-        found[count] = [mean_books(rows) for rows in (shuffled, default, streamed)]
+        expect("Books", len(set().union(*ours)), count)
+        shuffled = [ours[row] for row in np.random.default_rng(0).permutation(len(ours))]
+        found[count] = [mean_books(shuffled), mean_books(ours)]
     note = (
-        f"Books of {BOOK_BYTES // 1000} kB on one rank. The mean number of books in {GLOBAL_BATCH} "
+        f"Books of {BOOK_BYTES // 1000} kB. The mean number of books in {GLOBAL_BATCH} "
         f"consecutive rows of {SEQ_LEN:,} tokens."
     )
-    head = ["Books", "A full shuffle", "chunkdata", f"chunkdata on {STREAMS} streams"]
+    head = ["Books", "A full shuffle", "chunkdata"]
     rows = [(count, *map(number, means)) for count, means in found.items()]
-    best, _, ours = found[min(found)]
-    measure = f"Books in {GLOBAL_BATCH} rows against a full shuffle, {STREAMS} streams"
-    target = Target(measure, 100 * ours / best, "%", 70)
+    best, mean = found[min(found)]
+    measure = f"Books in {GLOBAL_BATCH} rows against a full shuffle"
+    target = Target(measure, 100 * mean / best, "%", 70)
     return Findings(f"{note}\n\n{table(head, rows)}", [target], found)
 
 

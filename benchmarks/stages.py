@@ -13,24 +13,30 @@ from benchmarks.options import Options, run_alone
 from benchmarks.processes import Run, in_turn
 from benchmarks.report import Findings, median, number, table
 from chunkdata.loader import rounds
-from chunkdata.loader.batches import Assembler
+from chunkdata.loader.batches import Assembler, Batches
+from chunkdata.loader.holdings import Holdings
 from chunkdata.loader.ledger import Ledger
-from chunkdata.loader.rounds import Run as Iteration
+from chunkdata.loader.run import Run as Iteration
 from chunkdata.readers.json import JsonDecoder
-from chunkdata.stream.blocks import Builder
-from chunkdata.stream.workers import Feed
+from chunkdata.stream.builder import Builder
+from chunkdata.stream.feed import Feed
+from chunkdata.stream.window import Window
 from chunkdata.tokenizing.backends import FastBackend
 
-BUILDING = "Packing and shuffling rows"
+READING, BUILDING = "Reading and shuffling records", "Packing and shuffling rows"
 WITHIN_BUILDING = "Parsing JSON", "Tokenizing"
 STAGES = [
-    ("Reading and shuffling records", Feed, "_read_fill"),
+    (READING, Window, "open"),
+    (READING, Window, "next_fill"),
+    (READING, Window, "jobs"),
     (WITHIN_BUILDING[0], JsonDecoder, "decode_clean"),
     (WITHIN_BUILDING[1], FastBackend, "encode"),
     (BUILDING, Builder, "build"),
     ("Planning, and the ledger", rounds, "_plan"),
     ("Planning, and the ledger", Ledger, "after"),
-    ("Making the tensors", Assembler, "assemble"),
+    ("Preparing a round's indices", Holdings, "take"),
+    ("Preparing a round's indices", Assembler, "assemble"),
+    ("Making the tensors", Batches, "__getitem__"),
 ]
 
 
@@ -68,7 +74,7 @@ def profiled(epoch: Callable[..., Run], *inputs: Any) -> Run:
     seconds[BUILDING] -= sum(seconds[stage] for stage in WITHIN_BUILDING)
     run = {stage: seconds[stage] for stage, _, _ in STAGES}
     cpu = clock[-1] - clock[0]
-    run["Copying records out, freeing, the loop's own check, and the rest"] = cpu - seconds.total()
+    run["Freeing, the loop's own check, and the rest"] = cpu - seconds.total()
     run |= {"All CPU time": cpu, "Wall time": wall}
     return {stage: each * 1e9 / inputs[-1].tokens for stage, each in run.items()}
 

@@ -91,9 +91,7 @@ def measure(options: Options) -> Findings:
     calls = {
         "made beforehand": pretraining(live=False),
         "pretraining from raw JSONL": pretraining(),
-        "pretraining, 64 streams": pretraining(streams=64),
         "SFT": sft(),
-        "SFT, 64 streams": sft(streams=64),
         "SFT, 1 worker": sft(num_workers=1),
     }
     runs = in_turn(calls, options.fewer_repeats)
@@ -111,7 +109,7 @@ def measure(options: Options) -> Findings:
         "A step is a fixed amount of pure Python. The slow-down is the time stalled: the loop's "
         "wall time beyond its own CPU time. That leaves out any cost of shared CPU caches, which "
         "the machine's drift between runs hides. "
-        f"With streams, the first {FIRST_STEPS} steps wait for each stream's first block, which "
+        f"The first {FIRST_STEPS} steps wait for each stream's first block, which "
         "then lasts for hundreds of steps."
     )
     columns = {

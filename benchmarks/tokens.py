@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
-from benchmarks.checks import BATCH_SIZE, OURS, SEQ_LEN, Oracle, timed_epoch
+from benchmarks.checks import BATCH_SIZE, SEQ_LEN, Oracle, timed_epoch
 from benchmarks.inputs import EOS, derived, reference_ids
 from benchmarks.options import Options, run_alone
 from benchmarks.packing import Tensors, packed, tensors_of, token_loader
@@ -51,8 +51,8 @@ def converted(options: Options) -> Path:
     return derived(options.data, name, lambda folder: fresh(partial(_convert, files, folder)))
 
 
-def with_chunkdata(files: list[Path], oracle: Oracle, streams: int | None = None) -> Run:
-    return timed_epoch(lambda: token_loader(files, streams=streams), oracle)
+def with_chunkdata(files: list[Path], oracle: Oracle) -> Run:
+    return timed_epoch(lambda: token_loader(files), oracle)
 
 
 def _all_tensors(rows: list[NDArray[Any]]) -> Tensors:
@@ -86,10 +86,11 @@ def measure(options: Options) -> Findings:
     files, oracle = token_files(options)
     litdata = partial(with_litdata, converted(options), oracle)
     same = {"litdata TokensLoader": partial(litdata, 0), "litdata, 2 workers": partial(litdata, 2)}
+    bare = "litdata, input_ids only"
     calls = {
-        **{name: partial(with_chunkdata, files, oracle, each) for name, each in OURS.items()},
+        "chunkdata": partial(with_chunkdata, files, oracle),
         **same,
-        "litdata, input_ids only": partial(litdata, 0, _ids_only),
+        bare: partial(litdata, 0, _ids_only),
     }
     runs = in_turn(calls, options.repeats)
     note = (
@@ -98,7 +99,10 @@ def measure(options: Options) -> Findings:
         "segments."
     )
     table = runs_table("Loader", runs, speed="Million tokens a second", first="First batch, s")
-    targets = against("Token files against litdata's best setting", runs, same, "x", 2, 4)
+    targets = [
+        against("Token files against litdata's best setting", runs, same, "x", 2.5, 4),
+        against("Token files against litdata's bare ids", runs, [bare], "x", 1.2, 2),
+    ]
     panels = {"Token files, million tokens a second": speeds(runs)}
     return Findings(f"{note}\n\n{table}", targets, runs, panels)
 

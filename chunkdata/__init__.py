@@ -28,7 +28,7 @@ from chunkdata.tasks.sft import SFT
 from chunkdata.tracing.finding import find_steps
 from chunkdata.tracing.steps import trace
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SFT",

@@ -1,22 +1,25 @@
 """The dataset: a sampler's chunks, read, shuffled and made into samples."""
 
+import copy
 import inspect
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sized
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from chunkdata.errors import ChunkDataError, check_bytes, check_choice, check_int, warn
 from chunkdata.processes import SharedInt, launched_ranks, process_group_started
-from chunkdata.readers.base import Reader
+from chunkdata.readers.base import Reader, as_piece_reader
+from chunkdata.readers.filters import Filters
 from chunkdata.readers.subset import adapted, unsplit
 from chunkdata.sampler import DistributedChunkSampler, chunk_order, refuse_missing_rank
-from chunkdata.stream.blocks import Builder
+from chunkdata.stream.builder import Builder
 from chunkdata.stream.iteration import StreamIterator
 from chunkdata.stream.position import ALGORITHM
+from chunkdata.stream.selecting import SplitGuard
 from chunkdata.stream.source import Source
 from chunkdata.tasks.custom import AnyTask, as_task
 
@@ -68,22 +71,55 @@ def refuse_lightning_fit() -> None:
         )
 
 
+def is_lightning_evaluating() -> bool:
+    """It breaks off loops, as in its sanity check, and expects the next to start over."""
+    loops = ".loops.evaluation_loop", ".loops.prediction_loop"
+    return any(module.endswith(loops) for module, _ in _callers())
+
+
 # The dataset: a sampler's chunks, read, shuffled and made into samples.
+
+
+class Requests(NamedTuple):
+    """What the user has asked of a dataset so far. It does not know its loaders, so they look."""
+
+    choices: int  # of an epoch
+    epoch: int  # the last one chosen
+    resets: int
+    restarts: int  # resets that named no epoch
 
 
 class EpochDataset(IterableDataset[Any]):
     """What all our datasets share: epochs, `reset`, and `next(dataset)`."""
 
-    # Tells a loader that the user has rewound.
-    resets = 0
+    _resets = _restarts = 0
     _iterator: Iterator[Any] | None = None
 
     @property
     @abstractmethod
-    def epoch(self) -> int: ...
+    def _samplers(self) -> list[DistributedChunkSampler]:
+        """They hold the epoch."""
 
-    @abstractmethod
-    def _set_epoch(self, epoch: int) -> None: ...
+    @property
+    def epoch(self) -> int:
+        return self._samplers[0].epoch
+
+    def _set_epoch(self, epoch: int) -> None:
+        for sampler in self._samplers:
+            sampler.epoch = epoch
+            sampler.set_epoch(epoch)
+
+    def follow(self, epoch: int) -> None:
+        """Go to a loader's epoch. That is no request, so other loaders stay where they are."""
+        samplers = self._samplers
+        choices = [sampler._choice for sampler in samplers]
+        self._set_epoch(epoch)
+        for sampler, choice in zip(samplers, choices, strict=True):
+            sampler._choice = choice
+        self._iterator = None
+
+    def requests(self) -> Requests:
+        return Requests(*self._samplers[0]._choice, self._resets, self._restarts)
 
     @abstractmethod
     def _iterate(self) -> Iterator[Any]: ...
@@ -92,7 +128,8 @@ class EpochDataset(IterableDataset[Any]):
         """Rewind to the start of `epoch`, or of the current one."""
         if epoch is not None:
             self._set_epoch(check_int("epoch", epoch, 0))
-        self.resets += 1
+        self._resets += 1
+        self._restarts += epoch is None
         self._iterator = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -114,10 +151,13 @@ class ChunkDataset(EpochDataset):
         task: Makes rows of tokens from the samples, such as `Pretrain`.
         transform: Maps a sample before the task, or drops it by returning None. If it has a
             parameter named `rngs`, it gets seeded generators.
+        filters: Keeps the rows that meet all conditions, such as `[("score", ">=", 3)]`.
         cache_bytes: The cache's size for built-in readers. The next fill is read beside it.
         cache_samples: Its size for custom readers.
         on_error: "raise" or "skip", for bad samples. By default the reader's.
     """
+
+    _is_paired = False
 
     def __init__(
         self,
@@ -127,6 +167,7 @@ class ChunkDataset(EpochDataset):
         *,
         task: AnyTask | None = None,
         transform: Callable[..., Any] | None = None,
+        filters: Sequence[Any] | None = None,
         cache_bytes: int | str = "68MiB",
         cache_samples: int = 10_000,
         on_error: str | None = None,
@@ -154,6 +195,7 @@ class ChunkDataset(EpochDataset):
         self.shuffle_cache = bool(shuffle_cache)
         self.task = task
         self.transform = transform
+        self.filters = Filters.of(filters)
         self.cache_bytes = check_bytes("cache_bytes", cache_bytes)
         self.cache_samples = check_int("cache_samples", cache_samples)
         self.on_error: str = on_error or str(getattr(chunk_reader, "on_error", "raise"))
@@ -169,18 +211,14 @@ class ChunkDataset(EpochDataset):
         )
 
     @property
-    def epoch(self) -> int:
-        return self.chunk_sampler.epoch
-
-    def _set_epoch(self, epoch: int) -> None:
-        self.chunk_sampler.epoch = epoch
-        self.chunk_sampler.set_epoch(epoch)
+    def _samplers(self) -> list[DistributedChunkSampler]:
+        return [self.chunk_sampler]
 
     def _iterate(self) -> StreamIterator:
         return self.stream_iterator(0)
 
-    def stream_iterator(self, lap: int, share: float = 1) -> StreamIterator:
-        """This rank's share, or this worker's part of it, with no lockstep."""
+    def stream_iterator(self, lap: int, share: float = 1, is_whole: bool = False) -> StreamIterator:
+        """This rank's share or this worker's part of it, with no lockstep; or the whole epoch."""
         sampler, worker = self.chunk_sampler, get_worker_info()
         if sampler.follows_group and process_group_started():
             sampler.rank, sampler.num_replicas = launched_ranks()
@@ -192,17 +230,17 @@ class ChunkDataset(EpochDataset):
                 "Outside a ChunkLoader, ranks get different numbers of batches, and DDP hangs when "
                 "the first runs out. Use ChunkLoader, or torch's Join."
             )
-        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        ranks = sampler.num_replicas
-        lane, lanes = sampler.rank + ranks * number, ranks * workers
+        ranks, (lane, lanes) = (1, (0, 1)) if is_whole else (sampler.num_replicas, self.lane())
 
-        @cache
-        def settings() -> dict[str, Any]:
-            own = {"ranks times workers": lanes, "rank and worker": lane, "algorithm": ALGORITHM}
-            return self.data_settings() | self.row_settings() | own
-
+        own = {"ranks times workers": lanes, "rank and worker": lane, "algorithm": ALGORITHM}
         where = {"epoch": self.epoch, "lap": lap, "ranks": ranks, "lanes": lanes, "lane": lane}
-        return StreamIterator(self.source(), settings, share, **where)
+        return StreamIterator(self, own, share, **where)
+
+    def lane(self) -> tuple[int, int]:
+        """The number of this rank's worker among those of all ranks, and how many those are."""
+        sampler, worker = self.chunk_sampler, get_worker_info()
+        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        return sampler.rank + sampler.num_replicas * number, sampler.num_replicas * workers
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker cannot see what wraps its DataLoader, but the pickling for it can.
@@ -221,10 +259,24 @@ class ChunkDataset(EpochDataset):
         shares_state = not reader.weighs_bytes and not reader.thread_safe
         exclusive = (*[unsplit(self.chunk_reader)] * shares_state, self.transform)
         builder = Builder(
-            self.task, self.transform, self.shuffle_cache, self.on_error, track_origins, exclusive
+            self.task,
+            self.transform,
+            self.shuffle_cache,
+            self.on_error,
+            track_origins,
+            exclusive,
+            self._is_paired,
+            self.filters,
+            SplitGuard(None if self.transform else reader, self.filters),
         )
         cache = self.cache_bytes if reader.weighs_bytes else self.cache_samples
         return Source(reader, builder, cache, sampler.seed, partial(chunk_order, sampler))
+
+    def paired(self) -> "ChunkDataset":
+        """A copy whose row n must be line n, so that it counts blank lines as left out."""
+        dataset = copy.copy(self)
+        dataset._is_paired = True
+        return dataset
 
     def data_settings(self) -> dict[str, Any]:
         """What decides which samples a position stands for."""
@@ -239,4 +291,37 @@ class ChunkDataset(EpochDataset):
 
     def row_settings(self) -> dict[str, Any]:
         """What decides the rows that those samples become."""
-        return {"cache": self.source().cache} | (self.task.settings() if self.task else {})
+        own = self.task.settings() if self.task else {}
+        return self.released_defaults() | {"cache": self.source().cache} | own
+
+    def released_defaults(self) -> dict[str, Any]:
+        """The row settings that an old state may lack."""
+        # No release had filters, and one of its runs may need them to go on.
+        filters = {"filters": self.filters and str(self.filters)}
+        return filters | dict(self.task.released_defaults if self.task else {})
+
+    def as_saved(self, settings: Mapping[str, Any], listing: str = "") -> "ChunkDataset":
+        """With a state's value of each option that is unset, and whose default has changed.
+
+        It is this dataset if there is none, and else a copy that shares its epoch.
+        """
+        task, reader = self.task, as_piece_reader(self.chunk_reader)
+        saved, own = self.released_defaults() | dict(settings), self.row_settings()
+        changes: dict[str, object] = {}
+        if task and (values := {n: saved[n] for n in task.unset if saved[n] != own[n]}):
+            changes = {"task": task.with_settings(values)}
+        if reader is not None and reader.fingerprint() != saved.get("data"):
+            released = reader.as_released()
+            fits = released.fingerprint() == saved.get("data")
+            if released is not reader and listing and not fits:  # Files have changed too.
+                then, now = (len(each.compare([listing]).removed) for each in (released, reader))
+                fits = then < now
+            if fits:
+                sampler = copy.copy(self.chunk_sampler)
+                sampler.num_chunks = len(released)
+                changes |= {"chunk_reader": released, "chunk_sampler": sampler}
+        if not changes:
+            return self
+        dataset = copy.copy(self)
+        vars(dataset).update(changes)
+        return dataset

@@ -32,6 +32,14 @@ class BadSample(ChunkDataError):
         self.reason = reason
 
 
+class Doubtful(BadSample):
+    """A sample that would probably train what its owner did not mean.
+
+    It is left out and counted, whatever `on_error` is, and a source of mostly such samples is
+    refused (`stream/judging.py`). So the message names the option that keeps them.
+    """
+
+
 def describe_failure(error: BaseException) -> str:
     return str(error) if isinstance(error, ChunkDataError) else f"{type(error).__name__}: {error}"
 

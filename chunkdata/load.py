@@ -8,8 +8,9 @@ from typing import Any
 from chunkdata.dataset import ChunkDataset
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.readers.base import ChunkDataReader
+from chunkdata.readers.filters import Filters
 from chunkdata.readers.memory import Table
-from chunkdata.readers.opening import open_reader
+from chunkdata.readers.opening import open_for, open_reader
 from chunkdata.sampler import DistributedChunkSampler
 from chunkdata.storage.files import Paths
 from chunkdata.tasks.custom import AnyTask
@@ -34,7 +35,8 @@ def open_dataset(
     reader: Any = paths_or_reader
     if not callable(reader):
         on_error = dataset_options.get("on_error") or "raise"
-        reader = open_reader(reader, on_error=on_error, **options)
+        filters = Filters.of(dataset_options.get("filters"))
+        reader = open_for(reader, filters, on_error=on_error, **options)
     elif options:
         raise TypeError(
             f"Unknown options {sorted(options)}. Those of a reader go to its own constructor."
@@ -64,7 +66,7 @@ def load(
 
     Args:
         paths_or_reader: A file, folder, glob or URL, or a list of them; a `datasets.Dataset`, a
-            pandas `DataFrame` or a pyarrow `Table`; or a reader.
+            pandas `DataFrame` or a pyarrow `Table`; a list of dicts; or a reader.
         task: Makes rows of tokens, such as `Pretrain`. Without one, batches hold the samples.
         batch_size: The rows, or samples, in one batch of one rank.
     """

@@ -1,32 +1,31 @@
 """Datasets made of several sources, and what a loader needs to know of any dataset to draw from it.
 
-The schedule is a formula, with no state and no coin. The weights divide a line into intervals. A
-batch lays evenly spaced points on it, and takes a row from the source under each. From step to
-step the points shift by the golden ratio, which keeps every run of steps close to the weights:
+The schedule is a formula, with no state and no coin. The weights divide a line into intervals, and
+each row is taken from the source under one point on it. From row to row the point shifts by the
+golden ratio, which keeps every run of rows close to the weights:
 
     sources    |------ a ------|--- b ---|- c -|
-    step 0      x       x       x       x           a a b b
-    step 1          x       x       x       x       a a b c
-
-With `streams`, no batch size may matter, so each row has one point, which shifts from row to row.
+    rows        0      2     4     1      3         a b a c a
 """
 
 import bisect
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
-from torch.utils.data import get_worker_info
 
 from chunkdata.arrays import Floats, Ints
 from chunkdata.dataset import ChunkDataset, EpochDataset
 from chunkdata.errors import ChunkDataError, check_choice, check_count, check_int, check_keys
 from chunkdata.hashing import Rngs, derive, digest, takes_rngs
-from chunkdata.readers.subset import kept_fraction, unsplit
+from chunkdata.readers.subset import unsplit
+from chunkdata.reporting import Tally
+from chunkdata.sampler import DistributedChunkSampler
+from chunkdata.stream.iteration import StreamIterator
 
 Datasets = Sequence[ChunkDataset] | Mapping[str, ChunkDataset]
 Weights = Sequence[float] | Mapping[str, float]
@@ -49,10 +48,16 @@ class Blend:
     max_passes: dict[str, int] = field(default_factory=dict)
     join: Callable[..., Any] | None = None  # of "parallel": makes one sample from one of each
     is_mixture: bool = True  # False for a plain ChunkDataset
+    is_aligned: bool = False  # of "parallel": row n of each source must meet row n of the others
+    refusal: str = ""  # why no epoch may begin. A loaded state's may still be finished.
+
+    @cached_property
+    def datasets(self) -> list[ChunkDataset]:
+        return list(self.sources.values())
 
     @property
     def seq_len(self) -> int:
-        task = next(iter(self.sources.values())).task
+        task = self.datasets[0].task
         return task.seq_len if task else 1
 
     @cached_property
@@ -60,12 +65,6 @@ class Blend:
         """Over each source in an epoch."""
         default = np.inf if self.until == "never" else 1
         return [self.max_passes.get(name, default) for name in self.sources]
-
-    def weights(self, steps: Ints) -> Floats:
-        """`[step, source]`, without phases."""
-        if self.schedule:
-            return np.array([self.schedule(step) for step in steps.tolist()])
-        return np.repeat(self.table[:1], len(steps), 0)
 
     def shares(self) -> list[float]:
         """Sources share one memory budget, each by the greatest weight that it is known to get."""
@@ -77,18 +76,6 @@ class Blend:
         phase = bisect.bisect(self.phase_ends[:-1], tokens)
         weights = np.array(self.schedule(step)) if self.schedule else self.table[phase]
         return list((weights / (1 if self.method == "parallel" else weights.sum())).tolist())
-
-    def quotas(self, weights: Floats, steps: Ints, sizes: Ints) -> Ints:
-        """The rows `[step, source, rank]` of these steps, for each rank's batch size."""
-        if self.method == "parallel" or len(self.sources) == 1:
-            return np.broadcast_to(sizes, (*weights.shape, len(sizes))).copy()
-        points = sizes if self.method == "stratified" else np.ones(1, np.int64)
-        phases = (self._shifts(steps) >> np.uint64(40)) / 2**24
-        # Ranks interleave their points, so the global batch is evenly spaced too.
-        phases = (phases[:, None] + np.arange(len(points)) / len(points)) % 1
-        reached = np.floor(_edges(weights)[:, :, None] * points + phases[:, None, :])
-        quotas = np.diff(np.minimum(reached.astype(np.int64), points), axis=1, prepend=0)
-        return np.asarray(quotas if self.method == "stratified" else quotas * sizes)
 
     def draw(self, numbers: Ints, weights: Floats, which: Ints) -> Ints:
         """The source of each of these rows of the sequence, under the weights `weights[which]`."""
@@ -147,7 +134,7 @@ class MixedDataset(EpochDataset):
                 )
             if not dataset.source().reader.size:
                 raise empty_source(name)
-        self._set_epoch(self.epoch)
+        self.follow(self.epoch)
 
     def __repr__(self) -> str:
         names = ", ".join(map(repr, list(self.datasets)[:5]))
@@ -158,13 +145,9 @@ class MixedDataset(EpochDataset):
     @abstractmethod
     def blend(self) -> Blend: ...
 
-    @property
-    def epoch(self) -> int:
-        return next(iter(self.datasets.values())).epoch
-
-    def _set_epoch(self, epoch: int) -> None:
-        for dataset in self.datasets.values():
-            dataset.reset(epoch)
+    @cached_property
+    def _samplers(self) -> list[DistributedChunkSampler]:
+        return [dataset.chunk_sampler for dataset in self.datasets.values()]
 
 
 def _identity(dataset: ChunkDataset) -> object:
@@ -261,13 +244,17 @@ class CombinedDataset(MixedDataset):
         return self._blend
 
     def _sizes(self) -> tuple[float, ...]:
-        sources = [(each.source(), each.chunk_reader) for each in self.datasets.values()]
-        if all(source.reader.weighs_bytes for source, _ in sources):
-            return tuple(
-                float(kept_fraction(reader) * each.reader.size) for each, reader in sources
-            )
-        # A custom reader's chunks may be of any size, so sources are measured by their rows.
-        return tuple(max(1.0, source.guess_rows()) for source, _ in sources)
+        """In rows. Bytes say little of those: formats differ, and tasks pack or drop samples."""
+        if len(self.datasets) == 1:
+            return (1.0,)
+        rows = []
+        for name, dataset in self.datasets.items():
+            source = dataset.source()
+            guess = source.guess_rows(len(self.datasets))
+            if not (guess or source.reader.weighs_bytes or source.has_rows()):
+                raise empty_source(name)
+            rows.append(max(1.0, guess))
+        return tuple(rows)
 
     def _phases(self, phases: Any) -> tuple[list[tuple[float, ...]], tuple[int, ...]]:
         lengths = {each.task and each.task.seq_len for each in self.datasets.values()}
@@ -336,10 +323,10 @@ class CombinedDataset(MixedDataset):
     def _interleave(self, streams: list[Any]) -> Iterator[Any]:
         """With no lockstep, each rank and worker mixes its own share, and runs out on its own."""
         blend, laps, weights = self._blend, [0] * len(streams), self._blend.table.copy()
-        for draw in itertools.count():
+        for row in itertools.count():
             if not weights.any():
                 return
-            source = int(blend.quotas(weights, np.array([draw]), np.array([1])).argmax())
+            source = int(blend.draw(np.array([row]), weights, np.zeros(1, np.int64))[0])
             item = next(streams[source], _RAN_OUT)
             if item is _RAN_OUT and blend.until == "never":
                 name, laps[source] = list(self.datasets)[source], laps[source] + 1
@@ -384,10 +371,19 @@ class ParallelDataset(MixedDataset):
     Args:
         transform: Joins a tuple with one sample of each dataset. Without it, the tuple is the
             sample. If it has a parameter named `rngs`, it gets seeded generators.
+        random_pairs: Any samples may meet, as they do if the datasets have different seeds.
+            Otherwise row n meets row n, which needs `shuffle=False` on each dataset.
     """
 
-    def __init__(self, datasets: Datasets, transform: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self,
+        datasets: Datasets,
+        transform: Callable[..., Any] | None = None,
+        *,
+        random_pairs: bool = False,
+    ) -> None:
         super().__init__(datasets)
+        self.random_pairs = bool(random_pairs)
         if transform is not None and not callable(transform):
             raise ValueError(f"transform must be a function, not {transform!r}.")
         self.transform = transform
@@ -396,7 +392,25 @@ class ParallelDataset(MixedDataset):
     def blend(self) -> Blend:
         seed = derive(*(dataset.chunk_sampler.seed for dataset in self.datasets.values()))
         weights = np.ones((1, len(self.datasets)))
-        return Blend(self.datasets, weights, "parallel", "first", seed, join=self._join)
+        blend = Blend(self.datasets, weights, "parallel", "first", seed, join=self._join)
+        if self.random_pairs or len(self.datasets) == 1:
+            return blend
+        named = self.datasets.items()
+        shuffled = [
+            name for name, each in named if each.shuffle_cache or each.chunk_sampler.shuffle
+        ]
+        if not shuffled:
+            return replace(
+                blend, sources={name: each.paired() for name, each in named}, is_aligned=True
+            )
+        if len({sampler.seed for sampler in self._samplers}) > 1:
+            return blend
+        refusal = (
+            f"The sources {shuffled} are each shuffled on their own, so row n of one would not "
+            "meet row n of the others. Open all with shuffle=False, or keep fields that belong "
+            "together in one record. If any samples may meet, pass random_pairs=True."
+        )
+        return replace(blend, refusal=refusal)
 
     def _join(self, samples: tuple[Any, ...], rngs: Rngs) -> Any:
         if self.transform is None:
@@ -416,12 +430,37 @@ class ParallelDataset(MixedDataset):
         return joined
 
     def _iterate(self) -> Iterator[Any]:
-        """With no lockstep, each rank and worker ends with its own shortest share."""
-        worker, share = get_worker_info(), 1 / len(self.datasets)
-        streams = [dataset.stream_iterator(0, share) for dataset in self.datasets.values()]
-        rank = next(iter(self.datasets.values())).chunk_sampler.rank
-        key = self.blend().seed, self.epoch, rank, "worker", worker.id if worker else 0
-        return (
-            self._join(samples, Rngs(*key, number))
-            for number, samples in enumerate(zip(*streams, strict=False))
+        """With no lockstep, each rank and worker ends with its own shortest share.
+
+        Sources are cut into chunks at different rows. So where their order pairs them, each rank
+        and worker reads all of them, and keeps its share of the pairs.
+        """
+        if refusal := self.blend().refusal:
+            raise ChunkDataError(refusal)
+        datasets, share = self.blend().datasets, 1 / len(self.datasets)
+        in_order = not any(each.shuffle_cache for each in datasets)
+        streams = [each.stream_iterator(0, share, is_whole=in_order) for each in datasets]
+        lane, lanes = datasets[0].lane()
+        pairs = enumerate(self._in_step(streams))
+        key: tuple[int | str, ...] = self.blend().seed, self.epoch, "row"
+        if in_order:
+            own = itertools.islice(pairs, lane, None, lanes)
+            return (self._join(samples, Rngs(*key, number)) for number, samples in own)
+        return (self._join(samples, Rngs(*key, lane + number * lanes)) for number, samples in pairs)
+
+    def _in_step(self, streams: list[StreamIterator]) -> Iterator[tuple[Any, ...]]:
+        is_aligned = self.blend().is_aligned
+        for samples in zip(*streams, strict=False):
+            for stream in streams if is_aligned else ():
+                refuse_gaps(stream.tally)
+            yield samples
+
+
+def refuse_gaps(tally: Tally) -> None:
+    """For sources that are paired by their order."""
+    if gaps := (+tally.left_out).keys() - {"drop_last_rows", "skipped_rows"}:
+        raise ChunkDataError(
+            f"A source of the ParallelDataset has left samples out ({', '.join(sorted(gaps))}), so "
+            "its later rows would meet the wrong ones. Keep every sample. If all sources leave out "
+            "the same rows, or any samples may meet, pass random_pairs=True."
         )

@@ -7,6 +7,7 @@ all end with their parent.
 
 import copyreg
 import io
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -16,6 +17,7 @@ import traceback
 import weakref
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
@@ -54,45 +56,52 @@ _all: weakref.WeakSet["SharedInt"] = weakref.WeakSet()
 class SharedInt:
     """Persistent workers see it change. Ranks that inherit it, by fork or spawn, get their own."""
 
-    def __init__(self, value: int = 0) -> None:
-        self._cell: torch.Tensor | None = None
-        self._view = np.array([value])
-        self._owner = os.getpid()
+    def __init__(self, value: int = 0, cell: torch.Tensor | None = None, owner: int = 0) -> None:
+        self._owner, self._cell, self._is_mapped = owner or os.getpid(), cell, False
+        # Forked and spawned workers look at different memory.
+        self._views = [np.array([value]) if cell is None else cell.numpy()]
         _all.add(self)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"cell": self.share(), "owner": self._owner}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedInt, (self.get(),)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._cell, self._owner = state["cell"].share_memory_(), state["owner"]
-        self._view = state["cell"].numpy()
-        _all.add(self)
+    def share_by_fork(self) -> None:
+        """Anonymous memory takes no file descriptor."""
+        value = self.get()
+        if not self._is_mapped and self._owner == os.getpid():
+            self._views.append(np.frombuffer(mmap.mmap(-1, 8), np.int64))
+            self._is_mapped = True
+            self.set(value)
 
-    def share(self) -> torch.Tensor | None:
-        """Only once workers may start, since each cell takes a file descriptor."""
+    def share_by_spawn(self) -> tuple[Any, ...]:
         value = self.get()
         if self._cell is None:
-            self.__setstate__({"cell": torch.tensor([value]), "owner": os.getpid()})
-        return self._cell
+            self._cell = torch.tensor([value])
+            self._cell.untyped_storage().share_memory_()
+            self._views.append(self._cell.numpy())
+        return SharedInt, (value, self._cell, self._owner)
 
     def _claim(self) -> None:
         if self._owner != os.getpid() and get_worker_info() is None:
-            self._view, self._cell, self._owner = self._view.copy(), None, os.getpid()
+            self._views, self._owner = [self._views[-1].copy()], os.getpid()
+            self._cell, self._is_mapped = None, False
 
     def get(self) -> int:
         self._claim()
-        return int(self._view[0])
+        return int(self._views[-1][0])
 
     def set(self, value: int) -> None:
         self._claim()
-        self._view[0] = value
+        for view in self._views:
+            view[0] = value
 
 
 def _share_all() -> None:
     for number in list(_all):
-        number.share()
+        number.share_by_fork()
 
 
+ForkingPickler.register(SharedInt, SharedInt.share_by_spawn)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_share_all)
 
@@ -155,6 +164,11 @@ class WorkerProcess:
         """Any thread may call it. A call under way fails."""
         self._process.kill()
         self._process.join()
+
+
+def end_processes(processes: list[WorkerProcess]) -> None:
+    while processes:
+        processes.pop().close()
 
 
 def _serve(pipe: Connection) -> None:

@@ -17,6 +17,7 @@ from chunkdata.load import open_dataset
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.mixing import CombinedDataset
 from chunkdata.readers.files import Options
+from chunkdata.readers.filters import Filters
 from chunkdata.recipe_yaml import DECIMAL, Node, read_yaml
 from chunkdata.storage.listing import list_files
 from chunkdata.tasks.preference import Preference
@@ -32,7 +33,7 @@ TASKS: dict[str, Any] = {
     "preference": Preference,
     "prompts": Prompts,
 }
-_STREAMS, _MOST_STREAMS = 64, 1 << 16
+_MOST_STREAMS = 1 << 16
 _KEYS = "task", "seed", "streams", "drop_last", "batching_method", "sources", "phases"
 _NEVER = {
     **dict.fromkeys(
@@ -55,10 +56,11 @@ _ACCESS = {name: hint for name, hint in _hints(list_files).items() if name != "p
 _OF_SOURCE = _ACCESS | _hints(Options)
 _OF_SOURCE |= dict.fromkeys(["chunk_bytes", "cache_bytes"], "int | str")
 _OF_SOURCE |= {"on_error": "str", "shuffle": "bool", "shuffle_cache": "bool", "seed": "int"}
+_OF_SOURCE["filters"] = "Any"
 
 
 def load_recipe(path: str | os.PathLike[str], *, batch_size: int, **options: Any) -> ChunkLoader:
-    """The loader of a recipe. It has `rewind=False`.
+    """The loader of a recipe.
 
     Takes the options of `ChunkLoader`, and those for remote files, such as `storage_options`.
     """
@@ -72,7 +74,7 @@ def load_recipe(path: str | os.PathLike[str], *, batch_size: int, **options: Any
     path = os.path.expanduser(path)
     root = read_yaml(path)
     top = _entries(root, _KEYS, ("task", "sources"))
-    own: dict[str, Any] = {"streams": _STREAMS, "rewind": False}
+    own: dict[str, Any] = {}
     if "streams" in top:
         own["streams"] = top["streams"].whole(1)
         if own["streams"] > _MOST_STREAMS:
@@ -167,6 +169,9 @@ class _Source:
         self.is_limited = "max_passes" in self.nodes and not self.nodes["max_passes"].is_nothing
         self._paths = [_beside(folder, each.text()) for each in self.nodes["paths"].items()]
         self._options = _values(self.nodes, _OF_SOURCE | {"disk_cache": "str | None"})
+        if "filters" in self.nodes:
+            with _blaming(self.nodes["filters"], {}):
+                Filters.of(self._options["filters"])  # to check them
         if self._options.get("disk_cache"):
             self._options["disk_cache"] = _beside(folder, self._options["disk_cache"])
         if isinstance(mounts := self._options.get("mounts"), dict):

@@ -22,6 +22,8 @@ class DistributedChunkSampler(Sampler[int]):
         rank: 0 if not given, but under torchrun it must be given here or to `set_rank`.
     """
 
+    _choice = 0, 0  # how often the user has chosen an epoch, and the last one
+
     def __init__(
         self,
         num_replicas: int | None,
@@ -58,6 +60,7 @@ class DistributedChunkSampler(Sampler[int]):
     @epoch.setter
     def epoch(self, epoch: int) -> None:
         self._epoch.set(check_int("epoch", epoch, 0))
+        self._choice = self._choice[0] + 1, epoch
 
     def set_epoch(self, epoch: int) -> None:
         """With `shuffle`, each epoch has an order of its own."""

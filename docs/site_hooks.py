@@ -7,7 +7,7 @@ import griffe
 from mkdocs.structure.files import File, InclusionLevel
 
 ROOT = Path(__file__).parents[1]
-TOP_PAGES = {"index.md": "README.md", "CONTRIBUTING.md": "CONTRIBUTING.md"}
+TOP_PAGES = {"index.md": "README.md"} | {name: name for name in ("CONTRIBUTING.md", "CHANGELOG.md")}
 SOURCE_LINK = re.compile(r"\]\(\.\./([\w/]+\.py)\)")
 
 ADAPTERS = [

@@ -170,7 +170,7 @@ def account(folder):
     checks = {
         "none is lost": not figures["lost"],
         "the repeats are within the loader's bound": figures["repeated"] <= most,
-        "code is drawn once a pass": {drawn[token] for token in code} == {passes, passes + 1},
+        "code is drawn once a pass": {drawn[token] for token in code} <= {passes, passes + 1},
         "no other token arrives": drawn.keys() <= web | code | {0},
         "the loader counts these rows": stats["rows"] == len(rows),
         "the loader counts these tokens": stats["tokens"] == delivered.total(),

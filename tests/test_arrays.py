@@ -1,4 +1,4 @@
-"""Memory is used again, but never while anything can still see it."""
+"""A batch has memory of its own."""
 
 import gc
 import random
@@ -7,22 +7,6 @@ import numpy as np
 import torch
 
 import chunkdata as cd
-from chunkdata.arrays import Arena, release_idle
-
-SLAB = (8 << 20,)
-
-
-def test_a_slab_is_used_again_only_once_its_last_view_is_gone():
-    release_idle()
-    arena = Arena(least_bytes=1, most_bytes=SLAB[0])
-    first = arena.empty(SLAB, np.uint8)
-    first[:] = 7
-    tensor = torch.from_numpy(first.view(np.int64)[5:9])[1:]
-    del first
-    held = [arena.empty(SLAB, np.uint8) for _ in range(3)]
-    assert not any(each.any() for each in held)
-    del tensor
-    assert (arena.empty(SLAB, np.uint8) == 7).all()
 
 
 def test_batches_that_are_kept_never_change():

@@ -15,7 +15,7 @@ from tests.support.data import write_jsonl
 from tests.support.docs import snippets_of
 from tests.support.torchrun import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
 def test_the_reader_snippets_run_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     snippets = snippets_of("docs/readers.md")
-    assert len(snippets) == 2
+    assert len(snippets) == 3
     for snippet in snippets:
         exec(snippet, {})
 

@@ -1,8 +1,9 @@
+import gzip
 import json
 import math
 import random
 from collections import Counter
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import pytest
@@ -22,6 +23,10 @@ from tests.support.resume import (
 pytestmark = pytest.mark.filterwarnings(
     "ignore:There are too few samples", "ignore:The epoch ended with", "ignore:.* read by one rank"
 )
+
+
+# The schedule keeps any run of rows within so many of the weights.
+ROWS_OFF = 2
 
 
 def source(name, size, chunk_size=5, **options):
@@ -111,7 +116,8 @@ def test_all_ranks_stop_together_when_a_source_runs_out_globally():
     seen = count_units(batches, list)
     assert [len(each) for each in batches] == [7, 7, 7]
     assert set(seen.values()) == {1}
-    assert Counter(sample[0] for sample in seen) == {"a": 21, "b": 21}
+    drawn = Counter(sample[0] for sample in seen)
+    assert drawn == {"a": pytest.approx(21, abs=ROWS_OFF), "b": 21}
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -146,8 +152,9 @@ def test_weights_count_tokens_and_batches_name_their_sources(tmp_path):
     for batch in islice(loader, 60):
         assert batch["source_ids"].tolist() == (batch["input_ids"].amax(1) >= 100_000).tolist()
         tokens.update(token >= 100_000 for token in real_tokens(batch) if token)
-    assert tokens[True] / tokens[False] == pytest.approx(0.99 / 0.9, rel=0.01)
-    assert [each.share for each in loader.stats.sources.values()] == [0.5, 0.5]
+    short, long = (each.rows for each in loader.stats.sources.values())
+    assert (short, long) == pytest.approx((120, 120), abs=ROWS_OFF)
+    assert (tokens[True] / long) / (tokens[False] / short) == pytest.approx(0.99 / 0.9, rel=0.01)
 
 
 def test_per_stream_allows_different_shapes_and_stratified_refuses_them():
@@ -172,13 +179,14 @@ def test_weights_follow_a_schedule_by_step():
 
 
 def test_each_named_source_keeps_its_cursor_when_weights_change_and_a_source_is_added():
-    before = combined({"a": 60, "b": 60}, [1, 1], cycle=True)
-    after = combined({"c": 60, "b": 60, "a": 60}, [2, 1, 1], cycle=True)
+    before = combined({"a": 64, "b": 64}, [1, 1], cycle=True)
+    after = combined({"c": 64, "b": 64, "a": 64}, [2, 1, 1], cycle=True)
     first, states = run_epoch(before, 2, 4, steps=10)
     second, _ = run_epoch(after, 1, 8, states[-1], steps=10)
     seen = count_units(first, list) + count_units(second, list)
     assert set(seen.values()) == {1}
-    assert Counter(sample[0] for sample in seen) == {"a": 60, "b": 60, "c": 40}
+    drawn = Counter(sample[0] for sample in seen)
+    assert drawn == pytest.approx({"a": 60, "b": 60, "c": 40}, abs=ROWS_OFF)
     with pytest.raises(cd.ChunkDataError, match=r"\['a', 'b'\] but the loader has \['a'\]"):
         combined({"a": 60})(2).load_state_dict(states[-1])
 
@@ -275,7 +283,9 @@ def noisy_pair(samples, rngs):
 def parallel(first=29, second=29):
     def make_loader(batch_size):
         sources = [source("a", first, 4, cache_samples=9), source("b", second, 50)]
-        return cd.ChunkLoader(cd.ParallelDataset(sources, noisy_pair), batch_size, collate_fn=list)
+        return cd.ChunkLoader(
+            cd.ParallelDataset(sources, noisy_pair, random_pairs=True), batch_size, collate_fn=list
+        )
 
     return make_loader
 
@@ -334,3 +344,50 @@ def test_reprs_say_what_a_thing_is_and_stay_short_with_many_sources():
     )
     assert repr(loader.stats).startswith("Stats(steps=1, rows=4, samples=4,")
     assert len(repr(loader.stats)) < 200
+
+
+@pytest.mark.parametrize("cause", ["dropped rows", "unused field", "compression"])
+def test_by_default_every_source_lasts_about_the_whole_epoch(tmp_path, cause):
+    rows = [{"input_ids": [5] * 15} for _ in range(2000)]
+    plain, other = write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "b.jsonl"
+    if cause == "compression":
+        (other := tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(plain.read_bytes()))
+    elif cause == "unused field":
+        write_jsonl(other, [row | {"url": "x" * 2000} for row in rows])
+    else:
+        write_jsonl(other, [row | {"bad": n} for row in rows for n in range(10)])
+    task, keep = cd.Pretrain(None, 16, eos_token_id=0), lambda row: None if row.get("bad") else row
+    sources = [cd.open_dataset(path, task, transform=keep) for path in (plain, other)]
+    loader = cd.ChunkLoader(cd.CombinedDataset(sources), 100)
+    shares = [batch["source_ids"].sum().item() for batch in loader]
+    assert len(shares) == 40 and all(45 <= share <= 55 for share in shares[:36])
+
+
+def translations(folder, blank=None, **options):
+    for name, word in ("en", "line"), ("de", "eine viel laengere Zeile"):
+        lines = ["" if (name, n) == ("en", blank) else f"{word} {n}" for n in range(5000)]
+        (folder / f"{name}.txt").write_text("\n".join(lines) + "\n")
+    return [cd.open_dataset(folder / f"{name}.txt", **options) for name in ("en", "de")]
+
+
+def line_numbers(samples):
+    return tuple(int(each.split()[-1]) for each in samples)
+
+
+@pytest.mark.parametrize(
+    "iterate", [list, lambda pairs: [*chain(*cd.ChunkLoader(pairs, 50, collate_fn=list))]]
+)
+def test_parallel_files_pair_row_n_with_row_n_or_are_refused(tmp_path, iterate):
+    def pairs(random_pairs=False, **options):
+        sources = translations(tmp_path, **options)
+        return iterate(cd.ParallelDataset(sources, line_numbers, random_pairs=random_pairs))
+
+    assert pairs(shuffle=False) == [(n, n) for n in range(5000)]
+    assert sorted(first for first, _ in pairs(random_pairs=True)) == [*range(5000)]
+    for options in {}, {"shuffle_cache": False}:
+        with pytest.raises(cd.ChunkDataError, match=r"shuffle=False.*random_pairs=True"):
+            pairs(**options)
+    with pytest.raises(cd.ChunkDataError, match="has left samples out"):
+        pairs(shuffle=False, transform=lambda row: None if row == "line 7" else row)
+    with pytest.raises(cd.ChunkDataError, match="has left samples out"):
+        pairs(shuffle=False, blank=7)

@@ -63,7 +63,7 @@ def test_a_recipe_is_the_mixture_that_python_would_build(folder, write, tmp_path
     assert all_rows(path) == rows_of(cd.ChunkLoader(mixture, 8, streams=5))
 
     loader = cd.load_recipe(write(RECIPE.replace("streams: 5", "")), batch_size=2)
-    assert (loader.streams, loader.rewind) == (64, False)
+    assert (loader.streams, loader.rewind) == (None, False)
     with pytest.raises(TypeError, match=r"no option 'seed'.* goes in the recipe"):
         cd.load_recipe(path, batch_size=2, seed=1)
 

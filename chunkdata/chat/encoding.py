@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import lru_cache, partial
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -43,6 +43,8 @@ class Edges(NamedTuple):
 class Layout:
     """The fragments of a conversation. Its `spans` count fragments."""
 
+    lost_reasoning: Collection[int] = ()
+
     def __init__(
         self, fragments: Iterable[Fragment], spans: Sequence[Span], exact: bool, encoder: "Encoder"
     ) -> None:
@@ -79,8 +81,14 @@ class Joined(NamedTuple):
 class Encoder:
     """Encodes fragments so that they get the ids which they would have in the whole text."""
 
-    def __init__(self, tokenizer: Tokenizer, markers: Iterable[str] = ()) -> None:
-        """Those `markers` that are single tokens count as control tokens too."""
+    def __init__(
+        self, tokenizer: Tokenizer, markers: Iterable[str] = (), free: Collection[str] = ()
+    ) -> None:
+        """Those `markers` that are single tokens count as control tokens too.
+
+        The `free` control tokens are matched in a row's values. All others stay text there, and a
+        value that spells one of those is about tokens, so all of it does.
+        """
         self._tokenizer, self._ids = tokenizer, tokenizer.probe
         self.controls = {text: n for text, n in tokenizer.control_tokens.items() if text.strip()}
         self.guard, self.guard_tokens = self._find_guard()
@@ -95,11 +103,14 @@ class Encoder:
         self._unprotected_ids = list(unprotected.values())
         self._unprotected = any_of(unprotected)
         self.control = any_of(self.controls)
+        self._free, self._free_token = free, any_of(free)
+        self._free_initials = {token[0] for token in free}
+        self._reserved = any_of(self.controls.keys() - free)
         self.edges = lru_cache(None)(self._edges)
         self.seam = lru_cache(256)(self._seam)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._tokenizer, list(self.controls))
+        return type(self), (self._tokenizer, list(self.controls), self._free)
 
     def _find_guard(self) -> tuple[str, int]:
         decode, size = self._tokenizer.decode, len(self._ids(_GUARD))
@@ -145,7 +156,8 @@ class Encoder:
             for message, begin, end in layout.spans:
                 spans.append(_span((message, at[first + begin] - start, at[first + end] - start)))
             whole = slice(start, at[last])
-            results.append(Rendered(ids[whole], spans, types[whole], layout.exact))
+            lost = layout.lost_reasoning
+            results.append(Rendered(ids[whole], spans, types[whole], layout.exact, lost))
         return results
 
     def join(self, layouts: list[Layout], values: list[tuple[str, ...]], tally: Tally) -> Joined:
@@ -179,13 +191,23 @@ class Encoder:
 
     def _encode_texts(self, texts: list[str], tally: Tally) -> Encoded:
         encoded = self._tokenizer.encode(texts, tally)
-        if not self._unprotected_ids:
-            return encoded
-        forged = np.flatnonzero(np.isin(encoded.ids, self._unprotected_ids))
-        if not len(forged):
+        free = {
+            number
+            for initial in self._free_initials  # much quicker to look for
+            for number, text in enumerate(texts)
+            if initial in text and self._free_token.search(text) and not self._reserved.search(text)
+        }
+        forged: list[int] = []
+        if self._unprotected_ids:
+            places = np.flatnonzero(np.isin(encoded.ids, self._unprotected_ids))
+            forged = (np.searchsorted(encoded.offsets, places, "right") - 1).tolist()
+        if not free and not forged:
             return encoded
         rows = np.split(encoded.ids, encoded.offsets[1:-1])
-        for number in set(np.searchsorted(encoded.offsets, forged, "right") - 1):
+        matched = self._tokenizer.encode([texts[number] for number in free], Tally(), control=True)
+        for place, number in enumerate(free):
+            rows[number] = matched.row(place)
+        for number in set(forged):
             cuts = [match.start() + 1 for match in self._unprotected.finditer(texts[number])]
             rows[number] = np.array(self._in_parts(texts[number], cuts, self._data_ids), np.int32)
         return Encoded(np.concatenate(rows), np.cumsum([0, *map(len, rows)]))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
+from chunkdata.chat.controls import free_tokens
 from chunkdata.chat.encoding import CONTROL, FORMAT, Encoder, Fragment, Layout, LayoutRenderer
 from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.chat.k3 import K3Renderer
@@ -26,7 +27,7 @@ class PlainRenderer(LayoutRenderer):
                 'renderer="plain" ends each response with EOS, and this tokenizer has none. '
                 "Set its eos_token."
             )
-        self._encoder = encoder = Encoder(self.tokenizer)
+        self._encoder = encoder = Encoder(self.tokenizer, (), free_tokens(self.tokenizer))
         start = (
             [Fragment(CONTROL, bos, _USER)] if bos is not None and self.tokenizer.adds_bos else []
         )

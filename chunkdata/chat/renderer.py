@@ -1,7 +1,7 @@
 """What a renderer does: from a conversation to ids, and to the spans that the model generates."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -48,6 +48,7 @@ class Rendered:
     token_types: NDArray[np.uint8]
     # False if a turn, or the prompt before it, stands here otherwise than at serving time.
     exact: bool = True
+    lost_reasoning: Collection[int] = ()  # the messages whose reasoning is not in the ids
 
 
 class ConversationRenderer(ABC):
@@ -55,6 +56,8 @@ class ConversationRenderer(ABC):
 
     A subclass must be thread-safe, must pickle, and must give the same result every time.
     """
+
+    stop_tokens: tuple[str, ...] = ()  # those that it ends answers with, beside EOS
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = Tokenizer.of(tokenizer, background=True)

@@ -26,6 +26,7 @@ from chunkdata.recipe import TASKS
 from chunkdata.reporting import Tally, count, say
 from chunkdata.storage.files import File
 from chunkdata.storage.listing import list_files
+from chunkdata.stream.judging import refusal
 from chunkdata.tasks.chat import ChatTask
 from chunkdata.tasks.documents import field_of
 from chunkdata.tasks.protocol import Task
@@ -51,8 +52,9 @@ def run(args: Namespace) -> int:
                 for each in group:
                     say(str(each))
     usable = checker.rows - bad_rows - checker.tally.left_out.total()
+    is_refused = refusal(checker.tally, checker.rows)
     report: dict[str, Any] = {
-        "ok": not bad_rows and not bad_files and usable > 0,
+        "ok": not bad_rows and not bad_files and usable > 0 and not is_refused,
         "task": checker.name,
         "checked": "task" if checker.task else "shapes" if checker.name else "syntax",
         "files": len(checker.unopened) + sum(len(reader.files) for reader in checker.readers),
@@ -68,6 +70,8 @@ def run(args: Namespace) -> int:
         output.print_json(report | {"problems": problems})
     else:
         _show(report, usable)
+        if is_refused and usable > 0:
+            say("Over half of the rows are doubtful, or `columns` names a field that they lack.")
     return 0 if report["ok"] else 1
 
 
@@ -85,7 +89,7 @@ def _show(report: dict[str, Any], usable: int) -> None:
     if leaks := report["split_leaks"]:
         say(
             f"Repeated: {count(leaks, 'row')} with the text of another row but other fields. A "
-            "split may leak them to both sides; give it a key= that returns the text."
+            'split keeps them on one side, unless it has key="record".'
         )
     if usable <= 0:
         say("Nothing is left to train on.")
@@ -127,7 +131,7 @@ class _Checker:
 
     def problems(self, bar: Any) -> Iterator[list[_Problem]]:
         yield self.unopened
-        needs = Needs(eos_token_id=self.task.needs.eos_token_id if self.task else None)
+        needs = self.task.needs.of_all_columns(Needs.piece_bytes) if self.task else Needs()
         for reader in self.readers:
             for file, form in reader.files:
                 lines = LineCounter(file)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from chunkdata.errors import BadSample
+from chunkdata.errors import BadSample, Doubtful
 from chunkdata.readers.pieces import Origin, Piece
 from chunkdata.reporting import Tally
 from chunkdata.tasks.protocol import BlockContext, Rows, Task
@@ -48,4 +48,7 @@ class _Collecting(BlockContext):
         self._bad = findings.bad
 
     def reject(self, index: int, error: BadSample) -> None:
-        self._bad.append((self.origin(index), error))
+        if isinstance(error, Doubtful):
+            super().reject(index, error)
+        else:
+            self._bad.append((self.origin(index), error))

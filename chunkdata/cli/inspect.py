@@ -40,7 +40,7 @@ def run(args: Namespace) -> int:
     reader = setup.open(args.paths)
     name, tokenized = setup.choose([reader])
     task = setup.task(name, tokenized)
-    drawn = _draw(reader, args.sample_bytes, task.needs.eos_token_id if task else None)
+    drawn = _draw(reader, args.sample_bytes, task.needs if task else Needs())
     report: dict[str, Any] = {
         "files": len(reader.files),
         "bytes": reader.size,
@@ -80,9 +80,9 @@ class _Drawn:
     scale: float | None = None  # how many times it goes into the data; None if it is all of it
 
 
-def _draw(reader: PieceReader, budget: int, eos_token_id: int | None) -> _Drawn:
+def _draw(reader: PieceReader, budget: int, needs: Needs) -> _Drawn:
     """Reads about `budget` stored bytes: everything, if there is no more than that."""
-    needs = Needs(max(4096, budget // _PROBES), None, eos_token_id)
+    needs = needs.of_all_columns(max(4096, budget // _PROBES))
     pieces_of = partial(reader.pieces, needs=needs)
     drawn, room = _Drawn(), budget * _MOST_EXPANSION
     records, stored = 0, 0.0
@@ -174,7 +174,7 @@ def _lengths(task: Task, drawn: _Drawn) -> tuple[Ints, Ints, Ints]:
     samples = [each.sample for each in drawn.found]
     context = Findings().context(drawn.found)
     if isinstance(task, Pretrain):
-        _, offsets, owners = task.encoder.encode(samples, context)
+        _, _, offsets, owners, _ = task.encoder.encode(samples, context)
         return np.diff(offsets), np.diff(offsets), owners
     uncut: Any = copy.copy(task)
     uncut.seq_len, uncut.pack = UNLIMITED, False

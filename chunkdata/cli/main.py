@@ -190,12 +190,13 @@ def _add_data(command: argparse.ArgumentParser, needs_tokenizer: bool) -> None:
     )
     option("--chat-template", metavar="TEMPLATE", help="a Jinja file or text, or a template's name")
     option("--renderer", metavar="NAME", help="plain (for base models) or kimi-k3")
-    option("--turns", choices=("all", "last", "each"), help="the assistant turns to train")
+    option("--turns", choices=("auto", "all", "last", "each"), help="the assistant turns to train")
     option(
         "--overflow",
-        choices=("truncate", "drop_oldest", "drop", "error"),
+        choices=("auto", "truncate", "drop_oldest", "drop", "error"),
         help="for rows over --seq-len",
     )
+    option("--keep-doubtful", action="store_true", default=None, help="train doubtful rows anyway")
     option("--pack", action=argparse.BooleanOptionalAction, help="put several samples in a row")
     option(
         "--allow-control-tokens",
@@ -206,7 +207,11 @@ def _add_data(command: argparse.ArgumentParser, needs_tokenizer: bool) -> None:
 
     option = command.add_argument_group("reading").add_argument
     option("--format", choices=FORMATS, help="default: by content and name")
-    option("--document", choices=("line", "paragraph", "file"), help="one sample of a text file")
+    option(
+        "--document",
+        choices=("line", "paragraph", "prose", "file"),
+        help="one sample of a text file",
+    )
     option("--dtype", help="of token files with no header, such as uint16")
     option("--encoding", help="of text that is not UTF-8")
     option("--delimiter", metavar="CHARACTER", help="of CSV")

@@ -18,12 +18,13 @@ from chunkdata.cli import output
 from chunkdata.errors import warn
 from chunkdata.loader.counting import count_steps, stretches
 from chunkdata.loader.ledger import Ledger
-from chunkdata.loader.plan import Rules
-from chunkdata.mixing import blend_of, empty_source
+from chunkdata.loader.rules import Rules
+from chunkdata.mixing import empty_source
 from chunkdata.processes import usable_cores
 from chunkdata.recipe import load_recipe
 from chunkdata.reporting import printable, say
-from chunkdata.stream.source import Part, Size, Source
+from chunkdata.stream.geometry import Division
+from chunkdata.stream.source import Size, Source
 
 # Decompressing is cheap next to tokenizing, so the sample is spread over 20 times its size.
 _REACH = 20
@@ -31,8 +32,8 @@ _REACH = 20
 
 def run(args: Namespace) -> int:
     loader = load_recipe(args.recipe, batch_size=args.global_batch or 1, distributed=False)
-    blend = blend_of(loader.dataset)
-    rules = Rules(blend, 1, loader.batch_size, 1, loader.drop_last, loader.streams)
+    rules = loader._rules(loader._ledger())
+    blend = rules.blend
     plan = {"exact": args.exact} | _plan(rules, _measure(rules, args.exact), args.global_batch)
     if args.svg:
         Path(args.svg).write_text(_svg_chart(plan["mixture"]), "utf-8")
@@ -60,18 +61,19 @@ def _measure(rules: Rules, exact: bool) -> list[Size]:
             raise CancelledError
         bar.update(stored)
 
-    def measure(source: Source, part: Part, lane: int) -> Size:
+    def measure(source: Source, division: Division, lane: int) -> Size:
         if exact:
-            return source.count(part, 0, [lane], advance)
-        size = source.estimate(part, 0, _REACH)
+            return source.count(division, 0, [lane], advance)
+        size = source.estimate(division, 0, _REACH)
         advance(source.reader.size)
         return size
 
     pool = ThreadPoolExecutor(usable_cores())
     try:
+        divisions = pool.map(Source.division, sources, rules.sizings(sources))
         jobs = [
-            [pool.submit(measure, source, part, n) for n in range(part.lanes if exact else 1)]
-            for source, part in zip(sources, rules.first_parts(sources), strict=True)
+            [pool.submit(measure, source, each, n) for n in range(each.lanes if exact else 1)]
+            for source, each in zip(sources, divisions, strict=True)
         ]
         return [Size.total([job.result() for job in own]) for own in jobs]
     finally:

@@ -9,7 +9,7 @@ from chunkdata.cli.findings import Findings, Found
 from chunkdata.cli.setup import Setup
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.base import PieceReader
-from chunkdata.readers.pieces import Needs, in_lines
+from chunkdata.readers.pieces import in_lines
 from chunkdata.reporting import count
 from chunkdata.tasks.batch import LEGEND, Shown
 from chunkdata.tasks.protocol import Rows, Task
@@ -44,7 +44,7 @@ def run(args: Namespace) -> int:
 
 def _first_rows(reader: PieceReader, task: Task, wanted: int) -> tuple[Rows, int, Findings]:
     """Builds from ever more data, since only the data's end may pad the last row that is shown."""
-    needs = Needs(_FIRST_BYTES, None, task.needs.eos_token_id)
+    needs = task.needs.of_all_columns(_FIRST_BYTES)
     pieces = (piece for index in range(len(reader)) for piece in reader.pieces(index, needs))
     decoding = Findings()
     found: list[Found] = []
@@ -63,5 +63,5 @@ def _first_rows(reader: PieceReader, task: Task, wanted: int) -> tuple[Rows, int
 
 
 def _describe(task: Task, row: Rows) -> dict[str, Any]:
-    (batch,) = task.batches(row, [1], 1)
+    batch = task.batches(row, [1], 1)[0]
     return describe_row(task, batch, [str(in_lines(each)) for each in row.columns["origins"][0]])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from chunkdata.chat.shapes.rows import Shapes
 from chunkdata.cli.findings import Findings, Found
-from chunkdata.errors import BadSample, ChunkDataError, require
+from chunkdata.errors import BadSample, ChunkDataError, Doubtful, require
 from chunkdata.readers.base import probe
 from chunkdata.readers.files import FileReader, Options
 from chunkdata.readers.opening import open_reader
@@ -33,7 +33,7 @@ UNLIMITED = 2**31 - 1
 _PRETRAIN_SEQ_LEN = 2048
 _TASK_OPTIONS = (
     *("text_field", "packing", "eos_token_id", "allow_control_tokens", "columns"),
-    *("chat_template", "renderer", "turns", "overflow", "pack"),
+    *("chat_template", "renderer", "turns", "overflow", "keep_doubtful", "pack"),
 )
 
 
@@ -162,6 +162,8 @@ class Setup:
                         f"Remove it, or use --task {shape.tasks[0]}.",
                         "missing_field",
                     )
+            except Doubtful:  # which is counted, and is no error
+                continue
             except BadSample as error:
                 yield origin, error
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from chunkdata.errors import warn
 from chunkdata.integrations.feeding import (
     Feed,
     Position,
@@ -11,6 +10,7 @@ from chunkdata.integrations.feeding import (
     check_ranks,
     follow_accumulation,
     for_averaging,
+    is_spent,
 )
 from chunkdata.loader.loader import ChunkLoader
 
@@ -30,20 +30,21 @@ def prepare_loader(
     """The training batches for a loop with `accelerator.accumulate`, an epoch each time.
 
     `accelerator.save_state` and `load_state` include the loader's position from here on. The
-    options are those that `load_state` gives to `loader.load_state_dict`.
+    options are those that `load_state` gives to `loader.load_state_dict`. With DeepSpeed, call this
+    before `accelerator.prepare`, which needs the loader's batch size.
     """
     from accelerate.utils import send_to_device
 
     check_loader("loader", loader)
     layout = getattr(accelerator, "parallelism_config", None)
     check_ranks(loader, accelerator.num_processes // getattr(layout, "non_data_parallel_size", 1))
-    steps = accelerator.gradient_accumulation_steps
+    steps = _fit_deepspeed(accelerator, loader) or accelerator.gradient_accumulation_steps
     follow_accumulation(loader, steps, "gradient_accumulation_steps")
     accelerator.register_for_checkpointing(Position(loader, force_override_state_dict, adapt))
 
     def batches(loader: ChunkLoader) -> Iterator[Any]:
-        _check_schedulers(accelerator)
-        for batch in loader:
+        _step_schedulers_once(accelerator)
+        for batch in () if is_spent(loader) else loader:
             # `accumulate` counts to `steps` from here, and would miss an epoch's short last group.
             accelerator.step = steps - 1 if loader.ends_optimizer_step else 0
             batch = for_averaging(batch, steps)
@@ -54,20 +55,17 @@ def prepare_loader(
     return Feed(loader, batches)
 
 
-def _check_schedulers(accelerator: "Accelerator") -> None:
-    """Only a warning, since a script may have multiplied its schedule's length to match."""
-    times = accelerator.num_processes
-    prepared = accelerator._schedulers
-    if times > 1 and any(_steps_for_each_process(scheduler) for scheduler in prepared):
-        warn(
-            f"A prepared scheduler takes {times} steps for each optimizer step, one for each "
-            f"process, so a schedule as long as loader.estimate_steps() ends {times} times early. "
-            "Leave it out of accelerator.prepare, give it to register_for_checkpointing, and step "
-            "it when accelerator.sync_gradients is true."
-        )
+def _fit_deepspeed(accelerator: "Accelerator", loader: ChunkLoader) -> int | None:
+    """Fill in its batch size, and give its accumulation, which `prepare` will prefer."""
+    if (plugin := accelerator.deepspeed_plugin) is None:
+        return None
+    if plugin.is_auto(size := "train_micro_batch_size_per_gpu"):  # `prepare` wants a DataLoader.
+        plugin.deepspeed_config[size] = loader.batch_size
+    steps = plugin.get_value("gradient_accumulation_steps")
+    return steps if isinstance(steps, int) else None
 
 
-def _steps_for_each_process(scheduler: Any) -> bool:
-    # DeepSpeed steps its own, once.
-    ours = type(scheduler).__name__ != "DeepSpeedSchedulerWrapper"
-    return ours and scheduler.step_with_optimizer and not scheduler.split_batches
+def _step_schedulers_once(accelerator: "Accelerator") -> None:
+    """A prepared one takes a step for each process, as if the loader's length were not a rank's."""
+    for scheduler in accelerator._schedulers:
+        scheduler.split_batches = True  # It has no other effect there.

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,9 @@ import torch.distributed as dist
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.loader.loader import ChunkLoader
+from chunkdata.readers.files import FileReader
+from chunkdata.readers.subset import unsplit
+from chunkdata.storage.files import File
 from chunkdata.tasks.batch import Batch
 
 
@@ -24,6 +28,41 @@ def check_loader(name: str, loader: object) -> None:
 def sources_of(loader: ChunkLoader) -> list[Any]:
     """Its dataset, or those that it mixes."""
     return list(getattr(loader.dataset, "datasets", {"": loader.dataset}).values())
+
+
+def refuse_trained_files(train: ChunkLoader, evaluation: object) -> None:
+    """Those of an evaluation loader, or of a dict of them, that a folder or glob gave `train`."""
+    loaders = evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]
+    for loader in (each for each in loaders if isinstance(each, ChunkLoader)):
+        held_out = [file for source in sources_of(loader) for file in _files_of(source)]
+        sizes = {file.size for file in held_out}
+        for source in sources_of(train):
+            files = _files_of(source)
+            places = {_place_of(file) for file in files if file.size in sizes and not file.named}
+            both = [file.path for file in held_out if _place_of(file) in places]
+            # With the very same files, the two differ by a split or a filter, or are meant not to.
+            if both and not (len(both) == len(files) or _is_split(source, loader)):
+                raise ChunkDataError(
+                    f"{both[0]} is evaluated on, but the training loader's folder or glob holds it "
+                    "too, so it is not held out. Move it or narrow the glob. To train on it all "
+                    "the same, list the training files by name."
+                )
+
+
+def _files_of(source: Any) -> list[File]:
+    reader = unsplit(source.chunk_reader)
+    return [file for file, _ in reader.files] if isinstance(reader, FileReader) else []
+
+
+def _place_of(file: File) -> str:
+    return os.path.realpath(file.path) if file.is_local else file.identity
+
+
+def _is_split(source: Any, loader: ChunkLoader) -> bool:
+    datasets = source, *sources_of(loader)
+    return all(
+        each.filters or unsplit(each.chunk_reader) is not each.chunk_reader for each in datasets
+    )
 
 
 def check_ranks(loader: ChunkLoader, data_parallel_ranks: int) -> None:
@@ -53,6 +92,11 @@ def for_averaging(batch: Any, steps: int) -> Any:
     return batch
 
 
+def is_spent(loader: ChunkLoader) -> bool:
+    """Whether a run with `max_passes` has ended. Another epoch would pass over its data again."""
+    return bool(loader._blend.max_passes and loader._cursor.end_of_run) and not loader._was_rewound
+
+
 def unfinished_epoch(loader: ChunkLoader, end: float = math.inf) -> Iterator[Any]:
     """The rest of the epoch, or the next epoch after a state saved at the last step.
 
@@ -60,7 +104,7 @@ def unfinished_epoch(loader: ChunkLoader, end: float = math.inf) -> Iterator[Any
     """
     empty = True
     for _ in range(2):
-        if empty and loader.epoch < end:
+        if empty and loader.epoch < end and not is_spent(loader):
             for batch in loader:
                 empty = False
                 yield batch
@@ -68,16 +112,8 @@ def unfinished_epoch(loader: ChunkLoader, end: float = math.inf) -> Iterator[Any
 
 def first_epoch(loader: ChunkLoader) -> Iterator[Any]:
     """Every evaluation sees the same rows."""
-    loader.dataset.reset(0)
-    empty = True
-    for batch in loader:
-        empty = False
-        yield batch
-    if empty:
-        raise ChunkDataError(
-            "The evaluation loader has no batches, so there is no loss to report. Give its split a "
-            "larger share, leave drop_last off, or train without it."
-        )
+    loader._rewind_to(0)
+    yield from loader
 
 
 class Feed:

@@ -15,12 +15,16 @@ from chunkdata.integrations.feeding import (
     first_epoch,
     follow_accumulation,
     for_averaging,
+    is_spent,
+    refuse_trained_files,
     unfinished_epoch,
 )
+from chunkdata.integrations.hooks import check_hooks
 from chunkdata.loader.loader import ChunkLoader
 
 require("lightning", "lightning", "ChunkDataModule")
 from lightning.pytorch import LightningDataModule  # noqa: E402
+from lightning.pytorch.strategies import DeepSpeedStrategy  # noqa: E402
 
 __all__ = ["ChunkDataModule"]
 
@@ -49,6 +53,7 @@ class ChunkDataModule(LightningDataModule):
         check_loader("train", train)
         if val is not None:
             check_loader("val", val)
+            refuse_trained_files(train, val)
         self._train, self._val = train, val
         self._saved = Position(train, force_override_state_dict, adapt)
         # Lightning reads ahead, so the loader's own state is not that of the trained batches.
@@ -60,6 +65,7 @@ class ChunkDataModule(LightningDataModule):
         self._loaded: dict[str, Any] | None = None
 
     def setup(self, stage: str) -> None:
+        check_hooks(self.trainer.fit_loop, "_combined_loader")
         self._first_request = True
 
     def state_dict(self) -> dict[str, Any]:
@@ -83,6 +89,8 @@ class ChunkDataModule(LightningDataModule):
             # keep the batch that it reads now.
             _ask_again(self.trainer.fit_loop)
             return _Length(self._train) if self.trainer.max_steps < 0 else iter(())
+        if steps > 1 and isinstance(self.trainer.strategy, DeepSpeedStrategy):
+            _accumulate_as_ddp_does(self.trainer)
         if self._first_request and self.trainer.ckpt_path:
             self._resume()
         self._first_request, self._loaded = False, None
@@ -118,11 +126,14 @@ class ChunkDataModule(LightningDataModule):
             loader.load_state_dict(position())
         self._ahead.clear()
         self._counter = self.trainer.fit_loop.epoch_loop.batch_progress.total
+        count = 0
         for count, batch in enumerate(unfinished_epoch(loader), self._counter.processed + 1):
             self._trained_position()
             if loader.ends_optimizer_step:
                 self._ahead.append((count, loader.bookmark()))
             yield for_averaging(batch, loader.accumulation_steps)
+        if is_spent(loader) and not count:  # Not earlier: Lightning has yet to train what it read.
+            self.trainer.should_stop = True
 
 
 class _Length:
@@ -156,6 +167,26 @@ def _ask_again(fit_loop: Any) -> None:
         fit_loop.run()
 
     fit_loop.run = run
+
+
+def _accumulate_as_ddp_does(trainer: Any) -> None:
+    """DeepSpeed's own count runs on across epochs, and it divides the loss as Lightning has."""
+    loop, precision = trainer.fit_loop.epoch_loop, trainer.strategy.precision_plugin
+    check_hooks(
+        loop, "_should_accumulate", "_accumulated_batches_reached", "_num_ready_batches_reached"
+    )
+
+    def should_accumulate() -> bool:  # Lightning asks before each training step.
+        ends = loop._accumulated_batches_reached() or loop._num_ready_batches_reached()
+        trainer.model.set_gradient_accumulation_boundary(ends)
+        return not ends
+
+    def backward(loss: Any, *args: Any, **options: Any) -> None:
+        type(precision).backward(
+            precision, loss * trainer.accumulate_grad_batches, *args, **options
+        )
+
+    loop._should_accumulate, precision.backward = should_accumulate, backward
 
 
 def _align_counters(fit_loop: Any, accumulation_steps: int) -> None:

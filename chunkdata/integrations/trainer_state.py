@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from chunkdata.errors import require
-from chunkdata.integrations.feeding import Feed, Position
+from chunkdata.integrations.feeding import Feed, Position, is_spent
 
 require("transformers", "transformers", "ChunkTrainer")
 from transformers import TrainerCallback, TrainerState  # noqa: E402
 from transformers.trainer_callback import ExportableState  # noqa: E402
+
+_MANY_BATCHES = 10**6
 
 
 class _Length(NamedTuple):
@@ -19,6 +22,15 @@ class _Length(NamedTuple):
     epoch_steps: int
     first_epoch: int
     layout: list[float]  # what the count depends on, beside the data
+
+
+def _decisive(layout: list[float]) -> tuple[float, float]:
+    """The epochs, and the rows in an optimizer step. How ranks share those makes no difference."""
+    epochs, ranks, batch_size, steps = layout
+    # `steps` was rounded up, and a batch may also last several steps.
+    batches = Fraction(_MANY_BATCHES, int(steps))
+    batches = batches.limit_denominator(max(1, int(256 / batches)))
+    return epochs, float(ranks * batch_size * batches)
 
 
 class Course(Feed):
@@ -54,13 +66,19 @@ class Course(Feed):
         if args.max_steps > 0:
             self.length, self.end = None, math.inf
             return
-        layout = [epochs, loader.num_replicas, loader.batch_size, steps_of(10**6)]
-        same_layout = saved is not None and saved.layout == layout
+        layout = [epochs, loader.num_replicas, loader.batch_size, steps_of(_MANY_BATCHES)]
+        same_layout = saved is not None and _decisive(saved.layout) == _decisive(layout)
         if not same_layout or self._position.force or self._position.adapt:
-            each, now = steps_of(loader.estimate_steps(exact=True)), loader.epoch + loader.progress
+            each = steps_of(loader.estimate_steps(exact=True))
+            ledger = loader._ledger()
+            rows = ledger.tokens_drawn / loader._blend.seq_len
+            taken = each if ledger.finished else min(each, int(rows / _decisive(layout)[1]))
             if not (saved and same_layout and saved.epoch_steps == each):
-                first = saved.first_epoch if saved else 0 if state else int(now)
-                left = math.ceil(max(first + epochs - (now if state else first), 0) * each)
+                first = (
+                    saved.first_epoch if saved else 0 if state else loader.epoch + ledger.finished
+                )
+                before = (loader.epoch - first) * each + taken if state else 0
+                left = max(math.ceil(epochs * each) - before, 0)
                 done = state.global_step if state else 0
                 self.length = _Length(done + left, each, first, layout)
         assert self.length is not None
@@ -97,7 +115,7 @@ class ChunkLoaderPosition(TrainerCallback, ExportableState):
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         course = objects["train_dataloader"]
-        if course.loader.epoch < course.end:
+        if course.loader.epoch < course.end and not is_spent(course.loader):
             return
         # What Trainer does at its own last step, unless this step had it already.
         step = state.max_steps = state.global_step

@@ -17,10 +17,12 @@ from chunkdata.integrations.feeding import (
     check_ranks,
     first_epoch,
     follow_accumulation,
+    refuse_trained_files,
     sources_of,
     tell,
     unfinished_epoch,
 )
+from chunkdata.integrations.hooks import check_hooks, release_of
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.tasks.batch import Batch
 
@@ -33,6 +35,8 @@ from transformers.trainer_utils import get_last_checkpoint  # noqa: E402
 from chunkdata.integrations.trainer_state import ChunkLoaderPosition, Course  # noqa: E402
 
 __all__ = ["ChunkTrainer"]
+
+_HOOKS = "_get_num_items_in_batch", "_run_epoch", "get_batch_samples", "set_initial_training_values"
 
 
 class ChunkTrainer(Trainer):
@@ -49,6 +53,7 @@ class ChunkTrainer(Trainer):
     model: Any
     train_dataset: Any
     eval_dataset: Any
+    _epoch_end: "_EndOfGroup | None" = None
 
     def __init__(
         self,
@@ -61,12 +66,14 @@ class ChunkTrainer(Trainer):
         adapt: bool = False,
         **options: Any,
     ) -> None:
+        check_hooks(Trainer, *_HOOKS)
         if args is None:
             raise ValueError(f"{type(self).__name__} needs args, such as TrainingArguments().")
         if options.get("data_collator"):
             raise ValueError("The loader makes the batches. Give it collate_fn, not data_collator.")
         if train_dataset is not None:
             check_loader("train_dataset", train_dataset)
+            refuse_trained_files(train_dataset, eval_dataset)
             if args.auto_find_batch_size:
                 raise ValueError("auto_find_batch_size cannot change a loader's batches. Unset it.")
             self._fit_together(train_dataset, args)
@@ -81,6 +88,7 @@ class ChunkTrainer(Trainer):
         )
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self._loss_sums: torch.Tensor | None = None
+        self._mean_targets: float | None = None
         self._load_options = force_override_state_dict, adapt
         self._course: Course | None = None
         self.add_callback(ChunkLoaderPosition())
@@ -129,11 +137,35 @@ class ChunkTrainer(Trainer):
         endless, steps = sys.maxsize, max(length.steps, 1)
         return endless, endless, rows * length.epoch_steps, rows * steps, rows, endless, steps
 
+    def _run_epoch(self, *args: Any, **options: Any) -> Any:
+        if release_of("transformers") < (5, 27):
+            options["steps_in_epoch"] = self._epoch_end = _EndOfGroup(options["steps_in_epoch"])
+        return super()._run_epoch(*args, **options)  # type: ignore[no-untyped-call]
+
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if self._epoch_end is not None:
+            self._epoch_end.fetched += len(batches)
         if not batches:  # Trainer would go on asking until it had counted to its bound.
             self.control.should_epoch_stop = True
+        self._mean_targets = None
+        if count is None and batches and _has_targets(batches[0]):
+            mine = torch.tensor([sum(map(self._targets_in, batches))], device=device)
+            self._mean_targets = self.accelerator.gather(mine).float().mean().item() / len(batches)
         return batches, count
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """Trainer takes a mean of means for a model that takes no count, so each gets a weight."""
+        if self._mean_targets is None or not self.model.training:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        targets = self._targets_in(inputs)
+        result: Any = super().compute_loss(model, inputs, return_outputs)
+        loss = result[0] if return_outputs else result
+        # The mean over no targets is NaN, which no weight removes.
+        loss = loss * (targets / self._mean_targets) if targets else loss.nan_to_num() * 0
+        return (loss, result[1]) if return_outputs else loss
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -174,7 +206,7 @@ class ChunkTrainer(Trainer):
         # Trainer would take one more step when it resumes a finished run.
         if end == math.inf and self.state.global_step >= self.state.max_steps:
             return
-        if self.state.global_step and loader.step:
+        if self.state.global_step and loader.step and loader.rewind:
             # A callback may have ended Trainer's epoch early. The loader's must not start over.
             loader.load_state_dict(loader.state_dict())
         yield from self._inputs(loader, unfinished_epoch(loader, end))
@@ -230,16 +262,32 @@ class ChunkTrainer(Trainer):
         return result
 
     def _targets_in(self, inputs: Any) -> int:
-        """What an evaluation batch's loss is the mean over, or 0 if that is unknown."""
-        # Only a task's rows are known to have a label for each token.
-        known = "labels" in inputs and "use_cache" in inputs
-        return int((inputs["labels"] != IGNORE_INDEX).sum()) if known else 0
+        """What a batch's own loss is the mean over, or 0 if that is unknown."""
+        return int((inputs["labels"] != IGNORE_INDEX).sum()) if _has_targets(inputs) else 0
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         # With None, an evaluation batch's loss is the mean over its own targets.
         if self._loss_sums is not None:
             return None
         return super()._get_num_items_in_batch(batch_samples, device)
+
+
+class _EndOfGroup(int):
+    """Before 5.27, Trainer ends a short step only at a batch whose number equals `steps_in_epoch`.
+
+    An epoch's length is not known ahead, so this one equals the number of the last fetched batch.
+    """
+
+    fetched = 0
+    __hash__ = int.__hash__
+
+    def __eq__(self, number: object) -> bool:
+        return number == self.fetched
+
+
+def _has_targets(inputs: Any) -> bool:
+    """Only a task's rows, which came through `for_model`, are known to have a label a token."""
+    return isinstance(inputs, Mapping) and "labels" in inputs and inputs.get("use_cache") is False
 
 
 def _is_repacked(loader: ChunkLoader, batch: Any) -> bool:
@@ -295,7 +343,13 @@ def set_batch_size(args: Any, size: int) -> None:
 def _follow_recipe(loader: ChunkLoader, args: Any, steps_of: Callable[[int], int]) -> None:
     """A recipe's whole run is one epoch, and Trainer's default is three."""
     has_phases = bool(loader._blend.phase_ends)
-    if args.max_steps > 0:
+    if loader._blend.max_passes:
+        if args.max_steps <= 0 and args.num_train_epochs > 1:
+            tell(
+                f"num_train_epochs is 1 in place of {args.num_train_epochs:g}, to keep max_passes."
+            )
+            args.num_train_epochs = 1
+    elif args.max_steps > 0:
         if has_phases and args.max_steps > (steps := steps_of(loader.estimate_steps())):
             warn(
                 f"The loader's phases end after about {steps} steps, so max_steps={args.max_steps} "
@@ -305,7 +359,7 @@ def _follow_recipe(loader: ChunkLoader, args: Any, steps_of: Callable[[int], int
         if has_phases:
             tell("num_train_epochs is 1 in place of 3, since the loader's phases are a whole run.")
             args.num_train_epochs = 1
-        elif loader._blend.is_mixture and not loader.rewind:
+        elif loader._blend.is_mixture:
             tell("num_train_epochs is 3, Trainer's default, so each source is trained three times.")
 
 

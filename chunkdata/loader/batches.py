@@ -2,28 +2,94 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
-from chunkdata.arrays import Ints, objects, slices_of
+from chunkdata.arrays import Ints, objects, offsets_of, slices_of
 from chunkdata.errors import ChunkDataError
+from chunkdata.giving_way import small_calls
 from chunkdata.hashing import Rngs
 from chunkdata.loader.ledger import PADDING, PASSES, Ledger, Plan, sources_of
-from chunkdata.loader.plan import Rules
+from chunkdata.loader.rules import Rules
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.protocol import Rows, Task, items_of
+from chunkdata.tasks.tensors import LateBatches
+
+# What a source's task or the collate_fn has made for its steps.
+Made = list[Any] | LateBatches
 
 
-@dataclass
-class Delivery:
-    batch: Any
-    rows: int = 0
-    origins: list[list[Any]] | None = None
-    source_ids: list[int] | None = None
-    ends_group: bool = True
+class Provenance(NamedTuple):
+    """Where this rank's rows of a round came from. Step i has those from `bounds[i]` on."""
+
+    bounds: Ints
+    fillers: Ints  # the rows after those of each step, which come from nowhere
+    closes: list[bool]  # whether each step ends its optimizer step
+    sources: Ints
+    origins: NDArray[Any] | None
+
+    @classmethod
+    def of_no_batch(cls, closes: bool) -> "Provenance":
+        zeros = np.zeros(2, np.int64)
+        return cls(zeros, zeros, [closes], zeros, None)
+
+    def source_ids(self, step: int) -> list[int]:
+        own: list[int] = self.sources[self.bounds[step] : self.bounds[step + 1]].tolist()
+        return own + [-1] * int(self.fillers[step])
+
+    def origins_of(self, step: int) -> list[list[Any]]:
+        if self.origins is None:
+            return []
+        own: list[list[Any]] = self.origins[self.bounds[step] : self.bounds[step + 1]].tolist()
+        return own + [[] for _ in range(self.fillers[step])]
+
+
+class Batches:
+    """This rank's batches of a round. Each gets its last touches as it is handed out."""
+
+    _counts: NDArray[np.float32]
+
+    def __init__(
+        self,
+        places: list[tuple[Made, int, bool]],
+        provenance: Provenance,
+        has_ids: bool,
+        pins: bool,
+    ) -> None:
+        """Each step's place says where its batch is, and whether a task has made it."""
+        self._places, self.provenance, self._has_ids, self._pins = places, provenance, has_ids, pins
+        self._is_labelled = has_ids or provenance.origins is not None
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, step: int) -> Any:
+        small_calls.give_way()
+        made, index, is_ours = self._places[step]
+        batch = made[index]
+        if is_ours and isinstance(batch, Batch):
+            count = torch.from_numpy(self._counts[step, ...])
+            batch["num_items_in_batch"] = count.pin_memory() if self._pins else count
+        if self._is_labelled and isinstance(batch, Batch):
+            if self.provenance.origins is not None:
+                batch.origins = self.provenance.origins_of(step)
+            if self._has_ids and "source_ids" not in batch:
+                ids = torch.from_numpy(np.array(self.provenance.source_ids(step), np.int64))
+                batch["source_ids"] = ids.pin_memory() if self._pins else ids
+        return batch
+
+    def set_targets(self, targets: Ints, ranks: int) -> None:
+        """What only all ranks together know: the targets of each batch's optimizer step."""
+        self._counts = (np.maximum(targets, 1) / ranks).astype(np.float32)
+
+    @property
+    def has_empty_list(self) -> bool:
+        empty = np.flatnonzero(np.diff(self.provenance.bounds) == 0).tolist()
+        return not all(self._places[step][2] for step in empty)
 
 
 @dataclass(frozen=True)
@@ -31,91 +97,62 @@ class Assembler:
     rules: Rules
     collate_fn: Callable[[list[Any]], Any] | None
     pin_memory: bool
-    rank: int
     go_on: Callable[[], None]  # raises if the batches are no longer wanted
 
-    def assemble(
-        self, plan: Plan, tables: dict[int, Rows], ledger: Ledger
-    ) -> tuple[list[Delivery], Ints]:
-        """A delivery for each step, and this rank's counts `[step, source, count]`."""
+    def assemble(self, plan: Plan, tables: dict[int, Rows], ledger: Ledger) -> tuple[Batches, Ints]:
+        """The batches, and this rank's counts `[step, source, count]`."""
         blend, steps = self.rules.blend, len(plan.makers)
-        tasks = [dataset.task for dataset in blend.sources.values()]
+        tasks = [dataset.task for dataset in blend.datasets]
         source_of = sources_of(plan.spans)
         counts = np.zeros((steps, len(tasks), PASSES), np.int64)
-        for maker, rows in tables.items():
-            places = rows.columns["place"]
-            cells = plan.steps[places] * len(tasks) + source_of[plan.streams[places]]
-            tables[maker] = rows.only(self._batch_order(places, cells, len(tasks)))
-            # A row's counts lie in the same order, with the positions filled in place of padding.
-            for column, values in enumerate([None, *rows.counts.T]):
-                sums = np.bincount(cells, values, steps * len(tasks)).astype(np.int64)
-                counts[:, :, column] += sums.reshape(steps, len(tasks))
+        with small_calls:
+            for maker, rows in tables.items():
+                places = rows.columns["place"]
+                cells = plan.steps[places] * len(tasks) + source_of[plan.streams[places]]
+                tables[maker] = rows.only(np.argsort(places))
+                # A row's counts lie in the same order, with positions filled in place of padding.
+                for column, values in enumerate([None, *rows.counts.T]):
+                    sums = np.bincount(cells, values, steps * len(tasks)).astype(np.int64)
+                    counts[:, :, column] += sums.reshape(steps, len(tasks))
         if blend.method == "parallel":
-            tables, tasks = {0: self._join(plan, tables, tasks, ledger)} if tables else {}, [None]
+            tables, tasks = {0: self._join(tables, tasks, ledger)} if tables else {}, [None]
+
+        mine, origins = _in_order(list(tables.values()))
+        sizes, made = np.bincount(plan.steps[mine], minlength=steps), dict[int, Made]()
+        indices, positions = np.zeros((2, steps), np.int64)
+        is_ours = np.array([bool(task and not self.collate_fn) for task in tasks])[plan.makers]
+        fillers = (self.rules.batch_size - sizes) * is_ours
         # Each source of "per_stream" has batches of its own; else the first task makes them all.
-        makers = plan.makers * (blend.method == "per_stream")
-        deliveries = [Delivery([]) for _ in makers]
-        for maker in set(makers.tolist()):
-            own_steps, task = np.flatnonzero(makers == maker), tasks[maker]
-            if not (own := tables.get(maker)):
-                own = task.no_rows() if task else Rows.of({"sample": objects([])})
-            places = own.columns.get("place", own_steps[:0])
-            sizes = np.bincount(plan.steps[places], minlength=steps)[own_steps].tolist()
-            made = self._deliver(task, own, sizes, source_of[plan.streams[places]])
-            for step, delivery in zip(own_steps.tolist(), made, strict=True):
-                deliveries[step] = delivery
-        padding = -counts[:, :, PADDING].sum(1)
-        for step, each in enumerate(deliveries):
-            padding[step] += each.batch["input_ids"].numel() if isinstance(each.batch, Batch) else 0
+        for maker in set(plan.makers.tolist()):
+            own = np.flatnonzero(plan.makers == maker)
+            made[maker] = self._make(tasks[maker], tables.get(maker), sizes[own].tolist())
+            indices[own], positions[own] = np.arange(len(own)), _positions(made[maker])
+            if isinstance(batches := made[maker], list):
+                fillers[own] *= [isinstance(batch, Batch) for batch in batches]
+        padding = np.maximum(positions - counts[:, :, PADDING].sum(1), 0)
         counts[:, :, PADDING] = 0
-        counts[np.arange(steps), plan.makers, PADDING] = np.maximum(padding, 0)
-        return deliveries, counts
+        counts[np.arange(steps), plan.makers, PADDING] = padding
 
-    def finish(self, deliveries: list[Delivery], targets: Ints, into_group: int) -> None:
-        """Add what only all ranks together know: the targets of each batch's optimizer step."""
-        shares = (np.maximum(targets, 1) / self.rules.ranks).astype(np.float32)
-        for step, delivery in enumerate(deliveries):
-            closes = (into_group + step + 1) % self.rules.accumulation_steps == 0
-            delivery.ends_group = closes or step == len(deliveries) - 1
-            if isinstance(delivery.batch, Batch):
-                delivery.batch["num_items_in_batch"] = torch.from_numpy(shares[step, ...])
+        closes = (np.diff(plan.groups, append=-1) != 0).tolist()
+        sources = source_of[plan.streams[mine]]
+        provenance = Provenance(offsets_of(sizes), fillers, closes, sources, origins)
+        columns = map(made.__getitem__, plan.makers.tolist()), indices.tolist(), is_ours.tolist()
+        has_ids = blend.is_mixture and blend.method != "parallel"
+        return Batches([*zip(*columns, strict=True)], provenance, has_ids, self.pin_memory), counts
 
-    def _batch_order(self, places: Ints, cells: Ints, sources: int) -> Ints:
-        """The plan's. A plan by rank lists a step source by source, so those are interleaved."""
-        if self.rules.streams or len(set((cells % sources).tolist())) == 1:
-            return np.argsort(places)
-        order = np.lexsort((places, cells))
-        cells = cells[order]
-        first, end = np.searchsorted(cells, cells), np.searchsorted(cells, cells, "right")
-        within = (np.arange(len(cells)) - first + 0.5) / (end - first)
-        return order[np.lexsort((within, cells // sources))]
-
-    def _deliver(
-        self, task: Task | None, rows: Rows, sizes: list[int], sources: Ints
-    ) -> list[Delivery]:
-        blend, batch_size, spans = self.rules.blend, self.rules.batch_size, slices_of(sizes)
+    def _make(self, task: Task | None, rows: Rows | None, sizes: list[int]) -> Made:
+        if rows is None:
+            rows = task.no_rows() if task else Rows.of({"sample": objects([])})
+        made: Made
         if task and not self.collate_fn:
-            batches: list[Any] = task.batches(rows, sizes, batch_size)
+            made = task.batches(rows, sizes, self.rules.batch_size)
         else:
             items = items_of(task, rows)
-            batches = [self._collate(items[span]) for span in spans]
-        deliveries = []
-        for batch, size, span in zip(batches, sizes, spans, strict=True):
-            delivery = Delivery(batch, size)
-            # Filler rows come from nowhere.
-            filler = batch_size - size if isinstance(batch, Batch) else 0
-            if "origins" in rows.columns:
-                delivery.origins = rows.columns["origins"][span].tolist() + [[]] * filler
-                if isinstance(batch, Batch):
-                    batch.origins = delivery.origins
-            if blend.is_mixture and blend.method != "parallel":
-                delivery.source_ids = sources[span].tolist() + [-1] * filler
-                if isinstance(batch, Batch):
-                    batch["source_ids"] = torch.from_numpy(np.array(delivery.source_ids))
-            if self.pin_memory:
-                delivery.batch = _pinned(batch)
-            deliveries.append(delivery)
-        return deliveries
+            made = [self._collate(items[span]) for span in slices_of(sizes)]
+        if isinstance(made, LateBatches):
+            made.pins = self.pin_memory
+            return made
+        return [*map(_pinned, made)] if self.pin_memory else made
 
     def _collate(self, samples: list[Any]) -> Any:
         self.go_on()
@@ -132,28 +169,38 @@ class Assembler:
                 "the samples as they are."
             ) from error
 
-    def _join(
-        self, plan: Plan, tables: dict[int, Rows], tasks: list[Task | None], ledger: Ledger
-    ) -> Rows:
+    def _join(self, tables: dict[int, Rows], tasks: list[Task | None], ledger: Ledger) -> Rows:
         """Make one row from each source's rows at the same place."""
         blend, places = self.rules.blend, tables[0].columns["place"]
         assert blend.join is not None
-        steps = plan.steps[places]
-        keys: list[Any] = [("row", n) for n in (ledger.drawn + places // len(tasks)).tolist()]
-        if not self.rules.streams:
-            within = np.arange(len(steps)) - np.searchsorted(steps, steps)
-            pairs = zip((ledger.step + steps).tolist(), within.tolist(), strict=True)
-            keys = [(self.rank, *pair) for pair in pairs]
-        sources = list(tables.values())
+        sources, numbers = list(tables.values()), (ledger.drawn + places // len(tasks)).tolist()
         samples = zip(*map(items_of, tasks, sources), strict=True)
         joined = [
-            blend.join(each, Rngs(blend.seed, ledger.epoch, *key))
-            for each, key in zip(samples, keys, strict=True)
+            blend.join(each, Rngs(blend.seed, ledger.epoch, "row", number))
+            for each, number in zip(samples, numbers, strict=True)
         ]
         columns = {"sample": objects(joined), "place": places}
         if "origins" in sources[0].columns:
             columns["origins"] = np.sum([rows.columns["origins"] for rows in sources], axis=0)
         return Rows.of(columns)
+
+
+def _in_order(tables: list[Rows]) -> tuple[Ints, NDArray[Any] | None]:
+    """The places of all these rows in their plan, and their origins."""
+    places = np.concatenate([np.zeros(0, np.int64), *(rows.columns["place"] for rows in tables)])
+    order = places.argsort(kind="stable")
+    origins = [rows.columns["origins"] for rows in tables if "origins" in rows.columns]
+    return places[order], np.concatenate(origins)[order] if origins else None
+
+
+def _positions(made: Made) -> Ints | list[int]:
+    """Of each batch: its tokens and its padding."""
+    if isinstance(made, LateBatches):
+        return made.positions
+    has_ids = (isinstance(batch, Batch) and "input_ids" in batch for batch in made)
+    return [
+        batch["input_ids"].numel() if has else 0 for batch, has in zip(made, has_ids, strict=True)
+    ]
 
 
 def _collated(values: list[Any]) -> Any:
@@ -167,10 +214,15 @@ def _collated(values: list[Any]) -> Any:
 
 
 def _pinned(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.pin_memory() if value.is_cpu else value
+    if isinstance(value, Batch):
+        return value.map(_pinned)
     if hasattr(value, "pin_memory"):
         return value.pin_memory()
     if type(value) is dict:
         return {key: _pinned(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
+    # A list of ids may be long, and holds no tensor.
+    if type(value) in (list, tuple) and not set(map(type, value)) <= {int, float, str, bytes}:
         return type(value)(map(_pinned, value))
     return value

@@ -3,7 +3,7 @@
 By default any change is refused. With `adapt`, those that can be made without losing the place are
 made. With `force`, the loader's settings win in any case, and what no longer fits starts over.
 
-    files added      become a part of the pass with streams of their own, paced to end with it
+    files added      become a part of the pass, with a share of its streams, paced to end with it
     files removed    stay in their part's listing as holes, so that no other chunk or record moves
     seq_len          each open block notes what it has delivered, and its rest is packed anew
 """
@@ -13,35 +13,38 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError, differences, warn
 from chunkdata.hashing import derive, permutation
+from chunkdata.loader.dividing import unopened_chunks
 from chunkdata.loader.ledger import PASSES, ROWS, TOKENS, Ledger, Pass
-from chunkdata.loader.plan import Rules
+from chunkdata.loader.migrate import Unlocated, locate, not_found, of_earlier_release, unnamed_files
 from chunkdata.loader.state import Setup
+from chunkdata.mixing import Blend
 from chunkdata.readers import listings
-from chunkdata.readers.files import FileReader
 from chunkdata.readers.listings import Difference
-from chunkdata.readers.subset import unsplit
+from chunkdata.readers.subset import advice_on_key
+from chunkdata.stream.geometry import StreamCount
 from chunkdata.stream.position import (
+    ALGORITHM,
     COUNT,
     EXTENT_SCALE,
     LENIENT,
+    MENDED,
     SLOT,
     UNFINISHED,
+    Earlier,
     Position,
-    decode_layout,
+    decode_ranges,
 )
-from chunkdata.stream.source import PERIOD, Part, Source
+from chunkdata.stream.source import Part, Source
 from chunkdata.stream.stream import Streams
 
 _SIDES = "in the state", "here"
 _OF_FILES = {"data", "chunks"}
 _ADAPTABLE = _OF_FILES | {"cache", "seq_len", "stride"}
-# Readers cut their pieces by these, so a position that names no pieces is lost with them.
-_CUTTING = {"task", "text_field", "columns"}
-_LONGEST_PERIOD = 1 << 30
 
 
 @dataclass
@@ -66,9 +69,16 @@ class Changes:
 
 
 def fit_ledger(
-    ledger: Ledger, saved: Setup, own: Setup, rules: Rules, adapt: bool, force: bool
+    ledger: Ledger,
+    saved: Setup,
+    own: Setup,
+    blend: Blend,
+    streams: StreamCount | None,
+    adapt: bool,
+    force: bool,
 ) -> tuple[Ledger, Changes]:
-    changes, blend = Changes(), rules.blend
+    """`streams` is the user's choice, if there is one."""
+    changes, before, streams = Changes(), ledger.streams, streams or ledger.streams
     if gone := sorted(set(saved.names) - set(own.names)):
         if not (adapt or force):
             raise ChunkDataError(
@@ -78,8 +88,10 @@ def fit_ledger(
         changes.lines.append(f"Sources removed: {gone}.")
     if new := sorted(set(own.names) - set(saved.names)):
         changes.lines.append(f"Sources added: {new}.")
-    if found := differences({"streams": saved.streams}, {"streams": own.streams}, _SIDES):
-        if saved.streams and not (adapt or force):
+    if streams and streams != before:
+        number = before.number if before and before.is_fixed else None
+        found = differences({"streams": number}, {"streams": streams.number}, _SIDES)
+        if number and not (adapt or force):
             raise ChunkDataError(
                 f"The state does not fit this loader: {found}, which would change the order of the "
                 "run. Restore it, or pass adapt=True to go on with the unseen rows in a new order."
@@ -88,25 +100,25 @@ def fit_ledger(
 
     sources = [dataset.source() for dataset in blend.sources.values()]
     counts, laps, passes = np.zeros((len(sources) + 1, PASSES + 1), np.int64), [], []
-    for number, wanted in enumerate(rules.first_parts(sources)):
-        name, lap, fitted = own.names[number], 0, Pass()
+    for number, name in enumerate(own.names):
+        lap, fitted = 0, Pass()
         if name in saved.names:
             old = saved.names.index(name)
             lap, counts[number] = ledger.laps[old], ledger.counts[old]
+            rows = blend.datasets[number].released_defaults() | saved.settings[old]["rows"]
             fitter = _Fitter(
                 name if len(sources) > 1 else None,
                 sources[number],
-                wanted,
-                (saved.settings[old], own.settings[number]),
+                saved.unlocated[old] if saved.unlocated else None,
+                (saved.settings[old] | {"rows": rows}, own.settings[number]),
                 (ledger.epoch, lap),
                 counts[number],
                 changes,
             )
             fitted = fitter.fit(ledger.passes[old, lap], saved.listings[old], adapt, force)
-        if saved.streams != own.streams and fitted.parts:
-            fitted = fitted.dealt_again(wanted.lanes, *wanted.geometries)
+            fitted = fitter.marked(fitted) if saved.algorithm < ALGORITHM else fitted
         laps.append(lap)
-        passes.append(fitted)
+        passes.append(fitted if streams == before else replace(fitted, budget=0))
     counts[-1, ROWS + 1 :] = (ledger.counts.sum(0) - counts.sum(0))[ROWS + 1 :]
 
     can_go_on = blend.until == "all" or not any(each.is_over for each in passes)
@@ -115,7 +127,8 @@ def fit_ledger(
         end = blend.phase_ends[-1] if blend.phase_ends else np.inf
         finished = ledger.tokens_drawn >= end and not ledger.into_group
     keyed = dict(zip(enumerate(laps), passes, strict=True))
-    ledger = replace(ledger, passes=keyed, laps=tuple(laps), counts=counts, finished=finished)
+    ledger = replace(ledger, passes=keyed, laps=tuple(laps), counts=counts)
+    ledger = replace(ledger, finished=finished, streams=streams)
     if saved.mixing not in ("", own.mixing):
         ledger = replace(ledger, mixed_since=ledger.optimizer_step)
     if force and ledger.step and not any(each.parts for each in passes):
@@ -129,7 +142,7 @@ class _Fitter:
 
     name: str | None
     source: Source
-    wanted: Part  # as a new pass would begin
+    unlocated: Unlocated | None
     settings: tuple[dict[str, dict[str, Any]], ...]  # in the state, and now
     epoch_and_lap: tuple[int, int]
     counts: Ints  # its row of the ledger's
@@ -142,9 +155,8 @@ class _Fitter:
 
     def fit(self, own: Pass, listing: str, adapt: bool, force: bool) -> Pass:
         reader, files = self.source.reader, None
-        whole = unsplit(reader)
-        if not listing and self._differing & _OF_FILES and isinstance(whole, FileReader):
-            listing = whole.listing_before(str(self._old["data"]), self._old["chunks"])
+        if not listing and self._differing & _OF_FILES:
+            listing = unnamed_files(reader, str(self._old["data"]), self._old["chunks"])
         earlier = [part.files or listing for part in own.parts] or [listing]
         is_same = earlier == [reader.listing()] and not any(part.files for part in own.parts)
         if listing and reader.listing() and (self._differing & _OF_FILES or not is_same):
@@ -153,6 +165,7 @@ class _Fitter:
             found_again = zip(own.parts, files.kept, strict=False)
             own = replace(own, parts=tuple(_with_entries(*each) for each in found_again))
         if not self._differing:
+            own = self._located(own, force)
             return _each_position(own, _lenient) if force else own
         obstacle = self._obstacle(own, files)
         if adapt and not obstacle:
@@ -163,6 +176,9 @@ class _Fitter:
         if not force:
             offer = "Pass adapt=True to go on without losing the place. Or restore"
             remedy = offer if not obstacle else f"{obstacle} Restore" if adapt else "Restore"
+            if files and files.share_nothing and not adapt:
+                remedy = "None of the state's files is here, so check the path. Restore"
+            remedy = advice_on_key(self._old["data"], self._new["data"]) + remedy
             raise ChunkDataError(
                 f"The state does not fit {subject}: {found}. {remedy} the data and settings, or "
                 "pass force_override_state_dict=True, which may repeat samples."
@@ -171,6 +187,14 @@ class _Fitter:
         self.changes.lines.append(f"Overriding the state of {subject}: {found}. {outcome}")
         warn(self.changes.lines[-1])
         return own
+
+    def marked(self, own: Pass) -> Pass:
+        """For a state of an earlier release."""
+        if not own.has_begun:
+            return own
+        pairs = zip(self._streams(own), own.routes, strict=True)
+        routes = (tuple(of_earlier_release(at, each) for at in route) for each, route in pairs)
+        return replace(own, routes=tuple(routes))
 
     def _obstacle(self, own: Pass, files: Difference | None) -> str:
         """Why `adapt` cannot follow, if it cannot."""
@@ -198,9 +222,8 @@ class _Fitter:
         if self._differing & self.settings[1]["data"].keys():
             outcome = "Its position means nothing now, so its epoch starts over: samples that were"
             return f"{outcome} seen in it will be seen again.", Pass()
-        names_pieces = all(at.layout for route in own.routes for at in route[:-1])
         # The end-of-document token says where a bare token file is cut into records.
-        if "eos_token_id" in self._differing or (self._differing & _CUTTING and not names_pieces):
+        if "eos_token_id" in self._differing or self.unlocated:
             outcome = "Each open window starts over, so up to a cache of samples for each stream"
             own = _each_position(own, lambda at: Position(*at.window))
         else:
@@ -208,8 +231,39 @@ class _Fitter:
                 "Each stream's open block starts over, or its window if that is cut otherwise now, "
                 "so those samples"
             )
-            own = _each_position(own, lambda at: _lenient(at)._replace(row=0, earlier=()))
-        return f"{outcome} will be seen again. None is lost.", own
+            own = _each_position(own, _restarted)
+        return f"{outcome} will be seen again. None is lost.", replace(own, budget=0)
+
+    def _located(self, own: Pass, may_repeat: bool) -> Pass:
+        """With the records named in each position that a migration has left without them."""
+        if (sizes := self.unlocated) is None:
+            return own
+        routes, has_restarted = [], False
+        for streams, route in zip(self._streams(own), own.routes, strict=True):
+            found = [
+                locate(at, sizes, None if _gone(streams, at).any() else streams) for at in route
+            ]
+            if None in found and not may_repeat:
+                found = [
+                    new or not_found(at, streams) for new, at in zip(found, route, strict=True)
+                ]
+            has_restarted |= None in found
+            pairs = zip(found, route, strict=True)
+            routes.append(tuple(new or Position(*at.window) for new, at in pairs))
+        if has_restarted:
+            self._count_all_as_repeated(
+                "A window that has been open since a state of format 1 starts over."
+            )
+            if not self._differing:  # Only `adapt` returns an account.
+                warn(f"{self.changes.lines[-1]} Its samples repeat.")
+        return replace(own, routes=tuple(routes))
+
+    def _count_all_as_repeated(self, line: str) -> None:
+        """Where the state has no closer bound than all that the source has delivered."""
+        self.changes.lines.append(f"{self.name}: {line}" if self.name else line)
+        rows, tokens = self.counts[[ROWS, TOKENS]].tolist()
+        self.changes.repeated_rows += rows
+        self.changes.repeated_tokens += max(tokens, rows * self._old.get("seq_len", 0))
 
     def _adapt(self, own: Pass, files: Difference | None) -> Pass:
         keys = sorted(self._differing - _OF_FILES)
@@ -223,20 +277,26 @@ class _Fitter:
             self.changes.added += [entry.name for entry in files.added]
         if not own.has_begun:
             return Pass()
+        own = self._located(own, True)
+        if files and (back := [entry.name for entry in files.put_back]):
+            self._count_all_as_repeated(
+                f"The files {back} were removed earlier in this pass. They are read in full, so "
+                "their rows from before that repeat."
+            )
         if files:
             own = self._with_added(self._after_removal(own, files), files)
         if self._differing & {"seq_len", "stride"}:
             lengths = self._old["seq_len"], self._old.get("stride", 0)
             own = _each_position(own, lambda at: _repacked(at, *lengths))
-        lanes, (geometry,) = self.wanted[:2]
-        if keys and own.parts[0].geometries[-1] != geometry:
-            own = own.dealt_again(lanes, geometry)
-        return own
+        return replace(own, budget=0) if keys else own
 
     def _streams(self, own: Pass) -> list[Streams]:
         """Those of each stream's part."""
+        assert own.geometry is not None
+        where = own.geometry, *self.epoch_and_lap
         parts = (
-            self.source.streams(each, *self.epoch_and_lap, n) for n, each in enumerate(own.parts)
+            self.source.streams(part, *where, number, order_ranks=own.order_ranks)
+            for number, part in enumerate(own.parts)
         )
         return [each for each in parts for _ in range(each.deals[-1].lanes)]
 
@@ -251,55 +311,48 @@ class _Fitter:
         return replace(own, routes=routes, done=own.done * kept // max(1, kept + removed))
 
     def _with_added(self, own: Pass, files: Difference) -> Pass:
-        """The new streams take their turns as often as lets them end with the others."""
-        if not (chunks := sum(entry.chunks for entry in files.added)):
+        """The new part gives its rows at the pace that lets it end with the others."""
+        if not sum(entry.chunks for entry in files.added):
             return own
-        periods = [part.period for part in own.parts for _ in range(part.lanes)]
-        pace = sum(  # in rows a tick
-            (len(route) > 1 or route[0].first < streams.deals[-1].share(route[0].lane)) / period
-            for streams, route, period in zip(self._streams(own), own.routes, periods, strict=True)
+        pace = sum(
+            part.pace
+            for part, routes in own.by_part()
+            if unopened_chunks(part, routes, 0) or any(len(route) > 1 for route in routes)
         )
         kept = [entry for entries in files.kept for entry in entries if entry.kind]
         unseen = 1 - own.done / EXTENT_SCALE / max(1, _size_kept(files))
         size, left = max(1, self._guess_rows(files.added)), max(1, self._guess_rows(kept) * unseen)
-        first = own.parts[0]
-        lanes = max(1, min(chunks, round(first.lanes * size / (size + left))))
-        period = max(1, min(round(lanes * left / size / pace) if pace else PERIOD, _LONGEST_PERIOD))
-        part = _with_entries(Part(lanes, first.geometries[-1:], period=period), files.added)
+        part = _with_entries(Part(1, pace=pace * size / left or 1.0), files.added)
         self.counts[PASSES] -= own.is_over  # It is counted when it ends again.
-        return replace(own.with_parts([*own.by_part(), (part, part.unopened())]), is_over=False)
+        own = own.with_parts([*own.by_part(), (part, part.unopened())])
+        return replace(own, is_over=False, budget=0)
 
     def _guess_rows(self, entries: list[listings.Entry]) -> float:
         """Stored bytes would not do: the new files may be compressed, and the old ones not."""
-        reader, builder = self.source.reader.as_listed(entries), self.source.builder
-        lenient = replace(builder, on_error="skip")
-        return replace(self.source, reader=reader, builder=lenient).guess_rows()
+        return replace(self.source, reader=self.source.reader.as_listed(entries)).guess_rows()
 
     def _without_removed(self, streams: Streams, at: Position) -> Position:
         """A block that held records of a removed file is another now, and starts over."""
-        chunks = streams.deals[at.deal].chunks(at.lane, at.first, at.size)
-        gone = np.array([index >= 0 and streams.reader.lacks(index) for index in chunks])
-        if not gone.any() or at.is_between_blocks or at == Position(*at.window):
+        gone = _gone(streams, at)
+        if not gone.any() or at.start == at.stop:
             return at
-        if not at.layout:
-            line = "A window that has been open since a state of format 1 starts over."
-            if (line := f"{self.name}: {line}" if self.name else line) not in self.changes.lines:
-                self.changes.lines.append(line)
-                rows, tokens = self.counts[[ROWS, TOKENS]].tolist()
-                self.changes.repeated_rows += rows
-                self.changes.repeated_tokens += max(tokens, rows * self._old.get("seq_len", 0))
-            return Position(*at.window)
-        layout = decode_layout(at.layout)
-        layout = layout[layout[:, COUNT] != UNFINISHED]
-        lost = np.repeat(gone[layout[:, SLOT]], layout[:, COUNT])
+        ranges = decode_ranges(at.ranges)
+        ranges = ranges[ranges[:, COUNT] != UNFINISHED]
+        lost = np.repeat(gone[ranges[:, SLOT]], ranges[:, COUNT])
         if streams.builder.shuffle:
             lost = lost[permutation(len(lost), derive(streams.key, *at.window, at.fill))]
         if not lost[at.start : at.stop].any():
             return at
-        for seq_len, _, rows, _ in (*at.earlier, (self._old.get("seq_len", 0), 0, at.row, 0)):
-            self.changes.repeated_rows += rows
-            self.changes.repeated_tokens += rows * seq_len
-        return _lenient(at)._replace(row=0, earlier=())
+        for each in (*at.earlier, Earlier(self._old.get("seq_len", 0), 0, at.row, 0)):
+            self.changes.repeated_rows += each.rows
+            self.changes.repeated_tokens += each.rows * each.seq_len
+        return _restarted(at)
+
+
+def _gone(streams: Streams, at: Position) -> Any:
+    """For each chunk of a window, whether its file has been removed."""
+    chunks = streams.deals[at.deal].chunks(at.lane, at.first, at.size)
+    return np.array([index >= 0 and streams.reader.lacks(index) for index in chunks], bool)
 
 
 def _with_entries(part: Part, entries: list[listings.Entry]) -> Part:
@@ -316,9 +369,14 @@ def _each_position(own: Pass, change: Callable[[Position], Position]) -> Pass:
 
 
 def _lenient(at: Position) -> Position:
-    return at._replace(check=LENIENT + at.check.lstrip(LENIENT)) if at.check else at
+    check = at.check.lstrip(LENIENT + MENDED)
+    return structs.replace(at, check=LENIENT + check) if check else at
+
+
+def _restarted(at: Position, earlier: tuple[Earlier, ...] = ()) -> Position:
+    return structs.replace(_lenient(at), row=0, earlier=earlier)
 
 
 def _repacked(at: Position, seq_len: int, stride: int) -> Position:
-    earlier = (*at.earlier, (seq_len, stride, at.row, at.phase)) if at.row else at.earlier
-    return _lenient(at)._replace(row=0, earlier=earlier)
+    delivered = (Earlier(seq_len, stride, at.row, at.phase),) if at.row else ()
+    return _restarted(at, at.earlier + delivered)

@@ -8,7 +8,7 @@ import numpy as np
 
 from chunkdata.arrays import Floats
 from chunkdata.loader.ledger import Ledger
-from chunkdata.loader.plan import Rules
+from chunkdata.loader.rules import Rules
 from chunkdata.loader.sequence import schedule
 
 _AT_ONCE = 1 << 20
@@ -41,42 +41,35 @@ def stretches(rules: Rules, rows: Sequence[int]) -> Iterator[Stretch]:
 
 def count_steps(rules: Rules, rows: Sequence[int], ledger: Ledger) -> int:
     """Each rank's batches in the epoch that `ledger` begins."""
-    blend, step_rows, unit = rules.blend, rules.ranks * rules.batch_size, rules.unit
-
-    def steps(count: int) -> int:
-        return count // (unit * step_rows) * unit if rules.drop_last else -(-count // step_rows)
-
+    blend, unit = rules.blend, rules.global_batch
     if blend.until == "never":
         drawn = round(sum(each.rows for each in stretches(rules, rows)))
         is_whole = blend.phase_ends and drawn * blend.seq_len >= blend.phase_ends[-1]
-        return steps(drawn + -drawn % (rules.accumulation_steps * step_rows) * bool(is_whole))
+        return _batches(rules, drawn + -drawn % unit * bool(is_whole))
     if blend.method == "parallel":
-        return steps(min(rows))
-    pooled = blend.method == "stratified"
-    own = [-(-steps(count) // unit) * unit for count in rows]
-    most = steps(sum(rows)) if pooled else sum(own)
-    if blend.until == "all":
-        return most
-    if rules.streams:
-        return steps(_rows_until_one_lacks(rules, rows, ledger))
-    left = np.array(rows if pooled else [count * step_rows for count in own])
-    for start in range(0, most, 1024):
-        numbers = np.arange(start, start + 1024)
-        weights = blend.weights(ledger.first_step + numbers)
-        quotas = blend.quotas(weights, numbers, np.full(rules.ranks, rules.batch_size)).sum(2)
-        # A step is not taken if one of its sources has run out before it.
-        stops = ((quotas.cumsum(0) - quotas >= left) & (weights > 0)).any(1)
-        if stops.any():
-            return min(most, start + int(stops.argmax()))
-        left -= quotas.sum(0)
-    return most
+        return _batches(rules, min(rows))
+    if blend.until == "first":
+        return _batches(rules, _rows_until_one_lacks(rules, rows, ledger))
+    if blend.method == "per_stream":
+        return sum(_batches(rules, count, ends_epoch=False) for count in rows)
+    return _batches(rules, sum(rows))
+
+
+def _batches(rules: Rules, rows: int, ends_epoch: bool = True) -> int:
+    whole, last = divmod(rows, rules.global_batch)
+    if rules.drop_last or not last:
+        return whole * rules.accumulation_steps
+    moved = max(0, rules.least_last - last) if whole else 0
+    before = rules.batch_sizes(rules.global_batch - moved, False)
+    ending = before + rules.batch_sizes(last + moved, ends_epoch)
+    return (whole - 1) * rules.accumulation_steps + len(ending)
 
 
 def _rows_until_one_lacks(rules: Rules, rows: Sequence[int], ledger: Ledger) -> int:
     left, alive, start = np.array(rows), np.ones(len(rows), bool), 0
     while True:
         count = min(_AT_ONCE, int(left.sum()) + 1)
-        sources = schedule(rules, replace(ledger, into_group=0), alive, start, start + count)
+        sources = schedule(rules, replace(ledger, into_rows=0), alive, start, start + count)
         drawn = np.bincount(sources, minlength=len(left))
         if len(lacking := np.flatnonzero(drawn > left)):
             return start + min(int(np.flatnonzero(sources == n)[left[n]]) for n in lacking)

@@ -9,72 +9,116 @@ import numpy as np
 
 from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError, describe_failure
+from chunkdata.giving_way import small_calls
 from chunkdata.hashing import digest
+from chunkdata.loader.dividing import divided, needs_dividing
 from chunkdata.loader.ledger import Key, Ledger, Pass, Plan, sources_of
-from chunkdata.loader.plan import Rules, Supply
+from chunkdata.loader.plan import rows_beyond
 from chunkdata.loader.ranks import Lockstep
+from chunkdata.loader.rules import Rules
+from chunkdata.loader.sequence import Supply, forecast
 from chunkdata.sampler import has_own_order
-from chunkdata.stream.source import Source
-from chunkdata.stream.workers import Feed, Pool
+from chunkdata.stream.feed import Demand, Feed
+from chunkdata.stream.geometry import Profile
+from chunkdata.stream.pool import Pool
+from chunkdata.stream.source import Part, Source
 from chunkdata.tasks.protocol import Rows
 
-_LOOK_AHEAD_BYTES = 16 << 20
-_MOST_STEPS_AHEAD = 64
-_MOST_STRETCH = 2  # 4 gains little, and costs 100 MB
+# Of the rows that one rank gets in a round. It reads twice as far ahead.
+ROUND_BYTES = 16 << 20
+# How long a round waits for rows that would make it longer. Each costs some work for every stream.
+_PATIENCE_SECONDS = 0.05
 
 
 class Holdings:
     """The streams of all open passes, numbered end to end as in `supply`."""
 
     def __init__(
-        self, rules: Rules, sources: Sequence[Source], pool: Pool, lockstep: Lockstep
+        self,
+        rules: Rules,
+        sources: Sequence[Source],
+        profiles: dict[int, Profile],
+        pool: Pool,
+        lockstep: Lockstep,
     ) -> None:
+        """`profiles` has those of the sources that this rank has probed, in any epoch."""
         self._rules, self._sources, self._pool, self._lockstep = rules, sources, pool, lockstep
-        self._parts = rules.first_parts(sources)
-        # Sources begin at different ranks, so that many small ones spread evenly.
-        self._first_ranks = np.cumsum([0, *(part.lanes for part in self._parts)]).tolist()
-        self._orders = [has_own_order(each.chunk_sampler) for each in rules.blend.sources.values()]
+        self._sizings, self._probed = rules.sizings(sources), profiles
+        self._profiles: dict[int, Profile] = {}  # as all ranks have them
         nothing = np.zeros(0, np.int64)
         self.supply = Supply({}, nothing, np.zeros(0, bool), nothing)
         self._keys: list[Key] = []
         self._feeds: dict[int, Feed] = {}  # this rank's
         self._failures: dict[int, str] = {}
-        self._row_bytes = self._stretch = 1
+        self.row_bytes = 0  # of the heaviest block so far
         self.busy = 0.0  # seconds in which this rank has kept the others waiting
 
     def open(self, ledger: Ledger, keys: Sequence[Key]) -> Ledger:
         """Give this rank its streams of these passes."""
-        passes, spans, ranks = dict(ledger.passes), dict(self.supply.spans), self._rules.ranks
+        passes, spans = ledger.passes | self._divided(ledger, keys), dict(self.supply.spans)
         ended, holders = self.supply.ended.tolist(), self.supply.holders.tolist()
-        feeds = -(-self._first_ranks[-1] // ranks)
-        for number, lap in keys:
-            own = passes.get((number, lap), Pass()).fitted(self._parts[number])
-            first, order = len(holders), ""
-            for index, (part, routes) in enumerate(own.by_part()):
-                streams = self._sources[number].streams(part, ledger.epoch, lap, index)
-                if self._orders[number] and not index:
-                    order = digest(streams.deals[0].order)
-                streams = self._pool.serving(number, streams, -(-part.lanes // ranks))
-                for route in routes:
-                    stream = len(holders) - first
-                    holders.append((self._first_ranks[number] + stream) % ranks)
-                    if holders[-1] == self._lockstep.rank and not own.is_over:
-                        feed = Feed(streams, route, own.given[stream], self._pool, number, feeds)
-                        self._feeds[first + stream] = feed
-            if own.has_begun and order != own.order:
-                raise ChunkDataError(
-                    f"The sampler's order has the hash {own.order or 'of the stock sampler'} in "
-                    f"the state but {order or 'of the stock sampler'} here. Use the same sampler "
-                    "class, and let its order follow only its seed, epoch, rank and num_replicas."
-                )
-            count = len(own.routes)
-            passes[number, lap] = replace(own, order=order, offered=((),) * count)
-            spans[number, lap] = slice(first, first + count)
-            self._keys += [(number, lap)] * count
+        lanes = [len(passes[key].routes) for key in enumerate(ledger.laps)]
+        for key in keys:
+            own, first = passes[key], len(holders)
+            # Sources begin at different ranks, so that many small ones spread evenly.
+            count, first_rank = len(own.routes), sum(lanes[: key[0]])
+            holders += [(first_rank + stream) % self._rules.ranks for stream in range(count)]
+            self._feed(own, ledger.epoch, key, first, holders[first:])
+            order = self.order_hash(own, ledger.epoch, key)
+            passes[key] = replace(own, order=order, offered=((),) * count)
+            spans[key] = slice(first, first + count)
+            self._keys += [key] * count
             ended += [own.is_over] * count
         held = np.pad(self.supply.held, (0, len(holders) - len(self.supply.held)))
         self.supply = Supply(spans, held, np.array(ended), np.array(holders))
         return replace(ledger, passes={key: passes[key] for key in spans})
+
+    def _divided(self, ledger: Ledger, keys: Sequence[Key]) -> dict[Key, Pass]:
+        """Those of the passes that need it. The ranks share the probing."""
+        passes = {key: ledger.passes.get(key, Pass()) for key in keys}
+        due = [key for key in keys if needs_dividing(passes[key], self._sizings[key[0]])]
+        if lacking := [number for number, _ in due if number not in self._profiles]:
+            mine = lacking[self._lockstep.rank :: self._lockstep.ranks]
+            for number in (number for number in mine if number not in self._probed):
+                self._probed[number] = self._pool.profile(number, self._sizings[number])
+            for reply in self._lockstep.exchange({number: self._probed[number] for number in mine}):
+                self._profiles |= reply
+        return {
+            (number, lap): divided(
+                passes[number, lap], self._sizings[number], self._profiles[number]
+            )
+            for number, lap in due
+        }
+
+    def order_hash(self, own: Pass, epoch: int, key: Key) -> str:
+        """Of a sampler subclass's order. Raises if the pass has begun in another."""
+        (number, lap), order = key, ""
+        if has_own_order(self._rules.blend.datasets[number].chunk_sampler):
+            part = own.parts[0] if own.parts else Part(1)
+            order = digest(self._sources[number].order_of(part, epoch, lap, own.order_ranks))
+        if own.has_begun and order != own.order:
+            raise ChunkDataError(
+                f"The sampler's order has the hash {own.order or 'of the stock sampler'} in "
+                f"the state but {order or 'of the stock sampler'} here. Use the same sampler "
+                "class, and let its order follow only its seed, epoch, rank and num_replicas."
+            )
+        return order
+
+    def _feed(self, own: Pass, epoch: int, key: Key, first: int, holders: list[int]) -> None:
+        """Start this rank's feeds of a pass, whose streams are numbered from `first` on."""
+        (number, lap), rank, stream = key, self._lockstep.rank, 0
+        assert own.geometry is not None
+        for index, (part, routes) in enumerate(own.by_part()):
+            streams = self._sources[number].streams(
+                part, own.geometry, epoch, lap, index, order_ranks=own.order_ranks
+            )
+            sharers = 1 if streams.by_hands else max(1, holders.count(rank))
+            streams = self._pool.serving(number, streams, sharers)
+            for route in routes:
+                if holders[stream] == rank and not own.is_over:
+                    feed = Feed(streams, route, own.given[stream], self._pool, number)
+                    self._feeds[first + stream] = feed
+                stream += 1
 
     def keep_only(self, ledger: Ledger) -> None:
         """Forget the passes that the ledger is past."""
@@ -93,47 +137,20 @@ class Holdings:
         }
         self.supply = Supply(spans, held[kept], ended[kept], holders[kept])
 
-    @property
-    def steps_ahead(self) -> int:
-        """How many steps a round may plan, so that no rank looks further than a cap in bytes."""
-        _, held, ended, holders = self.supply
-        suppliers = max(1, int((np.bincount(holders[(held > 0) | ~ended]) > 0).sum()))
-        step_bytes = self._row_bytes * self._rules.batch_size * self._rules.ranks // suppliers
-        return min(max(_LOOK_AHEAD_BYTES // step_bytes, 1), _MOST_STEPS_AHEAD) * self._stretch
-
-    @property
-    def is_late(self) -> bool:
-        return self._pool.is_late
-
-    def pace(self, is_late: bool) -> None:
-        """While any trainer waits, rounds grow: each costs a rank some work for every stream."""
-        stretch = 2 * self._stretch if is_late else self._stretch // 2
-        self._stretch = max(1, min(stretch, _MOST_STRETCH, len(self._keys) // self._rules.ranks))
-
-    def offer(self, ledger: Ledger, needed: Ints | None = None) -> Ledger:
-        """One exchange. Streams wait until they hold `needed` rows, and add what else is ready."""
-        (spans, held, ended, _), rules, start = self.supply, self._rules, time.monotonic()
+    def offer(self, ledger: Ledger, steps: int, needed: Ints | None = None) -> Ledger:
+        """One exchange. Streams wait until they hold `needed` rows, and a little for `steps`."""
+        (spans, held, ended, _), start = self.supply, time.monotonic()
         needs = np.zeros_like(held) if needed is None else needed * (needed > held) * ~ended
         for stream in (stream for stream in self._failures if needs[stream]):
             self._lockstep.over = True  # Every rank finds this at the same point.
             mine = self._feeds.get(stream)
             raise (mine and mine.failure) or ChunkDataError(self._failures[stream])
-        rows = self.steps_ahead * rules.ranks * rules.batch_size
-        shares = np.array(rules.blend.shares_at(ledger.tokens_drawn, rules.step_number(ledger)))
-        sources = sources_of(spans)
-        live = np.maximum(np.bincount(sources, ~ended), 1)
-        welcome = ((rows * shares / live + 2) * (shares > 0)).astype(np.int64)[sources]
-        asked = [
-            (int(needs[stream]), int(welcome[stream]), stream, feed)
-            for stream, feed in self._feeds.items()
-            if not (feed.ended or feed.failure) and (needs[stream] or welcome[stream])
-        ]
-        asked.sort(key=lambda each: not each[0])  # Those that are waited for go first.
-        for need, more, _, feed in asked:
-            feed.ask(max(need, more))
-        offers = []
-        for need, more, stream, feed in asked:
-            if (marks := feed.offer(need, more)) or feed.ended or feed.failure:
+        asked = self._demands(ledger, steps, needs)
+        for _, feed, demand in asked:
+            feed.ask(demand)
+        offers, deadline = [], start + _PATIENCE_SECONDS
+        for stream, feed, demand in asked:
+            if (marks := feed.offer(demand, deadline)) or feed.ended or feed.failure:
                 failure = feed.failure and describe_failure(feed.failure)
                 offers.append((stream, marks, feed.ended, failure))
         self.busy += time.monotonic() - start
@@ -147,11 +164,33 @@ class Holdings:
                 offered[key][stream - spans[key].start] += tuple(marks)
                 held[stream] += sum(mark.left for mark in marks)
                 ended[stream] = has_ended
-                self._row_bytes = max([self._row_bytes, *(mark.row_bytes for mark in marks)])
+                self.row_bytes = max([self.row_bytes, 1, *(mark.row_bytes for mark in marks)])
                 if failure:
                     self._failures[stream] = f"Rank {rank} failed: {failure}"
         news = {key: replace(ledger.passes[key], offered=tuple(offered[key])) for key in offered}
         return replace(ledger, passes=ledger.passes | news)
+
+    def _demands(self, ledger: Ledger, steps: int, needs: Ints) -> list[tuple[int, Feed, Demand]]:
+        """On this rank's streams, the most urgent first. Unweighed rows are not read ahead."""
+        rules, feeds = self._rules, self._feeds
+        mine = np.array([n for n in feeds if not (feeds[n].ended or feeds[n].failure)], np.int64)
+        soon = later = needs[mine]
+        if self.row_bytes and len(mine):
+            rows = max(steps * rules.step_rows, rules.global_batch) + rows_beyond(rules)
+            soon = forecast(rules, ledger, self.supply, rows)[mine]
+            later = forecast(rules, ledger, self.supply, 2 * rows, rules.ranks + 1)[mine]
+            # A rank may read for many others.
+            soon, later = (
+                np.ceil(each * min(1, room / self.row_bytes / max(1, each.sum()))).astype(np.int64)
+                for each, room in ((soon, ROUND_BYTES), (later, 2 * ROUND_BYTES))
+            )
+        table = np.column_stack([mine, needs[mine], soon, np.maximum(soon, later)])
+        urgency = np.where(needs[mine] > 0, 0, np.where(soon > self.supply.held[mine], 1, 2))
+        return [
+            (stream, feeds[stream], Demand(need, wanted, ahead, max(1, self.row_bytes)))
+            for stream, need, wanted, ahead in table[urgency.argsort(kind="stable")].tolist()
+            if need or ahead
+        ]
 
     def take(self, plan: Plan) -> dict[int, Rows]:
         """This rank's rows of a plan, by the source that makes their batches, in any order.
@@ -171,8 +210,9 @@ class Holdings:
                 parts[self._keys[stream][0] * is_apart] += feed.take(int(taken[stream]))
         parcels = defaultdict[int, list[tuple[int, Rows]]](list)
         for maker, own in parts.items():
-            rows, places = Rows.concatenate(own), mine[makers == maker]
-            rows = Rows(rows.columns | {"place": places}, rows.counts)
+            with small_calls:
+                rows, places = Rows.concatenate(own), mine[makers == maker]
+            rows = replace(rows, columns=rows.columns | {"place": places})
             receivers = plan.ranks[places]
             for receiver in set(receivers.tolist()):
                 parcels[receiver].append((maker, rows.only(np.flatnonzero(receivers == receiver))))

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from chunkdata.arrays import Ints
 from chunkdata.reporting import Tally
-from chunkdata.stream.position import Geometry, Mark, Route, advance
+from chunkdata.stream.geometry import Geometry, StreamCount
+from chunkdata.stream.position import Mark, Route, advance
 from chunkdata.stream.source import Part
 
 # The columns of `Ledger.counts`.
@@ -16,9 +18,6 @@ ROWS, SAMPLES, TOKENS, PADDING, TARGETS, PASSES = range(6)
 
 # A source's number and a lap: the passes over it that were finished before, in this epoch.
 Key = tuple[int, int]
-
-# A pass gets larger windows in mid-run once its source is due this much more memory.
-_GROWTH = 1.5
 
 
 def sources_of(spans: dict[Key, slice]) -> Ints:
@@ -33,7 +32,10 @@ class Pass:
     parts: tuple[Part, ...] = ()  # none until it begins
     routes: tuple[Route, ...] = ()
     given: tuple[int, ...] = ()  # each stream's rows since the streams last changed
-    order: str = ""  # hash of the order, if a sampler subclass made it
+    geometry: Geometry | None = None  # of each stream
+    budget: int = 0  # the cache that it was divided for; 0 if it must be divided anew
+    order: str = ""  # hash of the order, if a sampler subclass made it,
+    order_ranks: int = 1  # and the ranks that it made it for
     done: int = 0  # in the unit of `Mark.extent`
     is_over: bool = False  # and no other follows in this epoch
     # Each stream's blocks that are built but not wholly delivered. Never saved.
@@ -52,38 +54,6 @@ class Pass:
         routes = tuple(route for _, own in parts for route in own)
         given = (0,) * len(routes)
         return replace(self, parts=tuple(part for part, _ in parts), routes=routes, given=given)
-
-    def dealt_again(self, lanes: int, geometry: Geometry) -> "Pass":
-        """Its open windows and unopened chunks, shared out among `lanes` streams.
-
-        Parts that joined later keep their share of the streams, and their pace.
-        """
-        parts: list[tuple[Part, Sequence[Route]]] = []
-        for old, routes in self.by_part():
-            own, period = lanes, old.period
-            if parts:
-                chunks = sum(entry.chunks for entry in old.entries)
-                own = max(1, min(round(old.lanes * lanes / self.parts[0].lanes), chunks))
-                period = max(1, round(period * own * self.parts[0].lanes / (old.lanes * lanes)))
-            history = *old.history, tuple(route[-1].first for route in routes)
-            geometries = *old.geometries, geometry
-            part = old._replace(lanes=own, geometries=geometries, history=history, period=period)
-            windows = [position for route in routes for position in route[:-1]]
-            dealt = [(*windows[lane::own], *rest) for lane, rest in enumerate(part.unopened())]
-            parts.append((part, dealt))
-        return self.with_parts(parts)
-
-    def fitted(self, wanted: Part) -> "Pass":
-        """With the streams that a new pass gets. If it had others, its rest is dealt afresh."""
-        if not self.parts:
-            return self.with_parts([(wanted, wanted.unopened())])
-        part, geometry = self.parts[0], wanted.geometries[0]
-        old = part.geometries[-1]
-        if old.small != geometry.small or wanted.memory > _GROWTH * part.memory:
-            return self.dealt_again(wanted.lanes, geometry)
-        if old.small or part.lanes == wanted.lanes:
-            return self
-        return self.dealt_again(wanted.lanes, old)
 
     def after(self, taken: Ints | None, tally: Tally) -> "Pass":
         """After each stream's next `taken` rows; with None, after all that they have offered."""
@@ -104,11 +74,9 @@ class Pass:
                     break
             routes[stream], offered[stream] = advance(routes[stream], mark, rows), marks[used:]
             if rows < left:
-                rest = Mark(routes[stream][0], mark.closes_window, mark.extent, None, *mark[4:])
+                rest = structs.replace(mark, position=routes[stream][0], tally=None)
                 offered[stream] = rest, *marks[used:]
-        return Pass(
-            self.parts, tuple(routes), given, self.order, done, self.is_over, tuple(offered)
-        )
+        return replace(self, routes=tuple(routes), given=given, done=done, offered=tuple(offered))
 
 
 class PassEnd(NamedTuple):
@@ -127,12 +95,22 @@ class Plan(NamedTuple):
     ranks: Ints  # that gets it
     # For each step:
     makers: Ints  # the source whose task makes the batches
+    groups: Ints  # the optimizer step that it is of
     drawn: Ints  # rows of the epoch's sequence, from the start of the plan to the end of this step
     spans: dict[Key, slice]
     ends: list[PassEnd]
     ends_epoch: bool
     dropped: int = 0  # rows at the end of the epoch, under drop_last
     unfinished: Sequence[int] = ()  # sources that the end of the epoch leaves rows in
+
+
+class Course(NamedTuple):
+    """A plan, and what all ranks together found its steps to deliver."""
+
+    plan: Plan
+    counts: Ints  # `[step, source, count]`
+    targets: Ints  # of each step's whole optimizer step
+    seq_len: int
 
 
 @dataclass(frozen=True)
@@ -155,15 +133,19 @@ class Ledger:
     # Of the last step, so that a group of accumulated steps is not resumed in another shape.
     shape: tuple[int, int, int] = (0, 0, 1)  # ranks, batch size, accumulation steps
     into_group: int = 0  # batches of an unfinished group that were handed out
+    into_rows: int = 0  # in those batches
     group_targets: int = 0  # of that whole group
     steps: int = 0  # handed out, over all epochs
     tally: Tally = field(default_factory=Tally)
     mixed_since: int = 0  # the optimizer step at which weights or phases last changed
+    shuffled_since: int = 0  # and that from which today's algorithm has made the order
+    streams: StreamCount | None = None  # None until the user or the first iteration has chosen
 
     @classmethod
-    def fresh(cls, sources: int, epoch: int) -> "Ledger":
+    def fresh(cls, sources: int, epoch: int, streams: StreamCount | None = None) -> "Ledger":
         passes = {(source, 0): Pass() for source in range(sources)}
-        return cls(passes, (0,) * sources, np.zeros((sources + 1, 6), np.int64), epoch)
+        counts = np.zeros((sources + 1, PASSES + 1), np.int64)
+        return cls(passes, (0,) * sources, counts, epoch, streams=streams)
 
     @property
     def optimizer_step(self) -> int:
@@ -176,27 +158,28 @@ class Ledger:
         """A cycling source that had run out goes on if it may have more passes now."""
         states = zip(self.laps, self.current(), max_passes, strict=True)
         laps = tuple(lap + (own.is_over and lap + 1 < most) for lap, own, most in states)
-        return replace(self, laps=laps)
+        passes = {key: self.passes.get(key, Pass()) for key in enumerate(laps)}
+        return replace(self, laps=laps, passes=passes)
 
     def rewound(self, epoch: int) -> "Ledger":
         """The start of an epoch. The counts go on."""
         moves_on = epoch != self.epoch
         return replace(
-            Ledger.fresh(len(self.laps), epoch),
+            Ledger.fresh(len(self.laps), epoch, self.streams),
             counts=self.counts,
             first_step=self.first_step + self.step * moves_on,
             first_group=self.first_group + self.group * moves_on,
             steps=self.steps,
             tally=self.tally,
             mixed_since=self.mixed_since,
+            shuffled_since=self.shuffled_since
+            if moves_on
+            else min(self.shuffled_since, self.first_group),
         )
 
-    def after(self, plan: Plan, counts: Ints, targets: Ints, seq_len: int, steps: int) -> "Ledger":
-        """After so many steps of a plan, which deliver `counts[step, source, count]`.
-
-        Steps are planned ahead, but the ledger is asked for as of the batch just handed out. So it
-        is worked out only when someone asks. `targets` has those of each step's whole group.
-        """
+    def after(self, course: Course, steps: int) -> "Ledger":
+        """After so many steps of a course that begins here."""
+        plan, counts, targets, seq_len = course
         finished = plan.ends_epoch and steps == len(plan.makers)
         rows = int(np.searchsorted(plan.steps, steps))
         passes, laps, tally = dict(self.passes), list(self.laps), self.tally.copy()
@@ -218,10 +201,15 @@ class Ledger:
                     laps[end.key[0]] += 1
         if dropped:
             tally.left_out["drop_last_rows"] += dropped
-        groups, into_group = divmod(self.into_group + steps, self.shape[2])
-        if finished and into_group:
-            groups, into_group = groups + 1, 0
         drawn = int(plan.drawn[steps - 1]) if steps else 0
+        if steps == len(plan.groups):
+            groups, into_group, into_rows = int(plan.groups[-1]) + 1 if steps else 0, 0, 0
+            groups += not steps and self.into_group > 0
+        elif groups := int(plan.groups[steps]):
+            first = int(plan.groups.searchsorted(groups))
+            into_group, into_rows = steps - first, drawn - int(plan.drawn[first - 1])
+        else:
+            into_group, into_rows = self.into_group + steps, self.into_rows + drawn
         return replace(
             self,
             passes=passes,
@@ -233,7 +221,8 @@ class Ledger:
             tokens_drawn=self.tokens_drawn + drawn * seq_len,
             finished=finished,
             into_group=into_group,
-            group_targets=int(targets[steps - 1]) if into_group else 0,
+            into_rows=into_rows,
+            group_targets=int(targets[steps]) if into_group else 0,
             steps=self.steps + steps,
             tally=tally,
         )

@@ -1,34 +1,38 @@
 """The loader."""
 
-import json
+import copy
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-from chunkdata.arrays import Ints
-from chunkdata.dataset import EpochDataset, refuse_lightning_fit
+from chunkdata.dataset import EpochDataset, is_lightning_evaluating, refuse_lightning_fit
 from chunkdata.errors import ChunkDataError, check_choice, check_int, differences, warn
 from chunkdata.hashing import digest
-from chunkdata.loader.batches import Assembler, Delivery
+from chunkdata.loader.batches import Assembler, Provenance
 from chunkdata.loader.changes import Changes, fit_ledger
+from chunkdata.loader.connection import Connection
 from chunkdata.loader.counting import count_steps
+from chunkdata.loader.cursor import Cursor
+from chunkdata.loader.edition import Edition
 from chunkdata.loader.holdings import Holdings
-from chunkdata.loader.ledger import PASSES, Ledger
-from chunkdata.loader.plan import Rules
+from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.ranks import Lockstep
-from chunkdata.loader.rounds import Connection, Run, end_processes, make_rounds
+from chunkdata.loader.rounds import make_rounds
+from chunkdata.loader.rules import Rules
+from chunkdata.loader.run import Run
 from chunkdata.loader.state import Setup, decode_state, encode_position, encode_state
 from chunkdata.loader.stats import Stats, epoch_progress
-from chunkdata.mixing import blend_of
-from chunkdata.processes import usable_cores
-from chunkdata.stream.workers import Pool, start_processes
+from chunkdata.mixing import Blend, blend_of
+from chunkdata.processes import end_processes, usable_cores
+from chunkdata.sampler import chunk_order, has_own_order
+from chunkdata.stream.geometry import USUAL_STREAMS, StreamCount
+from chunkdata.stream.pool import Pool, start_processes
+from chunkdata.stream.source import Source
 from chunkdata.tasks.protocol import Task
 
 _MOST_THREADS = 16
@@ -40,14 +44,15 @@ class ChunkLoader:
     It is not a DataLoader on purpose, since trainers shard those a second time.
 
     Args:
-        streams: Makes the run the same on any ranks, batch size and accumulation: the data is read
-            as so many streams, which take turns. None has one for each rank.
-        rewind: False lets `iter()` go on from the last batch handed out.
+        streams: The data is read as so many streams, which take turns. So a run is the same on any
+            ranks, batch size and accumulation. None chooses from the data and the settings, or
+            takes the number of a loaded state.
+        rewind: True makes `iter()` start the epoch over, and not go on after the last batch.
         num_workers: Processes for readers and transforms in pure Python. With 0, threads prefetch.
         num_threads: How many of those. None follows the cores that this rank may use.
         drop_last: Leave out, and count, the rows that do not fill a last step on all ranks.
         accumulation_steps: Batches to an optimizer step, for `num_items_in_batch`.
-        prefetch_factor: Rounds of batches (16 to 64 MB each) to keep ready.
+        prefetch_factor: Rounds of batches (up to 16 MB of rows each) to keep ready.
         pin_memory: None pins where CUDA is available.
         group: The data-parallel process group, if it is not all processes.
         distributed: False runs alone on purpose, as for evaluation on one rank.
@@ -56,16 +61,13 @@ class ChunkLoader:
         start_method: How workers start: "spawn" or "forkserver".
     """
 
-    _skipped: tuple[Ints, int]
-    _end_of_run: Ledger | None
-
     def __init__(
         self,
         dataset: EpochDataset,
         batch_size: int,
         *,
         streams: int | None = None,
-        rewind: bool = True,
+        rewind: bool = False,
         num_workers: int = 0,
         num_threads: int | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
@@ -79,7 +81,10 @@ class ChunkLoader:
         track_origins: bool = False,
         start_method: str = "spawn",
     ) -> None:
-        self._blend = blend_of(dataset)
+        self._given = Edition(blend_of(dataset))
+        fresh = Ledger.fresh(len(self._given.blend.sources), dataset.epoch)
+        self._cursor = Cursor(fresh, dataset.requests())
+        self._loaded = -1, self._given  # a loaded state's epoch, and its defaults
         self.dataset = dataset
         self.batch_size = check_int("batch_size", batch_size)
         self.streams = None if streams is None else check_int("streams", streams)
@@ -91,6 +96,8 @@ class ChunkLoader:
         # A task's own is what the loader does anyway, and that way it adds filler rows.
         own = [source.task.collate for source in self._blend.sources.values() if source.task]
         self.collate_fn = None if collate_fn in own else collate_fn
+        has_tasks = bool(self.task) and len(own) == len(self._blend.sources)
+        self._adds_filler = has_tasks and not self.collate_fn
         self.drop_last = bool(drop_last)
         self.accumulation_steps = check_int("accumulation_steps", accumulation_steps)
         self._prefetch_factor = check_int("prefetch_factor", prefetch_factor)
@@ -105,10 +112,14 @@ class ChunkLoader:
         self._connection = Connection(group, distributed, timeout)
         weakref.finalize(self, self._connection.close)
 
-        self._place(Ledger.fresh(len(self._blend.sources), dataset.epoch))
-        self._delivery = Delivery(None)
+        self._place(replace(fresh, streams=self._fixed_streams))
+        self._last_batch = Provenance.of_no_batch(True), 0
         self._said: set[str] = set()
         self._waited, self._slowest_rank = 0.0, 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        weakref.finalize(self, self._connection.close)
 
     def __repr__(self) -> str:
         options = {"streams": self.streams, "accumulation_steps": self.accumulation_steps}
@@ -121,7 +132,7 @@ class ChunkLoader:
     @property
     def epoch(self) -> int:
         """The current epoch, from 0."""
-        return self.dataset.epoch
+        return self._cursor.epoch(self.dataset.requests())
 
     @property
     def task(self) -> Task | None:
@@ -137,7 +148,7 @@ class ChunkLoader:
     @property
     def step(self) -> int:
         """The number of batches handed out or skipped in this epoch."""
-        return 0 if self._was_rewound else self._step
+        return 0 if self._was_rewound else self._cursor.start.step + self._cursor.steps
 
     @property
     def optimizer_step(self) -> int:
@@ -147,19 +158,21 @@ class ChunkLoader:
     @property
     def ends_optimizer_step(self) -> bool:
         """Whether the batch just handed out is the last of its accumulation group."""
-        return self._delivery.ends_group
+        provenance, step = self._last_batch
+        return provenance.closes[step]
 
     @property
     def origins(self) -> list[list[Any]]:
         """For each row of the batch just handed out, where its documents came from."""
         if not self._track_origins:
             raise ChunkDataError("Origins are recorded only with track_origins=True.")
-        return self._delivery.origins or []
+        return Provenance.origins_of(*self._last_batch)
 
     @property
     def source_ids(self) -> list[int]:
         """For each row of the batch just handed out, the index of its source; -1 for filler."""
-        return self._delivery.source_ids or [0] * self._delivery.rows
+        ids = Provenance.source_ids(*self._last_batch)
+        return ids if self._blend.is_mixture else [each for each in ids if each >= 0]
 
     @property
     def stats(self) -> Stats:
@@ -177,24 +190,25 @@ class ChunkLoader:
         `exact` reads and tokenizes everything. Once the process group has started, the ranks share
         that work, so all of them must call it.
         """
-        rules, blend, epoch = self._rules(), self._blend, self.epoch
+        ledger, blend, epoch = self._ledger(), self._blend, self.epoch
+        rules = self._rules(ledger)
         is_limited = len(blend.max_passes) == len(blend.sources) and not blend.schedule
         if blend.until == "never" and not (blend.phase_ends or is_limited):
             raise ChunkDataError("With cycle=True an epoch has no end. Choose a number of steps.")
-        sources = [dataset.source() for dataset in blend.sources.values()]
-        pairs = list(zip(sources, rules.first_parts(sources), strict=True))
         if blend.phase_ends and not blend.max_passes:
-            rows = [1] * len(sources)
-        elif exact:
+            return count_steps(rules, [1] * len(blend.sources), ledger.rewound(epoch))
+        sources = [dataset.source() for dataset in blend.datasets]
+        pairs = [*zip(sources, map(Source.division, sources, rules.sizings(sources)), strict=True)]
+        if exact:
             rows = self._connection.sum_over_ranks(
                 lambda rank, ranks: [
-                    source.count(part, epoch, range(rank, part.lanes, ranks)).rows
-                    for source, part in pairs
+                    source.count(division, epoch, range(rank, division.lanes, ranks)).rows
+                    for source, division in pairs
                 ]
             )
         else:
-            rows = [source.estimate(part, epoch).rows for source, part in pairs]
-        return count_steps(rules, rows, self._ledger().rewound(epoch))
+            rows = [source.estimate(division, epoch).rows for source, division in pairs]
+        return count_steps(rules, rows, ledger.rewound(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batch just handed out. Equal on all ranks; no communication."""
@@ -202,8 +216,10 @@ class ChunkLoader:
 
     def bookmark(self) -> Callable[[], dict[str, Any]]:
         """A function that gives the state as of now. It costs nothing until it is called."""
-        ledger, end = self._position(), None if self._was_rewound else self._end_of_run
-        return lambda: encode_state(end or ledger(), self._setup)
+        cursor, epoch = copy.copy(self._cursor), self.epoch if self._was_rewound else None
+        end = cursor.end_of_run if epoch is None else None
+        edition = self._loaded[1] if end and end.epoch == self._loaded[0] else self._edition
+        return lambda: encode_state(end or cursor.ledger(epoch), edition.setup)
 
     def load_state_dict(
         self,
@@ -218,10 +234,18 @@ class ChunkLoader:
         changed: nothing unseen is lost, and the result says what changed and what repeats. With
         `force_override_state_dict` anything may, and a warning says which samples will repeat.
         """
-        force, rules = force_override_state_dict, self._rules()
-        ledger, changes = fit_ledger(*decode_state(state), self._setup, rules, adapt, force)
+        changes = self._restore(*decode_state(state), adapt, force_override_state_dict)
+        return changes if adapt else None
+
+    def _restore(self, ledger: Ledger, saved: Setup, adapt: bool, force: bool) -> Changes:
+        edition, streams = self._given.as_saved(saved), self._fixed_streams
+        ledger, changes = fit_ledger(
+            ledger, saved, edition.setup, edition.blend, streams, adapt, force
+        )
+        if edition is not self._given and not ledger.step:  # Nothing of this epoch was made so.
+            edition, ledger = self._given, ledger.rewound(ledger.epoch)
         if force and ledger.shape != self._shape():
-            ledger = replace(ledger, into_group=0)
+            ledger = replace(ledger, into_group=0, into_rows=0)
         if changes.lines and adapt and ledger.into_group and not force:
             raise ChunkDataError(
                 f"{changes.lines[0]} But the state was saved inside an optimizer step, so it "
@@ -229,27 +253,31 @@ class ChunkLoader:
             )
         self._check_group(ledger)
         self._connection.stop()
-        self.dataset.reset(ledger.epoch)
-        self._place(ledger, is_kept=True)
-        self._delivery = Delivery(None, ends_group=not ledger.into_group)
-        return changes if adapt else None
+        self.dataset.follow(ledger.epoch)
+        self._place(ledger, is_kept=True, is_resumed=True)
+        self._loaded = ledger.epoch, edition
+        self._last_batch = Provenance.of_no_batch(not ledger.into_group), 0
+        return changes
 
     def peek(self) -> Any:
         """The next batch, or None at the end of the epoch. Position and `stats` stay as they are.
 
         Outside a loop it starts and stops the loader as `iter()` does, so all ranks must call it.
         """
-        if (run := self._live_run()) is not None:
-            delivery = self._upcoming(run)
-        elif run := self._start(self._first_ledger(warns=False)):
-            delivery = self._upcoming(run)
-            run.stop()
-        else:
+        # Before training begins a rank may not have chosen its GPU, which pinning would then pick.
+        live = self._live_run()
+        run = live or self._start(self._first_ledger(warns=False), may_pin=False)
+        try:
+            if run and self._has_next(run) and run.round:
+                return run.round.batches[run.handed_out]
             return None
-        return delivery and delivery.batch
+        finally:
+            if run and not live:
+                run.stop()
 
     def skip(self, steps: int) -> None:
         """Pass over the next optimizer steps, as far as the epoch goes. All ranks must call it."""
+        self._cursor.refuse_going_back(self.dataset.requests())
         left, before = check_int("steps", steps, 0), self._ledger()
         if before.into_group:
             raise ChunkDataError(
@@ -259,14 +287,12 @@ class ChunkLoader:
         run = live = self._live_run()
         if run is None:
             run = self._start(before)
-            self._place(before, is_kept=True)
+            self._place(before, is_kept=True, is_resumed=self._is_resumed)
         try:
-            while run and left and (delivery := self._hand_out(run)):
-                left -= delivery.ends_group
+            while run and left and self._pass_batch(run) and run.round:
+                left -= run.round.batches.provenance.closes[run.handed_out - 1]
         finally:
-            after, skipped = self._ledger(), self._skipped
-            counts = (after.counts - before.counts) * (np.arange(after.counts.shape[1]) != PASSES)
-            self._skipped = skipped[0] + counts, skipped[1] + after.steps - before.steps
+            self._cursor.count_as_skipped(before)
         if run and not live:
             run.stop()
         if left:
@@ -285,43 +311,45 @@ class ChunkLoader:
     def __iter__(self) -> Iterator[Any]:
         ledger = self._first_ledger(warns=True)
         run = self._start(ledger)
-        self._place(replace(ledger, shape=self._shape()))
-        return _Batches(self, run)
+        try:
+            self._place(self._begun(ledger), is_resumed=self._is_resumed and not self.rewind)
+            if self.dataset.epoch != ledger.epoch:  # Another loader has moved it.
+                self.dataset.follow(ledger.epoch)
+            return _Epoch(self, run)
+        except BaseException:  # Ctrl-C, before anything owns the run
+            self._connection.stop()
+            raise
 
-    # The position: `_at()` is the ledger after the batch just handed out, unless the user has
-    # rewound the dataset since. A dataset does not know its loaders, so they have to look.
+    def _place(self, ledger: Ledger, *, is_kept: bool = False, is_resumed: bool = False) -> None:
+        self._cursor = Cursor(ledger, self.dataset.requests(), is_kept, is_resumed)
 
-    def _place(self, ledger: Ledger, *, is_kept: bool = False) -> None:
-        """A position that `is_kept` outlasts a reset to its own epoch, and the next `iter()`."""
-        self._at: Callable[[], Ledger] = lambda: ledger
-        self._epoch, self._step, self._resets = ledger.epoch, ledger.step, self.dataset.resets
-        self._is_kept, self._end_of_run = is_kept, None
-        # The counts and steps that `_at` takes for delivered.
-        self._skipped = 0 * ledger.counts, 0
+    def _rewind_to(self, epoch: int) -> None:
+        """As `dataset.reset(epoch)`, for this loader alone."""
+        self._place(self._ledger().rewound(epoch))
+
+    @property
+    def _is_resumed(self) -> bool:
+        return self._cursor.is_resumed and not self._was_rewound
 
     @property
     def _was_rewound(self) -> bool:
-        was_reset = self._resets != self.dataset.resets and not self._is_kept
-        return was_reset or self._epoch != self.dataset.epoch
-
-    def _position(self) -> Callable[[], Ledger]:
-        at, skipped, epoch = self._at, self._skipped, self.epoch if self._was_rewound else None
-
-        def ledger() -> Ledger:
-            found = at().without(*skipped) if skipped[1] else at()
-            return found if epoch is None else found.rewound(epoch)
-
-        return ledger
+        return self._cursor.was_rewound(self.dataset.requests())
 
     def _ledger(self) -> Ledger:
-        return self._position()()
+        return self._cursor.ledger(self.epoch if self._was_rewound else None)
+
+    def _begun(self, ledger: Ledger) -> Ledger:
+        return replace(ledger, shape=self._shape(), streams=self._rules(ledger).streams)
 
     def _first_ledger(self, warns: bool) -> Ledger:
         """Where a new iteration begins."""
+        self._cursor.refuse_going_back(self.dataset.requests())
+        if self._blend.refusal and not self._is_resumed:
+            raise ChunkDataError(self._blend.refusal)
         ledger = self._ledger()
-        if self._is_kept or not self.rewind:
+        if self._cursor.is_kept or not (self.rewind or is_lightning_evaluating()):
             return ledger
-        if ledger.step and warns:
+        if ledger.step and warns and self.rewind:
             warn(
                 f"iter(loader) starts epoch {ledger.epoch} over, so its first {ledger.step} "
                 "batches come again. To go on instead, pass rewind=False; to look at a batch, "
@@ -333,12 +361,12 @@ class ChunkLoader:
         run = self._connection.run
         return run if run and not run.is_stopped and not self._was_rewound else None
 
-    def _upcoming(self, run: Run) -> Delivery | None:
-        if run.round and run.handed_out < len(run.round.deliveries):
-            return run.round.deliveries[run.handed_out]
+    def _has_next(self, run: Run) -> bool:
+        if run.handed_out < run.steps:
+            return True
         start = time.monotonic()
         try:
-            delivery = run.upcoming()
+            has_next = run.has_next()
         except BaseException:
             run.stop()
             raise
@@ -348,63 +376,74 @@ class ChunkLoader:
         for kind in run.round.notices.keys() - self._said:
             self._said.add(kind)
             warn(run.round.notices[kind])
-        return delivery
+        return has_next
 
-    def _hand_out(self, run: Run) -> Delivery | None:
-        delivery = self._upcoming(run)
+    def _pass_batch(self, run: Run) -> bool:
+        """Move past the next batch, or else past the end of the epoch."""
+        has_next, cursor = self._has_next(run), self._cursor
         assert run.round is not None
-        run.handed_out += delivery is not None
-        self._at = partial(run.round.ledger_after, run.handed_out)
-        self._step = run.round.before.step + run.handed_out
-        return delivery
+        run.handed_out += has_next
+        cursor.start, cursor.course = run.round.before, run.round.course
+        cursor.steps = run.handed_out
+        return has_next
 
     def _end_epoch(self) -> None:
         """Move on to the next one, unless the user has chosen another already."""
         last = self._ledger()
-        if self.dataset.epoch == self._epoch:
-            self.dataset.reset(self._epoch + 1)
-        self._place(self._ledger())
+        epoch = self.epoch + (self.epoch == self._cursor.start.epoch)
+        self.dataset.follow(epoch)
+        self._place(self._cursor.ledger(epoch))
         if self._blend.until == "never" and last.finished:
             # A final checkpoint must not run the phases again, and may be given a further one.
-            self._end_of_run = last
+            self._cursor.end_of_run = last
 
-    def _start(self, ledger: Ledger) -> Run | None:
+    def _start(self, ledger: Ledger, may_pin: bool = True) -> Run | None:
         """Collective. None if the epoch has nothing left."""
-        connection, pool = self._connection, None
+        connection, run = self._connection, None
         lockstep = connection.start()
         try:
             self._check_group(ledger)
             rules = self._agree(ledger, lockstep)
             if ledger.finished:
                 return None
-            sources = [each.source(self._track_origins) for each in self._blend.sources.values()]
+            sources = [each.source(self._track_origins) for each in self._blend.datasets]
+            if not ledger.optimizer_step:  # The others are judged as their first blocks are built.
+                for source, share in zip(sources, rules.blend.shares_at(0, 0), strict=True):
+                    if not share:
+                        source.judge.check()
             if len(connection.processes) != self.num_workers:
                 end_processes(connection.processes)
                 connection.processes += start_processes(self.num_workers, self._start_method)
             pool = Pool(sources, self._threads, connection.processes)
-            pins = self._pin_memory is not False and torch.cuda.is_available()
-            assembler = Assembler(rules, self.collate_fn, pins, lockstep.rank, pool.go_on)
-            holdings = Holdings(rules, sources, pool, lockstep)
-            ledger = replace(ledger, shape=self._shape()).reopened(rules.blend.most_passes)
-            ledger = holdings.open(ledger, list(enumerate(ledger.laps)))
-            orders = zip(rules.blend.sources, ledger.current(), strict=True)
-            lockstep.agree({f"the sampler's order ({name})": each.order for name, each in orders})
+            pins = may_pin and self._pin_memory is not False and torch.cuda.is_available()
+            assembler = Assembler(rules, self.collate_fn, pins, pool.go_on)
+            holdings = Holdings(rules, sources, self._edition.profiles, pool, lockstep)
+            ledger = self._begun(ledger).reopened(rules.blend.most_passes)
+            orders = {
+                f"the sampler's order ({name})": holdings.order_hash(own, ledger.epoch, key)
+                for name, own, key in zip(
+                    rules.blend.sources, ledger.current(), enumerate(ledger.laps), strict=True
+                )
+            }
+            lockstep.agree(orders)
             rounds = make_rounds(rules, ledger, holdings, assembler, lockstep)
             limits = self._prefetch_factor, self._timeout
             device = torch.cuda.current_device() if pins else None
-            connection.run = Run(
-                rounds, holdings, pool, lockstep, connection.processes, *limits, device
-            )
+            run = Run(rounds, holdings, pool, lockstep, connection.processes, *limits, device)
+            connection.run = run  # first, so that close() finds whatever has started
+            run.thread.start()
+            return run
         except BaseException as error:
             end_processes(connection.processes)
-            if isinstance(error, Exception):
+            if run:
+                run.stop()
+            elif isinstance(error, Exception):
                 lockstep.leave(error)
             raise
-        return connection.run
 
     def _agree(self, ledger: Ledger, lockstep: Lockstep) -> Rules:
         """Raise on all ranks unless they would plan alike."""
-        place, setup, blend = (lockstep.rank, lockstep.ranks), self._setup, self._blend
+        place, setup, blend = (lockstep.rank, lockstep.ranks), self._edition.setup, self._blend
         for sampler in (dataset.chunk_sampler for dataset in blend.sources.values()):
             if sampler.follows_group:
                 sampler.rank, sampler.num_replicas = place
@@ -416,8 +455,10 @@ class ChunkLoader:
                     "group= if not all processes are data-parallel, or distributed=False to run "
                     "alone."
                 )
+            if has_own_order(sampler) and lockstep.ranks > 1:  # for its check of the shares
+                chunk_order(sampler, ledger.epoch, lockstep.ranks, sampler.num_chunks)
         if lockstep.ranks == 1:
-            return self._rules()
+            return self._rules(ledger)
         if blend.until == "all":  # Sizes may be guessed, through a transform that is random.
             blend = replace(blend, table=lockstep.exchange(blend.table)[0])
         mine: dict[str, Any] = {"sources": setup.names}
@@ -426,24 +467,28 @@ class ChunkLoader:
             mine |= {key + suffix: value for each in kinds.values() for key, value in each.items()}
         options = "batch_size", "drop_last", "accumulation_steps", "streams"
         mine |= blend.settings() | {name: getattr(self, name) for name in options}
+        mine |= {"having a collate_fn": bool(self.collate_fn)}
         mine |= {"track_origins": self._track_origins, "epoch": ledger.epoch, "step": ledger.step}
         lockstep.agree(mine)
         lockstep.agree({"the loaded state": digest(encode_position(ledger, setup))})
-        return self._rules()._replace(blend=blend)
+        return self._rules(ledger)._replace(blend=blend)
 
-    @cached_property
-    def _setup(self) -> Setup:
-        datasets = self._blend.sources
-        settings = [
-            {"data": each.data_settings(), "rows": each.row_settings()}
-            for each in datasets.values()
-        ]
-        listings = [each.source().reader.listing() for each in datasets.values()]
-        settings, mixing = json.loads(json.dumps(settings)), self._blend.fingerprint()
-        return Setup(list(datasets), settings, listings, self.streams, mixing)
+    @property
+    def _edition(self) -> Edition:
+        epoch, loaded = self._loaded
+        return loaded if epoch == self.epoch else self._given
 
-    def _rules(self) -> Rules:
-        return Rules(self._blend, *self._shape(), self.drop_last, self.streams)
+    @property
+    def _blend(self) -> Blend:
+        return self._edition.blend
+
+    @property
+    def _fixed_streams(self) -> StreamCount | None:
+        return StreamCount(self.streams, True) if self.streams else None
+
+    def _rules(self, ledger: Ledger) -> Rules:
+        streams = ledger.streams or StreamCount(max(USUAL_STREAMS, self.num_replicas))
+        return Rules(self._blend, *self._shape(), self.drop_last, streams, self._adds_filler)
 
     def _shape(self) -> tuple[int, int, int]:
         return self.num_replicas, self.batch_size, self.accumulation_steps
@@ -460,7 +505,7 @@ class ChunkLoader:
             )
 
 
-class _Batches(Iterator[Any]):
+class _Epoch(Iterator[Any]):
     """One epoch. Dropping it, as `break` does, stops the threads and workers."""
 
     def __init__(self, loader: ChunkLoader, run: Run | None) -> None:
@@ -482,11 +527,15 @@ class _Batches(Iterator[Any]):
             self._has_begun = True
             # Not in iter(), where Lightning would bury the error under one of its own.
             refuse_lightning_fit()
-        if run and (delivery := loader._hand_out(run)):
-            loader._delivery = delivery
-            return delivery.batch
+        if run and loader._has_next(run) and run.round:
+            batches, step = run.round.batches, run.handed_out
+            batch = batches[step]  # before the position moves, since making it can be interrupted
+            loader._pass_batch(run)
+            loader._last_batch = batches.provenance, step
+            return batch
         self._is_done = True
         if run:
+            loader._pass_batch(run)
             run.stop(keep_processes=True)
         loader._end_epoch()
         raise StopIteration

@@ -6,24 +6,26 @@ loads only keys that a fresh loader already has.
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
+from msgspec import Struct, structs
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.hashing import digest
-from chunkdata.loader.ledger import PASSES, ROWS, Ledger, Pass
+from chunkdata.loader.ledger import Ledger, Pass
+from chunkdata.loader.migrate import Unlocated, migrate_state
 from chunkdata.reporting import Tally
-from chunkdata.stream.position import ALGORITHM, Geometry, route_from_format_1, route_from_json
-from chunkdata.stream.source import PERIOD, Part
+from chunkdata.stream.geometry import Geometry, StreamCount
+from chunkdata.stream.order import Dealt
+from chunkdata.stream.position import ALGORITHM, Position
+from chunkdata.stream.source import Part
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KEYS = ("format_version", "epoch", "step", "position", "checksum")
-_PLAIN_FIELDS = (
-    *("group", "drawn", "tokens_drawn", "finished", "first_step", "first_group"),
-    *("into_group", "group_targets", "steps"),
-)
 
 
 class Setup(NamedTuple):
@@ -32,8 +34,63 @@ class Setup(NamedTuple):
     names: list[str]
     settings: list[dict[str, dict[str, Any]]]  # those that decide its "data", and its "rows"
     listings: list[str]  # of its files
-    streams: int | None
     mixing: str  # a hash of the weights and phases, which a resume may change; empty if unknown
+    algorithm: int = ALGORITHM  # that made the steps before it
+    unlocated: Sequence[Unlocated | None] = ()  # what a migration leaves for when data is at hand
+
+
+class _SavedPart(Struct):
+    lanes: int
+    hand: int
+    history: tuple[Dealt, ...]
+    pace: float
+    has_files: bool  # of its own, and not just the reader's
+
+
+class _SavedSource(Struct):
+    name: str
+    settings: dict[str, dict[str, Any]]
+    lap: int
+    parts: list[_SavedPart]
+    # For each stream:
+    opened: list[int]  # chunks of its share
+    open_windows: list[int]
+    given: tuple[int, ...]
+    windows: dict[str, list[Any]]  # the positions of all those, field by field
+    geometry: Geometry | None
+    budget: int
+    order: str
+    order_ranks: int
+    done: int
+    is_over: bool
+
+
+class _Saved(Struct):
+    sources: list[_SavedSource]
+    algorithm: int
+    mixing: str
+    counts: list[list[int]]
+    left_out: dict[str, int]
+    changed: dict[str, int]
+    # As the ledger has them:
+    group: int
+    drawn: int
+    tokens_drawn: int
+    finished: bool
+    first_step: int
+    first_group: int
+    shape: tuple[int, int, int]
+    into_group: int
+    into_rows: int
+    group_targets: int
+    steps: int
+    mixed_since: int
+    shuffled_since: int
+    streams: StreamCount | None
+
+
+_OF_LEDGER = [n for n in _Saved.__struct_fields__ if n in Ledger.__annotations__ and n != "counts"]
+_OF_PASS = "given", "geometry", "budget", "order", "order_ranks", "done", "is_over"
 
 
 def encode_state(ledger: Ledger, setup: Setup) -> dict[str, Any]:
@@ -50,72 +107,58 @@ def encode_state(ledger: Ledger, setup: Setup) -> dict[str, Any]:
 
 def encode_position(ledger: Ledger, setup: Setup) -> str:
     """All but the names of the files."""
-    sources = [
-        {
-            "name": name,
-            "settings": settings,
-            "lap": lap,
-            "parts": [[*part[:3], bool(part.files), part.period] for part in own.parts],
-            "routes": [[*route[:-1], route[-1][:3]] for route in own.routes],
-            "given": own.given,
-            "order": own.order,
-            "done": own.done,
-            "is_over": own.is_over,
-        }
-        for name, settings, lap, own in zip(
-            setup.names, setup.settings, ledger.laps, ledger.current(), strict=True
-        )
-    ]
-    position = {name: getattr(ledger, name) for name in _PLAIN_FIELDS} | {
-        "algorithm": ALGORITHM,
-        "streams": setup.streams,
-        "mixing": [setup.mixing, ledger.mixed_since],
-        "shape": ledger.shape,
-        "counts": ledger.counts.tolist(),
-        "left_out": +ledger.tally.left_out,
-        "changed": +ledger.tally.changed,
-        "sources": sources,
-    }
-    return json.dumps(position, sort_keys=True, separators=(",", ":"))
+    sources = map(_saved_source, setup.names, setup.settings, ledger.laps, ledger.current())
+    tally = dict(+ledger.tally.left_out), dict(+ledger.tally.changed)
+    fields = {name: getattr(ledger, name) for name in _OF_LEDGER}
+    saved = _Saved([*sources], ALGORITHM, setup.mixing, ledger.counts.tolist(), *tally, **fields)
+    return json.dumps(msgspec.to_builtins(saved), sort_keys=True, separators=(",", ":"))
+
+
+def _saved_source(name: str, settings: Any, lap: int, own: Pass) -> _SavedSource:
+    parts = [_SavedPart(p.lanes, p.hand, p.history, p.pace, bool(p.files)) for p in own.parts]
+    opened, counts = [each[-1].first for each in own.routes], [len(each) - 1 for each in own.routes]
+    columns = zip(*(structs.astuple(at) for route in own.routes for at in route[:-1]), strict=True)
+    windows = dict(zip(Position.__struct_fields__, map(list, columns), strict=False))
+    fields = {field: getattr(own, field) for field in _OF_PASS}
+    return _SavedSource(name, settings, lap, parts, opened, counts, windows=windows, **fields)
 
 
 def decode_state(state: Mapping[str, Any]) -> tuple[Ledger, Setup]:
     """The ledger as it was saved, and what it was saved with."""
-    position = _verified(state)
-    if state["format_version"] == 1:
-        position = _from_format_1(position, state["step"])
-    sources, passes, listings = position["sources"], {}, []
-    for number, (saved, files) in enumerate(zip(sources, position["files"], strict=True)):
-        parts = tuple(
-            Part(
-                lanes,
-                tuple(Geometry(*each) for each in geometries),
-                tuple(map(tuple, history)),
-                listing if has_own else "",
-                period,
-            )
-            for (lanes, geometries, history, has_own, period), listing in zip(
-                saved["parts"], files, strict=False
-            )
-        )
-        routes, given = tuple(map(route_from_json, saved["routes"])), tuple(saved["given"])
-        own = Pass(parts, routes, given, saved["order"], saved["done"], saved["is_over"])
-        passes[number, saved["lap"]] = own
-        listings.append(files[0])
-    mixing, mixed_since = position.get("mixing", ("", 0))
+    position, unlocated = _verified(state), list[Unlocated | None]()
+    if state["format_version"] < FORMAT_VERSION:
+        position, unlocated = migrate_state(position, state["format_version"], state["step"])
+    saved, files = msgspec.convert(position, _Saved), position["files"]
+    laps = tuple(each.lap for each in saved.sources)
     ledger = Ledger(
-        passes,
-        tuple(saved["lap"] for saved in sources),
-        np.array(position["counts"], np.int64),
+        dict(zip(enumerate(laps), map(_pass_of, saved.sources, files), strict=True)),
+        laps,
+        np.array(saved.counts, np.int64),
         state["epoch"],
         state["step"],
-        shape=tuple(position["shape"]),
-        mixed_since=mixed_since,
-        tally=Tally(Counter(position["left_out"]), Counter(position["changed"])),
-        **{name: position[name] for name in _PLAIN_FIELDS},
+        tally=Tally(Counter(saved.left_out), Counter(saved.changed)),
+        **{name: getattr(saved, name) for name in _OF_LEDGER},
     )
-    names, settings = ([saved[key] for saved in sources] for key in ("name", "settings"))
-    return ledger, Setup(names, settings, listings, position["streams"], mixing)
+    names, settings = [s.name for s in saved.sources], [s.settings for s in saved.sources]
+    listings = [each[0] for each in files]
+    return ledger, Setup(names, settings, listings, saved.mixing, saved.algorithm, unlocated)
+
+
+def _pass_of(saved: _SavedSource, listings: list[str]) -> Pass:
+    parts = tuple(
+        Part(each.lanes, each.hand, each.history, each.pace, listing if each.has_files else "")
+        for each, listing in zip(saved.parts, listings, strict=False)
+    )
+    rows = zip(*saved.windows.values(), strict=True)
+    windows = (
+        msgspec.convert(dict(zip(saved.windows, row, strict=True)), Position) for row in rows
+    )
+    rests = (route[0] for part in parts for route in part.unopened())
+    routes = tuple(
+        (*islice(windows, count), structs.replace(rest, first=first))
+        for rest, first, count in zip(rests, saved.opened, saved.open_windows, strict=True)
+    )
+    return Pass(parts, routes, **{field: getattr(saved, field) for field in _OF_PASS})
 
 
 def _verified(state: Mapping[str, Any]) -> Any:
@@ -144,29 +187,3 @@ def _verified(state: Mapping[str, Any]) -> Any:
             f"knows up to {ALGORITHM}. Upgrade chunkdata."
         )
     return position
-
-
-def _from_format_1(old: Any, step: int) -> Any:
-    """It had one stream a rank, named no files, and kept most counts for all sources together."""
-    (ranks, batch_size, accumulation), (steps, *totals) = old["shape"], old["totals"]
-    sources, counts = [], np.zeros((len(old["sources"]) + 1, PASSES + 1), np.int64)
-    for number, (name, saved) in enumerate(old["sources"].items()):
-        history, places = saved["history"], saved["places"]
-        part = len(places), [saved["geometry"]] * (len(history) + 1), history, False, PERIOD
-        routes = [route_from_format_1(each, len(history), n) for n, each in enumerate(places)]
-        new = {"name": name, "parts": [part] if places else [], "routes": routes}
-        sources.append(saved | new | {"given": [0] * len(places), "is_over": False})
-        counts[number, [ROWS, PASSES]] = saved["rows"], saved["passes"]
-    counts[0 if len(sources) == 1 else -1, ROWS + 1 : PASSES] = totals
-    drawn = step * ranks * batch_size
-    return old | {
-        "sources": sources,
-        "files": [[""]] * len(sources),
-        "streams": None,
-        "counts": counts,
-        "steps": steps,
-        "group": step // accumulation,
-        "first_group": -(-old["first_step"] // accumulation),
-        "drawn": drawn,
-        "tokens_drawn": drawn * sources[0]["settings"]["rows"].get("seq_len", 1),
-    }

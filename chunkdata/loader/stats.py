@@ -1,18 +1,20 @@
 """What a loader has delivered, and what it tells its user about that while it runs."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from chunkdata.errors import ChunkDataError
-from chunkdata.loader.batches import Delivery
 from chunkdata.loader.ledger import PASSES, ROWS, SAMPLES, TARGETS, TOKENS, Ledger, Plan
-from chunkdata.loader.plan import Rules
-from chunkdata.mixing import Blend
-from chunkdata.reporting import INTENDED
+from chunkdata.loader.rules import Rules
+from chunkdata.mixing import Blend, refuse_gaps
+from chunkdata.reporting import INTENDED, Tally
 from chunkdata.stream.position import EXTENT_SCALE
 
 _LARGE_SHARE = 0.1
 _ENOUGH_TO_JUDGE = 1000
+EMPTY_BATCH = {
+    "empty batch": "There are too few samples to give every rank some in the last step, so this "
+    "rank gets the batch []. Still run a step with zero loss, or DDP hangs; or pass drop_last=True."
+}
 
 
 @dataclass(frozen=True)
@@ -108,30 +110,19 @@ def epoch_progress(ledger: Ledger, blend: Blend) -> float:
 
 
 def notices(
-    rules: Rules,
-    rank: int,
-    before: Ledger,
-    after: Ledger,
-    plan: Plan,
-    deliveries: Sequence[Delivery],
-    taken: int,
-    handed_over: int,
+    rules: Rules, before: Ledger, after: Ledger, plan: Plan, taken: int, handed_over: int
 ) -> dict[str, str]:
-    """Warnings by kind. Raises if the epoch has lost all of its samples."""
+    """Warnings by kind. Raises if the epoch is empty."""
     tally, blend, names = after.tally, rules.blend, list(rules.blend.sources)
+    if blend.is_aligned:
+        refuse_gaps(Tally(tally.left_out - before.tally.left_out))
     found = {f"sample {reason}": message for reason, message in tally.warnings().items()}
-    unmeant = tally.left_out.keys() - INTENDED - {"unreadable_bytes"}
+    unmeant = tally.left_out.keys() - INTENDED - {"unreadable_bytes", *tally.doubts}
     dropped = sum(tally.left_out[reason] for reason in unmeant)
     samples = int(after.counts[:, SAMPLES].sum()) + dropped
     if after.finished and not after.step:
-        lost = tally.left_out - before.tally.left_out
-        if set(lost) - INTENDED and "drop_last_rows" not in lost:
-            raise ChunkDataError(
-                f"Every sample was left out. {tally.describe()} Check the data, and that seq_len "
-                "leaves room for it."
-            )
-        cause = tally.describe() or "The reader gave no samples. Check its files and its format."
-        found["no batches"] = f"Epoch {after.epoch} has no batches. {cause}"
+        own = replace(tally, left_out=tally.left_out - before.tally.left_out)
+        raise ChunkDataError(own.no_rows(after.epoch))
     harmed = dropped + tally.changed["truncated"]
     if harmed > _LARGE_SHARE * samples and (after.finished or samples >= _ENOUGH_TO_JUDGE):
         found["large share"] = (
@@ -139,18 +130,7 @@ def notices(
             f"{dict(+tally.left_out)}. Changed: {dict(+tally.changed)}. "
             "`chunkdata inspect` shows why."
         )
-    expects_hand_over = rules.streams and blend.is_mixture  # A small source has one reader.
-    if rules.streams and rules.streams < rules.ranks:
-        found["hand-over"] = (
-            f"streams={rules.streams} is below the {rules.ranks} ranks, so some ranks read for the "
-            "others, which is right but slower. Start a run with at least as many streams as it "
-            "will ever have ranks."
-        )
-    elif handed_over > max(taken // 4, _ENOUGH_TO_JUDGE) and not expects_hand_over:
-        found["hand-over"] = (
-            f"{handed_over} of {taken} rows were read by one rank for another, which is right but "
-            "slower. Use more files or chunks than ranks; a compressed file is a single chunk."
-        )
+    found |= _hand_over(rules, after, taken, handed_over)
     if plan.unfinished and blend.method == "parallel":
         found["unequal lengths"] = (
             "The epoch ended with the shortest source, so the rest of the sources "
@@ -168,11 +148,27 @@ def notices(
             f"The run ends after {after.tokens_drawn:,} of its {blend.phase_ends[-1]:,} tokens: "
             "every source of this phase has reached its max_passes. Raise one, or add data."
         )
-    if rank:
-        found.clear()  # They are the same on every rank.
-    if any(not each.rows and isinstance(each.batch, list) for each in deliveries):
-        found["empty batch"] = (
-            "There are too few samples to give every rank some in the last step, so this rank gets "
-            "the batch []. Still run a step with zero loss, or DDP hangs; or pass drop_last=True."
-        )
     return found
+
+
+def _hand_over(rules: Rules, ledger: Ledger, taken: int, handed_over: int) -> dict[str, str]:
+    """A notice, unless the data is small, unshuffled or one of several sources."""
+    (dataset, *others), streams, ranks = rules.blend.datasets, rules.streams.number, rules.ranks
+    if streams < ranks:
+        return {
+            "hand-over": f"streams={streams} is below the {ranks} ranks, so some ranks read for "
+            "the others, which is right but slower. Start a run with at least as many streams as "
+            "it will ever have ranks."
+        }
+    if handed_over <= max(taken // 4, _ENOUGH_TO_JUDGE) or others or not dataset.shuffle_cache:
+        return {}
+    source = dataset.source()
+    reader = source.reader
+    if len(reader) >= ranks and reader.weighs_bytes and reader.size < source.cache:
+        return {}
+    return {
+        "hand-over": f"{handed_over} of {taken} rows were read by one rank for another, which is "
+        f"right but slower. The data is read as {len(ledger.current()[0].routes)} streams. For "
+        "more, use more files or chunks than ranks (a compressed file is a single chunk), or a "
+        "larger cache_bytes or cache_samples."
+    }

@@ -37,8 +37,8 @@ from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import StorageError
 from chunkdata.storage.folders import Folder
 
-# The one entry of a job that may change between runs, since a failing function needs mending.
-_CODE = "code"
+# The entries of a job that may change on request, since a failing function needs mending.
+_CODE, _CALLED = "code", "called"
 _RECEIPT_NAME = re.compile(r"\.part-\d+\.json")
 _SCRATCH_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
 
@@ -76,6 +76,7 @@ def run_job(
     workers: int,
     processes: bool,
     overwrite: bool,
+    accept_changed_code: bool,
     progress: bool,
     distributed: bool,
 ) -> Summary:
@@ -96,7 +97,7 @@ def run_job(
                     f"The ranks have different jobs: {found}. Give each all inputs, in the same "
                     "order; they divide them by themselves."
                 )
-        earlier = peers.on_first_rank(lambda: _claim(folder, job, overwrite))
+        earlier = peers.on_first_rank(lambda: _claim(folder, job, overwrite, accept_changed_code))
         if not all(sees := peers.gather(folder.read(MANIFEST) is not None)):
             raise ChunkDataError(
                 f"Rank {sees.index(False)} does not see what rank 0 wrote to the output folder. "
@@ -125,7 +126,7 @@ def run_job(
 
 
 def describe_function(function: Callable[..., Any] | None) -> dict[str, Any]:
-    """Its name, its bound arguments and its own source, as far as they can be told."""
+    """Its name, its bound arguments and its source, as far as they can be told."""
     if function is None:
         return {"function": None}
     arguments: list[Any] = []
@@ -133,17 +134,42 @@ def describe_function(function: Callable[..., Any] | None) -> dict[str, Any]:
         arguments += [function.args, function.keywords]
         function = function.func
     named: Any = function if hasattr(function, "__qualname__") else type(function)
+    own = {"function": named.__qualname__, "arguments": best_digest(arguments), _CODE: _code(named)}
+    called = sorted(filter(None, map(_code, _called_by(named))))
+    return own | ({_CALLED: digest(called)} if called else {})
+
+
+def _code(named: Any) -> str | None:
     try:
-        code = digest(inspect.getsource(named))
+        return digest(inspect.getsource(named))
     except (OSError, TypeError):  # built in, or typed at a prompt
-        code = None
-    return {"function": named.__qualname__, "arguments": best_digest(arguments), _CODE: code}
+        return None
+
+
+def _called_by(named: Any) -> list[Any]:
+    """The functions of its own module that it names, and those that they name."""
+    found, pending = [named], [*vars(named).values()] if inspect.isclass(named) else [named]
+    while pending:
+        if not inspect.isfunction(function := getattr(each := pending.pop(), "__func__", each)):
+            continue
+        codes, values = [function.__code__], list[Any]()
+        for code in codes:
+            codes += filter(inspect.iscode, code.co_consts)
+            values += map(function.__globals__.get, code.co_names)
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # not assigned yet
+                values.append(cell.cell_contents)
+        for value in filter(inspect.isfunction, values):
+            if value.__module__ == named.__module__ and value not in found:
+                found.append(value)
+                pending.append(value)
+    return found[1:]
 
 
 # The output folder.
 
 
-def _claim(folder: Folder, job: dict[str, Any], overwrite: bool) -> list[Receipt]:
+def _claim(folder: Folder, job: dict[str, Any], overwrite: bool, any_code: bool) -> list[Receipt]:
     """Mark the folder as this job's, and unfinished. Gives the receipts of its earlier runs."""
     sizes, receipts = folder.list(), []
     if MANIFEST not in sizes:
@@ -160,7 +186,7 @@ def _claim(folder: Folder, job: dict[str, Any], overwrite: bool) -> list[Receipt
                 "overwrite=True to replace it."
             )
         if manifest.job and (receipts := _intact_receipts(folder, sizes)):
-            _check_same_job(folder, manifest.job, job)
+            _check_same_job(folder, manifest.job, job, any_code)
     if not receipts:
         # If we are killed while clearing, the old receipts belong to no job.
         _put_manifest(folder, Manifest(VERSION, False, {}))
@@ -188,16 +214,20 @@ def _intact_receipts(folder: Folder, sizes: dict[str, int]) -> list[Receipt]:
     return receipts
 
 
-def _check_same_job(folder: Folder, old: dict[str, Any], new: dict[str, Any]) -> None:
-    if found := differences(old | {_CODE: None}, new | {_CODE: None}, ("there", "here")):
+def _check_same_job(
+    folder: Folder, old: dict[str, Any], new: dict[str, Any], any_code: bool
+) -> None:
+    no_code = dict.fromkeys((_CODE, _CALLED))
+    if found := differences(old | no_code, new | no_code, ("there", "here")):
         raise StorageError(
             f"{folder.path} holds the unfinished output of another job: {found}. Restore the "
             "settings to continue it, or pass overwrite=True to start again."
         )
-    if old.get(_CODE) != new.get(_CODE):
-        warn(
-            f"The function's code has changed since {printable(folder.path)} was begun, and what "
-            "it wrote then is kept. To write everything with the new code, pass overwrite=True."
+    if not any_code and any(old[key] != new.get(key) for key in old.keys() & no_code):
+        raise StorageError(
+            f"The function's code has changed since {folder.path} was begun, so the output would "
+            "mix the samples of both. Pass overwrite=True to start again, or "
+            "accept_changed_code=True if what was written is still right."
         )
 
 

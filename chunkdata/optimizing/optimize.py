@@ -34,6 +34,7 @@ def optimize(
     num_workers: int | None = None,
     keep_data_ordered: bool = True,
     overwrite: bool = False,
+    accept_changed_code: bool = False,
     progress: bool = True,
     distributed: bool = True,
     storage_options: Mapping[str, Any] | None = None,
@@ -49,6 +50,7 @@ def optimize(
         num_workers: Processes; by default this rank's share of the cores. 0 uses this process.
         keep_data_ordered: If False, workers share one queue, which balances uneven work.
         overwrite: Discard earlier output, finished or not.
+        accept_changed_code: Continue, and keep what was written, although `fn` has been edited.
         distributed: False writes everything from this rank alone.
     """
     if not callable(fn):
@@ -73,6 +75,7 @@ def optimize(
         workers=workers or 1,
         processes=workers > 0,
         overwrite=overwrite,
+        accept_changed_code=accept_changed_code,
         progress=progress,
         distributed=distributed,
     )
@@ -96,7 +99,8 @@ class _FunctionWork(Work):
         except Exception as error:
             raise BadSample(
                 f"fn failed with {type(error).__name__}: {error}. Mend it, or return None to leave "
-                "the input out. The same call then continues where it stopped."
+                "the input out. The same call, with accept_changed_code=True, then continues where "
+                "it stopped."
             ) from error
 
 

@@ -43,6 +43,7 @@ def tokenize(
     transform: Callable[..., Any] | None = None,
     on_error: str | None = None,
     overwrite: bool = False,
+    accept_changed_code: bool = False,
     progress: bool = True,
     distributed: bool = True,
     storage_options: Mapping[str, Any] | None = None,
@@ -98,6 +99,7 @@ def tokenize(
         workers=num_workers or (_THREADS if source.reader.weighs_bytes else 1),
         processes=num_workers > 0,
         overwrite=overwrite,
+        accept_changed_code=accept_changed_code,
         progress=progress,
         distributed=distributed,
     )
@@ -110,7 +112,11 @@ def _blocks(
     size = Needs().piece_bytes if source.reader.weighs_bytes else _PIECE_SAMPLES
     for number, piece in enumerate(source.reader.pieces(chunk, source.builder.needs(size))):
         tally.add(piece.tally)
-        yield source.builder.samples(Job.of(piece, derive(chunk, number)), tally)[:2]
+        samples, context, *_ = source.builder.samples(Job.of(piece, derive(chunk, number)))
+        yield samples, context
+        tally.add(context.tally)
+        if not number and context.tally.needs_judging:
+            source.judge.check()
 
 
 @dataclass(frozen=True)
@@ -132,7 +138,13 @@ class _DocumentWork(Work):
                     f"{context.origin(0).source} is a bare token stream, which does not say where "
                     "its documents end. Give it to the loader as it is."
                 )
-            ids, offsets, _ = self.task.encoder.encode(samples, context)
+            (ids,), _, offsets, owners, ignored = self.task.encoder.encode(samples, context)
+            if ignored is not None and len(masked := np.setdiff1d(ignored.nonzero()[0], offsets)):
+                origin = context.origin(owners[offsets.searchsorted(masked[0]) - 1])
+                raise StorageError(
+                    f"{origin} masks some of its tokens, which Megatron files cannot hold. Give "
+                    "the rows to the loader as they are, or name the mask in ignore_fields."
+                )
             if not len(ids):
                 continue
             if ids.max() > np.iinfo(self.dtype).max:

@@ -86,7 +86,7 @@ def _open_file(file: File) -> Any:
 
 
 def _selected(batch: Any, extent: float, needs: Needs) -> tuple[Any, float, int]:
-    chosen = batch.select(needed_columns(batch.schema.names, needs))
+    chosen = batch.select(needs.among(batch.schema.names))
     # Unlike Parquet's, these buffers are used as they lie in the file, offsets and all.
     chosen.validate(full=True)
     return chosen, extent, int(extent)
@@ -128,17 +128,6 @@ def arrow_errors(file: File) -> Iterator[None]:
         raise damaged(file.path, str(error).strip().rstrip(".")) from error
 
 
-def needed_columns(names: list[str], needs: Needs) -> list[str]:
-    wanted = needs.further(names).union(weighed_columns(names, needs))
-    return [name for name in names if name in wanted]
-
-
-def weighed_columns(names: list[str], needs: Needs) -> list[str]:
-    """All of them if none is needed, so that the task's error can list what a row has."""
-    pairs = zip(names, needs.respell(names), strict=True)
-    return [name for name, spelled in pairs if spelled in (needs.columns or ())] or names
-
-
 def table_pieces(
     file: File,
     batches: Iterable[tuple[Any, float, int]],
@@ -153,8 +142,8 @@ def table_pieces(
         if not batch.num_rows:
             continue
         names = batch.schema.names
-        weighed = weighed_columns(names, needs)
-        counted = [batch.column(n) for n, name in enumerate(names) if name in weighed]
+        dropped = needs.only_present(names)
+        counted = [batch.column(n) for n, name in enumerate(names) if name not in dropped]
         decoder = json_columns(batch.schema, needs, limits)
         # Rows count as equals within a batch, which is near enough for the cache.
         row_bytes = sum(map(_python_bytes, counted)) // batch.num_rows + RECORD_OVERHEAD
@@ -184,10 +173,9 @@ def table_pieces(
 def plain_rows(batch: Any, needs: Needs) -> list[dict[str, Any]]:
     names = batch.schema.names
     rows: list[dict[str, Any]] = batch.rename_columns(needs.respell(names)).to_pylist()
-    for name in set(names).difference(weighed_columns(names, needs)):
-        if name.lower() in needs.presence:
-            for row in rows:
-                row[name] = True if row[name] else None
+    for name in needs.only_present(names):
+        for row in rows:
+            row[name] = True if row[name] else None
     return rows
 
 
@@ -257,7 +245,7 @@ def _json_paths(field: Any) -> Iterator[_Path]:
 
 
 def _python_bytes(array: Any) -> int:
-    """From the values alone: `nbytes` differs between releases, and saved positions must not."""
+    """From the values alone: `nbytes` differs between releases of pyarrow, and a run must not."""
     pa, compute = arrow(), arrow("pyarrow.compute")
     own = _VALUE_BYTES * len(array)
     if isinstance(array, pa.ExtensionArray):

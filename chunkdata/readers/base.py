@@ -74,7 +74,8 @@ class PieceReader(ChunkDataReader):
     def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
         """Chunk `index` in pieces of about `needs.piece_bytes`. Called from any thread.
 
-        Saved positions count pieces, so their bounds and sizes must follow from the data alone.
+        Pieces decide the order of a run, so their bounds and sizes must follow from the data alone.
+        Saved positions count records, which must be the same whatever the `needs` for size.
         """
 
     def listing(self) -> str:
@@ -90,6 +91,14 @@ class PieceReader(ChunkDataReader):
 
     def lacks(self, index: int) -> bool:
         return False
+
+    def as_released(self) -> "PieceReader":
+        """With the released default of each option that the user left unset. Itself if the same."""
+        return self
+
+    def format_of(self, index: int) -> str:
+        """The name of a chunk's format. Empty if it is of no file."""
+        return ""
 
     def refuse_one_shot(self) -> None:
         if self.is_one_shot:

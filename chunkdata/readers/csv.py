@@ -4,8 +4,8 @@ import codecs
 import csv
 import io
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +26,12 @@ _INNER_CR, _HIDDEN_CR = re.compile(r"\r(?!\r{0,3}$)"), "\udc0d"
 _MOST_TITLE_ROWS = 20
 _LONGEST_NAME = 100
 _READ_BYTES = 128 << 10
+_COLUMN_NAME = re.compile(r"[^\s\d][^\s]{0,39}( [^\s]{1,20}){0,3}(?<![.?!])|")
+_USUAL_COLUMN = re.compile(
+    r"text|content|sentence|instruction|prompt|question|problem|query|input|context|response"
+    r"|completion|output|solution|answer|chosen|rejected|messages|conversations?|system|label",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class CsvFormat(StreamedFormat):
     title: str = ""  # the first of the skipped rows, if skipping them was our guess
 
     def read(self, file: File, stream: Stream, needs: Needs) -> Iterator[Piece]:
-        lines = _Lines(file, stream, self.limits)
+        lines = _Lines(file, stream, self)
         rows = self._rows(file, lines)
         names = self.column_names or _header(file, next(rows, None))
         decoder = RowDecoder(tuple(needs.respell(names)))
@@ -115,30 +121,74 @@ class CsvFormat(StreamedFormat):
 class _Lines:
     """Feeds the parser, and knows what has gone into the current row.
 
-    No TextIOWrapper: saved positions depend on a row's bytes, and a bad byte spoils only its row.
+    No TextIOWrapper: the cache weighs a row by its bytes, and a bad byte spoils only its row.
     """
 
-    def __init__(self, file: File, stream: Stream, limits: Limits) -> None:
+    def __init__(self, file: File, stream: Stream, form: CsvFormat) -> None:
         self._file = file
-        self._scanner = Scanner.of_stream(file, stream, NEWLINE, limits)
-        self._limits = limits
+        self._scanner = Scanner.of_stream(file, stream, NEWLINE, form.limits)
+        self._limits = form.limits
+        self._delimiter, self._quoted = form.delimiter.encode(), form.quoted
+        self._most_cells = max(form.limits.record_bytes, Limits.record_bytes) // RECORD_OVERHEAD
+        self._short_bytes = min(form.limits.record_bytes, _READ_BYTES)
         self._count = 0
         self.start_row()
 
     def start_row(self) -> None:
         self.row_start, self.row_bytes, self.fault = self._count + 1, 0, ""
+        self._cells = 0
 
     def __iter__(self) -> Iterator[str]:
         while not self._scanner.finished:
-            data = self._scanner.take_until(self._scanner.offset + _READ_BYTES)
+            data = self._next_lines()
+            if self.row_bytes:  # A row goes on past the end of a line only within quotes.
+                data = yield from self._rest_of_cell(data)
             for line in io.BytesIO(data if self._count else data.removeprefix(codecs.BOM_UTF8)):
                 self._count += 1
                 self.row_bytes += len(line)
-                if self.row_bytes > self._limits.record_bytes:
-                    where = f"{self._file.path}, line {self.row_start}"
-                    line_end = len(line) - len(line.rstrip(b"\r\n"))
-                    self._limits.check_record(self.row_bytes - line_end, where)
+                if self.row_bytes > self._short_bytes:
+                    self._check_long_row(line)
                 yield self._decode(line)
+
+    def _check_long_row(self, line: bytes) -> None:
+        """Before the parser makes an object of each cell."""
+        if self.row_bytes > self._limits.record_bytes:
+            line_end = len(line) - len(line.rstrip(b"\r\n"))
+            where = f"{self._file.path}, line {self.row_start}"
+            self._limits.check_record(self.row_bytes - line_end, where)
+        in_quotes = self.row_bytes > len(line)
+        for start in range(0, len(line), _READ_BYTES):
+            stretch = line[start : start + _READ_BYTES]
+            parts = stretch.split(b'"') if self._quoted else [stretch]
+            self._cells += b"".join(parts[in_quotes::2]).count(self._delimiter)
+            in_quotes ^= len(parts) % 2 == 0
+        if self._cells > self._most_cells:
+            raise ChunkDataError(
+                f"{self._file.path}, line {self.row_start}: the row has over {self._most_cells} "
+                "cells. Check its quotes and line ends; if it is intended, raise max_record_bytes."
+            )
+
+    def _next_lines(self) -> bytes:
+        return self._scanner.take_until(self._scanner.offset + _READ_BYTES)
+
+    def _rest_of_cell(self, data: bytes) -> Generator[str, None, bytes]:
+        """Yields the lines within an open quote, and returns those among which it closes.
+
+        They wait until it does, since the parser takes four bytes for each character.
+        """
+        waiting: deque[bytes] = deque()
+        while b'"' not in data.replace(b'""', b""):
+            waiting.append(data)
+            self.row_bytes += len(data)
+            where = f"{self._file.path}, line {self.row_start}, where a quote is not closed"
+            self._limits.check_record(self.row_bytes, where)
+            if self._scanner.finished:
+                raise csv.Error("unexpected end of data")
+            data = self._next_lines()
+        while waiting:
+            self._count += waiting[0].count(b"\n")
+            yield self._decode(waiting.popleft())
+        return data
 
     def _decode(self, line: bytes) -> str:
         try:
@@ -149,7 +199,7 @@ class _Lines:
                 'Name the encoding of the file, as in encoding="cp1252".'
             )
             text = line.decode(errors="replace")
-        return text[:-2] + "\n" if text.endswith("\r\n") else text
+        return text.replace("\r\n", "\n")
 
 
 def _header(file: File, row: tuple[Any, int, int] | None) -> tuple[str, ...]:
@@ -182,9 +232,7 @@ def _width(cells: list[str]) -> int:
 def csv_format(sample: bytes, saved: Saved, options: Options, tabs: bool) -> CsvFormat:
     """Settle from the file's first lines whatever the options leave open."""
     text = sample.decode(errors="replace").removeprefix("\ufeff")
-    lines = io.StringIO(text, newline="\n").readlines()
-    complete = len(sample) < SAMPLE_BYTES
-    lines = lines if complete else lines[:-1] or lines
+    lines, complete = _first_lines(sample)
     names = None if options.column_names is None else tuple(options.column_names)
     hint = _EXCEL_HINT.match(text)
     usual = "\t" if tabs else ","
@@ -213,6 +261,39 @@ def csv_format(sample: bytes, saved: Saved, options: Options, tabs: bool) -> Csv
         guesses.append(((width > 1 and fitting > 0, clean, fitting, not titles), form))
     best = max(guesses, key=lambda guess: guess[0])
     return best[1] if best[0][0] else guesses[0][1]
+
+
+def likely_delimiter(start: bytes) -> str | None:
+    """Of text that may be a table. Prose has commas too, so those must part known names."""
+    first = start.partition(b"\n")[0].decode(errors="replace")
+    for delimiter in _DELIMITERS:
+        names = [name.strip('"\r') for name in first.split(delimiter)]
+        if sum(bool(_USUAL_COLUMN.fullmatch(name)) for name in names) > 1:
+            return delimiter
+    return "\t" if b"\t" in start else None
+
+
+def text_table(sample: bytes, saved: Saved, options: Options, delimiter: str) -> CsvFormat | None:
+    """The format of text that is a table, as Excel saves one: known names above even rows."""
+    form = csv_format(sample, saved, replace(options, delimiter=delimiter), delimiter == "\t")
+    rows, _ = _try(form, *_first_lines(sample))
+    table = [row for row in rows[form.skip_rows :] if _width(row)]
+    if len(table) < 2 or sum(bool(cell.strip()) for cell in table[0]) < 2:
+        return None
+    names = [cell.strip() for cell in table[0]]
+    known = sum(bool(_USUAL_COLUMN.fullmatch(name)) for name in names)
+    even = sum(len(row) == len(names) for row in table[1:]) >= 0.8 * (len(table) - 1)
+    # In a list of words or of turns, the first line too may have one such word.
+    plain = all(map(_COLUMN_NAME.fullmatch, names)) and even
+    return form if known > 1 or (known and plain) else None
+
+
+def _first_lines(sample: bytes) -> tuple[list[str], bool]:
+    """The whole lines of a sample, and whether they are all of the file."""
+    text = sample.decode(errors="replace").removeprefix("\ufeff")
+    lines = io.StringIO(text, newline="\n").readlines()
+    complete = len(sample) < SAMPLE_BYTES
+    return (lines if complete else lines[:-1] or lines), complete
 
 
 def _try(form: CsvFormat, lines: list[str], complete: bool) -> tuple[list[list[str]], bool]:

@@ -18,8 +18,9 @@ from chunkdata.errors import BadSample, ChunkDataError, CorruptFile, describe_fa
 from chunkdata.hashing import digest
 from chunkdata.processes import dumps
 from chunkdata.readers.files import Format, Limits, damaged
-from chunkdata.readers.pieces import Decoder, Needs, Origin, Piece, Records
+from chunkdata.readers.pieces import Decoder, Needs, Origin, Piece
 from chunkdata.readers.raw import refuse_pointer
+from chunkdata.readers.records import Records
 from chunkdata.readers.streams import Head, Saved, Stream
 from chunkdata.reporting import Tally
 from chunkdata.storage.codecs import SUFFIXES as CODEC_SUFFIXES
@@ -160,7 +161,7 @@ def _is_compressed(file: File) -> bool:
 
 
 def _size_of(value: Any) -> int:
-    """Saved positions depend on it, so it is not `getsizeof`, which varies with Python."""
+    """A run's order depends on it, so it is not `getsizeof`, which varies with Python."""
     if isinstance(value, bytes | bytearray | str):
         return len(value)
     if value is None or isinstance(value, numbers.Number):

@@ -1,12 +1,14 @@
 """Choosing each file's format, by its first bytes as well as its name."""
 
 import codecs
+import copy
 import json
 import os
+import pickletools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from io import BytesIO
+from io import BytesIO, StringIO
 from typing import Any, BinaryIO, cast
 
 from chunkdata.errors import ChunkDataError, CorruptFile
@@ -14,8 +16,10 @@ from chunkdata.readers import csv
 from chunkdata.readers.arrow import ArrowFileFormat, ArrowStreamFormat, arrow
 from chunkdata.readers.files import FORMATS, Format, Options, count_ranges, damaged
 from chunkdata.readers.json import JsonlFormat, JsonStreamFormat
+from chunkdata.readers.layouts import Layouts
 from chunkdata.readers.parquet import ParquetFormat
 from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.readers.prose import ProseFormat
 from chunkdata.readers.raw import MediaDecoder, RawFormat, is_web_page, refuse_pointer
 from chunkdata.readers.streams import Head, Memo, Saved
 from chunkdata.readers.text import TextFormat
@@ -33,7 +37,7 @@ _SUFFIXES = {
     "csv": ".csv .tsv .tab",
     "parquet": ".parquet .pq .parq",
     "arrow": ".arrow .arrows .feather .ipc",
-    "tokens": ".bin .npy .idx",
+    "tokens": ".bin .npy .idx .ds",
     "webdataset": ".tar .tgz",
     "raw": ".jpg .jpeg .png .gif .webp .bmp .tif .tiff .avif .heic .svg .pdf "
     ".wav .flac .mp3 .ogg .opus .m4a .aac .mp4 .mkv .webm .mov .avi",
@@ -42,15 +46,17 @@ _FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in s
 _MAGIC = {
     "parquet": re.compile(rb"PAR1\x15"),
     "arrow": re.compile(rb"ARROW1\0\0|\xff{4}...\0.\0\0\0", re.DOTALL),
-    "tokens": re.compile(rb"\x93NUMPY"),
+    "tokens": re.compile(rb"\x93NUMPY|LITPKDS\x01\0"),
     "webdataset": re.compile(rb".{257}ustar(\x0000|  \0)", re.DOTALL),
 }
+_PICKLE = rb"\x80[\x02-\x05]"
 _UNSUPPORTED = {
     rb"PK\x03\x04": "a zip archive (as .xlsx, .npz and .pt files are). Unpack or export it",
     rb"\xd0\xcf\x11\xe0": "an Office document. Export it as CSV or text",
     rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18": "a 7z, rar or lz4 archive. Unpack it",
-    rb"\x80[\x02-\x05]": "a pickle, and unpickling can run any code. Export its content",
+    _PICKLE: "a pickle, and unpickling can run any code. Export its content",
 }
+_WEB_ARCHIVE = re.compile(rb"(\xef\xbb\xbf)?\s*WARC/\d+\.\d+\r?\n|filedesc://")
 _JSON_OBJECT = re.compile(rb'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:')
 # UTF-32's marks first, since one begins with UTF-16's.
 _BOMS = {
@@ -70,6 +76,8 @@ _LONG_START_BYTES = 1 << 20
 _SMALL_FILE_BYTES = 2 << 20
 # A chunk of a table costs a footer, and should hold a row group or more.
 _TABLE_CHUNKS = 32
+# Fingerprints name the options that differ from the released defaults.
+_SPELLED = {None: "detected", "line": None}
 _TEXTS = (None, "jsonl", "json", "text", "csv")
 
 
@@ -101,6 +109,19 @@ def _refuse_unsupported(file: File, start: bytes) -> None:
     for magic, advice in _UNSUPPORTED.items():
         if re.match(magic, start):
             raise ChunkDataError(f'{file.path} is {advice}, or pass format="raw" for its bytes.')
+
+
+def _only_starts_like_pickle(file: File, start: bytes) -> bool:
+    """As the token ids 640, 896, 1152 and 1408 do. Listing a pickle's opcodes runs none."""
+    if not re.match(_PICKLE, start):
+        return False
+    stream = BytesIO(start)
+    try:
+        pickletools.dis(stream, StringIO())
+    except (ValueError, IndexError):
+        goes_on = stream.tell() == len(start) < file.size
+        return not (goes_on and file.read(file.size - 1, file.size) == b".")
+    return False
 
 
 def _encoding_of(start: bytes, given: str | None) -> str:
@@ -153,6 +174,7 @@ class DetectedFormat(Format):
         self._options = options
         self._formats: Memo[Format] = Memo(_REMEMBERED_FILES)
         self._few = len(files) <= FEW_FILES
+        self._layouts = Layouts([file for file in files if self._may_be_text(file)])
         if not self._few:
             # One file of each kind shows most mistakes before training starts.
             kinds = {split_name(file.name): file for file in reversed(files)}
@@ -163,12 +185,32 @@ class DetectedFormat(Format):
 
     def __repr__(self) -> str:
         # Limits do not change what a position means.
-        given = vars(self._options).items()
+        document = self._options.document
+        given = (vars(self._options) | {"document": _SPELLED.get(document, document)}).items()
         changed = ((name, value) for name, value in given if value != getattr(Options, name))
         return repr({name: value for name, value in changed if not name.startswith("max_")})
 
+    def _may_be_text(self, file: File) -> bool:
+        kind = self._options.format or format_by_name(file.name)
+        return kind == "text" or (kind is None and self._options.dtype is None)
+
+    def as_released(self) -> "DetectedFormat":
+        if self._options.document:
+            return self
+        released = copy.copy(self)
+        released._options = replace(self._options, document="line")
+        return released
+
+    def for_each(self, files: Sequence[File]) -> list[Format]:
+        """What stands for each. Only that of a text file says how its documents are found."""
+        others = self.as_released()
+        return [self if self._may_be_text(file) else others for file in files]
+
     def of(self, file: File) -> Format:
         return self._formats.get(file, lambda: detect(file, self._options))
+
+    def name_for(self, file: File) -> str:
+        return self.of(file).name
 
     def _prepare(self, file: File) -> None:
         if isinstance(form := self.of(file), ParquetFormat):
@@ -188,7 +230,10 @@ class DetectedFormat(Format):
     def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
         fetched = parts == 1 and file.size <= _SMALL_FILE_BYTES
         file = cast(File, _Fetched(file)) if fetched else file
-        for piece in self.of(file).pieces(file, part, parts, needs):
+        form = self.of(file)
+        if needs.documents and self._options.document is None:
+            form = self._layouts.format_of(file, self.of, may_ask=not needs.is_transformed)
+        for piece in form.pieces(file, part, parts, needs):
             piece.held += file.size * fetched
             yield piece
 
@@ -223,11 +268,12 @@ def detect(file: File, options: Options) -> Format:
         raise damaged(file.path, "it is empty")
     # Bare tokens can begin with any bytes, a codec's magic included.
     if kind == "tokens" and not compressed_name:
-        return token_format(file, head.stored, options.dtype)
+        return token_format(file, head.stored, options.dtype, options.limits)
     saved = Saved(codec_of(head.stored))
     start = head.content(saved, _START_BYTES)
     kind = options.format or _format_by_magic(start) or kind
-    _refuse_unsupported(file, start)
+    if kind or saved.codec or not _only_starts_like_pickle(file, start):
+        _refuse_unsupported(file, start)
     if kind is None and options.dtype is not None:
         kind = "tokens"
     if kind in _TEXTS or (not options.format and _looks_like_json(start)):
@@ -245,7 +291,7 @@ def detect(file: File, options: Options) -> Format:
             f"({kind}) is read by ranges. Decompress it."
         )
     if kind == "tokens":
-        return token_format(file, head.stored, options.dtype)
+        return token_format(file, head.stored, options.dtype, options.limits)
     return ArrowFileFormat(options.limits) if kind == "arrow" else ParquetFormat(options.limits)
 
 
@@ -255,7 +301,7 @@ def _text_format(
     def peek(size: int) -> bytes:
         return head.content(saved, size).removeprefix(codecs.BOM_UTF8)
 
-    start = peek(_START_BYTES)
+    start, document = peek(_START_BYTES), options.document or "line"
     # The end of a long first line decides between an array and lines of lists, or CR and CRLF.
     if b"\n" not in start.strip() and (start.lstrip()[:1] in b"[" or b"\r" in start):
         start = peek(_LONG_START_BYTES)
@@ -265,13 +311,24 @@ def _text_format(
         saved, start = replace(saved, cr_lines=True), start.replace(b"\r", b"\n")
     if not options.format:
         _refuse_web_page(file, start)
+        if _WEB_ARCHIVE.match(start):
+            raise ChunkDataError(
+                f"{file.path} is a web archive (WARC, WET or WAT), whose headers would be read as "
+                "text. Extract its documents to JSONL first, as with warcio or datatrove."
+            )
         if kind in ("json", "jsonl") or _looks_like_json(start):
             kind = "jsonl" if _is_json_lines(start, kind == "jsonl") else "json"
-        elif kind is None and (b"\0" in start or (start and not file.named)):
+        elif kind is None and (
+            b"\0" in start or start[:1] == b"\x80" or (start and not file.named)
+        ):
             raise ChunkDataError(
                 f"{file.path} is in no known format. Leave it out with a glob, or pass format= "
-                f"with one of {', '.join(FORMATS)}."
+                f"with one of {', '.join(FORMATS)}. For bare token ids, pass dtype=."
             )
+        elif kind != "csv" and document == "line" and (mark := csv.likely_delimiter(start)):
+            sample = head.content(saved, csv.SAMPLE_BYTES)
+            if table := csv.text_table(sample, saved, options, mark):
+                return table
     if kind == "jsonl":
         return JsonlFormat(saved=saved, limits=options.limits)
     if kind == "json":
@@ -279,4 +336,6 @@ def _text_format(
     if kind == "csv":
         tabs = split_name(file.name)[0] in (".tsv", ".tab")
         return csv.csv_format(head.content(saved, csv.SAMPLE_BYTES), saved, options, tabs)
-    return TextFormat(options.document, saved=saved, limits=options.limits)
+    if document == "prose":
+        return ProseFormat(saved, options.limits)
+    return TextFormat(document, saved=saved, limits=options.limits)

@@ -4,7 +4,6 @@ import codecs
 import copy
 import math
 import os
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -46,7 +45,7 @@ class Options:
     """The keyword options of `open_reader` that concern formats."""
 
     format: str | None = None
-    document: str = "line"
+    document: str | None = None
     dtype: DTypeLike | None = None
     encoding: str | None = None
     delimiter: str | None = None
@@ -58,7 +57,7 @@ class Options:
 
     def __post_init__(self) -> None:
         check_choice("format", self.format, (None, *FORMATS))
-        check_choice("document", self.document, ("line", "paragraph", "file"))
+        check_choice("document", self.document, (None, "line", "paragraph", "prose", "file"))
         check_choice("quoted", self.quoted, (None, True, False))
         check_bytes("max_record_bytes", self.max_record_bytes)
         check_int("max_nesting", self.max_nesting)
@@ -108,8 +107,7 @@ _CHUNK_GROWTH = 2000  # 1 MB of data has chunks of 45 kB, and 500 MB has the lar
 _FINGERPRINTED_FILES = 8
 _FINGERPRINTED_BYTES = 4096
 # A listing has hashes of so many files. Every rank reads their ends as it starts.
-_HASHED_LOCAL_FILES, _HASHED_REMOTE_FILES = 256, 32
-_GUESSES = 8
+_HASHED_LOCAL_FILES, _HASHED_REMOTE_FILES = 10_000, 32
 
 
 class Format(ABC):
@@ -125,6 +123,14 @@ class Format(ABC):
     def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
         """The records of one of `parts` chunks, which may be more than `count_parts` gives."""
 
+    def name_for(self, file: File) -> str:
+        """Of the format that reads this file, if this one only stands for it."""
+        return self.name
+
+    def as_released(self) -> "Format":
+        """With the released default of each option that the user left unset. Itself if the same."""
+        return self
+
 
 def count_ranges(size: int, chunk_bytes: int) -> int:
     return max(1, -(-size // chunk_bytes))
@@ -136,6 +142,13 @@ def damaged(path: str, cause: str) -> CorruptFile:
 
 def part_range(size: int, part: int, parts: int) -> tuple[int, int]:
     return size * part // parts, size * (part + 1) // parts
+
+
+def _stamp(file: File) -> str:
+    """Times differ between the copies of ranks, and a web server's ETags between its mirrors."""
+    if file.is_local or not file.version or file.path.startswith(("http:", "https:")):
+        return ""
+    return f"{digest(file.path.rpartition('/')[0])[:8]}:{digest(file.version)[:6]}"
 
 
 class FileReader(PieceReader):
@@ -181,6 +194,22 @@ class FileReader(PieceReader):
     def lacks(self, index: int) -> bool:
         return bool(self._lacking) and self._file_of(index) in self._lacking
 
+    def as_released(self) -> "FileReader":
+        formats = {id(form): form for _, form in self.files}
+        released = {key: form.as_released() for key, form in formats.items()}
+        if all(released[key] is form for key, form in formats.items()):
+            return self
+        reader = copy.copy(self)
+        for cached in ("_entries", "_listing", "_fingerprint"):
+            vars(reader).pop(cached, None)
+        files = [(file, released[id(form)]) for file, form in self.files]
+        FileReader.__init__(reader, files, self.chunk_bytes, self.on_error)
+        return reader
+
+    def format_of(self, index: int) -> str:
+        file, form = self.files[self._file_of(index)]
+        return form.name_for(file)
+
     def listing(self) -> str:
         return self._listing
 
@@ -195,28 +224,15 @@ class FileReader(PieceReader):
         reader._lacking = frozenset(place for place, entry in enumerate(entries) if not entry.kind)
         return reader
 
-    def listing_before(self, fingerprint: str, chunks: int) -> str:
-        """That of an earlier fingerprint, if only one run of files has come since. Else empty."""
-        if not (match := re.match(r"(\d+) files, (\d+) bytes, chunks of (\d+)", fingerprint)):
-            return ""
-        count, size, chunk_bytes = map(int, match.groups())
-        if (more := len(self.files) - count) < 0:
-            return ""
-        ends = np.cumsum([0, *(file.size for file, _ in self.files)])
-        starts = np.flatnonzero(ends[more:] - ends[: count + 1] == self.size - size).tolist()
-        for start in dict.fromkeys(starts[: -_GUESSES - 1 : -1] + starts[:_GUESSES]):
-            before = FileReader(self.files[:start] + self.files[start + more :], chunk_bytes)
-            if len(before) == chunks and fingerprint.startswith(before.fingerprint()):
-                return before.listing()
-        return ""
-
     @cached_property
     def _entries(self) -> list[listings.Entry]:
         formats = {id(form): form for _, form in self.files}
         kinds = {key: digest(repr(form))[:6] for key, form in formats.items()}
         chunks = np.diff(self._first_chunks).tolist()
         return [
-            listings.Entry(file.path.replace(os.sep, "/"), file.size, kinds[id(form)], count)
+            listings.Entry(
+                file.path.replace(os.sep, "/"), file.size, kinds[id(form)], count, "", _stamp(file)
+            )
             for (file, form), count in zip(self.files, chunks, strict=True)
         ]
 

@@ -9,12 +9,15 @@ from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints, distinct
 from chunkdata.readers.files import part_range
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece, RawRecords, Records
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.records import Picked, RawRecords, Records
 from chunkdata.reporting import Tally
 
 _GRID = 2048
 _LONGEST = 32768
 _REACH = 8192
+_NO_REPAIRS = Tally()
+_NO_ENDS = np.zeros(0, np.int64)
 
 
 class TokenSpan(np.ndarray[Any, Any]):
@@ -22,22 +25,38 @@ class TokenSpan(np.ndarray[Any, Any]):
 
 
 @dataclass(frozen=True)
-class IdRuns(Sequence[Any]):
+class IdRuns:
     """Sample i is `ids[offsets[i] : offsets[i + 1]]`: a TokenSpan, or a document."""
 
     ids: NDArray[Any]
     offsets: Ints
     are_spans: bool
 
+
+@dataclass(frozen=True)
+class PickedIds(Sequence[Any]):
+    """A block's samples, still in the bytes that they were read in."""
+
+    records: Picked
+    decoder: "IdDecoder"
+
     def __len__(self) -> int:
-        return len(self.offsets) - 1
+        return len(self.records)
 
     def __getitem__(self, index: Any) -> Any:
-        numbers = range(len(self))[index]
-        if isinstance(numbers, range):
-            return [self[number] for number in numbers]
-        run = self.ids[self.offsets[numbers] : self.offsets[numbers + 1]]
-        return run.view(TokenSpan) if self.are_spans else run
+        if isinstance(index, slice):
+            return list(PickedIds(self.records[index], self.decoder))
+        number = range(len(self))[index]
+        return self[number : number + 1][0]
+
+    def __iter__(self) -> Iterator[Any]:
+        """Copies, since a sample may be edited, and may outlive the cache."""
+        return (self.decoder.decode(bytearray(each), _NO_REPAIRS) for each in self.records.views())
+
+    def joined(self) -> IdRuns:
+        records, dtype = self.records.joined(), self.decoder.dtype
+        offsets = records.cuts // dtype.itemsize
+        return IdRuns(records.data.view(dtype), offsets, self.decoder.are_spans)
 
 
 @dataclass(frozen=True)
@@ -45,25 +64,31 @@ class IdDecoder(Decoder):
     dtype: np.dtype[Any]
     are_spans: bool
 
-    def decode(self, record: bytes, tally: Tally) -> Any:
+    def decode(self, record: bytes | bytearray, tally: Tally) -> Any:
         ids = np.frombuffer(record, self.dtype)
         return ids.view(TokenSpan) if self.are_spans else ids
 
     def decode_clean(self, records: Records) -> Sequence[Any] | None:
-        if not isinstance(records, RawRecords):
-            return super().decode_clean(records)
-        offsets = records.cuts // self.dtype.itemsize
-        return IdRuns(records.data.view(self.dtype), offsets, self.are_spans)
+        if isinstance(records, Picked):
+            return PickedIds(records, self)
+        return super().decode_clean(records)
 
 
 def id_piece(
-    runs: IdRuns, source: str, unit: str, positions: Ints, *, extent: int, last: bool
+    runs: IdRuns,
+    source: str,
+    unit: str,
+    positions: Ints,
+    *,
+    extent: int,
+    last: bool,
+    breaks: Ints | None = None,
 ) -> Piece:
     """`runs.ids` may reach beyond the runs on both sides."""
     ids = np.ascontiguousarray(runs.ids[runs.offsets[0] : runs.offsets[-1]])
     cuts = (runs.offsets - runs.offsets[0]) * ids.itemsize
-    records = RawRecords(ids.view(np.uint8), cuts).cached()
-    decoder, sizes = IdDecoder(ids.dtype, runs.are_spans), np.diff(cuts) + RECORD_OVERHEAD
+    decoder, sizes = IdDecoder(ids.dtype, runs.are_spans), cuts[1:] - cuts[:-1] + RECORD_OVERHEAD
+    records = RawRecords(ids.view(np.uint8), cuts, breaks)
     return Piece(records, sizes, source, unit, positions, decoder, extent, last)
 
 
@@ -91,16 +116,13 @@ def span_pieces(
     count = max(1, min(end - first, round((end - first) * unit * itemsize / needs.piece_bytes)))
     for number in range(count):
         start, stop = ((first + edge) * unit for edge in part_range(end - first, number, count))
-        grid = np.arange(start, stop + 1, _GRID)
-        fallback = -(-grid // _LONGEST) * _LONGEST
         base = max(0, start - 1)
-        ids = read(base, min(tokens, int(fallback[-1]) + _REACH))
-        eos = needs.eos_token_id
-        found = np.zeros(0, np.int64) if eos is None else np.flatnonzero(ids == eos)
-        ends = np.append(found + base + 1, np.iinfo(np.int64).max)
-        following = ends[np.searchsorted(ends, grid)]
-        cuts = np.where((following < fallback + _REACH) & (grid > 0), following, fallback)
-        cuts = distinct(np.minimum(cuts, tokens))
+        ids = read(base, min(tokens, stop + -stop % _LONGEST + _REACH))
+        ends = _NO_ENDS
+        if needs.eos_token_id is not None:
+            ends = (ids == needs.eos_token_id).nonzero()[0] + (base + 1)
+        cuts = _grid_cuts(start, stop, ends, tokens)
+        inner = slice(*ends.searchsorted((cuts[0] + 1, cuts[-1])))
         piece = id_piece(
             IdRuns(ids, cuts - base, are_spans=True),
             source,
@@ -108,6 +130,18 @@ def span_pieces(
             cuts[:-1],
             extent=(min(stop, tokens) - start) * itemsize,
             last=number == count - 1,
+            breaks=(ends[inner] - cuts[0]) * itemsize,
         )
-        del ids  # The piece has a copy, and the chunk may stay open for long.
+        del ids  # The chunk may stay open for long.
         yield piece
+
+
+def _grid_cuts(start: int, stop: int, ends: Ints, tokens: int) -> Ints:
+    grid = np.arange(start, stop + 1, _GRID)
+    cuts = grid + -grid % _LONGEST
+    if len(ends):
+        following = ends.take(ends.searchsorted(grid), mode="clip")
+        is_near = (grid <= following) & (following < cuts + _REACH)
+        is_near[0] &= start > 0
+        cuts = np.where(is_near, following, cuts)
+    return distinct(np.minimum(cuts, tokens))

@@ -6,8 +6,10 @@ Records are cut apart by newlines or brackets alone, and parsed after the shuffl
 import codecs
 import gc
 import json
+import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -15,29 +17,46 @@ import msgspec
 import numpy as np
 
 from chunkdata.arrays import Ints
-from chunkdata.errors import BadSample, CorruptFile
+from chunkdata.errors import BadSample, ChunkDataError, CorruptFile
 from chunkdata.readers.files import Limits, damaged
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece, RawRecords, Records
-from chunkdata.readers.streams import Stream, StreamedFormat
+from chunkdata.readers.json_marks import SCAN_BYTES, Gauge, Lexer, surely_fits
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.records import Records
+from chunkdata.readers.streams import Saved, Stream, StreamedFormat
 from chunkdata.readers.text import DelimitedFormat, decode_utf8, replace_surrogates
 from chunkdata.reporting import Tally
+from chunkdata.storage.codecs import Read
 from chunkdata.storage.files import File
 
 _NOT_JSON = ValueError, msgspec.DecodeError  # which is no ValueError before msgspec 0.21
 
-_MARKS = bytes(byte in b'"{}[],\n' for byte in range(256))
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int64)
 _BETWEEN_RECORDS = b" \t\r\n,"
-_SCAN_BYTES = 256 << 10
+_TOO_MANY_VALUES = (
+    "the JSON holds so many values that they would take over twice max_record_bytes in memory. "
+    "Fix the record; if it is intended, raise that limit."
+)
+
+
+def _parsed_limit(limits: Limits) -> int:
+    return 2 * max(limits.record_bytes, Limits.record_bytes)
 
 
 @dataclass(frozen=True)
 class JsonDecoder(Decoder):
     max_nesting: int = Limits.nesting
+    max_parsed_bytes: int = field(default=sys.maxsize, repr=False)
+
+    @classmethod
+    def within(cls, limits: Limits) -> "JsonDecoder":
+        return cls(limits.nesting, _parsed_limit(limits))
 
     def decode_clean(self, records: Records) -> list[Any] | None:
         decode = msgspec.json.Decoder().decode
-        raw = records.views() if isinstance(records, RawRecords) else records
+        raw = records if isinstance(records, list) else records.views()
+        sizes = [*map(len, records)] if isinstance(records, list) else records.sizes.tolist()
+        if not surely_fits(max(sizes, default=0), self.max_parsed_bytes):
+            return None
         try:
             values = [decode(record) for record in raw]
         except (*_NOT_JSON, RecursionError):
@@ -45,6 +64,9 @@ class JsonDecoder(Decoder):
         return None if _deeper_than(values, self.max_nesting) else values
 
     def decode(self, record: bytes, tally: Tally) -> Any:
+        limit = self.max_parsed_bytes
+        if not surely_fits(len(record), limit) and Gauge(limit).overflows(record):
+            raise BadSample(_TOO_MANY_VALUES)
         try:
             value = _parse(record, tally)
             if not _deeper_than([value], self.max_nesting):
@@ -104,14 +126,51 @@ class JsonlFormat(DelimitedFormat):
 
     @property
     def decoder(self) -> Decoder:
-        return JsonDecoder(self.limits.nesting)
+        return JsonDecoder.within(self.limits)
+
+    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
+        form = self
+        if self.saved.codec:
+            form = replace(
+                self, saved=_Gauged(**vars(self.saved), limit=_parsed_limit(self.limits))
+            )
+        return DelimitedFormat.pieces(form, file, part, parts, needs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Gauged(Saved):
+    """Refuses a bomb as it expands. By the time it reached the decoder, it would be held thrice."""
+
+    limit: int
+
+    @contextmanager
+    def open(self, file: File) -> Iterator[Stream]:
+        with file.open() as stored:
+            yield _GaugedLines(file, stored.read, self)
+
+
+class _GaugedLines(Stream):
+    def __init__(self, file: File, read_stored: Read, saved: _Gauged) -> None:
+        super().__init__(file, read_stored, saved)
+        self._limit, self._gauge = saved.limit, Gauge(saved.limit)
+        self._line_start = self._offset = 0
+
+    def read(self, size: int) -> bytes:
+        data = super().read(size)
+        if start := data.rfind(b"\n") + 1:
+            self._gauge, self._line_start = Gauge(self._limit), self._offset + start
+        self._offset += len(data)
+        if self._gauge.overflows(data[start:]):
+            where = f"{self._file.path}, byte {self._line_start} once expanded"
+            raise ChunkDataError(f"{where}: {_TOO_MANY_VALUES}")
+        return data
 
 
 class JsonStreamFormat(StreamedFormat):
     name = "json"
 
     def read(self, file: File, stream: Stream, needs: Needs) -> Iterator[Piece]:
-        decoder = JsonDecoder(self.limits.nesting)
+        decoder = JsonDecoder.within(self.limits)
         cutter = _Cutter(file, stream, self.limits)
         while not cutter.finished:
             records, lines = cutter.read(needs.piece_bytes)
@@ -136,8 +195,8 @@ class _Cutter:
         self._is_array: bool | None = None
         self._array_closed = False
         self._depth = 0
-        self._in_string = False
-        self._escaping = False
+        self._lexer = Lexer()
+        self._gauge = Gauge(_parsed_limit(limits))  # of `_unfinished`
         self._scanned_lines = 1
         self._record_line = 1  # of the first byte in `_unfinished`
         self._unfinished = bytearray()
@@ -149,7 +208,7 @@ class _Cutter:
         records: list[bytes] = []
         lines: list[int] = []
         while size > 0 and not self.finished:
-            wanted = min(max(size, len(codecs.BOM_UTF8)), _SCAN_BYTES)
+            wanted = min(max(size, len(codecs.BOM_UTF8)), SCAN_BYTES)
             data = self._stream.read(wanted)
             size, self.finished = size - wanted, len(data) < wanted
             for span in self._spans(data):
@@ -160,7 +219,7 @@ class _Cutter:
                     records.append(record)
                     self._since_record = 0
                 self._record_line += span.count(b"\n")
-            self._limits.check_record(self._since_record - _SCAN_BYTES, self._where)
+            self._limits.check_record(self._since_record - SCAN_BYTES, self._where)
         return records, lines
 
     @property
@@ -177,7 +236,11 @@ class _Cutter:
             span = bytes(self._unfinished) + data[start:stop]
             self._unfinished.clear()
             yield span
-        self._unfinished += data[cuts[-1] if cuts else 0 :]
+        if cuts:
+            self._gauge, data = Gauge(_parsed_limit(self._limits)), data[cuts[-1] :]
+        self._unfinished += data
+        if self._gauge.overflows(data):
+            raise ChunkDataError(f"{self._where}: {_TOO_MANY_VALUES}")
         if self._array_closed and self._unfinished.strip() != b"]":
             raise CorruptFile(
                 f"{self._where}: more follows the end of the JSON array. If each line is a record, "
@@ -212,14 +275,7 @@ class _Cutter:
         return np.extract(ends, positions)
 
     def _scan(self, data: bytes) -> _Marks:
-        if self._escaping:
-            data = b"_" + data[1:]
-        if b"\\" in data:
-            data = data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-        self._escaping = data.endswith(b"\\")
-        positions = np.flatnonzero(np.frombuffer(data.translate(_MARKS), np.bool_))
-        kinds = np.frombuffer(data, np.uint8)[positions].astype(np.int64)
-        inside = (np.cumsum(kinds == ord('"')) + self._in_string) % 2 == 1
+        positions, kinds, inside = self._lexer.scan(data)
         newlines = kinds == ord("\n")
         if (broken := newlines & inside).any():
             line = self._scanned_lines + newlines[: broken.argmax()].sum()
@@ -228,7 +284,6 @@ class _Cutter:
                 "not valid JSON (a string is not closed on its line). Fix the line."
             )
         self._scanned_lines += int(newlines.sum())
-        self._in_string = bool(inside[-1]) if len(inside) else self._in_string
         positions, kinds = positions[~inside], kinds[~inside]
         steps = _STEPS[kinds]
         depths = self._depth + np.cumsum(steps)

@@ -24,6 +24,7 @@ class Entry(NamedTuple):
     kind: str  # a hash of its format and options; empty once the file has been removed
     chunks: int
     hash: str = ""  # of both ends, for some of the files
+    stamp: str = ""  # in a bucket: hashes of its folder and of its ETag, as "folder:etag"
     number: int = -1  # among the files that there are now. Never saved.
 
 
@@ -33,6 +34,19 @@ class Difference(NamedTuple):
     kept: list[list[Entry]]  # the listings, with the kind of each removed file blank
     removed: list[Entry]
     added: list[Entry]  # A changed file is both.
+
+    @property
+    def share_nothing(self) -> bool:
+        """Whether no file is left, not even by its name."""
+        is_kept = any(entry.kind for entries in self.kept for entry in entries)
+        return not is_kept and not {*map(_base, self.removed)} & {*map(_base, self.added)}
+
+    @property
+    def put_back(self) -> list[Entry]:
+        """Added files that were removed at an earlier resume."""
+        holes = {(_base(e), e.size) for entries in self.kept for e in entries if not e.kind}
+        holes -= {(_base(entry), entry.size) for entry in self.removed}
+        return [entry for entry in self.added if (_base(entry), entry.size) in holes]
 
     def __str__(self) -> str:
         gone, new = [entry.name for entry in self.removed], [entry.name for entry in self.added]
@@ -50,9 +64,19 @@ class Difference(NamedTuple):
         )
 
 
+def _base(entry: Entry) -> str:
+    return entry.name.rpartition("/")[2]
+
+
+def _is_rewritten(then: Entry, now: Entry) -> bool:
+    """A copy in another place may have another ETag for the same content."""
+    return then.stamp != now.stamp and then.stamp.split(":")[0] == now.stamp.split(":")[0]
+
+
 def encode(entries: Sequence[Entry]) -> str:
     """By column, since like values compress: about 8 characters a file for numbered shards."""
-    text = json.dumps(list(zip(*entries, strict=True))[:-1], separators=(",", ":"))
+    columns = list(zip(*entries, strict=True))[: -1 if any(e.stamp for e in entries) else -2]
+    text = json.dumps(columns, separators=(",", ":"))
     return base64.b64encode(zlib.compress(text.encode())).decode()
 
 
@@ -71,7 +95,10 @@ def listed(
         shared.pop()
     sample = numbers[:: max(1, -(-len(numbers) // hashed))]
     known = dict(zip(sample, hashes(sample), strict=True))
-    entries = [Entry(names[n][len(prefix) :], *files[n][1:4], known.get(n, ""), n) for n in numbers]
+    entries = [
+        Entry(names[n][len(prefix) :], *files[n][1:4], known.get(n, ""), files[n].stamp, n)
+        for n in numbers
+    ]
 
     def within(width: int, some: list[Entry]) -> list[Entry]:
         return [
@@ -148,5 +175,6 @@ def _find(
             # Files with no hash go with most of those that have one: shards share names and sizes.
             trusts = 2 * len(same) > len(sample) or (by_path and not sample)
             sure = {p: n for p, n in found.items() if p in same or (trusts and not entries[p].hash)}
+            sure = {p: n for p, n in sure.items() if not _is_rewritten(entries[p], files[n])}
             best = max(best, sure, key=len)
     return best

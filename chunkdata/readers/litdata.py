@@ -8,11 +8,13 @@ A sample's columns are the leaves of nested dicts and lists. A token chunk's sam
 """
 
 import json
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import repeat
-from typing import Any, NamedTuple, cast
+from typing import Annotated, Any, NamedTuple, cast
 
 import msgspec
 import numpy as np
@@ -26,8 +28,17 @@ from chunkdata.readers.arrow import ArrowFileFormat
 from chunkdata.readers.files import Format, Limits, damaged, part_range
 from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.json import JsonDecoder
-from chunkdata.readers.mds import ColumnDecoder, MdsFormat, Parse, Shard, piece_bounds
+from chunkdata.readers.mds import (
+    U32,
+    ColumnDecoder,
+    MdsFormat,
+    Parse,
+    Shard,
+    check_count,
+    piece_bounds,
+)
 from chunkdata.readers.pieces import Decoder, Needs, Piece
+from chunkdata.readers.separators import ended_by_separators
 from chunkdata.readers.streams import Memo
 from chunkdata.readers.tokens import TokenStreamFormat
 from chunkdata.storage.codecs import codec_of
@@ -218,7 +229,20 @@ class LitDataFormat(MdsFormat):
             self.decoder.refuse_unknown_types(file.path)
         if head.startswith(_FRAMED_MAGIC):
             return self._framed(file, head.ljust(_FRAMED_HEADER.size), part, parts, needs)
-        return super().pieces(file, part, parts, needs)
+        pieces = super().pieces(file, part, parts, needs)
+        eos = needs.eos_token_id
+        if not isinstance(self.decoder, IdDecoder) or eos is None or self.each_compressed:
+            return pieces
+        return ended_by_separators(pieces, eos, partial(self._around, file, self.decoder.dtype))
+
+    def _around(self, file: File, dtype: np.dtype[Any], sample: int) -> list[int]:
+        """Only a plain chunk has several parts, so no other is asked about an inner sample."""
+        if not 0 < sample < self.samples:
+            return []
+        table = file.read(4 * sample, 12 + 4 * sample)
+        before, start, stop = self.checked_offsets(file, table, sample - 1, sample + 1).tolist()
+        data = file.read(max(before, start - dtype.itemsize), min(stop, start + dtype.itemsize))
+        return list(np.frombuffer(data, dtype, len(data) // dtype.itemsize))
 
     def _arrow(self, file: File, size: int, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
         section = cast(File, _Section(file, max(0, file.size - 12 - size), size))
@@ -247,6 +271,8 @@ class LitDataFormat(MdsFormat):
             stored = memoryview(file.read(base, places[stop - 1][1]))
             compressed = [stored[a - base : b - base] for a, b in places[start:stop]]
             sizes = np.diff(offsets[edges[start : stop + 1]]).tolist()
+            what = f"the samples from {first + edges[start]} on"
+            self.check_expansion(file, what, len(stored), sum(sizes))
             data = b"".join(map(_expand, repeat(file), compressed, sizes))
             cuts = offsets[edges[start] : edges[stop] + 1]
             piece = super().piece(file, data, cuts - cuts[0], first + int(edges[start]))
@@ -255,12 +281,12 @@ class LitDataFormat(MdsFormat):
 
     def piece(self, file: File, data: bytes, cuts: Ints, first: int) -> Piece:
         if self.each_compressed and codec_of(data[:16]):
-            samples = []
-            for number, frame in enumerate(np.split(np.frombuffer(data, np.uint8), cuts[1:-1])):
-                size = _declared_size(file, frame.data)
-                self.limits.check_record(size, f"{file.path}, sample {first + number}")
-                samples.append(_expand(file, frame.data, size))
-            data, cuts = b"".join(samples), np.cumsum([0, *map(len, samples)])
+            frames = [each.data for each in np.split(np.frombuffer(data, np.uint8), cuts[1:-1])]
+            sizes = [_declared_size(file, frame) for frame in frames]
+            for number, size in enumerate(sizes, first):
+                self.limits.check_record(size, f"{file.path}, sample {number}")
+            self.check_expansion(file, f"the samples from {first} on", len(data), sum(sizes))
+            data, cuts = b"".join(map(_expand, repeat(file), frames, sizes)), np.cumsum([0, *sizes])
         if isinstance(self.decoder, IdDecoder) and (cuts % self.decoder.dtype.itemsize).any():
             raise damaged(file.path, f"the samples from {first} on are no whole numbers of tokens")
         return super().piece(file, data, cuts, first)
@@ -284,9 +310,9 @@ def _expand(file: File, frame: memoryview, size: int) -> bytes:
 
 class _Entry(msgspec.Struct):
     filename: str
-    chunk_size: int
-    chunk_bytes: int
-    dim: int | None = None  # its tokens
+    chunk_size: U32
+    chunk_bytes: Annotated[int, msgspec.Meta(ge=0)]
+    dim: U32 | None = None  # its tokens
 
 
 class _Config(msgspec.Struct):
@@ -295,12 +321,12 @@ class _Config(msgspec.Struct):
     item_loader: str = "PyTreeLoader"
     encryption: Any = None
     compression_level: str | None = None
-    compression_batch_size: int | None = None
+    compression_batch_size: U32 | None = None
     types: Any = None
 
 
 def litdata_shards(content: dict[str, Any], index: File, limits: Limits) -> Iterator[list[Shard]]:
-    """For each chunk of an `index.json`, its file."""
+    """For each chunk of an `index.json`, the files of which any one will do."""
     path = index.path
     entries = msgspec.convert(content["chunks"], list[_Entry])
     config = msgspec.convert(content["config"] or {}, _Config)
@@ -321,16 +347,23 @@ def litdata_shards(content: dict[str, Any], index: File, limits: Limits) -> Iter
             unit = _ARROW_BATCH_ROWS
         elif first and (first.size >= entries[0].chunk_bytes or ".zstd" in first.name):
             decoder.refuse_unknown_types(path)
-    for entry in entries:
-        codec = "zstd" if ".zstd" in entry.filename else None
-        each_compressed = config.compression_level == "sample"
+    each_compressed = config.compression_level == "sample"
+
+    def shard(entry: _Entry, name: str) -> Shard:
+        codec = "zstd" if ".zstd" in name else None
         form: Format = LitDataFormat(
             entry.chunk_size, codec, limits, decoder, 0, unit, each_compressed
         )
         long = (entry.dim or 0) > _LONGEST_DOCUMENTS * entry.chunk_size
         if isinstance(decoder, IdDecoder) and long and not codec:
+            check_count(index, name, entry.chunk_size, entry.chunk_bytes)
             form = TokenStreamFormat(decoder.dtype.str, 8 + 4 * entry.chunk_size)
-        yield [Shard(entry.filename, 1 if codec else entry.chunk_bytes, form)]
+        return Shard(name, 1 if codec else entry.chunk_bytes, form)
+
+    for entry in entries:
+        # LitData unpacks a chunk that it reads from a disk, and deletes the original.
+        unpacked = re.sub(r"\.zstd(:\d+)?(?=\.bin$)", "", entry.filename)
+        yield [shard(entry, name) for name in dict.fromkeys([entry.filename, unpacked])]
 
 
 def _decoder(config: _Config, has_tokens: bool, path: str, limits: Limits) -> Decoder:
@@ -342,5 +375,5 @@ def _decoder(config: _Config, has_tokens: bool, path: str, limits: Limits) -> De
         # LitData adds no EOS to a sample, so these already hold any that they should.
         return IdDecoder(dtype, are_spans=True)
     tree = _tree(json.loads(config.data_spec or "")[1], path)
-    names, json_decoder = tuple(_leaf_names(tree)), JsonDecoder(limits.nesting)
+    names, json_decoder = tuple(_leaf_names(tree)), JsonDecoder.within(limits)
     return _LeafDecoder(names, kinds, (0,) * len(kinds), json_decoder, tree)

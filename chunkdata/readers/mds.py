@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -22,16 +22,19 @@ from chunkdata.arrays import Ints
 from chunkdata.errors import BadSample, ChunkDataError, require
 from chunkdata.readers.files import SLACK_BYTES, Format, Limits, count_ranges, damaged, part_range
 from chunkdata.readers.json import JsonDecoder
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece, RawRecords, Records
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.records import Picked, RawRecords, Records
 from chunkdata.readers.streams import Saved
 from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 
 Read = Callable[[int, int], bytes]
 Parse = Callable[[memoryview], Any]
+U32 = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]  # as a shard stores its counts and offsets
 
 _STREAMED_CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2"}
 _WHOLE_CODECS = {"br": "brotli", "snappy": "snappy"}
+_USUAL_EXPANSION = 32
 # By the byte that stands for each in an array's header: its bits, plus 1 if signed or 2 if float.
 _DTYPES = {
     bits + code: f"{kind}{bits}"
@@ -83,7 +86,10 @@ class ColumnDecoder(Decoder):
         return self._decode(_joined([record]), tally)[0]
 
     def decode_clean(self, records: Records) -> list[Any] | None:
-        raw, repairs = records if isinstance(records, RawRecords) else _joined(records), Tally()
+        raw, repairs = (
+            records.joined() if isinstance(records, Picked) else _joined([*records]),
+            Tally(),
+        )
         try:
             samples = self._decode(raw, repairs)
         except BadSample:
@@ -153,6 +159,9 @@ class MdsFormat(Format):
 
     def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
         first, end = part_range(self.samples, part, parts)
+        if self.codec:
+            what = f"the offsets of its {self.samples} samples"
+            self.check_expansion(file, what, file.size, 4 * self.samples)
         if self.codec in _STREAMED_CODECS:
             yield from self._streamed(file, needs)
         elif self.codec:
@@ -182,16 +191,29 @@ class MdsFormat(Format):
 
     def _expanded(self, file: File) -> bytes:
         pa = require("pyarrow", "arrow", f"Reading shards compressed with {self.codec}")
+        self.check_expansion(file, "its samples, by its index,", file.size, self.raw_bytes)
         stored, codec = file.read(0, file.size), _WHOLE_CODECS[self.codec or ""]
         try:
             return bytes(pa.decompress(stored, self.raw_bytes, codec, asbytes=True))
         except (OSError, pa.ArrowInvalid) as error:
             raise damaged(file.path, str(error).rstrip(".")) from error
 
+    def check_expansion(self, file: File, what: str, stored: int, expanded: int) -> None:
+        """For what is held whole. It is many records, so a lower limit on one does not apply."""
+        if expanded > max(self.limits.record_bytes, Limits.record_bytes, _USUAL_EXPANSION * stored):
+            raise ChunkDataError(
+                f"{file.path}: {what} would expand from {stored} to {expanded} bytes at once. "
+                "Check the file and its index; if that is intended, raise max_record_bytes."
+            )
+
     def _range(self, file: File, read: Read, first: int, end: int, needs: Needs) -> Iterator[Piece]:
         table = read(4 + 4 * first if first else 0, 8 + 4 * end)
         if not first and table[:4] != self.samples.to_bytes(4, "little"):
             raise damaged(file.path, f"it does not hold the {self.samples} samples of its index")
+        # Only a table of empty samples is huge and yet takes no room when compressed.
+        start, stop = (int.from_bytes(entry, "little") for entry in (table[4:8], table[-4:]))
+        if self.codec and len(table) > SLACK_BYTES and stop - start < self.samples // 2:
+            raise damaged(file.path, f"its offsets leave no room for {self.samples} samples")
         offsets = self.checked_offsets(file, table if first else table[4:], first, end)
         if offsets[0] < 8 + 4 * self.samples:
             raise damaged(file.path, f"sample {first} has an impossible offset")
@@ -214,7 +236,7 @@ class MdsFormat(Format):
         return offsets
 
     def piece(self, file: File, data: bytes, cuts: Ints, first: int) -> Piece:
-        records = RawRecords(np.frombuffer(data, np.uint8), cuts).cached()
+        records = RawRecords(np.frombuffer(data, np.uint8), cuts)
         sizes, positions = np.diff(cuts) + RECORD_OVERHEAD, first + np.arange(len(records))
         extent = file.size * len(records) / self.samples
         return Piece(records, sizes, file.path, "sample", positions, self.decoder, extent)
@@ -238,19 +260,24 @@ class Shard(NamedTuple):
 
 class _StoredFile(msgspec.Struct):
     basename: str
-    bytes: int
+    bytes: U32
 
 
 class _Entry(msgspec.Struct):
     format: str
     version: int
-    samples: int
+    samples: U32
     raw_data: _StoredFile
     zip_data: _StoredFile | None = None
     compression: str | None = None
     column_names: tuple[str, ...] = ()
     column_encodings: tuple[str, ...] = ()
-    column_sizes: tuple[int | None, ...] = ()
+    column_sizes: tuple[U32 | None, ...] = ()
+
+
+def check_count(index: File, name: str, samples: int, size: int) -> None:
+    if 8 + 4 * samples > size:
+        raise damaged(index.path, f"{samples} samples do not fit in the {size} bytes of {name}")
 
 
 def mds_shards(content: dict[str, Any], index: File, limits: Limits) -> Iterator[list[Shard]]:
@@ -260,7 +287,7 @@ def mds_shards(content: dict[str, Any], index: File, limits: Limits) -> Iterator
     def decoder(*columns: tuple[str, str, int | None]) -> ColumnDecoder:
         names, kinds, sizes = zip(*columns, strict=True)
         fixed_sizes = tuple(size or 0 for size in sizes)
-        made = ColumnDecoder(names, kinds, fixed_sizes, JsonDecoder(limits.nesting))
+        made = ColumnDecoder(names, kinds, fixed_sizes, JsonDecoder.within(limits))
         made.refuse_unknown_types(index.path)
         return made
 
@@ -272,6 +299,7 @@ def mds_shards(content: dict[str, Any], index: File, limits: Limits) -> Iterator
                 f"{index.path} lists shards of the format {entry.format!r}, which are not read in "
                 f"version {entry.version} with compression {codec}. Write them with MDSWriter."
             )
+        check_count(index, entry.raw_data.basename, entry.samples, entry.raw_data.bytes)
         columns = zip(entry.column_names, entry.column_encodings, entry.column_sizes, strict=True)
         shared = limits, decoder(*columns), entry.raw_data.bytes
         yield [

@@ -7,6 +7,7 @@ import sys
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import islice
 from typing import Any, Protocol
 
@@ -17,7 +18,8 @@ from numpy.typing import NDArray
 
 from chunkdata.errors import ChunkDataError, check_bytes, check_int
 from chunkdata.hashing import best_digest, digest
-from chunkdata.readers.arrow import json_columns, needed_columns, plain_rows, weighed_columns
+from chunkdata.readers import whole_numbers
+from chunkdata.readers.arrow import json_columns, plain_rows
 from chunkdata.readers.base import ChunkDataReader, PieceReader
 from chunkdata.readers.files import Limits, count_ranges, part_range
 from chunkdata.readers.ids import count_span_parts, span_pieces
@@ -213,8 +215,8 @@ class _TableReader(PieceReader):
 
     def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
         first, end = part_range(self._count, index, self._chunks)
-        weighed = weighed_columns(list(self._weights), needs)
-        weight = sum(self._weights[name] for name in weighed) + RECORD_OVERHEAD
+        weight = sum(map(self._weights.__getitem__, needs.among([*self._weights])))
+        weight += RECORD_OVERHEAD
         step = max(1, needs.piece_bytes // weight)
         for start in range(first, end, step):
             stop = min(start + step, end)
@@ -237,7 +239,7 @@ class _ArrowReader(_TableReader):
 
     def _stored(self, start: int, stop: int, needs: Needs) -> tuple[list[Row], Decoder | None]:
         part = self._table[start:stop]
-        part = part.select(needed_columns(part.schema.names, needs))
+        part = part.select(needs.among(part.schema.names))
         return plain_rows(part, needs), json_columns(part.schema, needs, Limits())
 
 
@@ -264,12 +266,29 @@ class _DatasetReader(_ArrowReader):
 
 
 class _FrameReader(_TableReader):
+    @cached_property
+    def _integers(self) -> dict[str, set[whole_numbers.Path]]:
+        """By column. Each is looked through when it first shows a whole float."""
+        return {}
+
+    def _records(self, start: int, stop: int, needs: Needs) -> tuple[list[Row], Decoder | None]:
+        rows, decoder = self._stored(start, stop, needs)
+        for number, name in enumerate(needs.respell(self._names())):
+            for row in rows if self._integers.get(name, True) else ():
+                if not whole_numbers.has_whole_float(row.get(name)):
+                    continue
+                if name not in self._integers:
+                    self._integers[name] = whole_numbers.integer_paths(self._table.iloc[:, number])
+                floats = whole_numbers.declared_floats(row)
+                row[name] = whole_numbers.with_integers(row[name], self._integers[name], floats)
+        return rows, decoder
+
     def _names(self) -> list[str]:
         return list(map(str, self._table.columns))
 
     def _stored(self, start: int, stop: int, needs: Needs) -> tuple[list[Row], Decoder | None]:
         names, part = self._names(), self._table.iloc[start:stop]
-        wanted = needed_columns(names, needs)
+        wanted = needs.among(names)
         rows: list[Row] = [{} for _ in range(stop - start)]
         spellings = needs.respell(names)
         for name, spelled, (_, column) in zip(names, spellings, part.items(), strict=True):

@@ -9,14 +9,7 @@ import numpy as np
 
 from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.arrow import (
-    RangeFile,
-    arrow,
-    arrow_errors,
-    needed_columns,
-    table_pieces,
-    weighed_columns,
-)
+from chunkdata.readers.arrow import RangeFile, arrow, arrow_errors, table_pieces
 from chunkdata.readers.files import SLACK_BYTES, Format, Limits, count_ranges, part_range
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.streams import Memo
@@ -46,7 +39,7 @@ class _Group(NamedTuple):
     number: int
     rows: int
     ranges: list[tuple[int, int]]
-    decoded_bytes: list[int]  # of the weighed columns
+    decoded_bytes: list[int]  # of each
 
     @property
     def stored_bytes(self) -> int:
@@ -84,12 +77,8 @@ class ParquetFormat(Format):
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
-            names = needed_columns(parquet.schema_arrow.names, needs)
-            weighed = weighed_columns(names, needs)
-            groups = [
-                self._group(file, footer.metadata, each, names, weighed)
-                for each in range(first, end)
-            ]
+            names = needs.among(parquet.schema_arrow.names)
+            groups = [self._group(file, footer.metadata, each, names) for each in range(first, end)]
             groups = [group for group in groups if group.rows]
             # An open reader takes more memory than the rows of a short chunk, so that is one piece.
             if sum(sum(group.decoded_bytes) for group in groups) <= _SHORT * needs.piece_bytes:
@@ -112,14 +101,12 @@ class ParquetFormat(Format):
                 file, batches(), int(footer.first_rows[first]), self.limits, needs
             )
 
-    def _group(
-        self, file: File, metadata: Any, number: int, names: list[str], weighed: list[str]
-    ) -> _Group:
+    def _group(self, file: File, metadata: Any, number: int, names: list[str]) -> _Group:
         group = metadata.row_group(number)
-        read, counted = (tuple(f"{name}." for name in each) for each in (names, weighed))
+        read = tuple(f"{name}." for name in names)
         ranges, decoded = [], []
         for column in map(group.column, range(group.num_columns)):
-            if (path := f"{column.path_in_schema}.").startswith(read):
+            if f"{column.path_in_schema}.".startswith(read):
                 stored, size = column.total_compressed_size, column.total_uncompressed_size
                 if size > max(self.limits.record_bytes, _BOMB_RATIO * stored):
                     raise ChunkDataError(
@@ -130,7 +117,7 @@ class ParquetFormat(Format):
                 start = column.data_page_offset
                 start = min(start, column.dictionary_page_offset or start)
                 ranges.append((start, start + stored))
-                decoded += [size] * path.startswith(counted)
+                decoded.append(size)
         return _Group(number, group.num_rows if ranges else 0, ranges, decoded)
 
 

@@ -2,71 +2,18 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from itertools import chain, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from chunkdata.arrays import Arena, Bytes, Ints, keep_runs
-from chunkdata.errors import BadSample, ChunkDataError
+from chunkdata.arrays import Ints
+from chunkdata.errors import BadSample, ChunkDataError, Doubtful
+from chunkdata.readers.records import Records
 from chunkdata.reporting import Tally
 from chunkdata.storage.files import File, local_file
-
-# Larger ones would leave much of each slab unused.
-_cache = Arena(least_bytes=16 << 10, most_bytes=2 << 20)
-
-
-@dataclass(frozen=True)
-class RawRecords:
-    """Record i is `data[cuts[i] : cuts[i + 1]]`, and together they are all of it."""
-
-    data: Bytes
-    cuts: Ints
-
-    def cached(self) -> "RawRecords":
-        """A copy, for records that will wait in the shuffle cache."""
-        return RawRecords(_cache.copy(self.data, np.uint8), self.cuts)
-
-    def only(self, kept: NDArray[np.bool_]) -> "RawRecords":
-        return RawRecords(*keep_runs(self.data, self.cuts, kept))
-
-    def __len__(self) -> int:
-        return len(self.cuts) - 1
-
-    def __iter__(self) -> Iterator[bytes]:
-        return map(bytes, self.views())
-
-    def views(self) -> Iterator[memoryview]:
-        data = self.data.data
-        return (data[start:stop] for start, stop in pairwise(self.cuts.tolist()))
-
-
-Records = list[Any] | RawRecords
-
-
-def gatherer(parts: Sequence[Records]) -> Callable[[Ints], Records]:
-    """Picks records by their number over all parts."""
-    raw = [part for part in parts if isinstance(part, RawRecords)]
-    if not raw or sum(map(len, raw)) < sum(map(len, parts)):
-        records = list(chain.from_iterable(parts))
-        return lambda chosen: [records[number] for number in chosen.tolist()]
-    buffers = [part.data.data for part in raw]
-    owners = np.repeat(np.arange(len(raw)), list(map(len, raw)))
-    starts = np.concatenate([part.cuts[:-1] for part in raw])
-    stops = np.concatenate([part.cuts[1:] for part in raw])
-
-    def gather(chosen: Ints) -> RawRecords:
-        lows, highs = starts[chosen], stops[chosen]
-        places = zip(owners[chosen].tolist(), lows.tolist(), highs.tolist(), strict=True)
-        data = bytearray().join([buffers[owner][low:high] for owner, low, high in places])
-        return RawRecords(np.frombuffer(data, np.uint8), np.append(0, np.cumsum(highs - lows)))
-
-    return gather
-
 
 # Where a sample came from, and naming that place in an error.
 
@@ -118,8 +65,10 @@ class LineCounter:
 
 
 def reject(error: BadSample, origin: Origin, on_error: str, tally: Tally) -> None:
-    """Raise for a bad sample, or count it."""
-    if on_error == "raise":
+    """Raise for a bad sample, or count it. A doubtful one is always counted."""
+    if isinstance(error, Doubtful):
+        tally.doubts[error.reason] += 1
+    elif on_error == "raise":
         raise ChunkDataError(
             f'{origin.with_line()}: {error} To skip and count such samples, pass on_error="skip".'
         ) from error
@@ -164,6 +113,7 @@ class Piece:
     last: bool = False  # set where known; it saves a read that finds nothing
     held: int = 0  # memory that the open chunk keeps until its next piece
     tally: Tally = field(default_factory=Tally)
+    has_gaps: bool = False  # Blank lines of a text file lay among its records.
 
     @classmethod
     def empty(cls, extent: float = 0) -> "Piece":
@@ -172,6 +122,21 @@ class Piece:
 
     def origin(self, index: int) -> Origin:
         return Origin(self.source, self.unit, int(self.positions[index]))
+
+    def moved(self) -> "Piece":
+        """A paused reader still refers to its last piece, which in hundreds of chunks adds up."""
+        moved, self.records = replace(self), []
+        return moved
+
+    def split(self, count: int) -> tuple["Piece", "Piece"]:
+        """Its first records, and the others, which get its counts."""
+
+        def part(span: slice, **changes: Any) -> Piece:
+            sizes, positions = self.sizes[span], self.positions[span]
+            changes |= {"extent": self.extent * len(sizes) / len(self.sizes), "sizes": sizes}
+            return replace(self, records=self.records[span], positions=positions, **changes)
+
+        return part(slice(count), last=False, tally=Tally()), part(slice(count, None))
 
 
 class KnownTokenizer(Protocol):
@@ -187,18 +152,34 @@ class Needs:
     piece_bytes: int = 1 << 20
     columns: frozenset[str] | None = None  # None for all; a file may lack some of them
     eos_token_id: int | None = None  # where documents end in a bare token stream
-    # Saved positions depend on what `columns` weigh, so further columns count in no size or bound.
-    unweighed: frozenset[str] = frozenset()  # in lower case
+    # In lower case. Read where they are, but a table with only these is no use to the consumer.
+    optional: frozenset[str] = frozenset()
     presence: frozenset[str] = frozenset()  # likewise, but so large that a value becomes True
     named: frozenset[str] = frozenset()  # by the user; a table that lacks one gives its nearest
     tokenizer: KnownTokenizer | None = None  # which stored ids must fit
+    # Whether it trains whole documents, with their masks. Other consumers get a text file's lines.
+    documents: bool = False
+    is_transformed: bool = False  # whether a transform comes first, which may expect lines
+    passage_bytes: int = 256 << 10  # of prose
 
-    def further(self, names: Sequence[str]) -> set[str]:
-        """Those of a table's columns that are wanted without being weighed."""
-        wanted = self.unweighed | self.presence
+    def of_all_columns(self, piece_bytes: int) -> "Needs":
+        return replace(self, piece_bytes=piece_bytes, columns=None)
+
+    def among(self, names: Sequence[str]) -> list[str]:
+        """The columns to read. All if none is needed, so that an error can list what a row has."""
+        pairs = zip(names, self.respell(names), strict=True)
+        if not (wanted := {name for name, spelled in pairs if spelled in (self.columns or ())}):
+            return list(names)
         lacking = self.named.difference(names)
-        near = {each for name in lacking for each in get_close_matches(name, names, 1)}
-        return near | {name for name in names if name.lower() in wanted}
+        wanted.update(each for name in lacking for each in get_close_matches(name, names, 1))
+        further = self.optional | self.presence
+        return [name for name in names if name in wanted or name.lower() in further]
+
+    def only_present(self, names: Sequence[str]) -> list[str]:
+        """Those of the columns that were read whose values become True."""
+        if self.columns is None or self.columns.isdisjoint(self.respell(names)):
+            return []
+        return [name for name in names if name.lower() in self.presence]
 
     def respell(self, names: Sequence[str]) -> list[str]:
         """A table's column names, with `Text` as `text` for a consumer that reads only `text`."""

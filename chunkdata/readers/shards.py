@@ -20,6 +20,8 @@ _INDEX = "index.json"
 _SHARD_NAME = re.compile(r".*\.mds(\.(zstd|gz|bz2|br|snappy))?|chunk-\d+-\d+(\.zstd(:\d+)?)?\.bin")
 _INDEX_START = re.compile(
     rb'"(shards|chunks)"\s*:\s*\[\s*(\]|\{\s*"(column_\w+|compression|chunk_(bytes|size))")'
+    # A merge puts LitData's settings first, and they grow with the columns.
+    rb'|"config"\s*:\s*\{[^{}]*"(chunk_bytes|data_format)"'
 )
 _HEAD_BYTES = 4096
 
@@ -44,6 +46,7 @@ def resolve_shards(files: list[File], limits: Limits) -> Resolved:
     members: dict[str, list[File]] = {}  # by the path that stands for them
     described: dict[str, Shard] = {}
     folders: list[str] = []
+    empty: list[File] = []
     indexes = sorted((file for file in files if file.name == _INDEX), key=_depth)
     for _, level in groupby(indexes, _depth):
         # A merged index makes those in the folders below it needless.
@@ -54,6 +57,14 @@ def resolve_shards(files: list[File], limits: Limits) -> Resolved:
                 folders.append(_folder(index))
                 described |= _by_path(index, entries)
                 members[index.path] = _all_files(index, entries, listed)
+            elif entries is not None:
+                empty.append(index)
+    # One part of a job may have got no samples. That is wrong only if it is all, or has shards.
+    stray = {_folder(file) for file in shards if file.path not in described}
+    for index in empty:
+        if not described or _folder(index) in stray:
+            raise ChunkDataError(f"{index.path} lists no shards. Check the job that wrote it.")
+        members[index.path] = []
     members |= {path: [] for path in described}
     for file in {_folder(each): each for each in shards if each.path not in described}.values():
         if (beside := file.sibling(_INDEX)) and (entries := _read(limits, beside)):
@@ -100,8 +111,6 @@ def _read(limits: Limits, index: File) -> list[Entry] | None:
             return None
     except (msgspec.DecodeError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise damaged(index.path, str(error)) from error
-    if not entries:
-        raise ChunkDataError(f"{index.path} lists no shards. Check the job that wrote it.")
     names = [shard.name for entry in entries for shard in entry]
     if len(set(names)) < len(names):
         raise damaged(index.path, "it lists a shard twice")
@@ -144,6 +153,6 @@ def _refuse_without_index(file: File) -> None:
     is_chunk = first_offset == 8 + 4 * samples or head.startswith(b"LDFZ") or ".zstd" in file.name
     if is_chunk or ".mds" in file.name:
         raise ChunkDataError(
-            f"{file.path} is a shard of Mosaic or LitData, but has no {_INDEX} beside it to give "
-            "its columns. Name the folder that holds the index, or finish the job that writes it."
+            f"{file.path} is a shard of Mosaic or LitData, but has no {_INDEX} beside it that "
+            "lists it. Name the folder that holds the index, or finish the job that writes it."
         )

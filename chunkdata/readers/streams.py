@@ -87,7 +87,7 @@ class Head:
 class Stream:
     """A file's content. `read(n)` is short only at the end.
 
-    No TextIOWrapper: pieces are cut by UTF-8 bytes, and saved positions depend on their bounds.
+    No TextIOWrapper: pieces are cut by UTF-8 bytes, and their bounds decide the order of a run.
     """
 
     def __init__(self, file: File, read_stored: Read, saved: Saved) -> None:

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from itertools import accumulate, compress, pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +21,17 @@ from chunkdata.readers.base import (
 )
 from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.listings import Difference, Entry
+from chunkdata.readers.mask_files import MaskedRow
 from chunkdata.readers.pieces import Decoder, Needs, Piece
+from chunkdata.readers.records import RawRecords, Records
+from chunkdata.readers.split_keys import side_hash
 from chunkdata.reporting import Tally
 
-Key = Callable[[Any], Any]
+Key = Callable[[Any], Any] | Literal["record"]
+
+# Prose is split in passages of this size, so that a single book has enough of them.
+_PASSAGE_BYTES = 16 << 10
+_BY_TEXT, _BY_RECORD = " by prompt or text under ", " by content under "
 
 
 def split(
@@ -36,11 +43,9 @@ def split(
 ) -> dict[str, ChunkDataReader]:
     """Disjoint readers by name, such as `{"train": 0.99, "validation": 0.01}`.
 
-    A record's side follows from its content and `seed` alone, so equal records stay together. With
-    `key`, it follows from `key(sample)`, which keeps groups together.
-
-    The content is the whole record, so one text under two ids may land on both sides. `chunkdata
-    check` counts such rows, and `key=lambda row: row["text"]` keeps them together.
+    A sample's side follows from `seed` and its prompt, else its text, else all that it holds. So
+    neither another id nor another file format moves it. With a function for `key`, it follows from
+    `key(sample)`, which keeps groups together. With `key="record"`, from the record as stored.
     """
     values = list(fractions.values()) if isinstance(fractions, Mapping) else []
     if not values or min(values) <= 0 or not math.isclose(sum(values), 1):
@@ -60,7 +65,7 @@ def subsample(
     """A reader of about `fraction` of the records. A smaller one lies within a larger one."""
     if not 0 < fraction <= 1:
         raise ValueError(f"fraction must be above 0 and at most 1, not {fraction!r}.")
-    return _subset(reader, 0, fraction, ("subsample", seed), key)
+    return _subset(reader, 0, fraction, ("subsample", seed), key or "record")
 
 
 def _subset(
@@ -68,6 +73,8 @@ def _subset(
 ) -> ChunkDataReader:
     if not callable(reader):
         raise ValueError("reader must be a ChunkDataReader. For paths, use open_reader.")
+    if key not in (None, "record") and not callable(key):
+        raise ValueError(f'key must be a function of a sample, or "record", not {key!r}.')
     # The depth keeps a split of a split independent of it, also under the same seed.
     depth = reader.sieve.depth + 1 if isinstance(reader, CustomSubset | _PieceSubset) else 0
     sieve = _Sieve(low, high, derive(*salt, depth), depth, key)
@@ -88,11 +95,11 @@ def unsplit(reader: Reader) -> Reader:
     return unsplit(reader.whole) if isinstance(reader, CustomSubset | _PieceSubset) else reader
 
 
-def kept_fraction(reader: object) -> float:
-    """How much of the data that it reads a reader delivers."""
-    if not isinstance(reader, CustomSubset | _PieceSubset):
-        return 1
-    return (reader.sieve.high - reader.sieve.low) * kept_fraction(reader.whole)
+def advice_on_key(saved: object, own: object) -> str:
+    """For two fingerprints that differ: a sentence, if the state's split was by the record."""
+    if str(saved).count(_BY_RECORD) <= str(own).count(_BY_RECORD) or _BY_TEXT not in str(own):
+        return ""
+    return 'The state\'s split was by the stored record: pass key="record" to split to go on. '
 
 
 @dataclass(frozen=True)
@@ -106,8 +113,8 @@ class _Sieve:
     key: Key | None
 
     def __str__(self) -> str:
-        by = "key" if self.key else "content"
-        return f"part {self.low:.9g} to {self.high:.9g} by {by} under {self.salt:x}"
+        by = " by key under " if callable(self.key) else _BY_RECORD if self.key else _BY_TEXT
+        return f"part {self.low:.9g} to {self.high:.9g}{by}{self.salt:x}"
 
     def keeps(
         self, records: Iterable[Any], decoder: Decoder | None = None, source: str = ""
@@ -117,15 +124,26 @@ class _Sieve:
         return np.asarray((self.low <= points) & (points < self.high))
 
     def apply(self, piece: Piece) -> Piece:
-        kept = self.keeps(piece.records, piece.decoder, piece.source)
+        own, decoder = piece.records, piece.decoder
+        samples = decoder.decode_clean(own) if decoder and self.key is None else None
+        if samples is None:
+            kept = self.keeps(own, decoder, piece.source)
+        else:
+            kept = self.keeps(samples, None, piece.source)
         piece.tally.left_out["other_split"] += int((~kept).sum())
-        records = list(compress(piece.records, kept))
+        records: Records = own.only(kept) if isinstance(own, RawRecords) else [*compress(own, kept)]
         return replace(
             piece, records=records, sizes=piece.sizes[kept], positions=piece.positions[kept]
         )
 
     def _hash(self, record: Any, decoder: Decoder | None, source: str) -> int:
-        if self.key is not None:
+        record = record["input_ids"] if type(record) is MaskedRow else record
+        if self.key is None and decoder:
+            try:
+                record = decoder.decode(record, Tally())
+            except BadSample:
+                return 0  # It goes to one side, which reports it.
+        elif callable(self.key):
             try:
                 record = self.key(decoder.decode(record, Tally()) if decoder else record)
             except BadSample:
@@ -139,11 +157,11 @@ class _Sieve:
             record = decoder.decode(record, Tally())
         elif decoder and isinstance(record, bytes):
             return zlib.crc32(record.strip())
-        elif isinstance(record, dict) and record.keys() == {"path", "bytes"}:
+        if not callable(self.key) and type(record) is dict and record.keys() == {"path", "bytes"}:
             # A raw file must stay on its side when its folder moves.
             record = record["bytes"] if record["path"] == source else record
         try:
-            return int(digest(record), 16)
+            return int(digest(record), 16) if self.key else side_hash(record)
         except TypeError as error:
             raise ChunkDataError(
                 f"These samples cannot be split by content: {error}. "
@@ -167,6 +185,13 @@ class _PieceSubset(PieceReader):
     def compare(self, earlier: Sequence[str]) -> Difference:
         return self.whole.compare(earlier)
 
+    def as_released(self) -> PieceReader:
+        whole = self.whole.as_released()
+        return self if whole is self.whole else _PieceSubset(whole, self.sieve)
+
+    def format_of(self, index: int) -> str:
+        return self.whole.format_of(index)
+
     def lacks(self, index: int) -> bool:
         return self.whole.lacks(index)
 
@@ -188,8 +213,8 @@ class _PieceSubset(PieceReader):
         return f"{self.whole.fingerprint()}, {self.sieve}"
 
     def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
-        # Records must be the same whatever the task needs, or the sides could overlap.
-        needs = Needs(needs.piece_bytes, tokenizer=needs.tokenizer)
+        # Records must be the same whatever columns and EOS a task needs, or sides could overlap.
+        needs = replace(needs, columns=None, eos_token_id=None, passage_bytes=_PASSAGE_BYTES)
         return map(self.sieve.apply, self.whole.pieces(index, needs))
 
 

@@ -21,7 +21,8 @@ from numpy.typing import NDArray
 from chunkdata.arrays import Ints
 from chunkdata.errors import BadSample
 from chunkdata.readers.files import SLACK_BYTES, Format, Limits, count_ranges, part_range
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece, RawRecords
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.records import RawRecords
 from chunkdata.readers.streams import Saved, Stream
 from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
@@ -63,6 +64,9 @@ class DelimitedFormat(Format):
     def content(self, record: bytes) -> bytes:
         """What counts towards the limit on a record."""
         return record.removesuffix(b"\n").removesuffix(b"\r")
+
+    def holds_text(self, records: RawRecords) -> NDArray[np.bool_]:
+        return _not_blank(records)
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
         return count_ranges(file.size, chunk_bytes) if self.splittable else 1
@@ -115,11 +119,15 @@ class DelimitedFormat(Format):
         for long in np.flatnonzero(sizes > self.limits.record_bytes):
             size = len(self.content(data[cuts[long] : cuts[long + 1]]))
             self.limits.check_record(size, f"{file.path}, {unit} {positions[long]}")
-        kept = _not_blank(records)
+        kept = self.holds_text(records)
         if not kept.all():
             records, sizes, positions = records.only(kept), sizes[kept], positions[kept]
         sizes += RECORD_OVERHEAD
-        return Piece(records.cached(), sizes, file.path, unit, positions, self.decoder)
+        piece = Piece(records, sizes, file.path, unit, positions, self.decoder)
+        if self.name == "text" and self.separator is NEWLINE and len(records) < len(kept):
+            # Blank lines at the end of the file move no other line.
+            piece.has_gaps = offset + len(data) < file.size or not kept[: len(records)].all()
+        return piece
 
 
 def _newlines(data: bytes | memoryview) -> Ints:
@@ -168,6 +176,10 @@ class Scanner:
     @property
     def finished(self) -> bool:
         return self._at_end and not self._buffer
+
+    def has_more(self) -> bool:
+        self._load(self.offset + 1)
+        return not self.finished
 
     def skip_partial_record(self, read_to: int, stop: int) -> bool:
         """Move to the first boundary. False if it belongs to a later chunk."""

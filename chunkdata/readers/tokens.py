@@ -1,10 +1,11 @@
-"""Files of token ids: bare, llm.c, `.npy`, and Megatron `.bin` with `.idx`."""
+"""Files of token ids: bare, llm.c, lit-gpt, datatrove, `.npy`, and Megatron `.bin` with `.idx`."""
 
 import io
 import math
+import re
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from tokenize import TokenError
 from typing import Any
@@ -13,7 +14,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from chunkdata.errors import ChunkDataError, warn
-from chunkdata.readers.files import Format, count_ranges, damaged, part_range
+from chunkdata.readers.boundaries import Boundaries, boundaries_of
+from chunkdata.readers.files import Format, Limits, count_ranges, damaged, part_range
 from chunkdata.readers.ids import IdRuns, count_span_parts, id_piece, span_pieces
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.storage.files import File
@@ -24,11 +26,49 @@ MEGATRON_DTYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 NPY_MAGIC = b"\x93NUMPY"
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_LLMC_OTHERS = {
+    20240522: "an evaluation file of llm.c, with multiple-choice questions",
+    20240326: "a model of llm.c",
+    20240328: "a tokenizer of llm.c",
+}
+_LITGPT_MAGIC = b"LITPKDS"
+_LITGPT_HEADER = struct.Struct("<7sQBQ")
+# The tokenizer, the bytes of a token (in newer releases), and the number of tokens.
+_DATATROVE_METADATA = re.compile(rb"[^\n]*?(?:\|([248]))?\r?\n(\d{1,18})(?:\s|$)")
+_LARGEST_VOCABULARY = 1 << 19
+_FEWEST_JUDGED_IDS = 8
+_TAIL_TOKENS = 1100
+_MEGATRON_NAME = re.compile(r"(.+)_([^_]+)_document\.bin")
 
 
 def _read_array(file: File, dtype: str, base: int, start: int, stop: int) -> NDArray[Any]:
     width = np.dtype(dtype).itemsize
     return np.frombuffer(file.read(base + start * width, base + stop * width), dtype)
+
+
+def _longest_whole(limits: Limits) -> int:
+    """The bytes of the longest document that is one record. Packing takes four times as many."""
+    return max(limits.record_bytes, Limits.record_bytes) // 4
+
+
+def _long_document(
+    file: File, dtype: str, start: int, stop: int, needs: Needs, *, last: bool
+) -> Iterator[Piece]:
+    """The document between these bytes as a stream. Its tail stays a document, to get the EOS."""
+
+    def read(low: int, high: int) -> NDArray[Any]:
+        return _read_array(file, dtype, start, low, high)
+
+    width = np.dtype(dtype).itemsize
+    # Tails of one length, or of a round one, would pass for rows that were cut from a stream.
+    tail_tokens = _TAIL_TOKENS + start % 937
+    first, tokens = start // width, (stop - start) // width - tail_tokens
+    for piece in span_pieces(read, tokens, width, file.path, 0, 1, needs):
+        yield replace(piece, positions=first + piece.positions, last=False)
+    tail = read(tokens, tokens + tail_tokens)
+    runs = IdRuns(tail, np.array([0, len(tail)]), are_spans=False)
+    position = np.array([first + tokens])
+    yield id_piece(runs, file.path, "token", position, extent=tail.nbytes, last=last)
 
 
 @dataclass(frozen=True)
@@ -37,6 +77,7 @@ class TokenStreamFormat(Format):
 
     dtype: str
     header_bytes: int = 0
+    boundaries: Boundaries | None = field(default=None, repr=False)
 
     def _measure(self, file: File) -> tuple[int, int]:
         itemsize = np.dtype(self.dtype).itemsize
@@ -49,7 +90,11 @@ class TokenStreamFormat(Format):
         def read(start: int, stop: int) -> NDArray[Any]:
             return _read_array(file, self.dtype, self.header_bytes, start, stop)
 
-        return span_pieces(read, *self._measure(file), file.path, part, parts, needs)
+        tokens, itemsize = self._measure(file)
+        pieces = span_pieces(read, tokens, itemsize, file.path, part, parts, needs)
+        if self.boundaries is None or needs.eos_token_id is None:
+            return pieces
+        return self.boundaries.followed(pieces, read, tokens, needs.eos_token_id)
 
 
 @dataclass(frozen=True)
@@ -62,6 +107,7 @@ class TokenRowsFormat(Format):
     header_bytes: int
     rows: int
     width: int
+    limits: Limits = field(repr=False)
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
         return min(self.rows, count_ranges(file.size, chunk_bytes))
@@ -69,6 +115,12 @@ class TokenRowsFormat(Format):
     def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
         first, end = part_range(self.rows, part, parts)
         row_bytes = self.width * np.dtype(self.dtype).itemsize
+        if row_bytes > _longest_whole(self.limits):
+            for row in range(first, end):
+                at = self.header_bytes + row * row_bytes
+                is_last = row == end - 1
+                yield from _long_document(file, self.dtype, at, at + row_bytes, needs, last=is_last)
+            return
         step = max(1, needs.piece_bytes // row_bytes)
         for start in range(first, end, step):
             stop = min(start + step, end)
@@ -94,7 +146,9 @@ class MegatronFormat(Format):
     dtype: str
     sequences: int
     documents: int
+    limits: Limits = field(repr=False)
     grouped: bool = field(default=True, repr=False)  # if not, each sequence is a document
+    labels: tuple[File, str] | None = field(default=None, repr=False)  # and their dtype
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
         return max(1, min(self.documents, count_ranges(file.size, chunk_bytes)))
@@ -106,18 +160,35 @@ class MegatronFormat(Format):
         offsets = self._document_offsets(file, first, end)
         count = max(1, round(int(offsets[-1] - offsets[0]) / needs.piece_bytes))
         targets = offsets[0] + (offsets[-1] - offsets[0]) * np.arange(1, count) // count
-        cuts = sorted({0, *np.searchsorted(offsets, targets).tolist(), end - first})
-        for low, high in pairwise(cuts):
-            bounds = offsets[low : high + 1]
-            ids = np.frombuffer(file.read(int(bounds[0]), int(bounds[-1])), self.dtype)
-            yield id_piece(
+        long = set(np.flatnonzero(np.diff(offsets) > _longest_whole(self.limits)).tolist())
+        cuts = {0, *np.searchsorted(offsets, targets).tolist(), end - first}
+        for low, high in pairwise(sorted(cuts.union(long, (each + 1 for each in long)))):
+            bounds, last = offsets[low : high + 1], high == end - first
+            start, stop = int(bounds[0]), int(bounds[-1])
+            if low in long and not self.labels:
+                yield from _long_document(file, self.dtype, start, stop, needs, last=last)
+                continue
+            if low in long:
+                self.limits.check_record(stop - start, f"{file.path}, document {first + low}")
+            ids = np.frombuffer(file.read(start, stop), self.dtype)
+            piece = id_piece(
                 IdRuns(ids, (bounds - bounds[0]) // ids.itemsize, are_spans=False),
                 file.path,
                 "document",
                 first + np.arange(low, high),
                 extent=ids.nbytes,
-                last=high == end - first,
+                last=last,
             )
+            if self.labels:
+                places = bounds // ids.itemsize
+                labels = _read_array(*self.labels, 0, int(places[0]), int(places[-1]))
+                inner = places[1:-1] - places[0]
+                pairs = zip(
+                    np.split(ids.copy(), inner), np.split(labels.copy(), inner), strict=True
+                )
+                rows = [{"input_ids": own, "labels": marks} for own, marks in pairs]
+                piece = replace(piece, records=rows, decoder=None)
+            yield piece
 
     def _document_offsets(self, file: File, first: int, end: int) -> NDArray[np.int64]:
         pointers_at = MEGATRON_HEADER.size + 4 * self.sequences
@@ -135,7 +206,7 @@ class MegatronFormat(Format):
         return offsets
 
 
-def _megatron_format(file: File, index: File) -> MegatronFormat:
+def _megatron_format(file: File, index: File, limits: Limits) -> MegatronFormat:
     head = index.read(0, MEGATRON_HEADER.size).ljust(MEGATRON_HEADER.size, b"\0")
     magic, version, code, sequences, entries = MEGATRON_HEADER.unpack(head)
     if magic != MEGATRON_MAGIC or version != 1 or code not in MEGATRON_DTYPES:
@@ -156,22 +227,54 @@ def _megatron_format(file: File, index: File) -> MegatronFormat:
         for entry in (0, entries - 1)
     )
     if low <= 0 and high >= sequences:
-        return MegatronFormat(index, dtype, sequences, max(0, entries - 1))
+        return MegatronFormat(index, dtype, sequences, max(0, entries - 1), limits)
     warn(
         f"{index.path}: its documents cover only sequences {low} to {high} of {sequences}, so each "
         "sequence is read as a document. To group them, write it with end_document() after each."
     )
-    return MegatronFormat(index, dtype, sequences, sequences, grouped=False)
+    return MegatronFormat(index, dtype, sequences, sequences, limits, grouped=False)
 
 
-def _npy_format(file: File, head: bytes) -> Format:
-    stream = io.BytesIO(head)
+def label_names(name: str) -> list[str]:
+    """What GPT-NeoX's scripts call the labels of a Megatron file."""
+    match = _MEGATRON_NAME.fullmatch(name)
+    if not match or match[2] == "label":
+        return []
+    return [f"{match[1]}{key}_label_document.bin" for key in (f"_{match[2]}", "")]
+
+
+def _with_labels(file: File, form: MegatronFormat) -> MegatronFormat:
+    labels = next(filter(None, map(file.sibling, label_names(file.name))), None)
+    if not labels:
+        return form
+    if not (index := labels.sibling(_partner(labels.name, ".idx"))):
+        raise ChunkDataError(f"{labels.path} has no .idx beside it. Put the pair together.")
+    its = _megatron_format(labels, index, form.limits)
+    found, wanted = (
+        f"{each.size // np.dtype(own.dtype).itemsize} tokens in {own.documents} documents"
+        for each, own in ((labels, its), (file, form))
+    )
+    if found != wanted:
+        raise ChunkDataError(
+            f"{labels.path} has labels for {found}, but {file.name} has {wanted}. Write both "
+            "again. If these are not its labels, move them to another folder."
+        )
+    return replace(form, labels=(labels, its.dtype))
+
+
+def npy_header(file: File, stream: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether it is in Fortran order, and the type."""
     try:
         short = np.lib.format.read_magic(stream) == (1, 0)
         read = np.lib.format.read_array_header_1_0 if short else np.lib.format.read_array_header_2_0
-        shape, by_column, dtype = read(stream)
+        return read(stream)
     except (ValueError, SyntaxError, TokenError) as error:
         raise damaged(file.path, f"its .npy header cannot be read ({error})") from error
+
+
+def _npy_format(file: File, head: bytes, limits: Limits) -> Format:
+    stream = io.BytesIO(head)
+    shape, by_column, dtype = npy_header(file, stream)
     if dtype.kind not in "iu" or len(shape) not in (1, 2) or by_column:
         raise ChunkDataError(
             f"{file.path} holds {dtype} of shape {shape}{' in Fortran order' * by_column}. Token "
@@ -181,21 +284,73 @@ def _npy_format(file: File, head: bytes) -> Format:
     if file.size != stream.tell() + count * dtype.itemsize:
         raise damaged(file.path, f"{file.size} bytes do not fit its header's {count} tokens")
     if len(shape) == 1 or not count:
-        return TokenStreamFormat(dtype.str, stream.tell())
-    return TokenRowsFormat(dtype.str, stream.tell(), *shape)
+        return TokenStreamFormat(dtype.str, stream.tell(), boundaries_of(file))
+    return TokenRowsFormat(dtype.str, stream.tell(), shape[0], shape[1], limits)
 
 
-def token_format(file: File, head: bytes, dtype: DTypeLike | None) -> Format:
+def _litgpt_format(file: File, head: bytes) -> Format:
+    _, version, code, tokens = _LITGPT_HEADER.unpack_from(head.ljust(_LITGPT_HEADER.size, b"\0"))
+    if version != 1 or code not in MEGATRON_DTYPES:
+        raise damaged(file.path, "its LITPKDS header is not that of integer tokens in version 1")
+    return _after_header(file, MEGATRON_DTYPES[code], _LITGPT_HEADER.size, tokens)
+
+
+def _after_header(file: File, dtype: str, header_bytes: int, tokens: int) -> Format:
+    if file.size != header_bytes + tokens * np.dtype(dtype).itemsize:
+        raise damaged(file.path, f"{file.size} bytes do not fit its header's {tokens} tokens")
+    return TokenStreamFormat(dtype, header_bytes)
+
+
+def _datatrove_width(file: File) -> int | None:
+    metadata = file.sibling(f"{file.name}.metadata") if file.name.endswith(".ds") else None
+    if not metadata or not (match := _DATATROVE_METADATA.match(metadata.read(0, 4096))):
+        return None
+    tokens = int(match[2])
+    width = int(match[1]) if match[1] else 4 if file.size == 4 * tokens else 2
+    if file.size < tokens * width or file.size % width:
+        raise damaged(
+            file.path, f"{file.size} bytes do not fit the {tokens} tokens of its metadata"
+        )
+    return width
+
+
+def _refuse_wider_ids(file: File, head: bytes, given: np.dtype[Any]) -> None:
+    """Wide ids that are read as narrow ones give each token, and then zeros or nearly so."""
+    for width in 8, 4:
+        count = len(head) // width
+        if width <= given.itemsize or file.size % width or count < _FEWEST_JUDGED_IDS:
+            continue
+        wide = np.frombuffer(head, f"<u{width}", count)
+        parts = wide.view(f"<u{given.itemsize}").reshape(count, -1)
+        if wide.max() < _LARGEST_VOCABULARY and (parts[:, 0] > parts[:, 1:].max()).mean() > 0.5:
+            raise ChunkDataError(
+                f"{file.path} read as {given} begins {parts.ravel()[:8].tolist()} and goes on so, "
+                f'which shows ids of {width} bytes. Pass dtype="{wide.dtype}". If these really '
+                "are its ids, save them with numpy.save, which records their type."
+            )
+
+
+def token_format(file: File, head: bytes, dtype: DTypeLike | None, limits: Limits) -> Format:
     """`head` is the start of the file."""
     if head.startswith(NPY_MAGIC):
-        return _npy_format(file, head)
+        return _npy_format(file, head, limits)
+    if head.startswith(_LITGPT_MAGIC):
+        return _litgpt_format(file, head)
     if index := file.sibling(_partner(file.name, ".idx")):
-        return _megatron_format(file, index)
+        return _with_labels(file, _megatron_format(file, index, limits))
     magic, version, tokens = struct.unpack("<3I", head[:12].ljust(12, b"\0"))
     if stored := _LLMC_DTYPES.get((magic, version)):
-        if file.size != _LLMC_HEADER_BYTES + tokens * np.dtype(stored).itemsize:
-            raise damaged(file.path, f"{file.size} bytes do not fit its header's {tokens} tokens")
-        return TokenStreamFormat(stored, _LLMC_HEADER_BYTES)
+        return _after_header(file, stored, _LLMC_HEADER_BYTES, tokens)
+    if magic in _LLMC_OTHERS and version < 16:
+        raise ChunkDataError(
+            f"{file.path} is {_LLMC_OTHERS[magic]}, and no stream of tokens. Choose the training "
+            "files with a glob."
+        )
+    if width := _datatrove_width(file):
+        fits = dtype is not None and np.dtype(dtype).itemsize == width
+        return TokenStreamFormat(
+            np.dtype(dtype).str if fits else f"<u{width}", 0, boundaries_of(file)
+        )
     if dtype is None:
         raise ChunkDataError(
             f"{file.path} has no header and no .idx beside it, so the width of its tokens is "
@@ -207,7 +362,8 @@ def token_format(file: File, head: bytes, dtype: DTypeLike | None) -> Format:
             f"{file.path} has {file.size} bytes, which is no whole number of {given} tokens. "
             "Check dtype, and that the file is complete."
         )
-    return TokenStreamFormat(given.str)
+    _refuse_wider_ids(file, head, given)
+    return TokenStreamFormat(given.str, 0, boundaries_of(file))
 
 
 def _partner(path: str, suffix: str) -> str:

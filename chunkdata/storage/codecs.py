@@ -91,7 +91,7 @@ class _Members:
     """gzip, bz2 and xz, each of which may be several streams one after another.
 
     `BZ2File` and `LZMAFile` will not do: they take a later stream that starts with damage for the
-    end of the file. Nor do they tell the window, on which saved positions depend. gzip costs
+    end of the file. Nor do they tell the window, which counts against the cache. gzip costs
     two lines more here, and counts its input alike in every version of Python.
     """
 

@@ -19,7 +19,7 @@ from urllib.parse import quote, unquote
 import huggingface_hub.utils
 from huggingface_hub import constants, errors
 
-from chunkdata.errors import describe_failure, warn
+from chunkdata.errors import describe_failure
 from chunkdata.storage.answers import KEPT_SECONDS, forget_old, shared
 from chunkdata.storage.concurrency import per_process
 from chunkdata.storage.files import StorageError
@@ -214,7 +214,7 @@ def _files(items: list[Any]) -> list[Entry]:
 def download(repository: str, name: str, *, usual: bool) -> str | None:
     """The path of a model's file in the Hub's cache. None if the model has no such file.
 
-    Offline, the cache may not know. The file then counts as absent, with a warning if `usual`.
+    Offline, the cache may not know. That is an error if the file is `usual`; else it is absent.
     """
 
     def attempt() -> str | None:
@@ -227,10 +227,10 @@ def download(repository: str, name: str, *, usual: bool) -> str | None:
                 if not constants.HF_HUB_OFFLINE:
                     raise error.__cause__ or error from None
                 if usual:
-                    warn(
-                        f"{name} of {repository!r} is not in the cache, and HF_HUB_OFFLINE is set, "
-                        "so it is taken to be absent. Load the tokenizer once while online."
-                    )
+                    raise FileNotFoundError(
+                        f"{name} is not in the cache, and HF_HUB_OFFLINE is set, so its special "
+                        "tokens are unknown. Load the tokenizer once while online."
+                    ) from None
         return None
 
     def is_here(path: str | None) -> bool:

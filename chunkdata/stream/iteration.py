@@ -1,37 +1,52 @@
 """One stream's rows, one by one: how a dataset is iterated outside a ChunkLoader."""
 
 import json
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Protocol
+
+import msgspec
 
 from chunkdata.errors import ChunkDataError, differences, warn
+from chunkdata.loader.migrate import migrate_iterator
+from chunkdata.readers.subset import advice_on_key
 from chunkdata.reporting import Tally
-from chunkdata.stream.position import (
-    Geometry,
-    Mark,
-    Position,
-    Route,
-    advance,
-    route_from_format_1,
-    route_from_json,
-)
+from chunkdata.stream.geometry import Geometry
+from chunkdata.stream.position import Mark, Position, Route, advance
 from chunkdata.stream.source import Part, Source
+from chunkdata.stream.stream import Streams
 from chunkdata.tasks.protocol import items_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _ROWS_AT_ONCE = 16
+
+
+class _Place(msgspec.Struct, frozen=True):
+    epoch: int
+    lap: int
+    geometry: Geometry
+    route: Route
+    rows: int = 0  # that came before
+
+
+class _Dataset(Protocol):
+    def source(self) -> Source: ...
+    def data_settings(self) -> dict[str, Any]: ...
+    def row_settings(self) -> dict[str, Any]: ...
+    def released_defaults(self) -> dict[str, Any]: ...
+    def as_saved(self, settings: Mapping[str, Any]) -> "_Dataset": ...
 
 
 class StreamIterator(Iterator[Any]):
     """Stream `lane` of `lanes`. Its state serves `StatefulDataLoader`.
 
-    `settings()` is what must be the same for a state to fit.
+    `layout` must be the same for a state to fit, as the dataset's settings must.
     """
 
     def __init__(
         self,
-        source: Source,
-        settings: Callable[[], dict[str, Any]],
+        dataset: _Dataset,
+        layout: dict[str, Any],
         share: float,
         *,
         epoch: int,
@@ -40,53 +55,90 @@ class StreamIterator(Iterator[Any]):
         lanes: int,
         lane: int,
     ) -> None:
-        self._source, self._settings = source, settings
+        self._dataset, self._layout, self._source = dataset, layout, dataset.source()
+        self._known_settings: dict[str, Any] = {}
         self._ranks, self._lanes, self._lane = ranks, lanes, lane
-        self._start(epoch, lap, source.geometry(share), (Position(0, lane),), 0)
+        self._start(_Place(epoch, lap, self._source.geometry(share), (Position(0, lane),)))
 
-    def _start(self, epoch: int, lap: int, geometry: Geometry, route: Route, rows: int) -> None:
-        self._epoch, self._lap, self._geometry, self._route = epoch, lap, geometry, route
+    def _settings(self) -> dict[str, Any]:
+        if not self._known_settings:
+            own = self._dataset.data_settings() | self._dataset.row_settings()
+            self._known_settings = own | self._layout
+        return self._known_settings
+
+    def _start(self, place: _Place) -> None:
+        self._place = place  # before the current block
         self._mark: Mark | None = None
-        self._rows, self._taken = rows, 0  # before the current block, and of it
+        self._taken = 0  # of that block
+        self.tally = Tally()
         self._items = self._generate()
 
     def __next__(self) -> Any:
         return next(self._items)
 
+    def _streams(self, geometry: Geometry, epoch: int, lap: int) -> Streams:
+        return self._source.streams(
+            Part(self._lanes), geometry, epoch, lap, order_ranks=self._ranks, is_alone=True
+        )
+
     def _generate(self) -> Iterator[Any]:
-        part, total = Part(self._lanes, (self._geometry,)), Tally()
-        streams = self._source.streams(part, self._epoch, self._lap, ranks=self._ranks)
-        for mark, rows, *_ in streams.blocks(self._route, self._rows):
-            self._route, self._rows = self._position()
-            self._mark, self._taken = mark, 0
+        place, total = self._place, self.tally
+        streams = self._streams(place.geometry, place.epoch, place.lap)
+        for mark, rows, _ in streams.blocks(place.route, place.rows):
+            self._place, self._mark, self._taken = self._now(), mark, 0
+            known = set(total.doubts)
             total.add(mark.tally or Tally())
+            for reason in total.doubts.keys() - known:
+                warn(total.warnings()[reason])
             for start in range(0, len(rows), _ROWS_AT_ONCE):
                 for item in items_of(streams.builder.task, rows[start : start + _ROWS_AT_ONCE]):
                     self._taken += 1
                     yield item
+        if total.left_out and not self._now().rows and self._is_all_empty():
+            raise ChunkDataError(total.no_rows(place.epoch))
         # There is no `stats` here to hold the counts.
-        if total.is_unexpected:
+        if replace(total, left_out=total.left_out - total.doubts).is_unexpected:
             warn(total.describe())
 
-    def _position(self) -> tuple[Route, int]:
-        route = advance(self._route, self._mark, self._taken) if self._mark else self._route
-        return route, self._rows + self._taken
+    def _is_all_empty(self) -> bool:
+        """Given that this stream is."""
+        source = self._source
+        return self._lanes == 1 or not (source.reader.is_one_shot or source.has_rows())
+
+    def _now(self) -> _Place:
+        place = self._place
+        route = advance(place.route, self._mark, self._taken) if self._mark else place.route
+        return msgspec.structs.replace(place, route=route, rows=place.rows + self._taken)
 
     def state_dict(self) -> dict[str, Any]:
-        position = [self._epoch, self._lap, self._geometry, *self._position()]
-        return {"version": FORMAT_VERSION, "state": json.dumps([self._settings(), *position])}
+        saved: dict[str, Any] = {"settings": self._settings(), "place": self._now()}
+        saved["files"] = self._source.reader.listing()
+        return {"version": FORMAT_VERSION, "state": json.dumps(msgspec.to_builtins(saved))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("version") not in (1, FORMAT_VERSION):
+        version = state.get("version")
+        if version not in range(1, FORMAT_VERSION + 1):
             raise ChunkDataError(
-                f"The state has version {state.get('version')!r}, and this chunkdata reads up to "
+                f"The state has version {version!r}, and this chunkdata reads up to "
                 f"{FORMAT_VERSION}. Upgrade chunkdata."
             )
-        saved, epoch, lap, geometry, route, *rows = json.loads(state["state"])
+        saved = json.loads(state["state"])
+        if version != FORMAT_VERSION:
+            geometry = self._place.geometry
+            saved = migrate_iterator(saved, self._lane, geometry, self._fit, self._streams)
+        self._fit(saved["settings"])
+        reader, listing = self._source.reader, saved.get("files")
+        if listing and listing != reader.listing() and (found := str(reader.compare([listing]))):
+            raise ChunkDataError(f"The state does not fit this dataset: {found}. Restore them.")
+        self._start(msgspec.convert(saved["place"], _Place))
+
+    def _fit(self, saved: dict[str, Any]) -> None:
+        self._dataset = self._dataset.as_saved(saved)
+        self._source, self._known_settings = self._dataset.source(), {}
+        saved = self._dataset.released_defaults() | saved
         if found := differences(saved, self._settings(), ("in the state", "here")):
+            advice = advice_on_key(saved.get("data"), self._settings()["data"])
             raise ChunkDataError(
-                f"The state does not fit this dataset: {found}. Restore the settings. To resume "
-                "on other ranks or workers, use ChunkLoader."
+                f"The state does not fit this dataset: {found}. {advice}Restore the settings. To "
+                "resume on other ranks or workers, use ChunkLoader."
             )
-        route = route_from_json(route) if rows else route_from_format_1(route, 0, self._lane)
-        self._start(epoch, lap, Geometry(*geometry), route, sum(rows))

@@ -1,4 +1,4 @@
-"""The order of an epoch's chunks, computed place by place so that no rank builds all of it.
+"""The order of an epoch's chunks, computed place by place so that no rank builds a long one.
 
 The chunks are divided into 64 consecutive strata, each shuffled within itself. A round takes the
 next chunk of every stratum, so any run of the order is spread evenly over the corpus, and a sorted
@@ -13,12 +13,18 @@ left, and those can be dealt again:
     deal 0, 3 streams    a b c d e f g h i j     stream 0: a d g j    1: b e h    2: c f i
     opened 2, 1, 0       . . c . e f g h i j
     deal 1, 2 streams    c e f g h i j           stream 0: c f h j    1: e g i
+
+Unshuffled data is dealt in hands of several cards, so that a stream can pack them together:
+
+    hands of 2           a b c d e f g h i j     stream 0: a b g h    1: c d i j    2: e f
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
+from msgspec import Struct
 
 from chunkdata.arrays import Ints
 from chunkdata.hashing import derive, permutation, scramble
@@ -27,6 +33,8 @@ STRATA = 64
 # Near 64 / golden ratio, so that neighbours within a round lie far apart in the corpus.
 _STRATUM_STEP = 39
 NO_CHUNK = -1
+# So short an order is quicker to compute once than in parts for each stream.
+_SHORT = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,14 @@ class SeededOrder:
     def __getitem__(self, places: Ints) -> Ints:
         if self.key is None:
             return places
+        return self._whole[places] if self.size <= _SHORT else self._at(places)
+
+    @cached_property
+    def _whole(self) -> Ints:
+        return self._at(np.arange(self.size))
+
+    def _at(self, places: Ints) -> Ints:
+        assert self.key is not None
         bounds = self.size * np.arange(STRATA + 1) // STRATA
         sizes = np.diff(bounds)
         rounds, slots = np.divmod(places, STRATA)
@@ -73,12 +89,20 @@ def _permute(values: Ints, sizes: Ints, strata: Ints, bits: int, key: int) -> In
     return result
 
 
+class Dealt(Struct, frozen=True):
+    """What a state keeps of an earlier deal."""
+
+    opened: tuple[int, ...]  # chunks, by each lane
+    hand: int = 1
+
+
 @dataclass(frozen=True)
 class Deal:
-    """The places `ragged`, then all places of the order from `rest` on."""
+    """The places `ragged`, then all places of the order from `rest` on, `hand` at a time."""
 
     order: Order
     lanes: int
+    hand: int = 1
     ragged: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     rest: int = 0
 
@@ -86,19 +110,23 @@ class Deal:
         return len(self.ragged) + len(self.order) - self.rest
 
     def share(self, lane: int) -> int:
-        return len(range(lane, len(self), self.lanes))
+        rounds, left = divmod(len(self), self.lanes * self.hand)
+        return rounds * self.hand + min(max(left - lane * self.hand, 0), self.hand)
 
     def chunks(self, lane: int, first: int, count: int) -> list[int]:
-        cards = lane + self.lanes * np.arange(first, min(first + count, self.share(lane)))
+        hands, within = np.divmod(np.arange(first, min(first + count, self.share(lane))), self.hand)
+        cards = (hands * self.lanes + lane) * self.hand + within
         return list(self.order[self._places(cards)].tolist())
 
-    def again(self, opened: Sequence[int], lanes: int) -> "Deal":
+    def again(self, opened: Sequence[int], lanes: int, hand: int) -> "Deal":
         """What is left after each lane has opened so many chunks, dealt to `lanes` lanes."""
-        end = min(len(self), max(opened) * self.lanes)
-        cards = np.arange(min(opened) * self.lanes, end)
-        unopened = cards[cards // self.lanes >= np.asarray(opened)[cards % self.lanes]]
+        each_round = self.lanes * self.hand
+        end = min(len(self), -(-max(opened) // self.hand) * each_round)
+        cards = np.arange(min(opened) // self.hand * each_round, end)
+        numbers = cards // each_round * self.hand + cards % self.hand
+        unopened = cards[numbers >= np.asarray(opened)[cards // self.hand % self.lanes]]
         ragged = np.concatenate([self._places(unopened), self.ragged[end:]])
-        return Deal(self.order, lanes, ragged, self.rest + max(0, end - len(self.ragged)))
+        return Deal(self.order, lanes, hand, ragged, self.rest + max(0, end - len(self.ragged)))
 
     def _places(self, cards: Ints) -> Ints:
         places = cards - len(self.ragged) + self.rest
@@ -107,10 +135,10 @@ class Deal:
         return places
 
 
-def replay_deals(order: Order, history: Sequence[Sequence[int]], lanes: int) -> list[Deal]:
-    """Every deal so far, from the chunks that each lane of each earlier deal had opened."""
-    counts = [*map(len, history), lanes]
-    deals = [Deal(order, counts[0])]
-    for opened, following in zip(history, counts[1:], strict=True):
-        deals.append(deals[-1].again(opened, following))
+def replay_deals(order: Order, history: Sequence[Dealt], lanes: int, hand: int) -> list[Deal]:
+    """Every deal so far, the current one last."""
+    shapes = [*((len(each.opened), each.hand) for each in history), (lanes, hand)]
+    deals = [Deal(order, *shapes[0])]
+    for earlier, following in zip(history, shapes[1:], strict=True):
+        deals.append(deals[-1].again(earlier.opened, *following))
     return deals

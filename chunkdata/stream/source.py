@@ -1,57 +1,60 @@
 """A source: a dataset's settings fixed for one epoch, and the streams that it can open."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import NamedTuple
+
+import numpy as np
 
 from chunkdata.hashing import derive
 from chunkdata.readers.base import PieceReader, probe
 from chunkdata.readers.listings import Entry
 from chunkdata.readers.pieces import Piece
-from chunkdata.stream.blocks import Builder, cut_blocks
-from chunkdata.stream.order import Order, SeededOrder, replay_deals
-from chunkdata.stream.position import EXTENT_SCALE, Geometry, Position, Route
+from chunkdata.stream.blocks import cut_blocks
+from chunkdata.stream.builder import Builder, PiecesOf
+from chunkdata.stream.geometry import (
+    ONE_STREAM,
+    Division,
+    Geometry,
+    Profile,
+    Sizing,
+    StartRead,
+    StreamCount,
+)
+from chunkdata.stream.judging import Judge
+from chunkdata.stream.order import Dealt, Order, SeededOrder, replay_deals
+from chunkdata.stream.position import EXTENT_SCALE, Position, Route
 from chunkdata.stream.stream import Streams
 from chunkdata.tasks.protocol import TOKENS, Rows
-
-_PIECE_BYTES = 1 << 20
-_PIECE_SAMPLES = 128
-_PLAIN_BLOCK_BYTES = 3 << 20
-_PLAIN_BLOCK_SAMPLES = 512
-# What a custom reader's sample is taken to weigh, when a task asks for a block size in bytes.
-_BYTES_PER_SAMPLE = 1536
-_LEAST_SHARED_BYTES = 4 << 20
-_LEAST_SHARED_SAMPLES = 2048
-# A block pads half a row. With this much text for each position, that is about 0.35%.
-_SMALL_BLOCK_BYTES_PER_POSITION = 640
-_LEAST_SMALL_BLOCK_BYTES = 256 << 10
 
 _PROBES = 384
 _PROBE_BYTES = 128 << 10
 _PROBED_CHUNKS = 128
-# A part's streams take a turn once in so many ticks, unless they joined a pass that was under way.
-PERIOD = 1024
+_MOST_GUESSED_SAMPLES = 200_000
+_FEW_SOURCES = 4
+# Of records as they are unpacked, an estimate builds this much, and reads that much: unless it has
+# got through so few stored bytes that a decompressor's read-ahead would blur their number.
+_MOST_BUILT, _MOST_READ, _LEAST_EXTENT = 96 << 20, 768 << 20, 1 << 20
 
 
 class Part(NamedTuple):
     """Files that joined a pass together: those it began with, and those of each later addition."""
 
     lanes: int  # its number of streams
-    geometries: tuple[Geometry, ...]  # of each deal
-    # For each earlier deal, the number of chunks that each of its lanes opened.
-    history: tuple[tuple[int, ...], ...] = ()
+    hand: int = 1
+    history: tuple[Dealt, ...] = ()
+    pace: float = 1.0  # the rows that it gives, against those of the other parts
     files: str = ""  # as `PieceReader.listing` has them; empty for the reader's own
-    period: int = PERIOD
     entries: Sequence[Entry] = ()  # those files, as they were found on loading. Never saved.
-
-    @property
-    def memory(self) -> int:
-        """The cache of all its streams, or of one rank's."""
-        return self.geometries[-1].cache * (self.lanes if self.geometries[-1].small else 1)
 
     def unopened(self) -> list[Route]:
         return [(Position(len(self.history), lane),) for lane in range(self.lanes)]
+
+    def turn_of(self, at: Position) -> tuple[int, int, int]:
+        """Unshuffled windows come in this order."""
+        hand = self.history[at.deal].hand if at.deal < len(self.history) else self.hand
+        return at.deal, at.first // hand, at.lane
 
 
 class Size(NamedTuple):
@@ -76,103 +79,182 @@ class Source:
     # The sampler's order for an epoch, a number of ranks and a number of chunks.
     order: Callable[[int, int, int], Order]
 
-    def geometry(self, share: float = 1, streams: int | None = None, scale: float = 1) -> Geometry:
-        """With this share of the cache: a rank's sizes, or those of one of `streams`."""
-        task, in_bytes = self.builder.task, self.reader.weighs_bytes
-        unit = 1 if in_bytes else _BYTES_PER_SAMPLE
-        piece = _PIECE_BYTES if in_bytes else _PIECE_SAMPLES
-        plain_block = _PLAIN_BLOCK_BYTES if in_bytes else _PLAIN_BLOCK_SAMPLES
-        block = task.block_bytes // unit if task else plain_block
-        records = 0 if task else _PLAIN_BLOCK_SAMPLES
-        if streams is None:
-            least = _LEAST_SHARED_BYTES if in_bytes else _LEAST_SHARED_SAMPLES
-            cache = max(int(self.cache * share), min(self.cache, least))
-            return Geometry(cache, max(1, min(piece, cache // 4)), min(block, cache), records)
-        least = _SMALL_BLOCK_BYTES_PER_POSITION * task.seq_len if task else 0
-        least = min(block, int(scale * max(least, _LEAST_SMALL_BLOCK_BYTES)) // unit, self.cache)
-        streams = min(streams, len(self.reader) or 1)
-        cache = max(int(self.cache * share / streams), least)
-        piece = max(1, min(piece, cache // 5))
-        return Geometry(cache, piece, min(block, cache), records, max(64, 64 // streams * 8), True)
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge(self.reader, self.builder)
+
+    def sizing(self, share: float = 1, count: StreamCount = ONE_STREAM) -> Sizing:
+        task, transform, shuffle = self.builder.task, self.builder.transform, self.builder.shuffle
+        return Sizing(self.reader, task, transform is not None, shuffle, self.cache, share, count)
+
+    def profile(
+        self,
+        sizing: Sizing,
+        start_read: StartRead = lambda read: read,
+        pieces_of: PiecesOf | None = None,
+    ) -> Profile:
+        """Probes the data, if the sizing depends on it."""
+
+        def pieces(size: int, index: int) -> Iterator[Piece]:
+            return self.builder.pieces(self.reader, self.builder.needs(size), index, pieces_of)
+
+        return sizing.probe(pieces, start_read) if sizing.needs_profile else Profile()
+
+    def division(self, sizing: Sizing) -> Division:
+        """As a new pass gets it."""
+        return sizing.divide(self.profile(sizing))
+
+    def geometry(self, share: float = 1) -> Geometry:
+        """Of a stream that has this share of the cache to itself."""
+        return self.sizing(share).divide(Profile()).geometry
 
     def streams(
-        self, part: Part, epoch: int, lap: int = 0, number: int = 0, ranks: int | None = None
+        self,
+        part: Part,
+        geometry: Geometry,
+        epoch: int,
+        lap: int = 0,
+        number: int = 0,
+        *,
+        order_ranks: int = 1,
+        is_alone: bool = False,
     ) -> Streams:
-        """Those of part `number`. `lap` counts the passes of a cycling source within an epoch."""
-        if lap:
-            epoch = derive(epoch, lap) % 2**31
+        """Those of part `number`. `lap` counts the passes of a cycling source within an epoch.
+
+        A sampler subclass is asked for its order on `order_ranks` ranks. A stream that `is_alone`
+        takes no turns with the others.
+        """
         reader = self.reader.as_listed(part.entries) if part.files else self.reader
-        key = derive(self.seed, epoch, "cache")
+        key, shuffle = derive(self.seed, _epoch_of(epoch, lap), "cache"), self.builder.shuffle
         if number:
             key = derive(key, "part", number)
-            order: Order = SeededOrder(len(reader), key if self.builder.shuffle else None)
+            order: Order = SeededOrder(len(reader), key if shuffle else None)
         else:
-            ranks = ranks or (len(part.history[0]) if part.history else part.lanes)
-            order = self.order(epoch, ranks, len(reader))
-        deals = replay_deals(order, part.history, part.lanes)
-        return Streams(reader, self.builder, deals, part.geometries, key)
+            order = self.order_of(part, epoch, lap, order_ranks)
+        deals = replay_deals(order, part.history, part.lanes, part.hand)
+        by_hands = not shuffle and not is_alone
+        watch = partial(self.judge.watch, not (epoch or lap or number))
+        return Streams(reader, self.builder, deals, geometry, key, self.cache, by_hands, watch)
+
+    def order_of(self, part: Part, epoch: int, lap: int, ranks: int) -> Order:
+        """The sampler's, for the first part of a pass."""
+        chunks = sum(entry.chunks for entry in part.entries) if part.files else len(self.reader)
+        return self.order(_epoch_of(epoch, lap), ranks, chunks)
+
+    def has_rows(self) -> bool:
+        """Reads as far as the first."""
+        blocks = self.streams(Part(1), self.geometry(), 0).blocks((Position(0, 0),))
+        return any(len(block.rows) for block in blocks)
 
     def count(
         self,
-        part: Part,
+        division: Division,
         epoch: int,
         lanes: Sequence[int],
         advance: Callable[[float], object] = lambda _: None,
     ) -> Size:
         """What these streams make in an epoch. `advance` hears of each block's stored size."""
         self.reader.refuse_one_shot()
-        streams, sizes = self.streams(part, epoch), []
+        streams = self.streams(Part(division.lanes, division.hand), division.geometry, epoch)
+        sizes = []
         for lane in lanes:
             for block in streams.blocks((Position(0, lane),)):
                 sizes.append(Size.of(block.rows))
-                advance(block.mark.extent / EXTENT_SCALE)
+                advance(block.mark.extent_of(block.mark.end) / EXTENT_SCALE)
         return Size.total(sizes)
 
-    def estimate(self, part: Part, epoch: int, reach: int = 1) -> Size:
+    def estimate(self, division: Division, epoch: int, reach: int = 1) -> Size:
         """Scale up what evenly spaced probes make. Data no larger than the probes is counted."""
         self.reader.refuse_one_shot()
-        in_bytes, geometry = self.reader.weighs_bytes, part.geometries[-1]
+        in_bytes, geometry = self.reader.weighs_bytes, division.geometry
         probes, width = (_PROBES, _PROBE_BYTES) if in_bytes else (_PROBED_CHUNKS, 1)
-        if self.reader.size <= probes * width:
-            return self.count(part, epoch, range(part.lanes))
+        is_small = self.reader.size <= probes * width
         pieces = self._probe(probes, width, geometry, reach)
+        if in_bytes:
+            kept, is_all = _thinned(pieces, _MOST_BUILT)
+            pieces, is_small = iter(kept), is_small and is_all
+        if is_small:
+            return self.count(division, epoch, range(division.lanes))
         sizes, extent = [], 0.0
         for fill in _in_fills(pieces, geometry.cache):
             extent += sum(piece.extent for piece in fill)
             sizes.append(self._size_of(fill, geometry))
         return Size(*(round(each * self.reader.size / extent) for each in Size.total(sizes)))
 
-    def guess_rows(self) -> float:
-        """Rougher and quicker: the records of a few probes, and the rows that some of them make."""
+    def guess_rows(self, among: int = 1) -> float:
+        """Rougher and quicker: the records of a few probes, and the rows that some of them make.
+
+        Each `among` many sources gets smaller probes. Bad samples are left for the run to report.
+        """
         if self.reader.is_one_shot:
             return self.cache
         in_bytes, geometry = self.reader.weighs_bytes, self.geometry()
         probes, width = (16, _PROBE_BYTES) if in_bytes else (32, 1)
-        built: list[Piece] = []
-        records, extent, room = 0, 0.0, geometry.block
-        for piece in self._probe(probes, width, geometry):
+        width //= 4 if in_bytes and among > _FEW_SOURCES else 1
+        lenient = replace(self, builder=replace(self.builder, on_error="skip"))
+        pieces = lenient._probe(probes, width, geometry)
+        if in_bytes:
+            built, _ = _thinned(pieces, geometry.block)
+            extent = sum(piece.extent for piece in built)
+            return lenient._size_of(built, geometry).rows * self.reader.size / (extent or np.inf)
+        built, records, extent, room = [], 0, 0.0, geometry.block
+        for piece in pieces:
             records, extent = records + len(piece.records), extent + piece.extent
             if room > 0:
                 built.append(piece)
                 room -= int(piece.sizes.sum())
-            if not in_bytes and records > 100 * _LEAST_SHARED_SAMPLES:
+            if records > _MOST_GUESSED_SAMPLES:
                 break  # Chunks this long tell their size only by being read.
         if not records:
             return 0
-        rows = self._size_of(built, geometry).rows
+        rows = lenient._size_of(built, geometry).rows
         density = rows / max(1, sum(len(each.records) for each in built))
         return records * density * self.reader.size / max(extent, 1)
 
     def _probe(
         self, probes: int, width: int, geometry: Geometry, reach: int = 1
     ) -> Iterator[Piece]:
-        piece_size = width if self.reader.weighs_bytes else geometry.piece
-        pieces_of = partial(self.builder.pieces, self.reader, piece_size)
+        needs = self.builder.needs(width if self.reader.weighs_bytes else geometry.piece)
+
+        def pieces_of(index: int) -> Iterator[Piece]:
+            return self.builder.pieces(self.reader, needs, index)
+
         return probe(pieces_of, self.reader.chunk_extents(), probes * width, probes, reach)
 
     def _size_of(self, pieces: list[Piece], geometry: Geometry) -> Size:
-        jobs = cut_blocks(Position(0, 0), "", pieces, True, geometry, True, 0) or ()
-        return Size.total([Size.of(self.builder.build(job()).rows) for job in jobs])
+        jobs = cut_blocks(Position(0, 0), pieces, True, geometry, True, 0)
+        sizes = []
+        while jobs:
+            block = self.builder.build(job := jobs.pop())
+            jobs += job.after(block.mark.position)
+            sizes.append(Size.of(block.rows))
+        return Size.total(sizes)
+
+
+def _epoch_of(epoch: int, lap: int) -> int:
+    return derive(epoch, lap) % 2**31 if lap else epoch
+
+
+def _thinned(pieces: Iterator[Piece], room: int) -> tuple[list[Piece], bool]:
+    """Evenly spread ones that fit in `room`, with their share of the extent; and if that is all."""
+    kept, every, held, read, extent = list[Piece](), 1, 0, 0, 0.0
+    for number, piece in enumerate(pieces):
+        size = int(piece.sizes.sum())
+        read, extent = read + size, extent + piece.extent
+        if not number:
+            first = read, extent
+        if not number % every:
+            if held > room and len(kept) % 2 == 0:
+                kept, every = kept[::2], 2 * every
+                held = sum(int(each.sizes.sum()) for each in kept)
+            kept.append(piece)
+            held += size
+        if read > _MOST_READ and extent > _LEAST_EXTENT + first[1]:
+            read, extent = read - first[0], extent - first[1]  # It was charged for the read-ahead.
+            break
+    if every > 1:
+        kept = [replace(each, extent=extent * int(each.sizes.sum()) / read) for each in kept]
+    return kept, every == 1
 
 
 def _in_fills(pieces: Iterator[Piece], budget: int) -> Iterator[list[Piece]]:

@@ -2,6 +2,9 @@
 
 import html
 import sys
+import threading
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from os.path import commonprefix
@@ -9,10 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from chunkdata.arrays import IGNORE_INDEX
-from chunkdata.errors import ChunkDataError, warn
+from chunkdata.errors import ChunkDataError
 from chunkdata.reporting import count, printable, say
 from chunkdata.tasks.models import Form, arrange, form_for, is_vouched_for, move, segment_bounds
 from chunkdata.tokenizing.tokenizer import Tokenizer
@@ -126,13 +128,22 @@ _MODEL_INPUTS = "input_ids", "labels", "shift_labels", "position_ids", "attentio
 _COUNT = "num_items_in_batch"
 _FLEX_BLOCK = 128
 
-# Lightning casts the floats among a batch's `items()` to the model's type, and makes a new batch
-# of them. float16 would turn the count into infinity, and bfloat16 round it. The new batch finds
-# the right one here, by the `input_ids`, which pass unchanged.
-_counts: Any = WeakIdKeyDictionary()
+
+class _Lent(threading.local):
+    """The keys that the last call of `items()` gave out, by their ids, and that batch."""
+
+    keys: Mapping[int, str] = {}
+    batch: "weakref.ref[Batch]"
 
 
-class Batch(dict[str, torch.Tensor]):
+# DDP, FSDP and Lightning move or cast a batch's `items()`, and fill a new batch with them. Only
+# the keys pass unchanged, so `items()` gives out copies of them, by which the new batch knows its
+# source. FSDP makes a plain dict of any dict but an OrderedDict.
+_lent = _Lent()
+_put: Any = OrderedDict.__setitem__
+
+
+class Batch(OrderedDict[str, torch.Tensor]):
     """A dict of tensors. Attributes hold what is not needed for training, such as `origins`."""
 
     # For each row, where each of its documents came from. Needs `track_origins=True`.
@@ -141,24 +152,59 @@ class Batch(dict[str, torch.Tensor]):
     _sources: Mapping[str, tuple[torch.Tensor, torch.Tensor]] = {}
     _is_shard = False
 
-    def __init__(self, *args: Any, **tensors: torch.Tensor) -> None:
-        super().__init__(*args, **tensors)
-        if getattr(self.get(_COUNT), "itemsize", 4) < 4 and "input_ids" in self:
-            self[_COUNT] = _counts.get(self["input_ids"], self[_COUNT])
+    if not TYPE_CHECKING:
+        # These give a plain dict, where OrderedDict's would give a batch with no attributes.
+        copy, __or__, __ror__, __repr__ = dict.copy, dict.__or__, dict.__ror__, dict.__repr__
+
+    def __init__(self, items: Any = (), /, **tensors: torch.Tensor) -> None:
+        tensors = dict(items, **tensors)
+        if torch.compiler.is_dynamo_compiling() or not _lent.keys.keys().isdisjoint(
+            map(id, tensors)
+        ):
+            self.update(tensors)
+        else:  # The loader makes a batch a step, and `__setitem__` would double the cost.
+            for name in tensors:
+                _put(self, name, tensors[name])
+
+    def __setitem__(self, name: str, tensor: torch.Tensor) -> None:
+        if not torch.compiler.is_dynamo_compiling() and id(name) in _lent.keys:
+            tensor = self._inherit(name, tensor)
+        super().__setitem__(name, tensor)
 
     def items(self) -> Any:
-        if _COUNT in self and torch.is_tensor(self.get("input_ids")):
-            _counts[self["input_ids"]] = self[_COUNT]
-        return super().items()
+        if torch.compiler.is_dynamo_compiling():
+            return super().items()
+        copies = {_copy_of(name): tensor for name, tensor in super().items()}
+        _lent.keys = {id(a): a for a, b in zip(copies, self, strict=True) if a is not b}
+        _lent.batch = weakref.ref(self)
+        return copies.items()
+
+    def _inherit(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Take over from the batch that lent this key, and give the tensor to store."""
+        source = _lent.batch()
+        if source is None or source is self or name not in source:
+            return tensor
+        if not self and not self.__dict__:
+            self.__dict__.update(source.__dict__)
+        if not (torch.is_tensor(tensor) and torch.is_tensor(before := source[name])):
+            return tensor
+        if name == _COUNT and tensor.itemsize < 4:  # float16 overflows, and bfloat16 rounds.
+            return before.to(tensor.device)
+        if name == "position_ids" and self._is_shard and tensor.shape == before.shape:
+            # The bounds are those of the whole rows, which a shard's own positions do not tell.
+            self._sources = {**self._sources, name: (tensor, source._source(name))}
+        return tensor
 
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
-        mapped = type(self)({name: function(tensor) for name, tensor in self.items()})
+        mapped = type(self)({name: function(tensor) for name, tensor in super().items()})
         mapped.__dict__.update(self.__dict__)
         return mapped
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
         """The batch on `device`, with its attributes."""
         moved = self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        if "use_cache" in self:  # A model branches on it, which would wait for a GPU.
+            moved["use_cache"] = self["use_cache"]
         return moved._made_from(self)
 
     def pin_memory(self) -> "Batch":
@@ -198,7 +244,7 @@ class Batch(dict[str, torch.Tensor]):
                 )
             inputs = arrange(inputs, form, self._source("position_ids"))
         if self._is_shard and not is_vouched_for(model):
-            warn(
+            raise ChunkDataError(
                 "This is a shard of a batch, so the model's attention must reach the other ranks' "
                 "columns and keep documents apart there, as transformers' own does not. If it "
                 "does, set model.isolates_documents = True."
@@ -280,3 +326,8 @@ class Batch(dict[str, torch.Tensor]):
         shown = Shown(rows)
         shown.display()
         return shown
+
+
+def _copy_of(name: Any) -> Any:
+    """An equal string that is another object. Python shares those of one character."""
+    return f"{name} "[:-1] if type(name) is str else name

@@ -2,9 +2,10 @@
 
 import json
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import Any, ClassVar
+from difflib import get_close_matches
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,21 +15,32 @@ from chunkdata.chat.renderer import Conversation, ConversationRenderer, Rendered
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.rows import Shapes
 from chunkdata.chat.shapes.sample import Sample
-from chunkdata.errors import BadSample, ChunkDataError, check_choice, check_int, warn
+from chunkdata.errors import BadSample, ChunkDataError, Doubtful, check_choice, check_int
 from chunkdata.readers.pieces import Needs
 from chunkdata.reporting import Tally
 from chunkdata.tasks.documents import framed
-from chunkdata.tasks.packing import IGNORE, Flags
 from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tasks.samples import Portion, SampleReader
+from chunkdata.tasks.segments import IGNORE, Flags
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 Ids = NDArray[np.int32]
+_Task = TypeVar("_Task", bound="ChatTask")
 
 _IGNORED_FLAGS = bytes(flags for flags in range(256) if flags & IGNORE)
 # What a request asked of its own answer. The earlier turns were generated without it.
 _FOR_THE_LAST_ANSWER = ("tool_choice", "response_format", "response_schema")
 _NOT_OPTIONS = ("messages", "tools", "add_generation_prompt")
+_DROP = "Mend such rows, or drop them in a transform."
+_LONGER = 'Raise seq_len, or pass overflow="drop" to leave out any number of such rows'
+_UNUSABLE = {
+    "too_long": f'no whole answer fits in seq_len={{}}. {_LONGER}, or "truncate" to cut them.',
+    "prompt_too_long": f"the prompt is too long for seq_len={{}}. {_LONGER}.",
+    "equal_after_truncation": f"the two sides differ only beyond seq_len={{}}. {_LONGER}.",
+    "equal_pair": f"the two sides of this pair are the same. {_DROP}",
+    "no_target": f"this row has no answer to train. {_DROP}",
+    "empty_prompt": f"this row has no prompt. {_DROP}",
+}
 
 
 @dataclass(eq=False, repr=False)
@@ -38,13 +50,14 @@ class ChatTask(Task):
     # Which of a sample's answer, labels and rejected the task uses.
     reads: ClassVar[frozenset[str]] = frozenset()
 
-    overflows: ClassVar[tuple[str, ...]] = ("truncate", "drop", "drop_oldest", "error")
+    overflows: ClassVar[tuple[str, ...]] = ("auto", "truncate", "drop", "drop_oldest", "error")
+    released_defaults: ClassVar[Mapping[str, Any]] = {"overflow": "truncate", "keep_doubtful": True}
 
     tokenizer: Any  # becomes a Tokenizer, or stays None
     seq_len: int
     _: KW_ONLY
     pad_token_id: Any = None
-    overflow: str = "truncate"
+    overflow: str | None = None
     renderer: Any = None  # becomes a ConversationRenderer, unless there is no template
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
@@ -52,8 +65,12 @@ class ChatTask(Task):
     group_by_length: bool = False
     pad_to_multiple_of: int = 1
     allow_control_tokens: bool = False
+    keep_doubtful: bool | None = None
 
     def __post_init__(self) -> None:
+        self.overflow = self.or_default("overflow", self.overflow, "auto")
+        self.keep_doubtful = self.or_default("keep_doubtful", self.keep_doubtful, False)
+        check_choice("keep_doubtful", self.keep_doubtful, (False, True))
         check_choice("overflow", self.overflow, self.overflows)
         check_choice("group_by_length", self.group_by_length, (False, True))
         if self.group_by_length and getattr(self, "pack", False):
@@ -67,14 +84,23 @@ class ChatTask(Task):
         self.columns = self.shapes.columns or None
         self._choose_renderer()
         self.chat_template_kwargs = _checked_kwargs(self.chat_template_kwargs, self.renderer)
-        self.samples = SampleReader(
-            self.shapes, self.reads, self.renderer, self.allow_control_tokens
-        )
+        self.samples = self._sample_reader()
         if self.pad_token_id is None:
             # Padding is masked by position, so any valid id serves.
             known = (self.tokenizer.pad_id, self.tokenizer.eos_id) if self.tokenizer else ()
             self.pad_token_id = next((number for number in known if number is not None), 0)
         self.pad_token_id = check_int("pad_token_id", self.pad_token_id, 0)
+
+    def _sample_reader(self) -> SampleReader:
+        keep, reasoning = bool(self.keep_doubtful), getattr(self, "train_reasoning", True)
+        return SampleReader(
+            self.shapes, self.reads, self.renderer, self.allow_control_tokens, keep, reasoning
+        )
+
+    def with_settings(self: _Task, values: Mapping[str, Any]) -> _Task:
+        task = super().with_settings(values)
+        task.samples = task._sample_reader()
+        return task
 
     def _choose_renderer(self) -> None:
         chosen = self.renderer is not None or self.chat_template is not None
@@ -96,9 +122,8 @@ class ChatTask(Task):
     def _options(self, *names: str) -> dict[str, Any]:
         """Those that are not at their defaults. States from before an option lack its name."""
         defaults = {field.name: field.default for field in fields(self)}
-        return {
-            name: getattr(self, name) for name in names if getattr(self, name) != defaults[name]
-        }
+        given = {name: getattr(self, name) for name in names if name not in self.unset}
+        return {name: value for name, value in given.items() if value != defaults[name]}
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -110,6 +135,7 @@ class ChatTask(Task):
             "columns": self.shapes.columns,
             "overflow": self.overflow,
             "allow_control_tokens": self.allow_control_tokens,
+            "keep_doubtful": self.keep_doubtful,
             **self._options("chat_template_kwargs", "group_by_length"),
         }
 
@@ -216,9 +242,30 @@ class ChatTask(Task):
             "too_long",
         )
 
-    def _width(self, sequences: Sequence[Any]) -> int:
+    def _leave_out(self, context: BlockContext, index: int, reason: str) -> None:
+        """For a row that gives nothing to train on. It is doubtful, unless the user has asked."""
+        if reason == "too_long" and self.overflow != "auto":
+            context.tally.left_out[reason] += 1
+        else:
+            message = _UNUSABLE[reason].format(self.seq_len)
+            self.samples.reject(context, index, Doubtful(message, reason))
+
+    def _check_reasoning(
+        self, context: BlockContext, index: int, rendered: Rendered, turns: Iterable[int]
+    ) -> None:
+        if rendered.lost_reasoning and any(turn in rendered.lost_reasoning for turn in turns):
+            other = ", or train_reasoning=False" * hasattr(self, "train_reasoning")
+            self.samples.doubt(
+                context,
+                index,
+                "unrendered_reasoning",
+                "the chat template leaves out the reasoning of an answer that is trained. "
+                f"Reasoning data needs another template: pass one as chat_template={other}.",
+            )
+
+    def _width(self, lengths: Iterable[int]) -> int:
         """Of a batch that is not packed. A loss needs two positions, even in a batch of filler."""
-        longest = max([2, *map(len, sequences)])
+        longest = max([2, *lengths])
         return min(longest + -longest % self.pad_to_multiple_of, self.seq_len)
 
 
@@ -231,8 +278,13 @@ def _checked_kwargs(given: Any, renderer: Any) -> dict[str, Any] | None:
         raise ValueError(f"chat_template_kwargs must be a dict of JSON values: {error}") from None
     for name in kwargs.keys() & _NOT_OPTIONS:
         raise ValueError(f"chat_template_kwargs cannot set {name!r}, which each row decides.")
-    if unused := sorted(kwargs.keys() - getattr(renderer, "variables", kwargs)):
-        warn(f"chat_template_kwargs has {unused}, which the template does not read. Check them.")
+    known = getattr(renderer, "variables", kwargs.keys())
+    for name in sorted(kwargs.keys() - known):
+        near = "".join(f" Did you mean {each!r}?" for each in get_close_matches(name, known, 1))
+        raise ValueError(
+            f"chat_template_kwargs has {name!r}, which the template does not read.{near} Correct "
+            "it, or leave it out."
+        )
     return kwargs or None
 
 

@@ -8,7 +8,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -30,10 +30,6 @@ Row = Mapping[str, Any]
 Arrays = dict[str, NDArray[Any]]
 T = TypeVar("T")
 
-# A short record, such as a path, may become large arrays. So blocks of large rows are smaller.
-_ROWS_BYTES_PER_BLOCK = 64 << 20
-_SHORT_RECORD_BYTES = 128
-_LEAST_BLOCK_BYTES = 32 << 10
 # Keeps a user's fields apart from the columns that the loader adds.
 _FIELD = "field "
 
@@ -178,6 +174,8 @@ def _converted(name: str, value: Any, dtype: np.dtype[Any], remedy: str) -> NDAr
 class TokenAdapter(SFT):
     """To `SFT`, a user's sequences are rows that are tokenized already."""
 
+    released_defaults: ClassVar[Mapping[str, Any]] = {}
+
     def __init__(self, user: TokenTask) -> None:
         self._user = _UserTask(user, TokenTask, "seq_len")
         check_choice("pack", user.pack, (True, False))
@@ -187,6 +185,8 @@ class TokenAdapter(SFT):
             user.seq_len,
             pack=user.pack,
             overflow=user.overflow,
+            turns="all",
+            keep_doubtful=True,
             pad_token_id=user.pad_token_id,
         )
         self.tokenizer = self._user.tokenizer
@@ -232,6 +232,7 @@ class ArrayAdapter(Task):
         self._user = _UserTask(user, ArrayTask, "filler")
         self._filler = _checked_filler(user.filler, f"{self._user.name}.filler")
         self.seq_len, self.tokenizer = self._filler["input_ids"].size, self._user.tokenizer
+        self.bytes_per_sample = sum(each.nbytes for each in self._filler.values())
 
     def __repr__(self) -> str:
         return f"{self._user.name}({self.layout})"
@@ -248,11 +249,6 @@ class ArrayAdapter(Task):
     @property
     def needs(self) -> Needs:
         return Needs(tokenizer=self.tokenizer)
-
-    @property
-    def block_bytes(self) -> int:
-        rows = _ROWS_BYTES_PER_BLOCK // sum(each.nbytes for each in self._filler.values())
-        return min(super().block_bytes, max(rows * _SHORT_RECORD_BYTES, _LEAST_BLOCK_BYTES))
 
     def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
         rows, owners = self._user.encode(samples, context, self._checked)

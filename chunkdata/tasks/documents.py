@@ -1,47 +1,71 @@
-"""From pretraining samples, as text or as ids, to one flat array of documents."""
+"""From pretraining samples, as text or as ids, to documents of ids."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from chunkdata.arrays import IGNORE_INDEX, Ints, distinct, join_arrays, keep_runs
-from chunkdata.chat.shapes.sample import BOUND_NAMES, MASK_NAMES, read_bounds
-from chunkdata.chat.shapes.values import read_flag, scalar
+from chunkdata.arrays import Ints, distinct, join_arrays, keep_runs, offsets_of, ranges_of
+from chunkdata.chat.shapes.values import scalar
 from chunkdata.errors import BadSample
-from chunkdata.readers.ids import IdRuns, TokenSpan
+from chunkdata.readers.ids import PickedIds, TokenSpan
+from chunkdata.readers.prose import END_MARKS, Passage
+from chunkdata.tasks.document_fields import (
+    FURTHER_NAMES,
+    Stored,
+    further_fields,
+    has_token_mask,
+    refuse_doubtful,
+    stored_documents,
+)
+from chunkdata.tasks.framing import Framed, Framing
 from chunkdata.tasks.protocol import BlockContext
+from chunkdata.tasks.stored_rows import Flags, shape_of
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 IDS_FIELD = "input_ids"
-# These bound a row's documents, or ask for what Pretrain cannot do.
-FURTHER_FIELDS = frozenset({*BOUND_NAMES, *MASK_NAMES, "labels", "weight"})
+# As a header may spell them.
+FURTHER_FIELDS = frozenset(
+    each for name in FURTHER_NAMES for each in (name, name.upper(), name.title(), name.capitalize())
+)
 _ID_LIMIT = 2**31
 
 Ids = NDArray[Any]
 
 
 class Documents(NamedTuple):
-    ids: Ids  # uint16 where that is enough, else int32
-    offsets: Ints  # one more than there are documents
-    samples: Ints  # the sample that each document came from
+    arrays: list[Ids]  # of ids. There are several only where tokens stay as they were read.
+    starts: Ints  # of each document, counted over the arrays end to end
+    offsets: Ints  # as if the documents lay end to end
+    samples: Ints  # the sample that each came from
+    ignored: Flags | None = None  # for each id of the one array, whether it is no target
 
 
 class _Runs(NamedTuple):
-    """A run of ids for each usable sample, as in `Documents`."""
+    """A run of ids for each usable sample."""
 
     ids: Ids
     offsets: Ints
     samples: Ints
-    is_span: NDArray[np.bool_]
-    given_ids: bool  # if not, all come from the tokenizer and need no check
+    is_whole: Flags  # a document, which gets BOS and EOS
+    is_span: Flags  # each EOS in it ends a document
+    widths: Ints | None = None  # as in `Stored`. None if all ids come from the tokenizer.
+    ignored: Flags | None = None
 
-    def only(self, kept: NDArray[np.bool_]) -> "_Runs":
+    @classmethod
+    def of_texts(cls, encoded: tuple[Ids, Ints], samples: Ints) -> "_Runs":
+        return cls(*encoded, samples, np.ones(len(samples), bool), np.zeros(len(samples), bool))
+
+    def only(self, kept: Flags) -> "_Runs":
         ids, offsets = keep_runs(self.ids, self.offsets, kept)
-        return _Runs(ids, offsets, self.samples[kept], self.is_span[kept], self.given_ids)
+        widths = None if self.widths is None else self.widths[kept]
+        ignored = None if self.ignored is None else keep_runs(self.ignored, self.offsets, kept)[0]
+        kinds = self.is_whole[kept], self.is_span[kept]
+        return _Runs(ids, offsets, self.samples[kept], *kinds, widths, ignored)
 
 
 @dataclass(frozen=True)
@@ -50,71 +74,182 @@ class DocumentEncoder:
     text_field: str
     bos_id: int | None  # added to each document, if not None
     eos_id: int | None  # where documents end in a token stream
+    pad_id: int | None
     add_eos: bool
-    control: bool
+    control: bool | None  # None for the control tokens that frame a text
+    heeded: frozenset[str]  # of FURTHER_NAMES
 
     def encode(self, samples: Sequence[Any], context: BlockContext) -> Documents:
+        if isinstance(samples, PickedIds) and (found := self._in_place(samples)):
+            return found
         runs = self._runs(samples, context)
-        if runs.given_ids:
+        if runs.widths is not None:
+            runs = self._reshaped(runs, runs.widths, isinstance(samples, PickedIds), context)
             runs = self._without_wrong_ids(runs, context)
-        present = np.diff(runs.offsets) > 0
-        if not present.all():
-            context.tally.left_out["empty_document"] += int((~present).sum())
-            runs = runs.only(present)
+        runs = _only(runs, np.diff(runs.offsets) > 0, "empty_document", context)
+        if runs.ignored is not None and len(runs.ids):
+            has_targets = np.logical_or.reduceat(~runs.ignored, runs.offsets[:-1])
+            runs = _only(runs, has_targets, "no_target", context)
         eos_id = self.eos_id if self.add_eos else None
-        ids, offsets = framed(runs.ids, runs.offsets, self.bos_id, eos_id, ~runs.is_span)
-        runs = runs._replace(ids=ids, offsets=offsets)
-        return self._split_spans(runs) if runs.is_span.any() else Documents(*runs[:3])
+        ids, offsets = framed(runs.ids, runs.offsets, self.bos_id, eos_id, runs.is_whole)
+        owners, ignored = runs.samples, _ignored_in_frames(runs, ids, offsets)
+        if runs.is_span.any() and self.eos_id is not None:
+            ends = np.flatnonzero(ids == self.eos_id)
+            own = _run_at(offsets, ends)
+            is_bos = runs.is_whole[own] & (ends == offsets[own])
+            cuts = distinct(np.append(offsets, ends[runs.is_span[own] & ~is_bos] + 1))
+            offsets, owners = cuts, owners[_run_at(offsets, cuts[:-1])]
+        return Documents([ids], offsets[:-1], offsets, owners, ignored)
+
+    def _reshaped(self, runs: _Runs, widths: Ints, indexed: bool, context: BlockContext) -> _Runs:
+        """Without padding, and with the rows marked that are no single documents."""
+        shape = shape_of(runs.ids, runs.offsets, widths, self.eos_id, self.pad_id, indexed)
+        if shape is None:
+            return runs
+        is_span = runs.is_span | (shape.is_packed & (shape.is_cut | (not self._eos_ends_turns)))
+        runs = runs._replace(is_whole=runs.is_whole & ~shape.is_cut, is_span=is_span)
+        if padded := int((shape.highs - shape.lows < np.diff(runs.offsets)).sum()):
+            context.tally.changed["stripped_padding"] += padded
+            kept, offsets = ranges_of(shape.lows, shape.highs - shape.lows)
+            ignored = None if runs.ignored is None else runs.ignored[kept]
+            runs = runs._replace(ids=runs.ids[kept], offsets=offsets, ignored=ignored)
+        return runs
+
+    @cached_property
+    def _eos_ends_turns(self) -> bool:
+        """As <|im_end|> does, so that a conversation holds several."""
+        tokens = self.tokenizer.control_tokens if self.tokenizer else {}
+        return any(n == self.eos_id and each not in END_MARKS for each, n in tokens.items())
+
+    @cached_property
+    def _framing(self) -> Framing | None:
+        return Framing(self.tokenizer) if self.tokenizer and self.control is None else None
+
+    def _in_place(self, samples: PickedIds) -> Documents | None:
+        """The documents of token streams, with no copy. None for any that need more than cutting.
+
+        Rows keep their arrays alive, so those must hold no other block's records.
+        """
+        records, dtype = samples.records, samples.decoder.dtype
+        if not samples.decoder.are_spans or not records.is_all or not dtype.isnative:
+            return None
+        arrays, width = [part.data.view(dtype) for part in records.parts], dtype.itemsize
+        starts, stops = records.starts // width, records.stops // width
+        if not (starts < stops).all() or not all(map(self._are_valid, arrays)):
+            return None
+        edges = [starts, np.array([sum(map(len, arrays))])]
+        for part, ids, base in zip(records.parts, arrays, records.bases.tolist(), strict=False):
+            if part.breaks is not None:
+                edges.append((part.breaks + base) // width)
+            elif self.eos_id is not None:
+                edges.append((ids == self.eos_id).nonzero()[0] + (base // width + 1))
+        cuts = distinct(np.concatenate(edges))
+        firsts = cuts.searchsorted(starts)
+        counts = cuts.searchsorted(stops) - firsts
+        chosen, _ = ranges_of(firsts, counts)
+        starts, owners = cuts[chosen], np.arange(len(counts)).repeat(counts)
+        return Documents(arrays, starts, offsets_of(cuts[1:][chosen] - starts), owners)
 
     def _runs(self, samples: Sequence[Any], context: BlockContext) -> _Runs:
-        if isinstance(samples, IdRuns):
-            is_span = np.full(len(samples), samples.are_spans)
-            return _Runs(samples.ids, samples.offsets, np.arange(len(samples)), is_span, True)
+        if isinstance(samples, PickedIds):
+            runs = samples.joined()
+            is_span = np.full(len(samples), runs.are_spans)
+            owners, widths = np.arange(len(samples)), np.diff(runs.offsets) * ~is_span
+            return _Runs(runs.ids, runs.offsets, owners, ~is_span, is_span, widths)
         if self.tokenizer and (plain := _plain_texts(samples, self.text_field)):
-            encoded = self.tokenizer.encode(plain, context.tally, control=self.control)
-            return _Runs(*encoded, np.arange(len(plain)), np.zeros(len(plain), bool), False)
+            return self._text_runs(plain, np.arange(len(plain)), context)
         parts: list[Any] = []
         owned_by: list[int] = []
         for index, sample in enumerate(samples):
             try:
-                contents = self._contents(sample, index, context)
+                contents = self._contents(sample)
             except BadSample as error:
                 context.reject(index, error)
             else:
                 parts += contents
                 owned_by += [index] * len(contents)
         owners = np.array(owned_by, np.int64)
-        texts = {number: text for number, text in enumerate(parts) if isinstance(text, str)}
-        if self.tokenizer and texts:
-            encoded = self.tokenizer.encode([*texts.values()], context.tally, control=self.control)
-            if len(texts) == len(parts):
-                return _Runs(*encoded, owners, np.zeros(len(owners), bool), False)
-            for row, number in enumerate(texts):
-                parts[number] = encoded.row(row)
-        ids = join_arrays(parts, np.result_type(np.uint16, *{part.dtype for part in parts}))
-        is_span = np.array([type(part) is TokenSpan for part in parts], bool)
-        return _Runs(ids, np.cumsum([0, *map(len, parts)]), owners, is_span, True)
+        if parts and all(isinstance(part, str) for part in parts):
+            return self._text_runs(parts, owners, context)
+        return self._any_runs(parts, owners, context)
 
-    def _contents(self, sample: Any, index: int, context: BlockContext) -> list[Any]:
+    def _text_runs(self, texts: list[str], owners: Ints, context: BlockContext) -> _Runs:
+        if Passage in set(map(type, texts)) or (self._framing and self._framing.is_in(texts)):
+            return self._any_runs(texts, owners, context)
+        assert self.tokenizer
+        encoded = self.tokenizer.encode(texts, context.tally, control=bool(self.control))
+        return _Runs.of_texts(encoded, owners)
+
+    def _any_runs(self, contents: list[Any], owners: Ints, context: BlockContext) -> _Runs:
+        parts: list[Framed | Stored] = []
+        owned_by: list[int] = []
+        for content, index in zip(contents, owners.tolist(), strict=True):
+            try:
+                own = self._parts(content)
+            except BadSample as error:
+                context.reject(index, error)
+            else:
+                parts += own
+                owned_by += [index] * len(own)
+        texts = iter(self._encoded([each for each in parts if type(each) is Framed], context))
+        stored = [
+            each if isinstance(each, Stored) else Stored(next(texts), None, 0) for each in parts
+        ]
+        arrays = [each.ids for each in stored]
+        ids = join_arrays(arrays, np.result_type(np.uint16, *{each.dtype for each in arrays}))
+        is_span = np.array([type(each) is TokenSpan for each in arrays], bool)
+        is_part = [isinstance(each, Framed) and not (each.opens and each.closes) for each in parts]
+        widths = np.array([each.width for each in stored], np.int64) * ~is_span
+        ignored = None
+        if any(each.ignored is not None for each in stored):
+            masks = [np.zeros(len(own), bool) if mask is None else mask for own, mask, _ in stored]
+            ignored = join_arrays(masks, np.bool_)
+        offsets, is_whole = offsets_of([*map(len, arrays)]), ~is_span & ~np.array(is_part, bool)
+        return _Runs(ids, offsets, np.array(owned_by, np.int64), is_whole, is_span, widths, ignored)
+
+    def _parts(self, content: Any) -> Sequence[Framed | Stored]:
+        if not isinstance(content, str):
+            return [content if type(content) is Stored else Stored(content, None, len(content))]
+        if self._framing and self._framing.is_in([content]):
+            return self._framing.documents(content)
+        edges = (content.opens, content.closes) if type(content) is Passage else ()
+        return [Framed([(content[:], bool(self.control))], *edges)]
+
+    def _encoded(self, texts: list[Framed], context: BlockContext) -> list[Ids]:
+        """With the BOS and EOS that `framed` will not add."""
+        if not texts or not self.tokenizer:
+            return []
+        rows = {}
+        for control in False, True:
+            own = [text for each in texts for text, its in each.stretches if its is control]
+            if own:
+                encoded = self.tokenizer.encode(own, context.tally, control=control)
+                rows[control] = map(encoded.row, range(len(own)))
+        arrays = []
+        for stretches, opens, closes, spells_end in texts:
+            ids = join_arrays([next(rows[control]) for _, control in stretches], np.int32)
+            has_eos = spells_end or (self.add_eos and closes and not opens)
+            bos = self.bos_id if opens and not closes else None
+            if bos is not None and ids[:1].tolist() != [bos]:
+                ids = np.insert(ids, 0, bos)
+            if has_eos and self.eos_id is not None and ids[-1:].tolist() != [self.eos_id]:
+                ids = np.insert(ids, len(ids), self.eos_id)
+            arrays.append(ids)
+        return arrays
+
+    def _contents(self, sample: Any) -> list[Any]:
         """A sample's text, or the ids of each document in it."""
         if type(sample) is not dict and not isinstance(sample, Mapping):
             return [self._content(sample)]
-        content = self._content(sample[field_of(sample, self.text_field, bool(self.tokenizer))])
-        if not isinstance(content, str):
-            sample = {str(name).lower(): value for name, value in sample.items()}
+        name = field_of(sample, self.text_field, bool(self.tokenizer))
+        content = self._content(sample[name])
         if FURTHER_FIELDS.isdisjoint(sample):
             return [content]
-        fields = {name: scalar(sample[name]) for name in FURTHER_FIELDS.intersection(sample)}
-        fields = {name: value for name, value in fields.items() if value is not None}
-        real, starts = (None, []) if isinstance(content, str) else read_bounds(fields, len(content))
-        for name, value in sorted(fields.items()):
-            if _leaves_out(name, value, content, real, starts):
-                context.tally.note(
-                    f"ignored_{name}",
-                    f"{context.origin(index)}: the field {name!r} leaves tokens untrained, but "
-                    "Pretrain trains them all. Use SFT, or drop the row or field in a transform.",
-                )
-        return [content] if isinstance(content, str) else np.split(content[real], starts)
+        fields = further_fields(sample, self.heeded - {name.lower()})
+        if isinstance(content, str) and IDS_FIELD in sample and has_token_mask(fields):
+            content = self._content(sample[IDS_FIELD])
+        refuse_doubtful(fields, content)
+        return [content] if isinstance(content, str) else stored_documents(content, fields)
 
     def _content(self, value: Any) -> str | Ids:
         if isinstance(value, str):
@@ -132,10 +267,17 @@ class DocumentEncoder:
             "Choose another text_field, or decode or map the sample in a transform."
         )
 
+    @property
+    def _id_limit(self) -> int:
+        return (self.tokenizer and self.tokenizer.vocabulary_size) or _ID_LIMIT
+
+    def _are_valid(self, ids: Ids) -> bool:
+        cannot_be_wrong = ids.dtype == np.uint16 and self._id_limit >= 2**16
+        return cannot_be_wrong or 0 <= ids.min(initial=0) <= ids.max(initial=0) < self._id_limit
+
     def _without_wrong_ids(self, runs: _Runs, context: BlockContext) -> _Runs:
-        ids, limit = runs.ids, (self.tokenizer and self.tokenizer.vocabulary_size) or _ID_LIMIT
-        cannot_be_wrong = ids.dtype == np.uint16 and limit >= 2**16
-        if cannot_be_wrong or 0 <= ids.min(initial=0) <= ids.max(initial=0) < limit:
+        ids, limit = runs.ids, self._id_limit
+        if self._are_valid(ids):
             return runs
         places = np.flatnonzero((ids < 0) | (ids >= limit))
         faulty, firsts = np.unique(runs.samples[_run_at(runs.offsets, places)], return_index=True)
@@ -143,14 +285,6 @@ class DocumentEncoder:
             cause = f"the token id {int(wrong)} is not between 0 and {limit - 1}."
             context.reject(index, BadSample(f"{cause} Check dtype and tokenizer."))
         return runs.only(~np.isin(runs.samples, faulty))
-
-    def _split_spans(self, runs: _Runs) -> Documents:
-        ids, offsets, samples, is_span, _ = runs
-        if self.eos_id is None:
-            return Documents(ids, offsets, samples)
-        ends = np.flatnonzero(ids == self.eos_id)
-        cuts = distinct(np.append(offsets, ends[is_span[_run_at(offsets, ends)]] + 1))
-        return Documents(ids, cuts, samples[_run_at(offsets, cuts[:-1])])
 
 
 def _plain_texts(samples: Sequence[Any], text_field: str) -> list[Any] | None:
@@ -189,17 +323,23 @@ def field_of(row: Mapping[str, Any], text_field: str, reads_text: bool) -> str:
     return name
 
 
-def _leaves_out(name: str, value: Any, content: str | Ids, real: Any, starts: list[int]) -> bool:
-    """Whether this field of a row asks that some of its tokens not be trained."""
-    if name == "weight":
-        return read_flag(value) is False
-    is_list = isinstance(value, list | tuple | np.ndarray | torch.Tensor)
-    if isinstance(content, str) or not is_list or len(value) != len(content):
-        return False
-    marks = np.array(value.tolist() if isinstance(value, torch.Tensor) else value, object)
-    untrained = marks[real] == (IGNORE_INDEX if name == "labels" else 0)
-    untrained[:1] = untrained[starts] = False  # The first token of a document is never a target.
-    return bool(untrained.any())
+def _only(runs: _Runs, kept: Flags, reason: str, context: BlockContext) -> _Runs:
+    if kept.all():
+        return runs
+    context.tally.left_out[reason] += int((~kept).sum())
+    return runs.only(kept)
+
+
+def _ignored_in_frames(runs: _Runs, ids: Ids, offsets: Ints) -> Flags | None:
+    """The mask of the runs, for the ids that `framed` made. An added EOS is as the token before."""
+    if runs.ignored is None or len(ids) == len(runs.ids):
+        return runs.ignored
+    firsts, lasts = runs.offsets[:-1], runs.offsets[1:] - 1
+    copies = np.ones(len(runs.ids), np.int64)
+    has_bos = ids[offsets[:-1]] != runs.ids[firsts]
+    copies[firsts] += has_bos
+    copies[lasts] += np.diff(offsets) - np.diff(runs.offsets) - has_bos
+    return runs.ignored.repeat(copies)
 
 
 def framed(
@@ -207,7 +347,7 @@ def framed(
 ) -> tuple[Ids, Ints]:
     """In the narrowest type, with BOS and EOS on the `whole` documents that do not have them."""
     largest = max(0 if ids.dtype == np.uint16 else ids.max(initial=0), bos_id or 0, eos_id or 0)
-    ids = ids.astype(narrowest(largest), copy=False)
+    ids = ids.astype(_narrowest(largest), copy=False)
     if not len(ids):
         return ids, offsets
     whole = whole & (np.diff(offsets) > 0)
@@ -215,18 +355,21 @@ def framed(
     closed = whole & (eos_id is not None) & (ids[offsets[1:] - 1] != (eos_id or 0))
     if not opened.any() and not closed.any():
         return ids, offsets
-    offsets = offsets + np.append(0, np.cumsum(opened) + np.cumsum(closed))
-    result, is_own = np.empty(offsets[-1], ids.dtype), np.ones(offsets[-1], bool)
-    for places, token in ((offsets[:-1][opened], bos_id), (offsets[1:][closed] - 1, eos_id)):
-        result[places], is_own[places] = token or 0, False
-    result[is_own] = ids
-    return result, offsets
+    bos, eos = (np.array(each or 0, ids.dtype).tobytes() for each in (bos_id, eos_id))
+    view, ends = np.ascontiguousarray(ids).data, offsets.tolist()
+    # A mask over all tokens would cost more than a part for each document.
+    parts: list[Any] = [b""] * (3 * len(opened))
+    parts[0::3] = map((b"", bos).__getitem__, opened.tolist())
+    parts[1::3] = map(view.__getitem__, map(slice, ends, ends[1:]))
+    parts[2::3] = map((b"", eos).__getitem__, closed.tolist())
+    added = offsets_of(opened.astype(np.int64) + closed)
+    return np.frombuffer(bytearray().join(parts), ids.dtype), offsets + added
 
 
 def _run_at(offsets: Ints, places: Ints) -> Ints:
     return np.searchsorted(offsets, places, "right") - 1
 
 
-def narrowest(largest: int) -> type[np.integer[Any]]:
-    """With 16 bits, every later copy is half the size."""
+def _narrowest(largest: int) -> type[np.integer[Any]]:
+    """With 16 bits, blocks that wait take half the memory."""
     return np.uint16 if largest < 2**16 else np.int32

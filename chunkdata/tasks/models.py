@@ -62,7 +62,13 @@ def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 # The form in which a model keeps packed documents apart. None is presumed to.
 
 # The first release that was checked. Earlier ones may let packed documents see each other.
-_LEAST_TRANSFORMERS = 5, 27
+_LEAST_TRANSFORMERS = 5, 6
+# The sweep's word on these holds in each release since then. That on others, such as gpt_oss, does
+# not, so under a release before the swept one only a probe can clear them.
+_CHECKED_SINCE_LEAST = (
+    "deepseek_v3 gemma2 gemma3_text glm4_moe granite llama mistral mixtral olmo2 olmo3 phi3 qwen2 "
+    "qwen2_moe qwen3 qwen3_moe smollm3"
+)
 _WRAPPERS = "torch.", "deepspeed.", "lightning.", "pytorch_lightning.", "lightning_fabric."
 _STOCK = "transformers.", "peft.", *_WRAPPERS
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
@@ -125,6 +131,15 @@ def _decide(model: Module, core: Module, attention: str, width: int, vouched: bo
     # An attention of the user's own gets no mask from transformers.
     trusted = known is not None and (flash or attention in ("eager", "sdpa", "flex_attention"))
     recurrent = Form.SEQ_IDX in forms[0]
+    upgrade = ""
+    if known is not None and _is_before_sweep(core):
+        trusted = False
+        upgrade = f" Upgrade transformers to {'.'.join(map(str, swept.TRANSFORMERS))}."
+        if recurrent:  # In half precision, a probe misses a scan that is not told of the documents.
+            raise ChunkDataError(
+                f"A {kind} model may let packed documents see each other under this release of "
+                f"transformers.{upgrade} {_UNPACK} {_VOUCH}"
+            )
     if trusted and not recurrent and _is_as_swept(model):
         return forms[0]
 
@@ -139,7 +154,7 @@ def _decide(model: Module, core: Module, attention: str, width: int, vouched: bo
         except NoProbe as error:
             obstacles.append(error)
     if (obstacle := obstacles[0]) is None:
-        raise ChunkDataError(f"A {kind} model {_LEAKS}. {_UNPACK}")
+        raise ChunkDataError(f"A {kind} model {_LEAKS}.{upgrade} {_UNPACK}")
     # Where a kernel is missing, transformers raises an error rather than pass over `seq_idx`.
     on_gpu = next(model.parameters(), torch.empty(0)).is_cuda
     if trusted and (not recurrent or (on_gpu and obstacle.__cause__ is None)):
@@ -147,7 +162,7 @@ def _decide(model: Module, core: Module, attention: str, width: int, vouched: bo
     kernels = " Its recurrent layers need their kernels for that, on a GPU." * recurrent
     raise ChunkDataError(
         f"A {kind} model may let packed documents see each other, and it could not be tried: "
-        f"{obstacle}.{kernels} {_UNPACK} {_VOUCH}"
+        f"{obstacle}.{kernels}{upgrade} {_UNPACK} {_VOUCH}"
     )
 
 
@@ -181,6 +196,11 @@ def _is_as_swept(model: Module) -> bool:
     return _transformers_version() == swept.TRANSFORMERS and all(
         author.startswith(_STOCK) for author in authors
     )
+
+
+def _is_before_sweep(core: Module) -> bool:
+    checked = names_of(core.config)[0] in _CHECKED_SINCE_LEAST.split()
+    return _transformers_version() < swept.TRANSFORMERS and not checked
 
 
 def _unwrapped(model: Module) -> Module:

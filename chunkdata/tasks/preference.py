@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from chunkdata.arrays import IGNORE_INDEX, Ints, objects, slices_of
 from chunkdata.chat.renderer import Conversation, Rendered, Span
@@ -19,9 +18,11 @@ from chunkdata.reporting import Tally
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.chat import ChatTask, Ids, has_target, shared_length
 from chunkdata.tasks.excerpts import newest_that_fit, trained_turns
-from chunkdata.tasks.packing import IGNORE, START, Flags, expand, lay_out, tight_fit
+from chunkdata.tasks.packing import tight_fit
 from chunkdata.tasks.protocol import BlockContext, Rows
 from chunkdata.tasks.samples import Portion
+from chunkdata.tasks.segments import IGNORE, Flags, Segments
+from chunkdata.tasks.tensors import LateBatches
 
 # An answer's first characters may merge with the last tokens of the header before it.
 _MERGED_TOKENS = 2
@@ -84,8 +85,8 @@ class Preference(ChatTask):
     Args:
         pack: Whether rows of `seq_len` tokens hold several whole pairs. If not, each side is a row
             of at most `seq_len` tokens, and `batch_size` counts pairs.
-        overflow: For a pair that does not fit: "truncate" its answers, "drop_oldest" exchanges of
-            its prompt, "drop" it, or "error".
+        overflow: For a pair that does not fit: "auto" (the default) takes it for doubtful. Or
+            "truncate" its answers, "drop_oldest" exchanges of its prompt, "drop" it, or "error".
 
     The other arguments are as for `SFT`.
     """
@@ -133,7 +134,7 @@ class Preference(ChatTask):
                 attempt = partial(self._with_prompt, sample)
                 pair = newest_that_fit(sample.conversation(), attempt) or pair
             if isinstance(pair, str):
-                context.tally.left_out[pair] += 1
+                self._leave_out(context, index, pair)
                 continue
             if cut := whole.length - pair.length:
                 context.tally.changed.update(truncated=1, truncated_tokens=cut)
@@ -190,11 +191,22 @@ class Preference(ChatTask):
                 if sample.text is not None:
                     pair = _text_pair(next(encoded), next(encoded))
                 else:
-                    pair = _rendered_pair(sample, next(rendered), next(rendered))
+                    results = next(rendered), next(rendered)
+                    pair = _rendered_pair(sample, *results)
+                    self._check_sides(context, index, sample, results)
                 pairs.append((index, sample, pair))
             except BadSample as error:
                 context.reject(index, error)
         return pairs
+
+    def _check_sides(
+        self, context: BlockContext, index: int, sample: Sample, sides: Sequence[Any]
+    ) -> None:
+        for rendered, messages in zip(sides, (sample.chosen, sample.rejected), strict=True):
+            if rendered.lost_reasoning:
+                first = len(sample.conversation())
+                turns = (first + turn for turn in trained_turns(messages or []))
+                self._check_reasoning(context, index, rendered, turns)
 
     def _fit(self, pair: Pair) -> Pair | str:
         """The pair within `seq_len`, or the reason to leave it out."""
@@ -235,9 +247,10 @@ class Preference(ChatTask):
         else:
             members = [[n] for n in range(count)] + filler
             members += [[count + n] for n in range(count)] + filler
-        width = self.seq_len if self.pack else self._width(ids)
-        row_ids, row_flags, _ = lay_out(members, ids, flags, width, self.pad_token_id)
-        arrays: dict[str, NDArray[Any]] = expand(row_ids, row_flags, attention_mask=not self.pack)
+        width = self.seq_len if self.pack else self._width(map(len, ids))
+        laid_out = Segments.of_sequences(members, ids, flags), [len(members)], len(members), width
+        late = LateBatches(*laid_out, self.pad_token_id, attention_mask=not self.pack)
+        arrays = late.named_arrays(0)
         arrays["completion_mask"] = (arrays.pop("labels") != IGNORE_INDEX).astype(np.int64)
         if self.pack:
             laid = zip(members, arrays["segment_ids"], strict=True)
@@ -271,7 +284,7 @@ def _side(ids: Ids, targets: Sequence[tuple[int, int]], ending: tuple[int, ...] 
     for start, stop in targets:
         flags[start:stop] = bytes(len(flags[start:stop]))
     if flags:
-        flags[0] = START | IGNORE
+        flags[0] = IGNORE
     return Side(ids, np.frombuffer(flags, np.uint8), ending)
 
 
@@ -328,13 +341,14 @@ def _as_item(pair: Pair) -> dict[str, Any]:
         "rejected_mask": pair.rejected.flags == 0,
     }
     tensors = {name: torch.from_numpy(array.astype(np.int64)) for name, array in arrays.items()}
-    return {**tensors, "prompt_len": pair.prompt_len}
+    endings = {"chosen_ending": pair.chosen.ending, "rejected_ending": pair.rejected.ending}
+    return {**tensors, "prompt_len": pair.prompt_len, "margin": pair.margin, **endings}
 
 
 def _from_item(item: dict[str, Any]) -> Pair:
     def side(name: str) -> Side:
         ids, flags, _ = _side(item[f"{name}_ids"].numpy(), [])
         flags[item[f"{name}_mask"].numpy() != 0] = 0
-        return Side(ids, flags)
+        return Side(ids, flags, tuple(item.get(f"{name}_ending", ())))
 
-    return Pair(side("chosen"), side("rejected"), item["prompt_len"])
+    return Pair(side("chosen"), side("rejected"), item["prompt_len"], item.get("margin", 0.0))

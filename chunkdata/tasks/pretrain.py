@@ -1,40 +1,23 @@
 """Pretraining: documents to packed rows."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
-from chunkdata.arrays import Ints
-from chunkdata.errors import check_choice, check_int
+from chunkdata.arrays import Ints, objects, offsets_of
+from chunkdata.errors import check_choice, check_int, check_keys
 from chunkdata.readers.pieces import Needs
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.documents import (
-    FURTHER_FIELDS,
-    IDS_FIELD,
-    DocumentEncoder,
-    Documents,
-    narrowest,
-)
-from chunkdata.tasks.packing import (
-    IGNORE,
-    PAD,
-    START,
-    Flags,
-    best_fit,
-    count_targets,
-    cut_items,
-    expand,
-    lay_out,
-    packed_batches,
-    pad_tail,
-    stack_items,
-    with_filler,
-)
-from chunkdata.tasks.protocol import SAMPLES, BlockContext, Earlier, Rows, Task
+from chunkdata.tasks.document_fields import ANSWER_NAMES, FURTHER_NAMES, HEEDED_NAMES
+from chunkdata.tasks.documents import IDS_FIELD, DocumentEncoder, Documents
+from chunkdata.tasks.packing import Packing, end_to_end, whole_where_they_fit
+from chunkdata.tasks.protocol import BlockContext, Earlier, Rows, Task
+from chunkdata.tasks.segments import IGNORE, Buffer, Segments, entries
+from chunkdata.tasks.tensors import LateBatches, cut_items, stack_items
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 
@@ -43,14 +26,21 @@ class Pretrain(Task):
 
     Args:
         tokenizer: A hub name, a path or an object; None for data that is tokenized already.
+        text_field: "text" unless given. Naming it says that a summary or answer is not wanted.
+        ignore_fields: Masks, weights and answers in the rows that are to have no effect.
         packing: "concatenate" joins documents and cuts every `seq_len` tokens. "best_fit" splits
             only documents that are longer than a row, and pads a little.
         isolate_documents: Whether attention and positions stop at the ends of documents.
         stride: Start a row every `stride` tokens. The overlap is context, and is not trained twice.
         add_bos: None adds BOS only if the tokenizer itself does, or `bos_token_id` is given.
         allow_control_tokens: Whether a literal such as "<|endoftext|>" in a document becomes that
-            token. By default it stays text.
+            token. By default it does where it frames a text, and not where a sentence mentions it.
     """
+
+    released_defaults: ClassVar[Mapping[str, Any]] = {
+        "allow_control_tokens": False,
+        "ignore_fields": sorted(HEEDED_NAMES),
+    }
 
     def __init__(
         self,
@@ -60,13 +50,14 @@ class Pretrain(Task):
         pad_token_id: int | None = None,
         eos_token_id: int | None = None,
         bos_token_id: int | None = None,
-        text_field: str = "text",
+        text_field: str | None = None,
+        ignore_fields: Sequence[str] | None = None,
         packing: str = "concatenate",
         isolate_documents: bool = True,
         stride: int | None = None,
         add_bos: bool | None = None,
         add_eos: bool = True,
-        allow_control_tokens: bool = False,
+        allow_control_tokens: bool | None = None,
     ) -> None:
         self.seq_len = check_int("seq_len", seq_len, 2)
         self.stride = self.seq_len if stride is None else check_int("stride", stride)
@@ -94,14 +85,26 @@ class Pretrain(Task):
         pad_id = token_id("pad", pad_token_id)
         # Padding is masked by position, so any valid id serves.
         self.pad_token_id = (eos_id or 0) if pad_id is None else pad_id
+        ignored = self.or_default("ignore_fields", ignore_fields, ())
+        ignored = [name.lower() for name in ([ignored] if isinstance(ignored, str) else ignored)]
+        check_keys("ignore_fields", ignored, HEEDED_NAMES)
         self.encoder = DocumentEncoder(
             self.tokenizer,
-            text_field,
+            text_field or "text",
             bos_id if add_bos else None,
             eos_id,
+            pad_id,
             add_eos,
-            allow_control_tokens,
+            self.or_default("allow_control_tokens", allow_control_tokens, None),
+            FURTHER_NAMES.difference(ignored, ANSWER_NAMES if text_field else ()),
         )
+
+    def with_settings(self, values: Mapping[str, Any]) -> "Pretrain":
+        own = self.settings() | dict(values)
+        control, heeded = own["allow_control_tokens"], FURTHER_NAMES - {*own["ignore_fields"]}
+        encoder = replace(self.encoder, control=control, heeded=heeded)
+        others = {name: values[name] for name in values.keys() - Pretrain.released_defaults.keys()}
+        return super().with_settings(others | {"encoder": encoder})
 
     def __repr__(self) -> str:
         shown = {name: repr(value) for name, value in self.settings().items() if name != "task"}
@@ -122,6 +125,7 @@ class Pretrain(Task):
             "pad_token_id": self.pad_token_id,
             "add_eos": self.encoder.add_eos,
             "allow_control_tokens": self.encoder.control,
+            "ignore_fields": sorted(FURTHER_NAMES - self.encoder.heeded),
         }
 
     @property
@@ -134,123 +138,95 @@ class Pretrain(Task):
         return Needs(
             columns=columns,
             eos_token_id=self.encoder.eos_id,
-            unweighed=FURTHER_FIELDS,
+            optional=self.encoder.heeded,
             tokenizer=self.tokenizer,
+            documents=True,
         )
 
     def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
-        return self._pack(self.encoder.encode(samples, context), context)
+        return self._rows(self.encoder.encode(samples, context), True, context)
 
     def rebuild(self, samples: Sequence[Any], context: BlockContext, earlier: Earlier) -> Rows:
-        """Packs the tokens' places as their ids were packed, to see which have been delivered."""
-        whole = self.encoder.encode(samples, context)
-        left = np.arange(len(whole.ids), dtype=np.int32)
+        documents = self.encoder.encode(samples, context)
+        are_beginnings = np.ones(len(documents.starts), bool)
         for seq_len, stride, delivered in earlier:
-            rows = self.at_length(seq_len, stride)._pack(_fragments(whole, left), context)
-            left = left[~np.isin(_own_rows(rows), delivered(rows))]
-        rows = self._pack(_fragments(whole, left), context)
-        is_first = np.isin(left, whole.offsets)
-        rows.counts[:, SAMPLES] = np.bincount(_own_rows(rows)[is_first], minlength=len(rows))
-        is_padding = (rows.columns["flags"] & PAD) != 0
-        ids = whole.ids[np.where(is_padding, 0, rows.columns["ids"])].astype(np.int32)
-        ids[is_padding] = self.pad_token_id
-        return Rows(rows.columns | {"ids": ids}, rows.counts)
+            task = self.at_length(seq_len, stride)
+            gone = delivered(task._rows(documents, are_beginnings, context))
+            fragments, owners = _without_rows(documents, task._pack(documents), gone)
+            are_beginnings = are_beginnings[owners] & (fragments.starts == documents.starts[owners])
+            documents = fragments
+        return self._rows(documents, are_beginnings, context)
 
-    def _pack(self, documents: Documents, context: BlockContext) -> Rows:
-        # With room to pad the last row.
-        flags = np.zeros(len(documents.ids) + self.seq_len, np.uint8)
-        if self.isolate_documents:
-            flags[documents.offsets[:-1]] = START | IGNORE
-        if self.packing == "best_fit" or not len(documents.samples):
-            return self._best_fit(documents, flags, context)
-        return self._concatenate(documents, flags, context)
+    def _pack(self, documents: Documents) -> Packing:
+        pack = end_to_end if self.packing == "concatenate" else whole_where_they_fit
+        return pack(documents.offsets, self.seq_len, self.stride)
 
-    def _row_starts(self, tokens: int) -> range:
-        return range(0, max(1, tokens - (self.seq_len - self.stride)), self.stride)
+    def _rows(self, documents: Documents, are_beginnings: Any, context: BlockContext) -> Rows:
+        """`are_beginnings` tells documents from what is left of one, for counting samples."""
+        numbers, starts, lengths, overlaps, bounds = self._pack(documents)
+        opens = np.full(len(numbers), self.isolate_documents)
+        opens[bounds[:-1]] = True
+        untrained = np.maximum(overlaps, opens | (starts > 0))
+        begins = starts + overlaps == 0
+        if are_beginnings is not True:
+            begins &= are_beginnings[numbers]
 
-    def _concatenate(self, documents: Documents, flags: Flags, context: BlockContext) -> Rows:
-        tokens = int(documents.offsets[-1])
-        starts = np.array(self._row_starts(tokens))
-        stops = np.minimum(starts + self.seq_len, tokens)
+        places = documents.starts[numbers] + starts
+        bases = offsets_of([*map(len, documents.arrays)])
+        owners = bases[1:].searchsorted(places, "right")
+        table = entries(places - bases[owners], lengths, untrained, opens)
+        flags, targets = None, lengths - untrained
+        if documents.ignored is not None:
+            flags, ignored = documents.ignored * np.uint8(IGNORE), offsets_of(documents.ignored)
+            targets -= ignored[places + lengths] - ignored[places + untrained]
+        buffers = objects([Buffer(ids, flags) for ids in documents.arrays])
+        segments = Segments(table, buffers[owners], bounds)
 
-        def cut(stream: NDArray[Any]) -> NDArray[Any]:
-            if self.stride == self.seq_len:
-                return stream[: len(starts) * self.seq_len].reshape(-1, self.seq_len)
-            rows: NDArray[Any] = sliding_window_view(stream, self.seq_len)[starts]
-            return rows
+        def by_row(values: Any) -> Ints:
+            return np.add.reduceat(values, bounds[:-1], dtype=np.int64)
 
-        dtype = np.promote_types(documents.ids.dtype, narrowest(self.pad_token_id))
-        ids = np.empty(len(flags), dtype)
-        ids[:tokens] = documents.ids
-        row_ids, row_flags = cut(ids), cut(flags)
-        pad_tail(row_ids[-1], row_flags[-1], stops[-1] - starts[-1], self.pad_token_id)
-        row_flags[:, 0] |= START | IGNORE
-        row_flags[1:, : self.seq_len - self.stride] |= IGNORE
-        begun = np.searchsorted(documents.offsets[:-1], stops)
-        first = np.searchsorted(documents.offsets, starts, "right") - 1
-        members = (documents.samples[low:high] for low, high in zip(first, begun, strict=True))
+        filled = by_row(lengths)
+        spans = pairwise(bounds)
         return Rows.of(
-            {"ids": row_ids, "flags": row_flags} | context.origin_column(members),
-            samples=np.diff(begun, prepend=0),
-            tokens=np.diff(stops, prepend=0),
-            filled=stops - starts,
-            targets=count_targets(row_flags),
+            context.origin_column(documents.samples[numbers[low:high]] for low, high in spans),
+            segments,
+            samples=by_row(begins),
+            tokens=filled - by_row(overlaps),
+            filled=filled,
+            targets=by_row(targets),
         )
 
-    def _best_fit(self, documents: Documents, flags: Flags, context: BlockContext) -> Rows:
-        overlap = self.seq_len - self.stride
-        ids = documents.ids.astype(np.int32, copy=False)  # once, or lay_out would for each part
-        part_ids, part_flags, owners, continues = [], [], [], []
-        for number, (low, high) in enumerate(pairwise(documents.offsets.tolist())):
-            for start in self._row_starts(high - low):
-                part = slice(low + start, min(low + start + self.seq_len, high))
-                marks = flags[part]
-                if start:
-                    marks = marks.copy()
-                    marks[0] = flags[low] | IGNORE
-                    marks[:overlap] |= IGNORE
-                part_ids.append(ids[part])
-                part_flags.append(marks)
-                owners.append(documents.samples[number])
-                continues.append(start > 0)
-        members = best_fit(list(map(len, part_ids)), self.seq_len)
-        row_ids, row_flags, used = lay_out(
-            members, part_ids, part_flags, self.seq_len, self.pad_token_id
-        )
-        row_flags[:, 0] |= START | IGNORE
-        continued = np.array([sum(continues[part] for part in row) for row in members], np.int64)
-        origins = context.origin_column([owners[part] for part in row] for row in members)
-        return Rows.of(
-            {"ids": row_ids, "flags": row_flags, **origins},
-            samples=np.array([len(row) for row in members], np.int64) - continued,
-            tokens=used - continued * overlap,
-            filled=used,
-            targets=count_targets(row_flags),
-        )
+    def row_ids(self, rows: Rows, row: int) -> ArrayLike:
+        assert rows.segments is not None
+        return rows.segments.ids(row, self.seq_len, self.pad_token_id)
 
-    def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> list[Batch]:
-        ids, flags = with_filler(rows, sizes, batch_size, self.pad_token_id)
-        return packed_batches(ids, flags, batch_size, attention_mask=not self.isolate_documents)
+    def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> LateBatches:
+        assert rows.segments is not None
+        shape = sizes, batch_size, self.seq_len
+        mask = not self.isolate_documents
+        return LateBatches(rows.segments, *shape, self.pad_token_id, attention_mask=mask)
 
     def items(self, rows: Rows) -> list[Any]:
-        ids, flags = rows.columns["ids"], rows.columns["flags"]
-        return cut_items(expand(ids, flags, attention_mask=not self.isolate_documents))
+        if not len(rows):
+            return []
+        return cut_items(self.batches(rows, [len(rows)], len(rows)).named_arrays(0))
 
     def collate(self, items: list[Any]) -> Batch:
         return stack_items(items)
 
 
-def _fragments(whole: Documents, places: NDArray[np.int32]) -> Documents:
-    """The runs of these places within documents, as documents whose ids are the places."""
-    starts = np.flatnonzero((np.diff(places, prepend=-2) > 1) | np.isin(places, whole.offsets))
-    documents = np.searchsorted(whole.offsets, places[starts], "right") - 1
-    return Documents(places, np.append(starts, len(places)), whole.samples[documents])
-
-
-def _own_rows(rows: Rows) -> Ints:
-    """For rows of places: in rising order of place, the row that has it as more than overlap."""
-    flags = rows.columns["flags"]
-    numbers, columns = np.nonzero((flags & PAD) == 0)
-    order = np.argsort(flags[numbers, columns] & IGNORE, kind="stable")
-    _, firsts = np.unique(rows.columns["ids"][numbers, columns][order], return_index=True)
-    return numbers[order[firsts]]
+def _without_rows(documents: Documents, packing: Packing, gone: Ints) -> tuple[Documents, Ints]:
+    """The stretches that the other rows train, as documents, and the one that each is from."""
+    is_left = np.ones(len(packing.bounds) - 1, bool)
+    is_left[gone] = False
+    lows, highs = packing.starts + packing.overlaps, packing.starts + packing.lengths
+    left = np.flatnonzero(is_left.repeat(np.diff(packing.bounds)) & (lows < highs))
+    left = left[np.lexsort((lows[left], packing.documents[left]))]
+    owners, lows, highs = packing.documents[left], lows[left], highs[left]
+    is_edge = np.ones(len(left) + 1, bool)
+    is_edge[1:-1] = (owners[1:] != owners[:-1]) | (lows[1:] != highs[:-1])
+    owners, lows, highs = owners[is_edge[:-1]], lows[is_edge[:-1]], highs[is_edge[1:]]
+    starts, samples = documents.starts[owners] + lows, documents.samples[owners]
+    return documents._replace(
+        starts=starts, offsets=offsets_of(highs - lows), samples=samples
+    ), owners

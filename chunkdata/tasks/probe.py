@@ -83,7 +83,10 @@ def isolates(model: torch.nn.Module, form: Form, vocabulary: int | None, width: 
     # With equal shapes B comes out bit for bit, unless it shares experts or a scale with others.
     experts = any("expert" in name for name, _ in model.named_parameters())
     rounding = 0.2 if coarse else 1e-4
-    allowed = rounding if experts or (coarse and distance(after)) else 1e-6
+    # `mamba_ssm` sums across documents, and so rounds with those before B. In one row `after` shows
+    # that too, as it changes row 0. In float32 it is far less than a token that B sees can do.
+    faint = min(distance(torch.cat([packed[:1], own[1:]])) / 1000, 1e-4)
+    allowed = rounding if experts or (coarse and distance(after)) else max(faint, 1e-6)
     return distance(alone) < max(rounding, 5e-3) and max(map(distance, (before, after))) < allowed
 
 
@@ -135,6 +138,8 @@ def _undisturbed(model: torch.nn.Module, device: torch.device) -> Iterator[None]
         finally:
             for each in training:
                 each.training = True
+            # The caller's autocast would reuse these casts of the weights, which have no gradient.
+            torch.clear_autocast_cache()
 
 
 class _NoCollectives(torch.overrides.TorchFunctionMode):

@@ -1,9 +1,9 @@
 """Prompts to generate from, for GRPO and evaluation."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -43,17 +43,17 @@ class Prompts(ChatTask):
 
     Args:
         overflow: For a prompt of more than `seq_len` tokens: "drop" it, "drop_oldest" exchanges of
-            it, or "error".
+            it, or "error". "auto" (the default) is an error, since a score must cover every
+            question; under an RL trainer, the row is doubtful.
 
     The other arguments are as for `SFT`.
     """
 
     reads = frozenset({"answer", "labels"})
-    overflows = ("drop", "drop_oldest", "error")
+    overflows = ("auto", "drop", "drop_oldest", "error")
+    released_defaults: ClassVar[Mapping[str, Any]] = {"overflow": "drop", "keep_doubtful": True}
     # Set by a trainer whose reward functions get all of a row's columns.
     keep_columns = False
-
-    overflow: str = "drop"
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | ({"keep_columns": True} if self.keep_columns else {})
@@ -100,10 +100,12 @@ class Prompts(ChatTask):
             if isinstance(ids, BadSample):
                 context.reject(index, ids)
             elif ids is None or not len(ids):
-                context.tally.left_out["empty_prompt"] += 1
+                self._leave_out(context, index, "empty_prompt")
             elif len(ids) <= self.seq_len:
                 kept[index] = ids
-            elif self.overflow == "error":
+            elif self.overflow == "auto" and self.keep_columns:
+                self._leave_out(context, index, "prompt_too_long")
+            elif self.overflow in ("auto", "error"):
                 context.reject(index, self._too_long(len(ids)))
             else:
                 context.tally.left_out["prompt_too_long"] += 1
@@ -138,7 +140,7 @@ class Prompts(ChatTask):
         return [self._batch(items[span], batch_size) for span in slices_of(sizes)]
 
     def _batch(self, items: list[dict[str, Any]], batch_size: int) -> Batch:
-        width = self._width([item["input_ids"] for item in items])
+        width = self._width(len(item["input_ids"]) for item in items)
         ids = torch.full((batch_size, width), self.pad_token_id)
         mask = torch.zeros_like(ids)
         for row, item in enumerate(items):

@@ -2,9 +2,9 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,6 +14,8 @@ from chunkdata.errors import BadSample
 from chunkdata.readers.pieces import Needs, Origin, reject
 from chunkdata.reporting import Tally
 from chunkdata.tasks.batch import Batch
+from chunkdata.tasks.segments import Segments
+from chunkdata.tasks.tensors import LateBatches
 
 # The columns of `Rows.counts`.
 SAMPLES, TOKENS, FILLED, TARGETS = range(4)
@@ -25,11 +27,13 @@ class Rows:
 
     columns: dict[str, NDArray[Any]]
     counts: Ints
+    segments: Segments | None = None  # the tokens, of a task whose tensors are made late
 
     @classmethod
     def of(
         cls,
         columns: dict[str, NDArray[Any]],
+        segments: Segments | None = None,
         *,
         samples: ArrayLike = 1,
         tokens: ArrayLike = 0,
@@ -39,12 +43,13 @@ class Rows:
         """For each row: the `samples` that begin in it, its `tokens`, the positions `filled` (more
         than `tokens` where rows overlap), and the `targets` that `num_items_in_batch` counts.
         """
-        counts = np.empty((len(next(iter(columns.values()))), 4), np.int64)
+        rows = next(iter(columns.values())) if segments is None else segments
+        counts = np.empty((len(rows), 4), np.int64)
         for column, values in enumerate(
             (samples, tokens, tokens if filled is None else filled, targets)
         ):
             counts[:, column] = values
-        return cls(columns, counts)
+        return cls(columns, counts, segments)
 
     @classmethod
     def concatenate(cls, parts: Sequence["Rows"]) -> "Rows":
@@ -53,7 +58,9 @@ class Rows:
         columns = {
             name: _stacked([part.columns[name] for part in parts]) for name in parts[0].columns
         }
-        return cls(columns, _stacked([part.counts for part in parts]))
+        tables = [part.segments for part in parts if part.segments is not None]
+        counts = join_arrays([part.counts for part in parts], np.int64).reshape(-1, 4)
+        return cls(columns, counts, Segments.concatenate(tables) if tables else None)
 
     def only(self, chosen: Ints) -> "Rows":
         """Copies nothing if that is all of them, in order."""
@@ -63,9 +70,9 @@ class Rows:
         return len(self.counts)
 
     def __getitem__(self, index: slice | Ints) -> "Rows":
-        return Rows(
-            {name: column[index] for name, column in self.columns.items()}, self.counts[index]
-        )
+        columns = {name: column[index] for name, column in self.columns.items()}
+        segments = None if self.segments is None else self.segments[index]
+        return Rows(columns, self.counts[index], segments)
 
 
 def _stacked(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
@@ -75,11 +82,11 @@ def _stacked(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     return join_arrays(arrays, first.dtype).reshape(sum(map(len, arrays)), *first.shape[1:])
 
 
-# All that datasets and loaders know of a task.
-
 # Each block pads its last row: half a row in about 350 at 2,048 tokens, and in 60 at 32k.
 _LEAST_BLOCK_BYTES = 3 << 20
 _BLOCK_BYTES_PER_POSITION = 256
+# Ids, labels, positions and segments, as int64.
+TENSOR_BYTES_PER_POSITION = 32
 
 # For each length that a block was built at before: seq_len, stride, and a function that says which
 # of the rows that were built then have been delivered.
@@ -87,6 +94,7 @@ Earlier = Sequence[tuple[int, int, Callable[[Rows], Ints]]]
 
 
 _Task = TypeVar("_Task", bound="Task")
+_Value = TypeVar("_Value")
 
 
 @dataclass
@@ -107,6 +115,11 @@ class BlockContext:
         """For only these samples, numbered anew."""
         return replace(self, origin=lambda index: self.origin(indices[index]))
 
+    def with_tally(self, tally: Tally) -> "BlockContext":
+        context = copy.copy(self)
+        context.tally = tally
+        return context
+
     def reject(self, index: int, error: BadSample) -> None:
         """Raise with the sample's file and position, or count it under `on_error="skip"`."""
         reject(error, self.origin(index), self.on_error, self.tally)
@@ -123,13 +136,20 @@ class Task(ABC):
 
     seq_len: int
     group_by_length = False
+    # Of rows, where that is known and may be far more than the record that they are made of.
+    bytes_per_sample = 0
+    # Each setting whose default has changed, with the value that it has where a state lacks it.
+    released_defaults: ClassVar[Mapping[str, Any]] = {}
+    unset: frozenset[str] = frozenset()  # those of them that the user has left to the default
 
     @abstractmethod
     def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
         """The rows of one block, which may have no samples. A pure function of `samples`."""
 
     @abstractmethod
-    def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> list[Batch]:
+    def batches(
+        self, rows: Rows, sizes: Sequence[int], batch_size: int
+    ) -> list[Batch] | LateBatches:
         """Cut rows into batches of `sizes` rows, each filled to `batch_size` with masked rows."""
 
     @abstractmethod
@@ -143,6 +163,18 @@ class Task(ABC):
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """Whatever decides the rows, as JSON values. Compared between ranks and on a resume."""
+
+    def or_default(self, name: str, given: _Value | None, default: _Value) -> _Value:
+        """For an option in `released_defaults`. If it is unset, a loaded state decides."""
+        if given is None:
+            self.unset |= {name}
+        return default if given is None else given
+
+    def with_settings(self: _Task, values: Mapping[str, Any]) -> _Task:
+        """A copy with other values of `unset` options. Override it if they are no attributes."""
+        task = copy.copy(self)
+        vars(task).update(values)
+        return task
 
     def at_length(self: _Task, seq_len: int, stride: int) -> _Task:
         task = copy.copy(self)
@@ -167,6 +199,17 @@ class Task(ABC):
     def row_widths(self, rows: Rows) -> Ints:
         """What each row needs of a padded batch, for `group_by_length`."""
         return rows.counts[:, FILLED]
+
+    def row_ids(self, rows: Rows, row: int) -> ArrayLike:
+        """What a resume compares of a row, to see that its block has not changed."""
+        ids: ArrayLike = rows.columns["ids"][row]
+        return ids
+
+    def row_bytes(self, rows: Rows) -> int:
+        """What a row holds until it is handed out, which limits how far loaders look ahead."""
+        if rows.segments is None:
+            return max(self.bytes_per_sample, self.seq_len * TENSOR_BYTES_PER_POSITION)
+        return self.seq_len * (rows.segments.buffers[0].ids.itemsize if len(rows) else 1)
 
     def no_rows(self) -> Rows:
         return self.build([], BlockContext(lambda index: Origin("", "", index), Tally()))

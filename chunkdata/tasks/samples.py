@@ -7,14 +7,24 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from chunkdata.chat.controls import STOPS
 from chunkdata.chat.renderer import Conversation, ConversationRenderer
-from chunkdata.chat.shapes.doubts import Doubt, blanks, doubt, doubts, ignored_names, is_unsaid
+from chunkdata.chat.shapes.doubts import (
+    Doubt,
+    blanks,
+    doubt,
+    doubts,
+    ignored_names,
+    is_unsaid,
+    untrained_target,
+)
 from chunkdata.chat.shapes.fields import Fields
-from chunkdata.chat.shapes.messages import PlainChat, read_plain
+from chunkdata.chat.shapes.messages import Message, PlainChat, read_plain
 from chunkdata.chat.shapes.rows import Shapes, packed_already
 from chunkdata.chat.shapes.sample import Sample, unpacked
 from chunkdata.chat.shapes.values import texts_in, without_nulls
-from chunkdata.errors import BadSample
+from chunkdata.errors import BadSample, Doubtful
+from chunkdata.reporting import UNKNOWN_COLUMN, Tally
 from chunkdata.tasks.protocol import BlockContext
 
 Portion = list[tuple[int, Sample]]  # each with its row's index in the block
@@ -37,6 +47,8 @@ class SampleReader:
     reads: frozenset[str]  # which of a sample's answer, labels and rejected the task uses
     renderer: ConversationRenderer | None = None
     allow_control_tokens: bool = False
+    keep_doubtful: bool = False
+    trains_reasoning: bool = True
 
     def portions(
         self,
@@ -52,12 +64,9 @@ class SampleReader:
         What is made of a small portion dies young. A whole block's objects would soon bring on a
         full garbage collection, which stops the trainer too.
         """
-
-        def note(index: int, reason: str, message: str) -> None:
-            context.tally.note(reason, f"{context.origin(index)}: {message}")
-
         if misnamed := self.shapes.finder.misnamed(rows):
-            note(0, "unknown_column", misnamed)
+            context.tally.note(UNKNOWN_COLUMN, f"{context.origin(0)}: {misnamed}")
+            context.tally.changed[UNKNOWN_COLUMN] += len(rows) - 1
         wants_answer &= self.shapes.columns.get("answer", "") is not None
         unanswered = []
         for start in range(0, len(rows), _PORTION_ROWS):
@@ -69,15 +78,15 @@ class SampleReader:
                     sample, rest = self.shapes.read(row)
                     if rest.starts and self.reads:
                         raise packed_already()
-                    found = self.settle(sample, rest)
+                    found = self.settle(sample, rest, context.tally)
                     check(sample)
+                    for reason, message in found:
+                        self.doubt(context, index, reason, message)
                 except BadSample as error:
                     if misnamed and error.reason in ("unknown_shape", "missing_field"):
                         error.args = (f"{error} {misnamed}",)
-                    context.reject(index, error)
+                    self.reject(context, index, error)
                     continue
-                for reason, message in found:
-                    note(index, reason, message)
                 if wants_answer:
                     unanswered.append(index)
                     wants_answer = not _has_reference(sample)
@@ -87,44 +96,114 @@ class SampleReader:
                     portion.append((index, sample))
             yield portion
         for index in unanswered if wants_answer else ():
-            note(
-                index,
+            context.tally.note(
                 "no_answer",
-                "these rows have no answer to grade against. Name its field, as in "
-                'columns={"answer": "my_field.my_key"}, or confirm that with '
+                f"{context.origin(index)}: these rows have no answer to grade against. Name its "
+                'field, as in columns={"answer": "my_field.my_key"}, or confirm that with '
                 'columns={"answer": None}.',
             )
+
+    def doubt(self, context: BlockContext, index: int, reason: str, message: str) -> None:
+        """For a row that could be used as it is. Raises, unless the user has asked for that."""
+        if not self.keep_doubtful:
+            raise Doubtful(f"{message} To use such rows anyway, pass keep_doubtful=True.", reason)
+        context.tally.note(reason, f"{context.origin(index)}: {message}")
+
+    def reject(self, context: BlockContext, index: int, error: BadSample) -> None:
+        """With `keep_doubtful`, no share of doubtful rows refuses a source."""
+        if self.keep_doubtful and isinstance(error, Doubtful):
+            context.tally.left_out[error.reason] += 1
+        else:
+            context.reject(index, error)
 
     def answered_chats(self, rows: Sequence[Any]) -> Iterator[PlainChat | None]:
         """For a row that is only a plain chat, which the assistant ends, that chat. Else None.
 
         There is nothing to refuse, settle or count in such a row.
         """
-        messages_of = self.shapes.finder.messages_alone
+        messages_of, endings = self.shapes.finder.messages_alone, self._endings
+        finals = {ending[-1] for ending in endings}
         for row in rows:
             chat = read_plain(messages_of(row)) if type(row) is dict else None
+            for text in chat[1] if chat else ():
+                if (text := text.rstrip())[-1] in finals and text.endswith(endings):
+                    chat = None
             yield chat if chat and chat[0][-1] == "assistant" else None
 
-    def settle(self, sample: Sample, rest: Fields) -> list[Doubt]:
+    def settle(self, sample: Sample, rest: Fields, tally: Tally) -> list[Doubt]:
         """Does with a sample what depends on the template, and says what is doubtful about it."""
-        found = list(doubts(sample, rest)) if rest or rest.unread else []
-        if sample.text is None and _has_blank(sample):
-            found += blanks(sample, answers="answer" not in self.reads)
+        trains, found = "answer" not in self.reads, list[Doubt]()
+        if not trains and _is_prefilled(sample, rest):
+            name = rest.names.get("prompt") or rest.names["input"]
+            raise BadSample(
+                f"this row's {name!r} ends with an assistant's message, which would not be "
+                "continued. Give the whole prompt as `text`, with allow_control_tokens=True; or, "
+                f'if that message is the reference, pass columns={{"messages": "{name}"}}.',
+                "prefill",
+            )
+        if rest or rest.unread:
+            found += doubts(sample, rest, reasoning=trains and self.trains_reasoning)
+        is_text = sample.text is not None  # Of two such texts, one may be the start of the other.
+        if sample.prompt and self.renderer:
+            found += self._untemplate(sample, sample.prompt.strip())
+        if trains and sample.text is not None and not sample.chosen:
+            found += untrained_target(sample, rest)
+        if sample.text is None or not self.allow_control_tokens:
+            found += self._unstop(sample, tally)
+        messages = sample.conversation() + (sample.chosen or [])
+        messages += (sample.rejected or []) if "rejected" in self.reads else []
+        if not is_text and _has_blank(messages):
+            found += blanks(messages, answers=trains)
         if sample.documents is not None and is_unsaid(sample.documents, sample):
             name = rest.names.get("documents", "documents")
-            if not self._ground(sample, name.lower()):
+            if sample.text is not None or not self._ground(sample, name.lower()):
                 rest["documents"] = sample.documents
                 cause = "is not shown to the model, for want of a chat template that writes it"
                 remedy = "Use one, join it to the prompt in a transform"
                 found.append(doubt("documents", name, f"{cause}. {remedy}"))
-        if sample.prompt and self.renderer:
-            found += self._untemplate(sample, sample.prompt.strip())
+        return found
+
+    @cached_property
+    def _stops(self) -> tuple[str, ...]:
+        """The tokens that end an answer for this model."""
+        if not (renderer := self.renderer):
+            return ()
+        own, eos = renderer.tokenizer.control_tokens, renderer.tokenizer.eos_id
+        known = (token for token in own if token in STOPS or own[token] == eos)
+        return tuple(token for token in (*renderer.stop_tokens, *known) if token.strip())
+
+    @cached_property
+    def _endings(self) -> tuple[str, ...]:
+        return (*self._stops, *STOPS) if self.renderer else ()
+
+    def _unstop(self, sample: Sample, tally: Tally) -> list[Doubt]:
+        """Takes the stop token's text off the end of answers, since the renderer adds the token."""
+        found = []
+
+        def bare(text: Any) -> Any:
+            if not isinstance(text, str) or not text.rstrip().endswith(self._endings):
+                return text
+            if text.rstrip().endswith(self._stops):
+                tally.changed["stop_token_text"] += 1
+            while stop := next((s for s in self._stops if text.rstrip().endswith(s)), None):
+                text = text.rstrip().removesuffix(stop)
+            # "</s>" also ends text that is struck out in HTML.
+            if text.rstrip().endswith(STOPS) and "<s>" not in text:
+                cause = "an answer ends with another model's stop token, which would be spelled."
+                found.append(("foreign_stop_token", f"{cause} Take it off in a transform."))
+            return text
+
+        sample.response = bare(sample.response)
+        for messages in sample.messages, sample.chosen, sample.rejected:
+            for message in messages or ():
+                if message["role"] == "assistant":
+                    message["content"] = bare(message["content"])
         return found
 
     def account(self, row: Any) -> tuple[Sample, list[str]]:
         """A row's sample, and the names of all that the row holds and the task does not use."""
         sample, rest = self.shapes.read(row)
-        self.settle(sample, rest)
+        self.settle(sample, rest, Tally())
         for field in {"answer", "labels", "rejected"} - self.reads:
             if getattr(sample, field) is not None:
                 rest[field] = None
@@ -197,9 +276,14 @@ class SampleReader:
         return []
 
 
-def _has_blank(sample: Sample) -> bool:
+def _is_prefilled(sample: Sample, rest: Fields) -> bool:
+    is_prompt = sample.format == "prompt_completion" and bool(rest.names) and not sample.chosen
+    return is_prompt and sample.is_answered and "response" not in rest.names
+
+
+def _has_blank(messages: list[Message]) -> bool:
     """Quicker than `blanks`, which few rows need."""
-    for message in sample.conversation() + (sample.chosen or []):
+    for message in messages:
         text = message["content"]
         if isinstance(text, str) and (not text or text.isspace()):
             return True

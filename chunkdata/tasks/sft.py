@@ -1,16 +1,17 @@
 """Supervised fine-tuning: conversations to rows in which only the assistant is trained."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+import copy
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from chunkdata.arrays import IGNORE_INDEX, objects, slices_of
+from chunkdata.arrays import IGNORE_INDEX, offsets_of, slices_of
 from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.chat.renderer import TOKEN_TYPES, Rendered, Span
 from chunkdata.chat.shapes.messages import Message
@@ -27,24 +28,14 @@ from chunkdata.tasks.excerpts import (
     turns_that_may_fit,
     with_other_reasoning,
 )
-from chunkdata.tasks.packing import (
-    IGNORE,
-    START,
-    TYPE_SHIFT,
-    Flags,
-    count_targets,
-    cut_items,
-    expand,
-    lay_out,
-    packed_batches,
-    stack_items,
-    tight_fit,
-    with_filler,
-)
-from chunkdata.tasks.protocol import BlockContext, Earlier, Rows
+from chunkdata.tasks.packing import tight_fit
+from chunkdata.tasks.protocol import FILLED, BlockContext, Earlier, Rows
 from chunkdata.tasks.samples import Portion
+from chunkdata.tasks.segments import IGNORE, TYPE_SHIFT, Flags, Segments
+from chunkdata.tasks.tensors import LateBatches, cut_items, stack_items
 
 _ROLES = ("system", "user", "assistant", "tool")
+_EVERY_TURN = ("auto", "all")
 _FEW_TURNS = 8  # so many are rendered one by one, with no look at which of them can fit
 
 
@@ -73,27 +64,35 @@ class SFT(ChatTask):
         tokenizer: A hub name, a path or an object; None for data that is tokenized already.
         pack: Whether rows of `seq_len` tokens hold several conversations. If not, a row holds one,
             and a batch is padded to its longest row, rounded up to `pad_to_multiple_of`.
-        turns: Train "all" assistant turns, only the "last", or "each" as a sample of its own.
-        overflow: For more than `seq_len` tokens: "truncate" on the right, "drop_oldest"
+        turns: "auto" (the default) trains every assistant turn as it is served, and splits a
+            conversation only where the template rewrites earlier turns. Or train "all" in one
+            sequence, only the "last", or "each" as a sample of its own.
+        overflow: For more than `seq_len` tokens: "auto" (the default) keeps the first turns that
+            fit whole; with none, the row is doubtful. Or "truncate" on the right, "drop_oldest"
             exchanges, "drop" the sample, or "error".
+        keep_doubtful: Whether to train rows that are left out as doubtful by default, such as
+            those with an empty answer, or with choices that the prompt does not show.
         train_roles: Whose messages are targets, of "system", "user", "assistant" and "tool".
-        train_reasoning: If False, the assistant's reasoning is context only.
+        train_reasoning: If False, the assistant's reasoning is context only, or may be left out.
         renderer: A name or a ConversationRenderer. None follows the tokenizer.
         chat_template: A template to use instead of the tokenizer's.
         chat_template_kwargs: Variables for the template, unless a row sets them itself.
         group_by_length: Whether unpacked rows of like length share a batch.
         columns: The data's own names for fields, such as {"prompt": "my_question"}.
         allow_control_tokens: Whether literals of control tokens in rows of bare text become those
-            tokens. In messages they never do.
+            tokens. In messages, those that frame turns never do.
     """
 
+    released_defaults: ClassVar[Mapping[str, Any]] = {**ChatTask.released_defaults, "turns": "all"}
+
     pack: bool = True
-    turns: str = "all"
+    turns: str | None = None
     train_roles: Sequence[str] = ("assistant",)
     train_reasoning: bool = True
 
     def __post_init__(self) -> None:
-        check_choice("turns", self.turns, ("all", "last", "each"))
+        self.turns = self.or_default("turns", self.turns, "auto")
+        check_choice("turns", self.turns, ("auto", "all", "last", "each"))
         check_choice("train_reasoning", self.train_reasoning, (True, False))
         roles = [self.train_roles] if isinstance(self.train_roles, str) else self.train_roles
         for role in roles or [""]:
@@ -135,29 +134,38 @@ class SFT(ChatTask):
         if type(self.renderer) is not JinjaRenderer or self.turns == "each":
             return [], set()
         chats = self.samples.answered_chats(rows)
-        if not (rendered := self.renderer.render_plain(chats, self.chat_template_kwargs)):
+        rendered = self.renderer.render_plain(
+            chats, self.chat_template_kwargs, self.turns == "auto"
+        )
+        if not rendered:
             return [], set()
         indices, layouts, joined = rendered
         marks = {each: bytes(self._flags_of(each.types, each.spans)) for each in set(layouts)}
         flags = joined.spread([marks[layout] for layout in layouts])
         bounds = joined.bounds[joined.firsts]
-        flags[bounds[:-1]] |= START | IGNORE
-        examples, done = [], set(indices)
+        flags[bounds[:-1]] |= IGNORE
+        examples, done, shown = [], set(indices), set[bool]()
+        quiet = context.with_tally(replace(context.tally, examples={}))
         for index, layout, (start, stop) in zip(
             indices, layouts, pairwise(bounds.tolist()), strict=True
         ):
-            spans, fits = layout.spans, stop - start <= self.seq_len
+            spans, fits, own = layout.spans, stop - start <= self.seq_len, flags[start:stop]
+            trains = has_target(own)
             if not fits and self.overflow in ("drop_oldest", "error"):
+                done.remove(index)
+                continue
+            is_lost = not trains or not (fits or self._cut(own))
+            if is_lost and trains not in shown:  # The warning's example comes the general way.
+                shown.add(trains)
                 done.remove(index)
                 continue
             if not layout.exact and self.turns == "all" and len(spans) > 1:
                 self._count_inexact(context.tally)
-            own = flags[start:stop]
             example = Example(index, joined.ids[start:stop], own, spans[-1].message + 1)
-            if fits and has_target(own):
+            if fits and trains:
                 examples.append(example)
             else:
-                examples += self._fit(index, [example], 0, context)
+                examples += self._fit(index, [example], 0, quiet)
         return examples, done
 
     def _encode(self, portion: Portion, context: BlockContext) -> list[Example]:
@@ -182,11 +190,25 @@ class SFT(ChatTask):
         for index, ids in zip(texts, encoded, strict=True):
             found[index].append(Example(index, ids, _flags(len(ids), None, None)))
         conversations = [self._conversation(s, e.messages, last=e.is_last) for _, s, e in excerpts]
-        results = self._render(conversations, context.tally)
+        results = self._render(conversations, counted := Tally())
+        if self.turns == "auto" and self.train_reasoning:  # Each is trained in its own turn.
+            del counted.changed["reasoning_not_rendered"]
+        context.tally.add(counted)
+        to_split: Portion = []
         for (index, sample, excerpt), rendered in zip(excerpts, results, strict=True):
             if index not in found:
                 continue
             try:
+                if isinstance(rendered, BadSample):
+                    raise rendered
+                if self._must_split(excerpt.messages, rendered):
+                    to_split.append((index, sample))
+                    del found[index]
+                    continue
+                if rendered.lost_reasoning and self.train_reasoning:
+                    turns = trained_turns(excerpt.messages) * ("assistant" in self.train_roles)
+                    turns = turns if self.turns == "auto" else turns[-1:]
+                    self._check_reasoning(context, index, rendered, turns)
                 ids, flags, dropped = self._example(sample, excerpt, rendered, context.tally)
             except BadSample as error:
                 context.reject(index, error)
@@ -197,6 +219,29 @@ class SFT(ChatTask):
         kept = []
         for index, whole in found.items():
             kept += self._fit(index, whole, lost.get(index, 0), context)
+        return kept + self._split(to_split, context) if to_split else kept
+
+    def _must_split(self, messages: list[Message], whole: Rendered) -> bool:
+        if self.turns != "auto" or whole.exact or len(trained_turns(messages)) < 2:
+            return False
+        return len(whole.ids) <= self.seq_len or self.overflow not in ("drop", "error")
+
+    def _split(self, portion: Portion, context: BlockContext) -> list[Example]:
+        """Each turn as it is served, in as few examples as can hold them."""
+        each = copy.copy(self)
+        each.turns = "each"
+        examples = each._encode(portion, context.with_tally(counted := Tally()))
+        if self.train_reasoning:
+            del counted.changed["reasoning_not_rendered"]
+        context.tally.add(counted)
+        samples, kept = dict(portion), []
+        for index, turns in groupby(examples, attrgetter("sample")):
+            kept += (parts := _joined(list(turns)))
+            if len(parts) > 1:
+                context.tally.changed["split_conversations"] += 1
+            messages = samples[index].conversation() + (samples[index].chosen or [])
+            if self._other_types and (trailing := len(messages) - trained_turns(messages)[-1] - 1):
+                context.tally.changed["trailing_messages"] += trailing
         return kept
 
     def _check(self, sample: Sample) -> None:
@@ -217,7 +262,7 @@ class SFT(ChatTask):
         if self.turns != "each" and last.get("role") == "assistant" and "weight" not in last:
             return [Excerpt(messages)], 0  # nearly all samples
         turns = trained_turns(messages)
-        if self.turns == "all":
+        if self.turns in _EVERY_TURN:
             for number in range(len(messages) - 1, turns[-1] if turns else -1, -1):
                 if TOKEN_TYPES[messages[number]["role"]] in self._other_types:
                     return [Excerpt(messages)], 0
@@ -236,11 +281,9 @@ class SFT(ChatTask):
         return [first_messages(turn + 1, messages) for turn in turns], 0
 
     def _example(
-        self, sample: Sample, excerpt: Excerpt, rendered: Rendered | BadSample, tally: Tally
+        self, sample: Sample, excerpt: Excerpt, rendered: Rendered, tally: Tally
     ) -> tuple[Ids, Flags, int]:
         """An excerpt's ids and flags, and the tokens that it lost with its oldest exchanges."""
-        if isinstance(rendered, BadSample):
-            raise rendered
         messages, length = excerpt.messages, len(rendered.ids)
         if length > self.seq_len and self.overflow == "drop_oldest":
             messages, rendered = self._shorten(sample, excerpt) or (messages, rendered)
@@ -268,7 +311,7 @@ class SFT(ChatTask):
     def _turn_flags(self, rendered: Rendered, messages: list[Message]) -> Flags:
         types = rendered.token_types.astype(np.uint8, copy=False).tobytes()
         flags = self._flags_of(types, rendered.spans, messages)
-        flags[0] |= START | IGNORE
+        flags[0] |= IGNORE
         return np.frombuffer(flags, np.uint8)
 
     def _flags_of(
@@ -276,7 +319,7 @@ class SFT(ChatTask):
     ) -> bytearray:
         """Of tokens or of fragments. So few are several times quicker as bytes than in NumPy."""
         flags = bytearray(types.translate(self._messages))
-        if self.turns != "all" and len(spans) > 1:
+        if self.turns not in _EVERY_TURN and len(spans) > 1:
             history, spans = spans[-2].stop, spans[-1:]
             flags[:history] = types[:history].translate(self._history)
         for message, start, stop in spans:
@@ -290,7 +333,7 @@ class SFT(ChatTask):
             self._warned_inexact = True
             warn(
                 "This chat template rewrites earlier assistant turns, so they are not trained "
-                'as the model generates them. turns="each" and turns="last" avoid that. '
+                'as the model generates them. Leave out turns="all" to avoid that. '
                 'loader.stats.changed counts such conversations as "inexact_turns".'
             )
 
@@ -308,18 +351,33 @@ class SFT(ChatTask):
             elif self.overflow == "error":
                 context.reject(index, self._too_long(length))
                 return []
-            elif self.overflow == "truncate" and has_target(example.flags[: self.seq_len]):
-                cut += length - self.seq_len
-                ids, flags = example.ids[: self.seq_len], example.flags[: self.seq_len]
-                kept.append(example._replace(ids=ids, flags=flags))
+            elif end := self._cut(example.flags):
+                cut += length - end
+                kept.append(example._replace(ids=example.ids[:end], flags=example.flags[:end]))
             else:
                 cut += length
                 reason = "prompt_too_long" if self.overflow == "truncate" else "too_long"
         if not kept:
-            context.tally.left_out[reason] += 1
+            self._leave_out(context, index, reason)
         elif cut:
             context.tally.changed.update(truncated=1, truncated_tokens=cut)
         return kept
+
+    def _cut(self, flags: Flags) -> int:
+        """How much to keep of an example that is too long. 0 if no target would be left."""
+        if self.overflow != "auto":
+            return self.seq_len * (
+                self.overflow == "truncate" and has_target(flags[: self.seq_len])
+            )
+        targets, types = np.flatnonzero((flags & IGNORE) == 0), flags >> TYPE_SHIFT
+        if targets[-1] < self.seq_len:
+            return int(targets[-1]) + 1
+        # A turn ends where another role begins. Inside one, reasoning may be masked.
+        last = targets[targets < self.seq_len]
+        last = last[types[last] != types[last + 1]]
+        if (types[targets] == TOKEN_TYPES["assistant"]).any():
+            last = last[types[last] == TOKEN_TYPES["assistant"]]
+        return int(last[-1]) + 1 if len(last) else 0
 
     def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
         return self._rows(self.encode(samples, context), context)
@@ -355,48 +413,46 @@ class SFT(ChatTask):
         lengths = list(map(len, ids))
         # A sample with several examples counts where its first one is.
         firsts = [before != owner for before, owner in pairwise([-1, *owners])]
-        if not self.pack:
-            origins = context.origin_column([owner] for owner in owners)
-            return Rows.of(
-                {"ids": objects(ids), "flags": objects(flags), **origins},
-                samples=firsts,
-                tokens=lengths,
-                targets=[count_targets(marks) for marks in flags],
-            )
-        members = tight_fit(lengths, self.seq_len)
-        row_ids, row_flags, used = lay_out(members, ids, flags, self.seq_len, self.pad_token_id)
-        origins = context.origin_column([owners[number] for number in row] for row in members)
+        members = tight_fit(lengths, self.seq_len) if self.pack else [[n] for n in range(len(ids))]
+        segments = Segments.of_sequences(members, ids, flags)
+        used = [sum(map(lengths.__getitem__, row)) for row in members]
+        targets: ArrayLike = 0
+        if members:
+            is_target = (segments.buffers[0].flags & IGNORE) == 0
+            targets = np.add.reduceat(is_target, offsets_of(used)[:-1], dtype=np.int32)
         return Rows.of(
-            {"ids": row_ids, "flags": row_flags, **origins},
+            context.origin_column([owners[number] for number in row] for row in members),
+            segments,
             samples=[sum(map(firsts.__getitem__, row)) for row in members],
             tokens=used,
-            targets=count_targets(row_flags),
+            targets=targets,
         )
 
-    def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> list[Batch]:
-        if self.pack:
-            ids, flags = with_filler(rows, sizes, batch_size, self.pad_token_id)
-            return packed_batches(ids, flags, batch_size, token_types=True)
-        return [self._padded(rows[span], batch_size) for span in slices_of(sizes)]
+    def row_ids(self, rows: Rows, row: int) -> ArrayLike:
+        assert rows.segments is not None
+        return rows.segments.ids(row, self.seq_len * self.pack, self.pad_token_id)
 
-    def _padded(self, rows: Rows, batch_size: int) -> Batch:
-        ids, flags = rows.columns["ids"].tolist(), rows.columns["flags"].tolist()
-        members = [[row] if row < len(rows) else [] for row in range(batch_size)]
-        row_ids, row_flags, _ = lay_out(members, ids, flags, self._width(ids), self.pad_token_id)
-        arrays = expand(row_ids, row_flags, attention_mask=True, token_types=True)
-        return Batch({name: torch.from_numpy(array) for name, array in arrays.items()})
+    def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> LateBatches:
+        if self.pack:
+            return self._late(rows, sizes, batch_size, self.seq_len)
+        lengths = rows.counts[:, FILLED].tolist()
+        widths = [self._width(lengths[span]) for span in slices_of(sizes)]
+        return self._late(rows, sizes, batch_size, widths)
+
+    def _late(
+        self, rows: Rows, sizes: Sequence[int], batch_size: int, widths: int | Sequence[int]
+    ) -> LateBatches:
+        assert rows.segments is not None
+        wanted = {"attention_mask": not self.pack, "token_types": True}
+        return LateBatches(rows.segments, sizes, batch_size, widths, self.pad_token_id, **wanted)
 
     def items(self, rows: Rows) -> list[Any]:
-        ids, flags = rows.columns["ids"], rows.columns["flags"]
-        if self.pack:
-            return cut_items(expand(ids, flags, token_types=True))
-        return [
-            cut_items(expand(each[None], marks[None], attention_mask=True, token_types=True))[0]
-            for each, marks in zip(ids, flags, strict=True)
-        ]
+        widths = self.seq_len if self.pack else rows.counts[:, FILLED].tolist()
+        each = self._late(rows, [1] * len(rows), 1, widths)
+        return [cut_items(each.named_arrays(row))[0] for row in range(len(rows))]
 
     def collate(self, items: list[Any]) -> Batch:
-        width = self._width([item["input_ids"] for item in items])
+        width = self._width(len(item["input_ids"]) for item in items)
         return stack_items([self._pad_item(item, width) for item in items])
 
     def _pad_item(self, item: dict[str, torch.Tensor], width: int) -> dict[str, torch.Tensor]:
@@ -406,6 +462,19 @@ class SFT(ChatTask):
         tails["labels"] += IGNORE_INDEX
         tails["position_ids"] += torch.arange(missing)
         return {name: torch.cat([tensor, tails[name]]) for name, tensor in item.items()}
+
+
+def _joined(turns: list[Example]) -> list[Example]:
+    """A turn that a later example holds unchanged, with all before it, is trained there."""
+    kept: list[Example] = []
+    for turn in reversed(turns):
+        targets = np.flatnonzero((turn.flags & IGNORE) == 0)
+        host = next((e for e in kept if shared_length(turn.ids, e.ids) > targets[-1]), None)
+        if host is None:
+            kept.append(turn)
+        else:
+            host.flags[targets] = turn.flags[targets]
+    return kept[::-1]
 
 
 def _ignore_differences(flags: Flags, ours: Rendered, theirs: Rendered | BadSample) -> None:
@@ -426,5 +495,5 @@ def _flags(length: int, mask: NDArray[np.bool_] | None, types: NDArray[np.uint8]
     if types is None:
         types = mask * np.uint8(TOKEN_TYPES["assistant"])
     flags = (types << TYPE_SHIFT | ~mask * np.uint8(IGNORE)).astype(np.uint8, copy=False)
-    flags[:1] |= START | IGNORE
+    flags[:1] |= IGNORE
     return flags

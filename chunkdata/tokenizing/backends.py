@@ -16,8 +16,9 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from chunkdata.arrays import Ints
+from chunkdata.arrays import Ints, join_arrays, offsets_of
 from chunkdata.processes import usable_cores
+from chunkdata.tokenizing.sentencepiece import Fragments, in_bytes, spell_out_metaspace
 
 _MOST_THREADS = 8
 
@@ -55,12 +56,22 @@ class FastBackend:
         return Encoded(np.frombuffer(ids, "<i4"), np.frombuffer(offsets, "<i8"))
 
 
-class _SpaceFirst(FastBackend):
-    """Puts SentencePiece's space before each text, but not after its added tokens."""
+class _SentencePiece(FastBackend):
+    """Puts `space`, if any, before each text, but not after its added tokens.
 
-    def __init__(self, tokenizer: fastokens.Tokenizer, space: str, added: list[Any]) -> None:
+    Where it reads characters, it would take the text "<0x41>" for a byte. `exact` encodes those.
+    """
+
+    def __init__(
+        self,
+        tokenizer: fastokens.Tokenizer,
+        space: str,
+        added: list[Any],
+        fragments: Fragments | None,
+        exact: "Reference",
+    ) -> None:
         super().__init__(tokenizer)
-        self._space = space
+        self._space, self._fragments, self._exact = space, fragments, exact
         self._unspaced = {
             control: (" ", space, *(t["content"] for t in added if control or not t["special"]))
             for control in (False, True)
@@ -69,7 +80,20 @@ class _SpaceFirst(FastBackend):
     def encode(self, texts: list[str], control: bool) -> Encoded:
         space, bare = self._space, self._unspaced[control]
         spaced = [space + text if text and not text.startswith(bare) else text for text in texts]
-        return super().encode(spaced, control)
+        encoded = super().encode(spaced, control)
+        if self._fragments:
+            return Encoded(*self._fragments.spelled_out(*encoded))
+        if not (odd := [number for number, text in enumerate(texts) if "<0x" in text]):
+            return encoded
+        rows = [encoded.row(number) for number in range(len(texts))]
+        exact = self._exact.encode([texts[number] for number in odd], control)
+        for place, number in enumerate(odd):
+            rows[number] = exact.row(place)
+        return Encoded(join_arrays(rows, np.int32), offsets_of([*map(len, rows)]))
+
+
+class _Model(msgspec.Struct):
+    byte_fallback: bool | None = None
 
 
 class Reference(ABC):
@@ -164,29 +188,22 @@ class TokenizersReference(Reference):
             msgspec.json.decode(parts.get(name, b"null"))
             for name in ("pre_tokenizer", "normalizer", "added_tokens")
         )
+        space, first, added, fragments = "\u2581", "", added or [], None
         if splitter and splitter["type"] == "Metaspace" and not normalizer:
-            changes |= _spell_out_metaspace(splitter, added or [])
-        spec = msgspec.json.encode(parts | changes)
-        tokenizer = fastokens.Tokenizer.from_json_str(spec.decode())
-        if "normalizer" in changes and splitter.get("prepend_scheme") == "first":
-            return _SpaceFirst(tokenizer, splitter["replacement"], added or [])
-        return FastBackend(tokenizer)
+            space, steps = splitter["replacement"], spell_out_metaspace(splitter, added)
+            first = space if steps and splitter["prepend_scheme"] == "first" else ""
+            changes |= steps
+        if not first and not msgspec.json.decode(parts["model"], type=_Model).byte_fallback:
+            return FastBackend(_load(parts | changes))
+        if not splitter or "pre_tokenizer" in changes:
+            model, words = msgspec.json.decode(parts["model"]), changes.get("pre_tokenizer")
+            converted, fragments = in_bytes(model, words, space, added) or ({}, None)
+            changes |= converted
+        return _SentencePiece(_load(parts | changes), first, added, fragments, self)
 
 
-def _spell_out_metaspace(metaspace: dict[str, Any], added: list[Any]) -> dict[str, Any]:
-    """The same steps as parts that fastokens knows. Nothing, if they could give other ids."""
-    space, scheme = metaspace["replacement"], metaspace.get("prepend_scheme")
-    has_spaces = any(" " in token["content"] or space in token["content"] for token in added)
-    is_normalized = any(token["normalized"] for token in added)
-    if scheme is None or has_spaces or (scheme == "always" and is_normalized):
-        return {}
-    patterns = [{"String": " "}, *[{"Regex": rf"\A{space}?"}] * (scheme == "always")]
-    steps = [{"type": "Replace", "pattern": pattern, "content": space} for pattern in patterns]
-    words = {"pattern": {"String": space}, "behavior": "MergedWithNext", "invert": False}
-    return {
-        "normalizer": {"type": "Sequence", "normalizers": steps},
-        "pre_tokenizer": {"type": "Split", **words} if metaspace.get("split", True) else None,
-    }
+def _load(parts: dict[str, Any]) -> fastokens.Tokenizer:
+    return fastokens.Tokenizer.from_json_str(msgspec.json.encode(parts).decode())
 
 
 class TiktokenReference(Reference):

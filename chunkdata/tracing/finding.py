@@ -128,7 +128,7 @@ def _passes(ledger: Ledger, source: int) -> int:
 
 def _open_blocks(ledger: Ledger, source: int) -> set[tuple[int, ...]]:
     routes = enumerate(ledger.current()[source].routes)
-    return {(n, *at.window, at.fill, at.block) for n, route in routes for at in route if at.row}
+    return {(n, *at.window, at.fill, at.start) for n, route in routes for at in route if at.row}
 
 
 def _together(replay: Replay, source: int) -> Generator[_Visit, None, None]:
@@ -190,7 +190,7 @@ def _only(replay: Replay, number: int) -> ChunkLoader:
         max_passes={key: limit for key, limit in blend.max_passes.items() if key == name},
         share=max(share, 1 / len(blend.sources)) if blend.schedule else share,
     )
-    loader = alone(own, _ROWS_AT_ONCE, streams=replay.streams)
+    loader = alone(own, _ROWS_AT_ONCE, adds_filler=True)
     loader.load_state_dict(replay.loader.state_dict(), adapt=True)  # which forgets the others
     return loader
 

@@ -6,6 +6,7 @@ loader would now, only the next state can tell, so the replay is held against th
 
 import copy
 import json
+import math
 import os
 import pickle
 import time
@@ -20,12 +21,14 @@ import torch
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from chunkdata.errors import ChunkDataError, check_int, warn
-from chunkdata.loader.ledger import Ledger
+from chunkdata.loader.ledger import Ledger, Pass
 from chunkdata.loader.loader import ChunkLoader
-from chunkdata.loader.plan import Rules
-from chunkdata.loader.state import Setup, decode_state, encode_state
+from chunkdata.loader.state import Setup, decode_state
 from chunkdata.mixing import Blend, MixedDataset, blend_of
 from chunkdata.processes import SharedInt
+from chunkdata.stream.geometry import Division
+from chunkdata.stream.position import ALGORITHM
+from chunkdata.stream.source import Part
 
 State = Mapping[str, Any] | str | os.PathLike[str]
 States = State | Sequence[State] | None
@@ -40,6 +43,7 @@ class _Saved(NamedTuple):
     name: str
     ledger: Ledger
     setup: Setup
+    checkpoint: object = None  # equal for states that were saved together
 
     @property
     def step(self) -> int:
@@ -58,35 +62,61 @@ class Replay:
         global_batch: int | None,
         adapt: bool,
     ) -> None:
-        if not isinstance(loader, ChunkLoader) or not loader.streams:
-            raise ValueError(
-                "Only a ChunkLoader with streams= can be traced: without them, the rows of a step "
-                "depend on the ranks."
-            )
+        if not isinstance(loader, ChunkLoader):
+            raise ValueError(f"Only a ChunkLoader can be traced, not a {type(loader).__name__}.")
         if global_batch is None:
             global_batch = loader.num_replicas * loader.batch_size * loader.accumulation_steps
         self.rows = check_int("global_batch", global_batch)
-        self.blend, self.streams = blend_of(loader.dataset), loader.streams
-        self.rules = Rules(self.blend, 1, self.rows, 1, loader.drop_last, loader.streams)
+        self.blend, self._streams = blend_of(loader.dataset), loader.streams
         own = _Saved("the loader's own state", *decode_state(loader.state_dict()))
+        states = _of_this_run(states, own)
         states = [*states, own] if own.step else states
+        # A run that chose its own streams did so by its first number of ranks.
+        chosen = next((each.ledger for each in states if each.ledger.streams), own.ledger)
+        chosen = own.ledger if loader.streams else chosen
+        rules = loader._rules(chosen)
+        self.rules = rules._replace(ranks=1, batch_size=self.rows, accumulation_steps=1)
+        own = own._replace(ledger=replace(own.ledger, streams=self.rules.streams))
         # A loop may have cut an epoch short, so only a state can say where its own began.
         starts = [_start_of_epoch(each.ledger, own) for each in states if each.ledger.epoch]
         starts = [each for each in starts if each.step <= step]
         starts = [each for each in starts if not any(each.step <= s.step <= step for s in states)]
         self._states = sorted([*states, *starts], key=lambda each: each.step)
         self._before = [each for each in self._states if each.step <= step]
+        self._refuse_earlier_release(step, adapt)
         if self._before:
             latest = self._before[-1].step
             self._begin_at([each for each in self._before if each.step == latest], adapt)
         else:
-            self.loader, self.origin = self._twin(1), "the start"
-            self.loader.dataset.reset(0 if own.ledger.first_group else own.ledger.epoch)
+            epoch = 0 if own.ledger.first_group else own.ledger.epoch
+            fresh = Ledger.fresh(len(own.setup.names), epoch, self.rules.streams)
+            self.loader, self.origin = self._restored(own._replace(ledger=fresh))[0], "the start"
         self.start = ledger_of(self.loader)
 
+    def _refuse_earlier_release(self, step: int, adapt: bool) -> None:
+        """It put the rows in another order, which no longer exists here."""
+        if not self._states:
+            return
+        newest = max(self._states, key=lambda each: each.ledger.shuffled_since)
+        since, begin = newest.ledger.shuffled_since, self._before[-1].step if self._before else 0
+        cause = "An earlier release of chunkdata, which shuffled in another order,"
+        if begin < since:
+            remedy = "that release" if step < since else f"a state from step {since:,} or later"
+            raise ChunkDataError(
+                f"{cause} made the steps before step {since:,}, as {newest.name} shows. "
+                f"Trace step {step:,} with {remedy}."
+            )
+        later = self._states[len(self._before) - 1 :] if self._before else self._states
+        if not adapt and not any(each.setup.algorithm == ALGORITHM for each in later):
+            raise ChunkDataError(
+                f"{cause} saved {newest.name}. If the run went on under it, trace with that "
+                "release. If it was resumed from this very state under this one, pass adapt=True."
+            )
+
     def _twin(self, parts: int) -> ChunkLoader:
-        options = {"streams": self.streams, "drop_last": self.rules.drop_last}
-        return alone(self.blend, max(1, self.rows // parts), accumulation_steps=parts, **options)
+        options = {"streams": self._streams, "drop_last": self.rules.drop_last}
+        rows, adds_filler = max(1, self.rows // parts), self.rules.adds_filler
+        return alone(self.blend, rows, adds_filler, accumulation_steps=parts, **options)
 
     def _restored(self, saved: _Saved) -> tuple[ChunkLoader, str]:
         """A loader at that state, and what has changed since."""
@@ -94,11 +124,11 @@ class Replay:
         loader = self._twin(parts if saved.ledger.into_group else 1)
         ledger = replace(saved.ledger, shape=(1, ranks * batch_size, parts))
         try:
-            changes = loader.load_state_dict(encode_state(ledger, saved.setup), adapt=True)
+            changes = loader._restore(ledger, saved.setup, adapt=True, force=False)
         except ChunkDataError as error:
             cause = str(error).partition(", or pass force_override")[0].rstrip(".")
             raise ChunkDataError(f"{saved.name}: {cause}.") from error
-        lines = changes.lines if changes else []
+        lines = changes.lines
         if saved.setup.mixing not in ("", self.blend.fingerprint()):
             lines.append("The weights, phases or other options of the mixture differ.")
         return loader, " ".join(lines)
@@ -162,14 +192,18 @@ class Replay:
         if later.mixed_since > start.optimizer_step:
             return f"its weights or phases changed at step {later.mixed_since:,}"
         if not self._before or (not start.step and later.epoch == start.epoch):
-            sources = [dataset.source() for dataset in self.blend.sources.values()]
-            pairs = zip(later.current(), self.rules.first_parts(sources), strict=True)
-            if any(own.parts not in ((), (first,)) for own, first in pairs):
-                return "it began with other files, weights, streams or seq_len"
+            sources = [dataset.source() for dataset in self.blend.datasets]
+            sizings = self.rules.sizings(sources)
+            for own, source, sizing in zip(later.current(), sources, sizings, strict=True):
+                if own.parts and not _is_as_begun(own, source.division(sizing)):
+                    return "it began with other files, weights, streams or seq_len"
         if later.epoch != start.epoch or later.finished or later.into_group:
             return ""
         steps, rows = later.group - start.group, later.drawn - start.drawn
-        if rows != steps * self.rows:
+        # Only the last step of an epoch is short, or the one before it that has lent it rows.
+        may_be_short = not self.rules.adds_filler or any(each.is_over for each in later.current())
+        most_lacking = self.rows * (may_be_short and math.prod(later.shape) == self.rows)
+        if not 0 <= steps * self.rows - rows < max(1, most_lacking):
             return f"its {steps:,} steps had {rows:,} rows, and not {self.rows} each"
         if later.tokens_drawn - start.tokens_drawn != rows * self.blend.seq_len:
             return "some of its steps had another seq_len"
@@ -193,8 +227,20 @@ class Replay:
                     return
 
 
+def _of_this_run(states: list[_Saved], own: _Saved) -> list[_Saved]:
+    """A checkpoint may also hold the state of a loader for evaluation, which reads other data."""
+    fitting = [each for each in states if each.setup.settings == own.setup.settings]
+    checkpoints = {each.checkpoint for each in fitting}
+    kept = set(map(id, fitting))
+    return [each for each in states if id(each) in kept or each.checkpoint not in checkpoints]
+
+
+def _is_as_begun(own: Pass, division: Division) -> bool:
+    return (own.parts, own.geometry) == ((Part(division.lanes, division.hand),), division.geometry)
+
+
 def _start_of_epoch(of: Ledger, own: _Saved) -> _Saved:
-    fresh = Ledger.fresh(len(own.setup.names), of.epoch)
+    fresh = Ledger.fresh(len(own.setup.names), of.epoch, own.ledger.streams)
     ledger = replace(fresh, first_step=of.first_step, first_group=of.first_group)
     return _Saved(f"the start of epoch {of.epoch}", ledger, own.setup)
 
@@ -203,12 +249,14 @@ def ledger_of(loader: ChunkLoader) -> Ledger:
     return decode_state(loader.state_dict())[0]
 
 
-def alone(blend: Blend, batch_size: int, **options: Any) -> ChunkLoader:
+def alone(blend: Blend, batch_size: int, adds_filler: bool, **options: Any) -> ChunkLoader:
     """A loader of this process only, whose batches are lists of rows."""
-    fixed: dict[str, Any] = {"rewind": False, "distributed": False, "pin_memory": False}
-    return ChunkLoader(
+    fixed: dict[str, Any] = {"distributed": False, "pin_memory": False}
+    loader = ChunkLoader(
         _Copy(blend), batch_size, collate_fn=list, track_origins=True, **fixed, **options
     )
+    loader._adds_filler = adds_filler  # It decides the last two steps.
+    return loader
 
 
 class _Copy(MixedDataset):
@@ -271,13 +319,12 @@ def read_states(given: States) -> list[_Saved]:
                 f"There is no loader state in {name}. Save loader.state_dict() as JSON or with "
                 "torch.save, alone or in a checkpoint."
             )
-        # A checkpoint may also hold the state of a loader for evaluation.
-        found += [state for state in states if state.setup.streams] or states
+        found += states
     return sorted(found, key=lambda state: state.step)
 
 
 def _within(name: str, value: Any) -> Iterator[_Saved]:
-    pending, visited = [value], set()
+    pending, visited, checkpoint = [value], set(), object()
     while pending:
         value = pending.pop()
         if not isinstance(value, Mapping | list | tuple) or id(value) in visited:
@@ -285,7 +332,7 @@ def _within(name: str, value: Any) -> Iterator[_Saved]:
         visited.add(id(value))
         if isinstance(value, Mapping) and {"format_version", "position"} <= value.keys():
             try:
-                yield _Saved(name, *decode_state(value))
+                yield _Saved(name, *decode_state(value), checkpoint)
             except ChunkDataError as error:
                 raise ChunkDataError(f"{name}: {error}") from error
         else:

@@ -49,14 +49,14 @@ def trace(
     global_batch: int | None = None,
     adapt: bool = False,
 ) -> Trace:
-    """Rebuild an optimizer step of a loader with `streams`. The loader stays as it is.
+    """Rebuild an optimizer step of a loader. The loader stays as it is.
 
     Args:
         step: Counted from 0 over the whole run, skipped steps included.
         state: States, checkpoints, or files and folders of them. The nearest before the step is
             taken, which may be the loader's own.
         global_batch: The rows of a step over all ranks. By default the loader's.
-        adapt: Whether the run was resumed from that state with today's data and settings.
+        adapt: Whether the run was resumed from that state with today's data, settings and release.
     """
     step = check_int("step", step, 0)
     replay = Replay(loader, read_states(state), step, global_batch, adapt)

@@ -315,7 +315,7 @@ def test_sft_trains_what_the_renderer_marks(renderer, tokenizer, tmp_path, turns
     conversation = Conversation(TWO_TURNS, TOOLS, config)
     length = len(renderer.render(conversation).ids) - 3
     ids, mask = renderer.encode(conversation, max_length=length, last_turn_only=turns == "last")
-    task = cd.SFT(tokenizer, length, renderer="kimi-k3", turns=turns)
+    task = cd.SFT(tokenizer, length, renderer="kimi-k3", turns=turns, overflow="truncate")
     with pytest.warns(cd.ChunkDataWarning, match="cut"):
         (batch,) = cd.load(write_jsonl(tmp_path / "a.jsonl", [row]), task, batch_size=1)
     assert batch["input_ids"][0].tolist() == ids.tolist()

@@ -422,10 +422,9 @@ def test_named_templates_are_chosen_by_tools_or_by_name(tmp_path):
     )
 
 
-def test_a_stop_marker_that_the_tokenizer_lacks_is_warned_about_and_trained_as_text():
-    with pytest.warns(cd.ChunkDataWarning, match="eot_id.*no token"):
-        renderer = custom(template("llama3"))
-    assert trained(renderer, renderer.render(chat("Q", "A"))) == ["A<|eot_id|>"]
+def test_a_stop_marker_that_the_tokenizer_lacks_is_refused():
+    with pytest.raises(cd.ChunkDataError, match=r"eot_id.*no token"):
+        custom(template("llama3"))
 
 
 def counted(monkeypatch, owner, method):

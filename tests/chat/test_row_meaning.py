@@ -330,9 +330,9 @@ def test_marks_and_media_are_seen_in_every_format(save, make, tokenizer):
         {"messages": BAD, "weight": 0},
         pictured,
     ]
-    batches, stats, _ = run(save(rows), make(), on_error="skip")
+    batches, stats, _ = run(save(rows + rows[:1] * 2), make())
     assert (stats.left_out, stats.changed) == ({"undesirable": 2, "media": 1}, {})
-    assert ["good" in text for text in texts(tokenizer, batches)] == [True]
+    assert ["good" in text for text in texts(tokenizer, batches)] == [True] * 3
 
 
 @pytest.mark.parametrize(
@@ -351,10 +351,16 @@ def test_marks_and_media_are_seen_in_every_format(save, make, tokenizer):
         ({"instruction": "Q", "output": "A", "label": 0}, "label"),
         ({"messages": chat("Q", "A", system="S"), "system": "Other"}, "system"),
         (answer(loss_scale=2.0), "loss_scale"),
+        ({"text": "A long report.", "summary": "Short."}, "summary"),
+        ({"text": "Two and two?", "answer": "Four"}, "answer"),
+        ({"text": "A cat.", "image": "a.png"}, "image"),
+        ({"messages": PLAIN, "weight": -1}, "weight"),
     ],
 )
 def test_a_doubtful_field_is_counted_and_named_once(save, make, row, field):
-    _, stats, said = run(save([row] * 3), make())
+    with pytest.raises(cd.ChunkDataError, match=f"{field!r}.*keep_doubtful=True"):
+        run(save([row] * 3), make())
+    _, stats, said = run(save([row] * 3), make(keep_doubtful=True))
     assert (stats.samples, list(stats.changed.values())) == (3, [3])
     assert len(said) == 1 and repr(field) in said[0]
 
@@ -368,8 +374,8 @@ def test_metadata_and_fields_that_the_prompt_repeats_give_no_warning(save, make)
 
 def test_a_warning_comes_once_from_worker_processes(make):
     rows = [{"question": "Which?", "choices": ["Anvil"], "answer": 1}] * 4
-    _, stats, said = run(rows, make(), num_workers=1)
-    assert stats.changed == {"ignored_choices": 4} and len(said) == 1
+    _, stats, said = run(rows + [{"messages": PLAIN}] * 4, make(), num_workers=1)
+    assert stats.left_out == {"ignored_choices": 4} and len(said) == 1
 
 
 @pytest.mark.parametrize(
@@ -391,8 +397,8 @@ def test_documents_reach_a_template_that_takes_them(save, make, tokenizer, field
     assert (texts(tokenizer, [batch]), said) == ([expected], [])
     assert tokenizer.decode(batch["labels"][batch["labels"] >= 0]) == "A<|im_end|>"
     assert (batch["input_ids"] == tokenizer.control_tokens["<|im_end|>"]).sum() == 3
-    _, stats, _ = run([{"messages": PLAIN, "documents": [{"body": "Seven."}]}], task)
-    assert stats.changed == {"ignored_documents": 1}
+    _, stats, _ = run([{"messages": PLAIN, "documents": [{"body": "Seven."}]}, PLAIN], task)
+    assert stats.left_out == {"ignored_documents": 1}
 
 
 def test_answers_are_found_by_path_and_missed_aloud(save, make):
@@ -400,8 +406,9 @@ def test_answers_are_found_by_path_and_missed_aloud(save, make):
     for columns, expected in ((None, "13"), ({"answer": "extra.gold.0"}, "7")):
         (batch,), _, said = run(save([row]), make(cd.Prompts, columns=columns))
         assert (batch.answers, said) == ([expected], [])
-    _, _, said = run(save([row]), make(cd.Prompts, columns={"answer": "extra.gould"}))
-    assert "Did you mean 'extra.gold'?" in " ".join(said) and "no answer" in " ".join(said)
+    with pytest.raises(cd.ChunkDataError, match=r"Did you mean 'extra\.gold'"):
+        run(save([row]), make(cd.Prompts, columns={"answer": "extra.gould"}))
+    assert "no answer" in run(save([{"prompt": "Q"}]), make(cd.Prompts))[2][0]
     assert not run(save([row]), make(cd.Prompts, columns={"answer": None}))[2]
 
 
@@ -411,7 +418,7 @@ def test_a_rewards_answer_is_not_one_to_imitate():
 
 
 def test_the_remedy_of_a_warning_ends_it(make):
-    rows = [{"messages": PLAIN, "context": "Open at seven."}]
+    rows = [{"messages": PLAIN, "context": "Open at seven."}, PLAIN]
     assert 'columns={"documents": None}' in run(rows, make())[2][0]
     assert not run(rows, make(columns={"documents": None}))[2]
 
@@ -431,18 +438,19 @@ def test_a_renderer_need_not_make_generation_prompts(make, tokenizer):
 
 def test_a_misspelt_column_is_reported_with_the_nearest_name(save, make):
     path = save([{"instruction": "Q", "story": "Long.", "output": "A"}])
-    (said,) = run(path, make(columns={"input": "storry"}))[2]
-    assert "'storry'" in said and "Did you mean 'story'?" in said
+    with pytest.raises(cd.ChunkDataError, match=r"'storry'.*Did you mean 'story'"):
+        run(path, make(columns={"input": "storry"}))
     with pytest.raises(cd.ChunkDataError, match="Did you mean 'output'"):
         run(path, make(columns={"response": "outptu"}))
 
 
 def test_empty_answers_and_prompts_are_counted(tmp_path, make):
     with open(path := tmp_path / "rows.csv", "w", newline="") as stream:
-        csv.writer(stream).writerows([("instruction", "output"), ("Q", ""), (" ", "A"), ("Q", "A")])
+        csv.writer(stream).writerows([("instruction", "output"), ("Q", ""), (" ", "A")])
+        csv.writer(stream).writerows([("Q", "A")] * 2)
     _, stats, said = run(path, make())
-    assert (stats.changed, len(said)) == ({"empty_answer": 1, "empty_prompt": 1}, 2)
-    assert run(path, make(cd.Prompts))[1].changed == {"empty_prompt": 1}
+    assert (stats.left_out, len(said)) == ({"empty_answer": 1, "empty_prompt": 1}, 2)
+    assert run(path, make(cd.Prompts))[1].left_out == {"empty_prompt": 1}
 
 
 def test_no_templates_prompt_goes_through_a_template_again(make):
@@ -492,11 +500,11 @@ def test_padding_is_taken_off_and_packed_rows_are_taken_apart(save, task):
     assert not said
 
 
-def test_pretrain_warns_of_labels_that_it_cannot_honour(save):
+def test_pretrain_honours_labels(save):
     row = {"input_ids": [5, 6, 2, 0], "attention_mask": [1, 1, 1, 0]}
     rows = [row | {"labels": [-100, 6, 2, -100]}, row | {"labels": [-100, -100, 2, -100]}]
     _, stats, said = run(save(rows), cd.Pretrain(None, 16, eos_token_id=2))
-    assert stats.changed == {"ignored_labels": 1} and "Use SFT" in said[0]
+    assert (stats.tokens, stats.targets, said) == (6, 3, [])
 
 
 def test_pretrain_does_not_train_the_spelling_of_ids(tokenizer, tmp_path):
@@ -508,8 +516,8 @@ def test_pretrain_does_not_train_the_spelling_of_ids(tokenizer, tmp_path):
 def test_a_margin_reaches_the_batch_or_gives_a_warning(make):
     rows = [{"chosen": GOOD, "rejected": BAD, "margin": each} for each in (2, "0.5", None, "wide")]
     batches, stats, said = run(rows, make(cd.Preference))
-    assert [batch.margins for batch in batches] == [[2], [0.5], [0], [0]]
-    assert stats.changed == {"ignored_margin": 1}
+    assert [batch.margins for batch in batches] == [[2], [0.5], [0]]
+    assert stats.left_out == {"ignored_margin": 1}
     assert "'margin' is not a number" in said[0]
 
 
@@ -543,10 +551,10 @@ def test_other_spellings_of_what_changes_training_are_counted(make):
     unshown = [{"A": "Anvil"}, {"choice_a": "Anvil"}, {"docs": ["Pool"]}]
     rows = [{"messages": PLAIN, **each} for each in marks + unshown] + [answer(label=False)]
     rows += [{"messages": chat("<image>Q", "A"), name: "a.png"} for name in ("img", "image_paths")]
-    stats = run(rows, make(), on_error="skip")[1]
-    assert stats.left_out == {"undesirable": 1, "media": 2}
+    stats = run(rows + [PLAIN] * 10, make())[1]
     counts = {"label": 2, "loss_mask": 1, "choices": 2, "passage": 1, "message_label": 1}
-    assert stats.changed == {f"ignored_{name}": count for name, count in counts.items()}
+    ignored = {f"ignored_{name}": count for name, count in counts.items()}
+    assert (stats.samples, stats.left_out) == (10, ignored | {"undesirable": 1, "media": 2})
 
 
 def test_pretrain_finds_an_attention_mask_in_any_letter_case(tokenizer, save):

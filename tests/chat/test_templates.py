@@ -159,7 +159,7 @@ KNOWN_DIFFERENCES = [
     # The model has stopped at <|end|> before this second stop token.
     ("", r"<\|eos\|>", r"phi.*"),
     # Thinking is off by default, and the marks leave out reasoning even when the row has some.
-    (r"(Thought\w+\.</think>)+", "", r"laguna|laguna_v2|qwen3_5_nothink"),
+    (r"(Thought\w+\.</think>)+", "", r"laguna|laguna_v2|qwen3_5_nothink|minicpmv4_7"),
     # Its prompt after a tool's result lacks the header, so the model has to write that.
     (r"<\|turn>model", "", r"diffusion_gemma"),
 ]

@@ -112,7 +112,7 @@ def test_inspect_counts_a_small_corpus_exactly(run, write, bytewise, tmp_path):
 def test_inspect_measures_chats_before_the_cut_and_says_what_it_costs(run, write, bytewise):
     pairs = [("Q", "A"), ("Q", "B"), ("Q", "A" * 100), ("Q" * 100, "A")]
     path = write(json.dumps([chat(*pair) for pair in pairs]).encode(), "chats.json")
-    report = run("inspect", path, bytewise, "--seq-len=50", "--json").json
+    report = run("inspect", path, bytewise, "--seq-len=50", "--overflow=truncate", "--json").json
     lengths = [chat_tokens(*pair) for pair in pairs]
     assert (report["tokens"], report["lengths"]["max"]) == (sum(lengths), max(lengths))
     assert (report["cut_share"], report["dropped_share"]) == (0.25, 0.25)
@@ -327,7 +327,7 @@ def test_check_does_not_blame_a_file_for_a_missing_template(run, write, bytewise
 def test_check_fails_if_nothing_is_left_to_train_on(run, write, bytewise):
     result = run("check", write([chat("Q" * 100, "A")]), bytewise, "--seq-len=50")
     assert result.code == 1
-    assert "prompt_too_long 1" in result.out
+    assert "too_long 1" in result.out
     assert run("check", write([])).code == 1
 
 
@@ -489,7 +489,7 @@ def test_check_lists_ignored_fields_and_warns_of_doubtful_ones(
     report = run(*command, "--json").json
     ignored = {"id": 2, "messages[].time": 2, "choices": 1, "reward_model.style": 1}
     assert report["ignored_fields"] == ignored | {"answer": 1, "reward_model.ground_truth": 1}
-    assert (report["ok"], report["changed"]) == (True, {"ignored_choices": 1})
+    assert (report["ok"], report["left_out"]) == (True, {"ignored_choices": 1})
     prompts = run(*command, "--json", "--task=prompts").json
     assert prompts["ignored_fields"] == ignored
     out = run(*command).out

@@ -2,7 +2,6 @@
 
 import math
 import sys
-import warnings
 from pathlib import Path
 
 import torch
@@ -57,6 +56,16 @@ def sft_trainer(model, args, **options):
     return ChunkSFTTrainer(model, config, processing_class=tokenizer, **options)
 
 
+def of_means(make):
+    """For a model that says, as Qwen2.5-VL does, that its loss takes no count of targets."""
+
+    def uncounted(model, args, **options):
+        model.accepts_loss_kwargs = False
+        return make(model, args, **options)
+
+    return uncounted
+
+
 def saved_in(folder, train_with, accumulation):
     return folder / f"{train_with.__name__}-{accumulation}"
 
@@ -70,12 +79,14 @@ def run_trainer(make, folder, accumulation, resume=None, **settings):
         "save_strategy": "no" if resume else "steps",
         "eval_strategy": "no" if resume else "steps",
         "eval_steps": 3,
+        "logging_steps": 1,
     }
     evaluation = make_loader(folder, "best_fit")
     made = make(model, args | settings, train_dataset=make_loader(folder), eval_dataset=evaluation)
     with recording(model) as run:
         made.train(resume and str(output / f"checkpoint-{resume}"))
-    run.notes = {"epoch": made.state.epoch}
+    tokens = max(log.get("num_tokens", 0) for log in made.state.log_history)
+    run.notes = {"epoch": made.state.epoch, "tokens": tokens}
     if not resume:
         run.notes["eval_loss"] = made.evaluate()["eval_loss"]
     return run
@@ -101,16 +112,18 @@ def run_accelerate(folder, accumulation, resume=None):
     return run
 
 
-def scheduler_warnings(folder):
-    """Of two loops, of which only the first has its scheduler stepped by each process."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for each_process in (True, False):
-            accelerator = Accelerator(cpu=True, step_scheduler_with_optimizer=each_process)
-            optimizer = torch.optim.SGD(make_model().parameters())
-            accelerator.prepare(optimizer, torch.optim.lr_scheduler.LinearLR(optimizer))
-            list(prepare_loader(accelerator, make_loader(folder)))
-    return [str(each.message) for each in caught if each.category is cd.ChunkDataWarning]
+def scheduled_rates(folder):
+    """Of a prepared scheduler that falls to 0 in an epoch of three optimizer steps."""
+    accelerator, rates = Accelerator(cpu=True, gradient_accumulation_steps=2), []
+    optimizer = torch.optim.SGD(make_model().parameters(), 3)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 3)
+    optimizer, scheduler = accelerator.prepare(optimizer, scheduler)
+    for _ in prepare_loader(accelerator, make_loader(folder)):
+        with accelerator.accumulate():
+            rates += scheduler.get_last_lr()
+            optimizer.step()
+            scheduler.step()
+    return rates
 
 
 def refusal(action):
@@ -139,7 +152,9 @@ def main(folder):
             for resume in (None, *steps):
                 results[name, accumulation, resume] = run(folder, accumulation, resume)
                 torch.distributed.barrier()  # Rank 0 may still be writing a checkpoint.
-    results["scheduler warnings"] = scheduler_warnings(folder)
+    for name, make in {"trainer": trainer, "trl": sft_trainer}.items():
+        results[name, "means"] = run_trainer(of_means(make), folder, 4, save_strategy="no")
+    results["rates"] = scheduled_rates(folder)
     alone = make_loader(folder, distributed=False)
     results["alone"] = refusal(trainer(make_model(), {"output": folder}, train_dataset=alone).train)
     stock = Trainer(make_model(), arguments(folder), train_dataset=make_loader(folder).dataset)

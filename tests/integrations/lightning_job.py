@@ -7,7 +7,8 @@ from pathlib import Path
 import lightning
 import torch
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from chunkdata.integrations.lightning import ChunkDataModule
 from tests.integrations.training import RATE, finish_job, make_loader, make_model, recording
@@ -46,6 +47,28 @@ class Scheduling(Module):
 
 class LateDDP(DDPStrategy):
     restore_checkpoint_after_setup = True  # as DeepSpeed's and FSDP's
+
+
+class CpuFSDP(FSDPStrategy):
+    def _setup_model(self, model):  # Its own passes the device's index, which a CPU has not.
+        return FullyShardedDataParallel(
+            model, device_id=self.root_device, mixed_precision=self.mixed_precision_config
+        )
+
+
+class Noting(Module):
+    def training_step(self, batch):
+        self.noted.append((batch["num_items_in_batch"], batch.origins))
+        return super().training_step(batch)
+
+
+def batches_under_fsdp(folder):
+    """What the module got, and what the loader gave."""
+    module, loader = Noting(), make_loader(folder, track_origins=True)
+    module.noted, given = [], list(make_loader(folder, track_origins=True))
+    settings = {"precision": "bf16-true", "max_epochs": 1}
+    make_trainer(strategy=CpuFSDP(), **settings).fit(module, datamodule=ChunkDataModule(loader))
+    return module.noted, [(batch["num_items_in_batch"], batch.origins) for batch in given]
 
 
 class SaveEverywhere(Checkpoint):
@@ -114,6 +137,7 @@ def main(folder):
             options = settings | {"kind": Scheduling, "strategy": strategy}
             results[name, limit] = fit(folder, 2, first, output, **options)
             results[name, limit, "again"] = fit(folder, 2, output / "batch-5.ckpt", **settings)
+    results["fsdp"] = batches_under_fsdp(folder)
     finish_job(folder, results)
 
 

@@ -32,13 +32,16 @@ from tests.integrations.training import (
     check_resumed,
     check_weights,
     evaluation_loss,
+    loss_per_target,
     make_loader,
     make_model,
+    pieces_of,
     recording,
     run_job,
     write_corpus,
 )
 from tests.support.data import NumberTokenizer, ids_of, real_tokens, write_jsonl
+from tests.sweep.tiny import tiny_model
 
 every_trainer = pytest.mark.parametrize("name", ["trainer", "trl", "accelerate"])
 
@@ -70,6 +73,51 @@ def test_a_resume_continues_identically_also_from_the_last_step_of_an_epoch(job,
 def test_the_evaluation_loss_is_the_loss_per_target(job, name):
     run = job[name, 2, None]
     assert run.notes["eval_loss"] == pytest.approx(evaluation_loss(run.weights), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["trainer", "trl"])
+def test_two_ranks_learn_the_same_with_a_model_that_takes_no_count(job, name):
+    run = job[name, "means"]
+    check_epochs(run.steps, 2)
+    check_weights(run.steps, run.weights)
+    assert run.notes["eval_loss"] == pytest.approx(evaluation_loss(run.weights), rel=1e-5)
+
+
+@pytest.mark.parametrize("make", [trainer, sft_trainer])
+@pytest.mark.parametrize("name", ["Qwen2_5_VL", "Qwen3VL"])
+def test_a_vision_model_gets_the_gradient_of_one_big_batch(tmp_path, name, make):
+    documents = [[5, 6], [7], list(range(10, 18)), [20, 21, 22]]  # The second has no target.
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [16, 24, 24]}
+    model = tiny_model(f"{name}ForConditionalGeneration", rope_parameters=rope)
+    loss = loss_per_target(model, documents)
+    gradients = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+    norm = torch.cat([each.flatten() for each in gradients if each is not None]).norm()
+
+    def row(ids):
+        labels, positions = torch.tensor([[-100, *ids[1:]]]), torch.arange(len(ids))[None]
+        return cd.Batch(input_ids=torch.tensor([ids]), labels=labels, position_ids=positions)
+
+    reader = cd.SequenceReader([{"ids": ids} for ids in documents])
+    loader = cd.load(reader, batch_size=1, collate_fn=lambda rows: row(rows[0]["ids"]))
+    args = {"output": tmp_path, "gradient_accumulation_steps": 4, "max_grad_norm": 1e9}
+    made = make(model, args | {"logging_steps": 1, "save_strategy": "no"}, train_dataset=loader)
+    made.train()
+    log = made.state.log_history[0]
+    assert (log["loss"], log["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+
+
+def test_trls_count_of_tokens_on_two_ranks_has_no_padding(job):
+    assert job["trl", 4, None].notes["tokens"] == 2 * len(ids_of(TEXTS))
+
+
+@pytest.mark.parametrize("pack", [True, False])
+def test_trls_count_of_tokens_has_no_padding_or_filler(tmp_path, pack):
+    rows = [{"prompt": "2 3 ", "completion": "4 " * n} for n in range(1, 4)]
+    task = cd.SFT(NumberTokenizer(), 16, renderer="plain", pack=pack)
+    loader = cd.load(cd.SequenceReader(rows), task, batch_size=4)
+    made = sft_trainer(make_model(), {"output": tmp_path, "logging_steps": 1}, train_dataset=loader)
+    made.train()
+    assert made.state.log_history[0]["num_tokens"] == 4 + 5 + 6
 
 
 def test_named_evaluation_loaders_and_predict_see_every_target(tmp_path):
@@ -247,7 +295,7 @@ def test_an_evaluation_loader_without_batches_is_refused(tmp_path):
     reader = cd.open_reader(write_corpus(tmp_path) / "*.jsonl")
     empty = cd.split(reader, {"train": 0.9999, "test": 0.0001})["test"]
     loader = cd.load(empty, cd.Pretrain(NumberTokenizer(), SEQ_LEN), batch_size=2)
-    with pytest.raises(cd.ChunkDataError, match="evaluation loader has no batches"):
+    with pytest.raises(cd.ChunkDataError, match="No sample falls in this split"):
         trainer(make_model(), {"output": tmp_path}, eval_dataset=loader).evaluate()
 
 
@@ -317,9 +365,8 @@ def test_deepspeeds_auto_batch_size_is_the_loaders(tmp_path, monkeypatch):
     assert filled.mismatches == []
 
 
-def test_a_scheduler_that_accelerate_steps_for_each_process_is_named(job):
-    (message,) = job["scheduler warnings"]
-    assert "ends 2 times early" in message
+def test_a_prepared_scheduler_takes_one_step_for_each_optimizer_step(job):
+    assert job["rates"] == pytest.approx([3, 3, 2, 2, 1, 1])
 
 
 def test_accelerate_loads_a_checkpoint_of_other_data_only_if_overridden(job):
@@ -346,3 +393,70 @@ def test_the_phases_of_a_recipe_are_trained_once(tmp_path):
     assert made(max_steps=-1, num_train_epochs=2).train().global_step == 6
     with pytest.warns(cd.ChunkDataWarning, match="about 3 steps, so max_steps=4 starts them over"):
         made(max_steps=4).train()
+
+
+@pytest.mark.filterwarnings("ignore:.*max_passes")
+@pytest.mark.parametrize("limit", [{}, {"num_train_epochs": 4}, {"max_steps": 40}])
+def test_max_passes_holds_whatever_the_length_of_the_run(tmp_path, limit):
+    def train(checkpoint=None):
+        sources, model = [make_loader(write_corpus(tmp_path)).dataset], make_model()
+        loader = cd.ChunkLoader(cd.CombinedDataset(sources, [1], cycle=True, max_passes=1), 2)
+        args = {"output": tmp_path, "max_steps": -1} | limit
+        with recording(model) as run:
+            trainer(model, args, train_dataset=loader).train(checkpoint)
+        return run.steps
+
+    check_epochs(steps := train(), 1)
+    assert train(str(tmp_path / "checkpoint-9")) == steps[9:]
+    assert train(True) == []
+
+
+@pytest.mark.parametrize(("batch_size", "accumulation", "rows"), [(1, 4, 4), (4, 1, 4), (2, 1, 2)])
+def test_a_schedule_resumed_in_another_shape_ends_with_the_data(
+    tmp_path, batch_size, accumulation, rows
+):
+    # Most bytes are in rows that are dropped, so they say nothing of the steps that are left.
+    samples = [{"text": text} for text in TEXTS] + [{"text": "", "junk": "x" * 3000}] * 40
+    path = write_jsonl(tmp_path / "a.jsonl", samples)
+
+    def rates(batch_size, accumulation, checkpoint=None):
+        task = cd.Pretrain(NumberTokenizer(), SEQ_LEN, pad_token_id=1)
+        options = {"transform": lambda row: row if row["text"] else None, "chunk_bytes": 4000}
+        loader = cd.load(path, task, batch_size=batch_size, shuffle=False, **options)
+        args = {"output": tmp_path, "max_steps": -1, "num_train_epochs": 2, "logging_steps": 1}
+        args |= {"lr_scheduler_type": "linear", "gradient_accumulation_steps": accumulation}
+        made = trainer(make_model(), args, train_dataset=loader)
+        made.train(checkpoint)
+        return [log["learning_rate"] for log in made.state.log_history if "learning_rate" in log]
+
+    whole, resumed = rates(2, 2), rates(batch_size, accumulation, str(tmp_path / "checkpoint-3"))
+    assert whole == pytest.approx([RATE * (12 - step) / 12 for step in range(12)])
+    steps = 12 if rows == 4 else 3 + 5 + 11  # An epoch has 22 rows.
+    assert resumed[4:] == pytest.approx([RATE * (steps - n) / steps for n in range(4, steps)])
+
+
+def test_an_evaluation_file_in_the_training_folder_is_refused(tmp_path):
+    def made(train, evaluation):
+        task = cd.Pretrain(NumberTokenizer(), SEQ_LEN)
+        train, evaluation = (cd.load(each, task, batch_size=2) for each in (train, evaluation))
+        args = {"output": tmp_path / "out"}
+        return trainer(make_model(), args, train_dataset=train, eval_dataset={"a": evaluation})
+
+    (folder := tmp_path / "data").mkdir()
+    large, small = write_corpus(folder) / "large.jsonl", folder / "small.jsonl"
+    (link := tmp_path / "link.jsonl").symlink_to(small)
+    for train, evaluation in (folder, small), (folder / "*.jsonl", link):
+        with pytest.raises(cd.ChunkDataError, match=r"(small|link)\.jsonl is evaluated on"):
+            made(train, evaluation)
+    made(large, small)
+    made([large, small], small)
+    made(*cd.split(cd.open_reader(folder), {"a": 0.5, "b": 0.5}).values())
+
+
+@pytest.mark.parametrize("collated", [False, True])
+def test_a_model_that_is_given_the_batch_itself_keeps_documents_apart(tmp_path, collated):
+    loader, model = make_loader(write_corpus(tmp_path)), make_model()
+    batches = DataLoader(loader.dataset, 2, collate_fn=loader.task.collate) if collated else loader
+    for batch in batches:
+        pieces = pieces_of(batch["input_ids"], batch["position_ids"])
+        torch.testing.assert_close(model(**batch).loss, loss_per_target(model, pieces))

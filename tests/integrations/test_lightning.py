@@ -1,12 +1,17 @@
 import math
+import os
+from unittest import mock
 
+import lightning
 import pytest
+import torch
 
 import chunkdata as cd
 from chunkdata.integrations.lightning import ChunkDataModule
 from tests.integrations.lightning_job import LIMITS, RESUMES, Module, Scheduling, fit, make_trainer
 from tests.integrations.training import (
     BATCHES,
+    TEXTS,
     check_epochs,
     check_resumed,
     check_weights,
@@ -16,6 +21,7 @@ from tests.integrations.training import (
     run_job,
     write_corpus,
 )
+from tests.support.data import ids_of, real_tokens
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +65,12 @@ def test_a_new_run_that_asks_for_the_number_of_steps_encodes_no_state(folder, mo
 
 def test_the_validation_loss_is_the_loss_per_target(job):
     assert job[2].notes["val_loss"] == pytest.approx(evaluation_loss(job[2].weights), rel=1e-5)
+
+
+def test_under_fsdp_in_half_precision_a_module_gets_batches_with_their_count_and_origins(job):
+    got, given = job["fsdp"]
+    assert len(got) == BATCHES and got == given
+    assert all(count.dtype == torch.float32 and origins for count, origins in got)
 
 
 def test_one_rank_finishes_the_epochs_that_two_began(job):
@@ -110,3 +122,46 @@ def test_a_bare_loader_is_refused_for_fitting_but_not_for_validating(folder):
     assert metrics["val_loss"] == pytest.approx(
         evaluation_loss(module.model.state_dict()), rel=1e-5
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*max_passes")
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 40}])
+def test_max_passes_holds_whatever_the_length_of_the_run(folder, limit):
+    mixture = cd.CombinedDataset([make_loader(folder).dataset], [1], cycle=True, max_passes=1)
+    module, data = Module(), ChunkDataModule(cd.ChunkLoader(mixture, 2))
+    with recording(module.model) as run:
+        make_trainer(**limit).fit(module, datamodule=data)
+    check_epochs(run.steps, 1)
+
+
+def test_a_bare_loader_is_validated_on_the_same_rows_each_time(folder):
+    trainer, module, loader = make_trainer(limit_val_batches=2), Module(), make_loader(folder)
+    first, second = (trainer.validate(module, loader, verbose=False) for _ in range(2))
+    assert first == second
+
+
+def test_a_validation_file_in_the_training_folder_is_refused(folder):
+    with pytest.raises(cd.ChunkDataError, match=r"small\.jsonl is evaluated on"):
+        ChunkDataModule(make_loader(folder), cd.load(folder / "small.jsonl", batch_size=2))
+
+
+class Saving(Module):
+    def on_train_start(self):
+        self.seen = []
+
+    def training_step(self, batch):
+        self.seen += real_tokens(batch)
+        return super().training_step(batch)
+
+    def on_train_end(self):
+        torch.save(self.seen, f"{self.trainer.default_root_dir}/{self.global_rank}.pt")
+
+
+@mock.patch.dict(os.environ, MASTER_ADDR="127.0.0.1")  # Lightning leaves its port there too.
+def test_ddp_spawn_trains_each_token_once(folder):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    layout = {"accelerator": "cpu", "devices": 2, "strategy": "ddp_spawn"}
+    trainer = lightning.Trainer(max_epochs=1, default_root_dir=folder, **layout, **quiet)
+    trainer.fit(Saving(), datamodule=ChunkDataModule(make_loader(folder)))
+    seen = [torch.load(folder / f"{rank}.pt") for rank in (0, 1)]
+    assert all(seen) and sorted(seen[0] + seen[1]) == sorted(ids_of(TEXTS))

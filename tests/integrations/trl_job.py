@@ -92,7 +92,7 @@ class Watch(TrainerCallback):
 def run_pairs(kind, output, accumulation=2, resume=None):
     config, model, options = pair_setup(kind)
     watch, pack = Watch(), "packed" in kind
-    task = cd.Preference(options["processing_class"], 54 if "singly" in kind else 64, pack=pack)
+    task = cd.Preference(options["processing_class"], 50 if "singly" in kind else 64, pack=pack)
     size, accumulation = (1, 2 * accumulation) if "singly" in kind else (2, accumulation)
     train, held_out = (cd.load(cd.SequenceReader(PAIRS), task, batch_size=size) for _ in "ab")
     empty = []

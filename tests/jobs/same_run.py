@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 import chunkdata as cd
 from tests.support.data import NumberTokenizer
 
-STREAMS, VOCABULARY = (2, 5, 64), 31
+STREAMS, VOCABULARY = (None, 2, 64), 31
 
 
 def train(loader, path, batches=None):

@@ -16,7 +16,15 @@ import chunkdata as cd
 from chunkdata.readers import listings
 from tests.release.test_stored_states import FIXTURE, TASKS, TEXTS
 from tests.release.test_stored_states import make_loader as stored_loader
-from tests.support.changes import FIRST_ID, Shards, caches, numbered_shards, pretrain, run
+from tests.support.changes import (
+    FIRST_ID,
+    Shards,
+    SmallBlocks,
+    caches,
+    numbered_shards,
+    pretrain,
+    run,
+)
 from tests.support.chat import stock_renderer
 from tests.support.data import ListReader, NumberTokenizer, write_jsonl
 from tests.support.ranks import on_ranks
@@ -192,26 +200,29 @@ def loader_of(shards, task=None, **options):
 
 @pytest.mark.parametrize("added", [40, 400])
 @pytest.mark.parametrize(
-    ("streams", "later_streams", "ranks", "shuffle"),
-    [(None, None, 1, True), (None, None, 4, False), (8, 8, 2, True), (2, 8, 1, True)],
+    ("streams", "later_streams", "ranks"), [(None, None, 1), (None, None, 4), (8, 8, 2), (2, 8, 1)]
 )
-def test_added_files_are_spread_over_what_remains(
-    tmp_path, added, streams, later_streams, ranks, shuffle
-):
+def test_added_files_are_spread_over_what_remains(tmp_path, added, streams, later_streams, ranks):
     shards = numbered_shards(tmp_path, 4, documents=200)
-    first = run(loader_of(shards, streams=streams, shuffle=shuffle), steps=60)
+    first = run(loader_of(shards, streams=streams), steps=60)
     new = set(shards.write("new.jsonl.gz", [6] * added))
-    second = run(
-        loader_of(shards, streams=streams, shuffle=shuffle), first.states[-1], 1, adapt=True
-    )
+    second = run(loader_of(shards, streams=streams), first.states[-1], 1, adapt=True)
     assert (second.changes.added, second.changes.removed) == (["new.jsonl.gz"], [])
     assert str(second.changes) == "files added: 'new.jsonl.gz'.\nNothing repeats."
-    later = loader_of(shards, streams=later_streams, shuffle=shuffle)
+    later = loader_of(shards, streams=later_streams)
     rest = run(later, second.states[-1], ranks=ranks, adapt=True)
     assert sorted(first.ids() + second.ids() + rest.ids()) == sorted(shards.ids())
     is_new = np.isin(second.ids() + rest.ids(), list(new))
     thirds = [third.sum() / len(new) for third in np.array_split(is_new, 3)]
     assert thirds == pytest.approx([1 / 3] * 3, abs=0.12)
+
+
+def test_unshuffled_files_that_are_added_come_after_the_others(tmp_path):
+    shards = numbered_shards(tmp_path, 4, documents=200)
+    make_loader, old = loader_of(shards, shuffle=False, batch_size=1), shards.ids()
+    first = run(make_loader, steps=60)
+    new = shards.write("0a.jsonl.gz", [6] * 40)
+    assert first.ids() + run(make_loader, first.states[-1], adapt=True).ids() == old + new
 
 
 @pytest.mark.parametrize("streams", [None, 1])
@@ -340,7 +351,7 @@ def test_a_smaller_cache_holds_from_the_resume_on(tmp_path):
     first = run(loader_of(shards, cache_bytes=9000), steps=1)
     rest = run(loader_of(shards, cache_bytes=1000), first.states[-1], adapt=True)
     assert sorted(first.ids() + rest.ids()) == shards.ids()
-    assert caches(rest.states[1]) == [1000]
+    assert caches(rest.states[1]) == [2 * SmallBlocks.block_bytes] < caches(first.states[1])
 
 
 def entries_of(names, rng):

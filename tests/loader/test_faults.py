@@ -186,8 +186,8 @@ def test_with_streams_many_sources_share_one_budget():
 
 
 @any_streams
-def test_a_second_iter_in_mid_epoch_rewinds_with_a_warning(options):
-    loader = numbers(**options)
+def test_with_rewind_a_second_iter_in_mid_epoch_starts_over_with_a_warning(options):
+    loader = numbers(rewind=True, **options)
     with no_warning():
         first = list(islice(loader, 5))
     with pytest.warns(cd.ChunkDataWarning, match="rewind=False") as caught:
@@ -197,14 +197,14 @@ def test_a_second_iter_in_mid_epoch_rewinds_with_a_warning(options):
 
 def test_a_second_iter_of_an_endless_mixture_warns():
     sources = [cd.open_dataset(ListReader([size] * 9)) for size in (5, 7)]
-    loader = cd.ChunkLoader(cd.CombinedDataset(sources, [1, 1], cycle=True), 4)
+    loader = cd.ChunkLoader(cd.CombinedDataset(sources, [1, 1], cycle=True), 4, rewind=True)
     list(islice(loader, 40))
     with pytest.warns(cd.ChunkDataWarning, match="rewind=False"):
         next(iter(loader))
 
 
 def test_throwing_a_restored_position_away_warns():
-    loader, restored = numbers(), numbers()
+    loader, restored = numbers(), numbers(rewind=True)
     list(islice(loader, 5))
     restored.load_state_dict(loader.state_dict())
     with no_warning():

@@ -43,7 +43,7 @@ def test_a_finished_loader_moves_to_the_next_epoch_and_reset_rewinds():
     loader.dataset.reset(1)
     assert list(islice(loader, 3)) == second[:3]
     assert (loader.epoch, loader.step) == (1, 3)
-    assert list(loader) == second, "a new iter() starts the epoch over"
+    assert list(loader) == second[3:], "a new iter() goes on"
 
 
 def test_5_rows_on_2_ranks_leave_no_batch_empty():
@@ -261,3 +261,16 @@ def test_the_exact_count_equals_the_steps_of_packed_data():
 
     results = on_ranks(3, lambda: cd.load(reader, task, batch_size=2, cache_samples=8), work)
     assert len({count for counts in results for count in counts}) == 1
+
+
+@pytest.mark.parametrize("most_read", [1 << 40, 1 << 20])
+def test_an_estimate_builds_little_of_a_small_file_that_expands(tmp_path, monkeypatch, most_read):
+    limits = {"_MOST_BUILT": 1 << 20, "_MOST_READ": most_read}
+    for name, value in limits.items():
+        monkeypatch.setattr(f"chunkdata.stream.source.{name}", value)
+    rng, built = random.Random(0), []
+    lines = (f'{{"text": "{rng.randbytes(100).hex()}{"a" * 1000}"}}\n' for _ in range(20_000))
+    (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress("".join(lines).encode(), 1))
+    loader = cd.load(path, batch_size=10, transform=lambda row: built.append(1) or row)
+    assert loader.estimate_steps() == pytest.approx(2000, rel=0.1)
+    assert len(built) < 2000

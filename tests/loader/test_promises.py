@@ -105,6 +105,10 @@ def test_drop_last_drops_one_counted_tail(seed):
     def work(loader):
         return list(loader), loader.stats.left_out
 
+    if not steps:
+        with pytest.raises(cd.ChunkDataError, match="Epoch 0 has no batches"):
+            on_ranks(ranks, lambda: make_loader(batch_size, drop_last=True), work)
+        return
     results = on_ranks(ranks, lambda: make_loader(batch_size, drop_last=True), work)
     for batches, left_out in results:
         assert [len(batch) for batch in batches] == [batch_size] * steps

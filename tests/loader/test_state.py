@@ -73,7 +73,7 @@ def test_the_restored_position_applies_once(folder):
     whole = plain(list(packed(folder)))
     loader = resumed(packed(folder), state_after(packed(folder), 5))
     assert (loader.step, plain(next(iter(loader)))) == (5, whole[5])
-    assert plain(list(loader)) == whole
+    assert plain(list(loader)) == whole[6:]
 
 
 def test_resetting_to_another_epoch_forgets_the_restored_position(folder):
@@ -175,7 +175,7 @@ def test_a_custom_reader_that_changed_is_caught_by_its_fingerprint_or_its_open_b
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: state | {"format_version": 99}, "version 99, .* up to 2"),
+        (lambda state: state | {"format_version": 99}, "version 99, .* up to 3"),
         (lambda state: state | {"step": 4}, "damaged: its checksum is .* but should be"),
         (lambda state: state | {"position": state["position"][:-9]}, "damaged"),
         (lambda state: {"loader": state}, r"expected the keys .* found \['loader'\]"),
@@ -189,7 +189,7 @@ def test_a_damaged_or_newer_state_is_refused_even_by_force(folder, change, messa
 
 
 def test_overriding_the_task_loses_nothing_and_overriding_the_seed_starts_over(folder):
-    loader = packed(folder)
+    loader = packed(folder, streams=1)
     seen = count_units([islice(loader, 14)], real_tokens)
     with pytest.warns(cd.ChunkDataWarning, match="open block starts over"):
         longer = resumed(
@@ -200,7 +200,7 @@ def test_overriding_the_task_loses_nothing_and_overriding_the_seed_starts_over(f
     assert rest.total() < len(ids_of(TEXTS)) - 100
     with pytest.warns(cd.ChunkDataWarning, match="epoch starts over"):
         other = resumed(packed(folder, seed=1), loader.state_dict(), force_override_state_dict=True)
-    assert plain(list(other)) == plain(list(packed(folder, seed=1)))
+    assert plain(list(other)) == plain(list(packed(folder, seed=1, streams=1)))
 
 
 def test_a_state_inside_an_accumulation_group_needs_the_same_shape(folder):

@@ -1,4 +1,4 @@
-"""With `streams`, the data and settings define one sequence of rows, whatever the hardware.
+"""The data and settings define one sequence of rows, whatever the hardware.
 
 The sequence is what one rank delivers row by row. It is checked against the raw files, and every
 other way through the epoch against it.
@@ -9,7 +9,7 @@ import json
 import random
 from collections import Counter
 from functools import partial
-from itertools import islice, product, repeat
+from itertools import islice, pairwise, product, repeat
 from operator import add
 from typing import NamedTuple
 
@@ -32,30 +32,66 @@ ONE_CORPUS = [(corpus.DOCUMENTS, 10)]
 THREE_CORPORA = [*ONE_CORPUS, (150, 5000), (25, 8000)]
 # For each case its numbers of streams, and which documents it delivers whole, if that is known.
 TRIED = {
-    "jsonl": ((1, 2, 5, 64), ONE_CORPUS),
-    "jsonl, no task": ((3, 64), ONE_CORPUS),
-    "jsonl, unshuffled": ((4,), ONE_CORPUS),
+    "jsonl": ((None, 1, 2, 5, 64), ONE_CORPUS),
+    "jsonl, no task": ((None, 3, 64), ONE_CORPUS),
+    "jsonl, unshuffled": (
+        (
+            None,
+            4,
+        ),
+        ONE_CORPUS,
+    ),
     "jsonl, transform": ((6,), None),
     "jsonl, bad records": ((3,), None),
     "jsonl.gz, one file": ((5,), [(130, 10)]),
-    "jsonl.zst, heavy": ((3,), [*ONE_CORPUS, (120, 5000)]),
+    "jsonl.zst, heavy": (
+        (
+            None,
+            3,
+        ),
+        [*ONE_CORPUS, (120, 5000)],
+    ),
     "csv.xz": ((2, 7), ONE_CORPUS),
     "parquet, long chunks": ((3,), ONE_CORPUS),
     "megatron": ((5,), ONE_CORPUS),
-    "bare uint16": ((7,), [(3000, 10)]),
+    "bare uint16": (
+        (
+            None,
+            7,
+        ),
+        [(3000, 10)],
+    ),
     "best fit": ((4,), ONE_CORPUS),
-    "sft": ((5,), None),
+    "sft": (
+        (
+            None,
+            5,
+        ),
+        None,
+    ),
     "sft, unpacked": ((2,), None),
-    "custom lists": ((7,), ONE_CORPUS),
-    "custom iterators, task": ((2, 64), ONE_CORPUS),
+    "custom lists": (
+        (
+            None,
+            7,
+        ),
+        ONE_CORPUS,
+    ),
+    "custom iterators, task": ((None, 2, 64), ONE_CORPUS),
     "sampler subclass": ((3,), ONE_CORPUS),
     "split": ((5,), None),
-    "mixture": ((2, 64), THREE_CORPORA),
+    "mixture": ((None, 2, 64), THREE_CORPORA),
     "mixture of custom readers": ((5,), [*ONE_CORPUS, (90, 5000)]),
     "mixture, until one ends": ((5,), None),
-    "mixture, cycling": ((1, 7), None),
+    "mixture, cycling": ((None, 1, 7), None),
     "mixture of custom readers, cycling": ((4,), None),
-    "parallel": ((3,), None),
+    "parallel": (
+        (
+            None,
+            3,
+        ),
+        None,
+    ),
 }
 
 
@@ -150,12 +186,26 @@ def sequence_of(name, folder, **options):
     return [row for (row,) in leg.steps], leg.stats
 
 
-def in_steps(sequence, size):
-    return [sorted(sequence[start : start + size]) for start in range(0, len(sequence), size)]
+def in_steps(sequence, size, has_filler=True):
+    """With no filler, a last step takes rows from the one before, up to the largest divisor."""
+    edges = [*range(0, len(sequence), size), len(sequence)]
+    if not has_filler and len(edges) > 2:
+        divisor = max(n for n in range(1, max(2, size)) if size % n == 0)
+        edges[-2] = min(edges[-2], len(sequence) - divisor)
+    return [sorted(sequence[start:stop]) for start, stop in pairwise(edges)]
+
+
+def has_filler(name, folder):
+    return bool(cd.ChunkLoader(CASES[name].dataset(folder), 1).task)
 
 
 def counts_of(stats):
     return stats.rows, stats.samples, stats.tokens, stats.targets, stats.left_out, stats.changed
+
+
+def real(item):
+    """Of what a dataset gives with no loader."""
+    return {"input_ids": item["input_ids"]} if "input_ids" in item else item
 
 
 def check_against_the_files(name, folder, sequence):
@@ -165,11 +215,8 @@ def check_against_the_files(name, folder, sequence):
         assert found == Counter(
             n for each in documents for run in corpus.documents(*each) for n in run
         )
-    elif case.ends == "all":  # The default's batches are the recorded ones of the release.
-        default = run(name, folder, Layout(1, 50)).steps
-        assert found == Counter(
-            runs.numbers_in([json.loads(row)[1] for rows in default for row in rows])
-        )
+    elif case.ends == "all":
+        assert found == Counter(runs.numbers_in(plain(list(map(real, case.dataset(folder))))))
     else:
         sources = [
             [found[n] for run in corpus.documents(*each) for n in run] for each in case.sources
@@ -183,12 +230,15 @@ def check_layouts(name, folder, streams, rng):
     sequence, stats = sequence_of(name, folder, streams=streams)
     check_against_the_files(name, folder, sequence)
     ends = CASES[name].ends
+    cut = partial(in_steps, has_filler=ends == "never" or has_filler(name, folder))
     for layout in random_layout(rng), random_layout(rng):
         steps = len(sequence) // layout.rows if ends == "never" else None
         leg = run(name, folder, layout, steps=steps, streams=streams)
-        assert leg.steps == in_steps(sequence, layout.rows)[:steps], layout
+        assert leg.steps == cut(sequence, layout.rows)[:steps], layout
         if ends == "all":
-            assert leg.batches == -(-len(sequence) // (layout.ranks * layout.batch_size)), layout
+            fewest = -(-len(sequence) // (layout.ranks * layout.batch_size))
+            is_spread = leg.steps != in_steps(sequence, layout.rows) and layout.accumulation > 1
+            assert leg.batches == fewest or is_spread, layout
             assert counts_of(leg.stats) == counts_of(stats), layout
 
     state, done, chain = None, 0, []
@@ -199,8 +249,8 @@ def check_layouts(name, folder, streams, rng):
             break
         chain.append((layout, steps))
         leg = run(name, folder, layout, state, steps, streams=streams)
-        assert leg.steps == in_steps(sequence[done:], layout.rows)[:steps], chain
-        state, done = leg.state, done + steps * layout.rows
+        assert leg.steps == cut(sequence[done:], layout.rows)[:steps], chain
+        state, done = leg.state, done + sum(map(len, leg.steps))
     if ends == "all":
         assert counts_of(leg.stats) == counts_of(stats), chain
 
@@ -274,7 +324,9 @@ def random_dataset(seed):
             cd.CombinedDataset(sources, **method),
             cd.CombinedDataset(sources, weights, iterate_over_all=False, **method),
             cd.CombinedDataset(sources, weights, cycle=True, **method),
-            cd.ParallelDataset(sources, lambda samples, rngs: [*samples, rngs.random.random()]),
+            cd.ParallelDataset(
+                sources, lambda samples, rngs: [*samples, rngs.random.random()], random_pairs=True
+            ),
         ]
     )
 
@@ -299,7 +351,11 @@ def two_epochs(seed, layouts, **options):
         loaders = [
             cd.ChunkLoader(random_dataset(seed), batch_size, **options) for _ in range(ranks)
         ]
-        results = on_loaders(loaders, work)
+        try:
+            results = on_loaders(loaders, work)
+        except cd.ChunkDataError as error:
+            assert options["drop_last"] and "too few rows for one step" in str(error)
+            return [*steps, str(error)]
         steps.append((sorted(row for rows, *_ in results for row in rows), results[0][2]))
         state = results[0][1]
     return steps
@@ -324,7 +380,9 @@ def test_workers_and_prefetching_do_not_change_the_steps(folder):
     name = "mixture of custom readers"
     sequence, _ = sequence_of(name, folder, streams=5)
     options = {"num_workers": 2, "prefetch_factor": 1, "track_origins": True}
-    assert run(name, folder, Layout(1, 9), streams=5, **options).steps == in_steps(sequence, 9)
+    assert run(name, folder, Layout(1, 9), streams=5, **options).steps == in_steps(
+        sequence, 9, False
+    )
 
 
 def test_fewer_streams_than_ranks_is_slow_and_says_so(folder):
@@ -345,13 +403,13 @@ def test_a_state_with_other_streams_is_refused(folder):
 
 
 def test_torchrun_trains_the_same_run_on_any_layout_and_across_resizes(tmp_path):
-    texts = numbered_documents([1 + number * number % 23 for number in range(400)])
+    texts = numbered_documents([1 + number * number % 23 for number in range(1000)])
     rows = [{"text": text} for text in texts]
     (tmp_path / "data").mkdir()
     write_jsonl(tmp_path / "data" / "a.jsonl", rows[:250])
     write_jsonl(tmp_path / "data" / "b.jsonl", rows[250:253])
     write_jsonl(tmp_path / "data" / "c.jsonl.gz", rows[253:], gzip.open)
-    layouts = [Layout(2, 3, 2), Layout(1, 12), Layout(4, 1, 3), Layout(3, 4)]
+    layouts = [Layout(2, 5, 3), Layout(1, 30), Layout(5, 2, 3), Layout(3, 10)]
     for layout in layouts:
         steps = 1000 if layout == layouts[-1] else 3 + layout.ranks
         torchrun(layout.ranks, same_run.__file__, tmp_path, *layout[1:], steps)
@@ -361,7 +419,7 @@ def test_torchrun_trains_the_same_run_on_any_layout_and_across_resizes(tmp_path)
         first, *others = (torch.load(tmp_path / f"{streams}-{name}.pt") for name in names)
         tokens = [token for rows in first["steps"] for row in rows for token in row if token]
         assert sorted(tokens) == [int(word) for text in texts for word in text.split()]
-        assert {len(rows) for rows in first["steps"][:-1]} == {12}
+        assert {len(rows) for rows in first["steps"][:-1]} == {30}
         assert len(first["steps"]) > 20 and first["losses"][-2] < first["losses"][0] / 2
         for name, other in zip(names[1:], others, strict=True):
             assert other["steps"] == first["steps"], (streams, name)

@@ -121,17 +121,36 @@ def test_a_failing_fn_names_its_input_and_the_next_call_continues(tmp_path):
     assert read_back(tmp_path) == all_of(range(30))
 
 
-def test_continuing_with_changed_code_warns(tmp_path):
+def test_continuing_with_changed_code_needs_consent(tmp_path):
     def fn(number):
         return 10 // (9 - number)
 
     with pytest.raises(cd.ChunkDataError):
-        write(fn, range(10), tmp_path)
+        write(fn, range(10), tmp_path, chunk_size=2)
 
     def fn(number):
         return 0
 
-    with pytest.warns(cd.ChunkDataWarning, match="code has changed"):
+    with pytest.raises(cd.ChunkDataError, match=r"code has changed.*accept_changed_code"):
+        write(fn, range(10), tmp_path)
+    write(fn, range(10), tmp_path, accept_changed_code=True)
+    assert read_back(tmp_path) == [1, 1, 1, 1, 2, 2, 3, 5, 0, 0]  # 8 was in an open file
+
+
+def test_a_change_in_a_function_that_fn_calls_is_noticed(tmp_path):
+    def inner(number):
+        return 10 // (9 - number)
+
+    def fn(number):
+        return inner(number)
+
+    with pytest.raises(cd.ChunkDataError):
+        write(fn, range(10), tmp_path, chunk_size=2)
+
+    def inner(number):  # noqa: F811
+        return 0
+
+    with pytest.raises(cd.ChunkDataError, match="code has changed"):
         write(fn, range(10), tmp_path)
 
 

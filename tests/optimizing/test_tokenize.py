@@ -159,7 +159,7 @@ def test_conversations_come_back_with_the_same_masks(tmp_path, turns, num_worker
     chats = [chat(f"Say {n}.", "Sure. " * (n + 1), "Again?", "No.") for n in range(30)]
     chats.append(chat("Too long. " * 50, "Yes."))
     path = write_jsonl(tmp_path / "chats.jsonl", [{"messages": each} for each in chats])
-    task = cd.SFT(tokenizer(), 96, pack=False, turns=turns)
+    task = cd.SFT(tokenizer(), 96, pack=False, turns=turns, overflow="truncate")
     with pytest.warns(cd.ChunkDataWarning, match="prompt_too_long"):
         summary = tokenize(path, task, tmp_path / "out", num_workers=num_workers)
 

@@ -226,3 +226,69 @@ def test_other_files_with_such_names_are_read_as_before(tmp_path):
     assert read(write(tmp_path, "index.json", '{"chunks": ["a"]}\n{}\n')) == [{"chunks": ["a"]}, {}]
     write(tmp_path, "chunk-0-0.bin", np.arange(9, dtype="<u2").tobytes())
     assert read(tmp_path, dtype="uint16")[0].tolist() == list(range(9))
+
+
+@pytest.mark.filterwarnings("error::chunkdata.ChunkDataWarning")
+@pytest.mark.parametrize("name", ["litdata-whole", "litdata-tokens-zstd"])
+def test_chunks_that_litdata_has_unpacked_are_read_once(tmp_path, name):
+    folder = copy(name, tmp_path)
+    for shard in shards_in(folder):
+        with zstandard.open(shard) as stream:
+            write(folder, shard.name.replace(".zstd", ""), stream.read())
+        assert comparable(name, read(folder)) == written(name)
+        shard.unlink()
+        assert comparable(name, read(folder / "index.json", chunk_bytes=50)) == written(name)
+    assert comparable(name, read(folder / "*.bin")) == written(name)
+
+
+@pytest.mark.filterwarnings("error::chunkdata.ChunkDataWarning")
+def test_a_part_with_no_samples_is_passed_over(tmp_path):
+    entries = json.loads((copy("mds", tmp_path) / "index.json").read_text())["shards"]
+    write(tmp_path, "empty/index.json", json.dumps({"shards": [], "version": 2}))
+    assert comparable("mds", read(tmp_path)) == written("mds")
+    for entry in entries:
+        entry["raw_data"]["basename"] = f"mds/{entry['raw_data']['basename']}"
+    write(tmp_path, "index.json", json.dumps({"version": 2, "shards": entries}))
+    assert comparable("mds", read(tmp_path)) == written("mds")
+
+
+def write_token_chunk(folder, samples, name):
+    offsets = 8 + 4 * len(samples) + 2 * np.cumsum([0, *map(len, samples)])
+    ids = np.array([token for sample in samples for token in sample], "<u2")
+    data = struct.pack(f"<{len(samples) + 2}I", len(samples), *offsets) + ids.tobytes()
+    write(folder, name, zstandard.compress(data) if "zstd" in name else data)
+    index = json.loads((FIXTURES / "litdata-tokens" / "index.json").read_text())
+    entry = {"chunk_bytes": len(data), "chunk_size": len(samples), "dim": len(ids)}
+    write(folder, "index.json", json.dumps(index | {"chunks": [entry | {"filename": name}]}))
+
+
+@pytest.mark.parametrize("name", ["chunk-0-0.bin", "chunk-0-0.zstd.bin"])
+def test_a_separator_that_begins_a_sample_ends_the_one_before(tmp_path, name):
+    e = EOS
+    stored = [[e, 5], [e, 6, 7], [8], [e], [e, 9, e], [e, 4], [], [e, 3], [e, 2]]
+    write_token_chunk(tmp_path, stored, name)
+    expected = [[e, 5, e], [6, 7], [8, e], [], [e, 9, e], [e, 4], [], [e, 3, e], [2]]
+    for chunk_bytes, piece_bytes in (1, 1), (30, 1), (30, 999), (999, 150), (999, 999):
+        reader = cd.open_reader(tmp_path, chunk_bytes=chunk_bytes)
+        pieces = pieces_of(reader, piece_bytes=piece_bytes, eos_token_id=EOS)
+        assert [sample.tolist() for sample in samples_of(pieces)] == expected
+        assert [sample.tolist() for sample in read_all(reader)] == stored
+
+
+def test_samples_that_begin_with_the_separator_train_as_a_bare_stream_does(tmp_path):
+    samples = [[EOS, *range(10 * n, 10 * n + n)] for n in range(1, 9)]
+    write_token_chunk(tmp_path / "chunks", samples, "chunk-0-0.bin")
+    bare = write(tmp_path, "a.bin", np.concatenate(samples).astype("<u2").tobytes())
+    task = cd.Pretrain(None, 64, eos_token_id=EOS)
+    (found,) = cd.load(tmp_path / "chunks", task, batch_size=1, shuffle=False)
+    (expected,) = cd.load(bare, task, batch_size=1, shuffle=False, dtype="uint16")
+    assert found["labels"].tolist() == expected["labels"].tolist()
+    assert (found["labels"] == EOS).sum() == 7
+
+
+def test_an_index_may_begin_with_long_settings(tmp_path):
+    folder = copy("litdata", tmp_path)
+    index = json.loads((folder / "index.json").read_text())
+    index["config"]["data_spec"] += " " * 9000
+    write(folder, "index.json", json.dumps({"config": index["config"], "chunks": index["chunks"]}))
+    assert comparable("litdata", read(folder)) == written("litdata")

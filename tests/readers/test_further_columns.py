@@ -1,4 +1,4 @@
-"""Columns that a task looks at without their counting in the sizes that saved positions rely on."""
+"""Columns that a task reads where they are, or only notes the presence of."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("suffix", WRITERS)
-def test_further_columns_are_read_and_move_no_bound(tmp_path, suffix):
+def test_further_columns_are_read_and_those_only_noted_take_no_room(tmp_path, suffix):
     rows = [
         {
             "text": f"row {n} " * 20,
@@ -33,15 +33,14 @@ def test_further_columns_are_read_and_move_no_bound(tmp_path, suffix):
     plain = Needs(2000, frozenset({"text", "pasage"}))
     further = replace(
         plain,
-        unweighed=frozenset({"tag"}),
+        optional=frozenset({"tag"}),
         presence=frozenset({"images"}),
         named=frozenset({"pasage"}),
     )
-    before, after = (list(reader.pieces(0, needs)) for needs in (plain, further))
+    unnoted = replace(further, presence=frozenset())
+    before, after = (list(reader.pieces(0, needs)) for needs in (unnoted, further))
     assert len(before) > 5
-    assert [(p.sizes.tolist(), p.held, p.extent) for p in after] == [
-        (p.sizes.tolist(), p.held, p.extent) for p in before
-    ]
+    assert [p.sizes.tolist() for p in after] == [p.sizes.tolist() for p in before]
     assert [record for piece in after for record in piece.records] == [
         {"text": row["text"], "Tag": row["Tag"], "images": bool(n % 2) or None, "passage": "p"}
         for n, row in enumerate(rows)

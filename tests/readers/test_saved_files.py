@@ -82,7 +82,7 @@ def test_data_whose_name_resembles_clutter_is_read(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["a.jsonl.bak", "b.jsonl.part", "images/1.png", "NOTES.md", "metadata.csv"]
+    "name", ["a.jsonl.bak", "a.jsonl.tmp", "images/1.png", "NOTES.md", "metadata.csv"]
 )
 def test_leftovers_notes_and_media_beside_data_are_passed_over_with_a_warning(tmp_path, name):
     for each in ("a.jsonl", name):
@@ -182,24 +182,49 @@ def test_plain_clutter_causes_no_warning(tmp_path):
     assert len(read(tmp_path)) == 2
 
 
-def test_the_output_of_an_unfinished_spark_job_causes_a_warning(tmp_path):
-    for name in ("part-0.jsonl", "_temporary/0/part-1.jsonl"):
-        write(tmp_path, name, '{"text": "a"}')
-    with pytest.warns(cd.ChunkDataWarning, match="has not finished"):
-        assert len(read(tmp_path)) == 1
-
-
-@pytest.mark.parametrize("pattern", ["{}.jsonl", "data/{}-00000-of-00001.jsonl", "x/{}/0.jsonl"])
-def test_held_out_data_beside_training_data_causes_a_warning(tmp_path, pattern):
-    for split in ("train", "validation"):
-        write(tmp_path, pattern.format(split), '{"text": "a"}')
-    with pytest.warns(cd.ChunkDataWarning, match="validation.* is read together with .*train"):
-        assert len(read(tmp_path)) == 2
-
-
 def test_a_tar_whose_samples_are_scattered_is_refused(tmp_path):
     members = [(name, b"1") for name in ("a.jpg", "b.jpg", "a.txt", "b.txt")]
     with pytest.raises(cd.ChunkDataError, match=r"members of a are not.*--sort=name"):
         read(write(tmp_path, "a.tar", tar_bytes(members)))
     # Joined shards may repeat whole samples' keys.
     assert len(read(write(tmp_path, "b.tar", tar_bytes(sorted(members) * 2)))) == 4
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8"])
+@pytest.mark.parametrize("names", [("instruction", "output"), ("Row id", "Text")])
+def test_a_table_that_excel_saved_as_text_is_a_table(tmp_path, names, encoding):
+    rows = [dict(zip(names, (str(n), f'two\n"lines" {n}'), strict=True)) for n in range(3)]
+    path = write(tmp_path, "a.txt", WRITERS["rows.tsv"](rows).decode().encode(encoding))
+    assert read(path) == read(tmp_path) == rows
+    assert read(path, format="text")[0] == "\t".join(names)
+
+
+@pytest.mark.parametrize("delimiter", ",;|")
+def test_a_table_in_a_text_file_may_have_any_delimiter(tmp_path, delimiter):
+    path = write(tmp_path, "a.txt", 'id,prompt,answer\r\n1,"a",b\r\n'.replace(",", delimiter))
+    assert read(path) == [{"id": "1", "prompt": "a", "answer": "b"}]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Go.\tVa !\nHi.\tSalut.",
+        "question\tWhy so?\nanswer\tSo.",
+        "\ttext\n\tmore",
+        "a\tb\n1\t2",
+        "question, answer\nand, so on",
+        "text,\nmore,",
+    ],
+)
+def test_other_text_with_delimiters_stays_text(tmp_path, text):
+    assert read(write(tmp_path, "a.txt", text)) == text.split("\n")
+
+
+@pytest.mark.parametrize("name", ["a.warc.gz", "a.warc.wet", "a.wet.txt"])
+def test_a_web_archive_is_refused_by_name(tmp_path, name):
+    data = b"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: 2\r\n\r\nHi\r\n\r\n"
+    path = write(tmp_path, name, gzip.compress(data) if name.endswith(".gz") else data)
+    for given in path, tmp_path:
+        with pytest.raises(cd.ChunkDataError, match=f"{name} is a web archive"):
+            read(given)
+    assert read(path, format="text")[0] == "WARC/1.0"

@@ -1,7 +1,9 @@
 import datetime
+import json
 import random
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import chunkdata as cd
@@ -43,8 +45,13 @@ def test_sides_are_disjoint_and_independent_of_chunks_epoch_and_ranks(path, cust
 
 def test_sides_never_change_between_releases(path):
     held_out = {"rest": 0.997, "few": 0.003}
-    assert read(cd.split(cd.open_reader(path), held_out)["few"]) == [283, 366, 602, 1807]
-    assert read(cd.split(ListReader([2000]), held_out)["few"]) == [
+    assert read(cd.split(cd.open_reader(path), held_out, key="record")["few"]) == [
+        283,
+        366,
+        602,
+        1807,
+    ]
+    assert read(cd.split(ListReader([2000]), held_out, key="record")["few"]) == [
         507,
         575,
         719,
@@ -117,7 +124,8 @@ def test_a_subsample_is_mixed_by_its_own_size(path):
     whole, part = cd.open_reader(path), cd.subsample(cd.open_reader(path), 0.1)
     loader = cd.ChunkLoader(cd.CombinedDataset([cd.open_dataset(r) for r in (whole, part)]), 110)
     next(iter(loader))
-    assert sum(loader.source_ids) == 10
+    kept = len(read(part))
+    assert sum(loader.source_ids) == round(110 * kept / (2000 + kept))
 
 
 def test_timestamps_split_and_a_failing_key_is_named(path):
@@ -152,4 +160,81 @@ def test_records_stay_on_the_sides_that_they_had_in_the_first_release(kind, tmp_
         write_jsonl(tmp_path / "a.jsonl", [[number] for number in range(30)])
     reader = cd.open_reader(tmp_path)
     reader = cd.SequenceReader(read(reader)) if kind == "custom" else reader
-    assert [row[0] for row in read(cd.split(reader, FRACTIONS)["validation"])] == STORED_SIDES[kind]
+    side = cd.split(reader, FRACTIONS, key="record")["validation"]
+    assert [row[0] for row in read(side)] == STORED_SIDES[kind]
+
+
+def held_out(path, **options):
+    return read(cd.split(cd.open_reader(path), FRACTIONS, **options)["validation"])
+
+
+def test_a_text_keeps_its_side_under_any_id_and_format(tmp_path):
+    texts = [f"Café number {n}." for n in range(300)]
+    rows = [{"id": n, "Text": text} for n, text in enumerate(texts * 2)]
+    write_jsonl(tmp_path / "a.jsonl", rows)
+    pd.DataFrame(rows).to_csv(tmp_path / "a.csv", index=False)
+    pd.DataFrame(rows)[["Text", "id"]].to_parquet(tmp_path / "a.parquet")
+    (tmp_path / "a.txt").write_bytes("\r\n".join(texts).encode())
+    expected = held_out(tmp_path / "a.txt")
+    assert len(expected) == pytest.approx(60, abs=22)
+    for name in "a.jsonl", "a.csv", "a.parquet":
+        assert [row["Text"] for row in held_out(tmp_path / name)] == expected * 2
+
+
+def said(*texts, keys=("role", "content"), roles=("user", "assistant")):
+    return [dict(zip(keys, (roles[n % 2], each), strict=True)) for n, each in enumerate(texts)]
+
+
+SHAPES = {
+    "pair": lambda q, a: {"prompt": q, "chosen": a, "rejected": "No"},
+    "listed pair": lambda q, a: {"prompt": said(q), "chosen": said(q, a)[1:], "rejected": []},
+    "implicit pair": lambda q, a: {"chosen": said(q, a), "rejected": said(q, "No")},
+    "transcript": lambda q, a: {
+        "chosen": f"\n\nHuman: {q}\n\nAssistant: {a}",
+        "rejected": f"\n\nHuman: {q}\n\nAssistant: No",
+    },
+    "continued text": lambda q, a: {"chosen": f"{q} {a}", "rejected": f"{q} Answer none"},
+    "messages": lambda q, a: {"messages": [{"role": "system", "content": a}, *said(q, a, a, q)]},
+    "messages as JSON": lambda q, a: {"messages": json.dumps(said(q, a))},
+    "parts": lambda q, a: {"messages": said([{"type": "text", "text": q}], a)},
+    "sharegpt": lambda q, a: {
+        "conversations": said(q, a, keys=("from", "value"), roles=("human", "gpt"))
+    },
+    "alpaca": lambda q, a: {"instruction": q[:5], "input": q[5:], "output": a, "text": q + a},
+    "question": lambda q, a: {"question": q, "answer": a},
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_all_rows_of_a_prompt_are_on_one_side_in_any_shape(tmp_path, shape):
+    prompts = [f"Solve\n{n} + {n}?" for n in range(200)]
+    write_jsonl(tmp_path / "plain.jsonl", [{"prompt": q, "n": n} for n, q in enumerate(prompts)])
+    expected = [row["n"] for row in held_out(tmp_path / "plain.jsonl")]
+    assert len(expected) == pytest.approx(40, abs=18)
+    rows = [
+        SHAPES[shape](q, f"Answer {k}") | {"n": n} for k in range(3) for n, q in enumerate(prompts)
+    ]
+    assert [row["n"] for row in held_out(write_jsonl(tmp_path / "a.jsonl", rows))] == expected * 3
+
+
+def test_other_records_and_ids_keep_their_sides_in_another_format(tmp_path):
+    rows = [{"x": n, "y": n % 2 == 0, "z": n if n % 3 else None} for n in range(200)]
+    pd.DataFrame(rows).to_csv(tmp_path / "a.csv", index=False)
+    expected = [row["x"] for row in held_out(write_jsonl(tmp_path / "a.jsonl", rows))]
+    assert [int(row["x"]) for row in held_out(tmp_path / "a.csv")] == expected != []
+    ids = np.arange(600, dtype=np.uint16).reshape(-1, 3)
+    np.save(tmp_path / "a.npy", ids)
+    write_jsonl(tmp_path / "ids.jsonl", [{"input_ids": each, "id": 1} for each in ids.tolist()])
+    expected = [row["input_ids"] for row in held_out(tmp_path / "ids.jsonl")]
+    assert [each.tolist() for each in held_out(tmp_path / "a.npy")] == expected != []
+
+
+@pytest.mark.parametrize("hold", [lambda data: cd.ChunkLoader(data, 4), iter])
+def test_a_state_of_the_released_rule_asks_for_it_by_name(path, hold):
+    def holder(**options):
+        return hold(cd.open_dataset(cd.split(cd.open_reader(path), FRACTIONS, **options)["train"]))
+
+    with pytest.raises(cd.ChunkDataError, match='pass key="record"'):
+        holder().load_state_dict(holder(key="record").state_dict())
+    with pytest.raises(ValueError, match='or "record"'):
+        holder(key="text")

@@ -1,4 +1,5 @@
 import random
+import re
 import struct
 
 import numpy as np
@@ -169,9 +170,13 @@ def test_sequences_that_the_document_index_leaves_out_all_arrive(tmp_path, bound
 def test_masks_and_indexes_beside_token_files_are_not_trained(tmp_path, tokens, others, options):
     for name in tokens + others:
         write(tmp_path, name, np.array([7 if name in tokens else 1], "<u2").tobytes())
-    with pytest.warns(cd.ChunkDataWarning, match=f"beside token files are not read: {len(others)}"):
+    with pytest.warns(cd.ChunkDataWarning, match="beside token files") as caught:
         reader = cd.open_reader(tmp_path, dtype="uint16", **options)
-    assert np.concatenate(read_all(reader)).tolist() == [7] * len(tokens)
+        assert np.concatenate(read_all(reader)).tolist() == [7] * len(tokens)
+    indexes = sum(not re.search("mask|label|loss", name) for name in others)
+    said = " ".join(str(each.message) for each in caught)
+    assert (f"are not read: {indexes}," in said) == bool(indexes)
+    assert ("Only Pretrain reads masks" in said) == (indexes < len(others))
     assert sorted(reader.ignored) == sorted(str(tmp_path / name) for name in others)
     named = [tmp_path / tokens[0], tmp_path / others[0]]
     assert np.concatenate(read(named, dtype="uint16", **options)).tolist() == [7, 1]

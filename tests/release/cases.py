@@ -118,6 +118,7 @@ def long_parquet(folder):
 
 def side(make_reader, **options):
     fractions = {"train": 0.8, "validation": 0.2}
+    options = {"key": "record"} | options  # the released default, which a state must ask for
     return lambda folder: cd.split(make_reader(folder), fractions, **options)["train"]
 
 

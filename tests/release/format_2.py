@@ -217,7 +217,7 @@ def compressed(folder, change):
     if not (folder / "c").exists():
         shutil.copytree(STORED / "light-jsonl.gz", folder / "c")
         shutil.copytree(STORED / "light-parquet", folder / "c", dirs_exist_ok=True)
-    return small(folder / "c", change)
+    return small(folder / "c" / "*", change)  # A glob, since both formats have the same names.
 
 
 def default_sizes(folder, change):

@@ -21,12 +21,16 @@ import chunkdata as cd
 from tests.release import corpus, format_1, runs
 
 ALL = sys.maxsize
+FIELDS = "first", "fill", "block", "row"
 
 
 def places(state):
     """For each open window: its source's pass, its first chunk, and its fill, block and row."""
     if "format_version" in state:
         version, sources = state["format_version"], json.loads(state["position"])["sources"]
+    elif state.get("version") == 3:
+        route = json.loads(state["state"])["place"]["route"][:-1]
+        return [(0, *(at[name] for name in FIELDS)) for at in route]
     elif "version" in state:
         version, route = state["version"], json.loads(state["state"])[4]
         own = {"lap": 0, "places": [route], "routes": [route]}
@@ -35,6 +39,12 @@ def places(state):
         workers = state["_snapshot"]["_worker_snapshots"].values()
         return [
             at for each in workers for at in places(each["fetcher_state"]["dataset_iter_state"])
+        ]
+    if version == 3:
+        return [
+            (source["lap"], *at)
+            for source in sources
+            for at in zip(*(source["windows"].get(name, ()) for name in FIELDS), strict=True)
         ]
     if version == 1:
         return [

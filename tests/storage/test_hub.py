@@ -362,11 +362,11 @@ def test_a_fault_never_passes_for_a_missing_file_of_a_tokenizer(hub, clock, mode
 
 
 @pytest.mark.filterwarnings("ignore:Not using the fast")
-def test_offline_a_config_that_the_cache_knows_nothing_of_is_warned_about(model, monkeypatch):
+def test_offline_a_config_that_the_cache_knows_nothing_of_is_refused(model, monkeypatch):
     hf_hub_download(model, "tokenizer.json")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.warns(ChunkDataWarning, match=r"tokenizer_config\.json .* not in the cache"):
-        assert Tokenizer(model).eos_id == 1
+    with pytest.raises(cd.ChunkDataError, match=r"tokenizer_config\.json is not in the cache"):
+        Tokenizer(model)
 
 
 @pytest.mark.filterwarnings("ignore:Not using the fast")

@@ -1,6 +1,7 @@
 """Whole loaders on data in a bucket."""
 
 import gzip
+import json
 import random
 from collections import Counter
 from math import inf
@@ -41,7 +42,15 @@ def test_a_state_saved_on_disk_continues_identically_in_a_bucket_despite_faults(
     for fault in (503, "cut"):
         bucket.inject(fault, when=lambda request: request.range)
     found, later = run_epoch(remote, 2, 2, states[4])
-    assert plain(found) == plain([batches[4:] for batches in expected]) and later == states[4:]
+    assert plain(found) == plain([batches[4:] for batches in expected])
+    assert list(map(without_files, later)) == list(map(without_files, states[4:]))
+
+
+def without_files(state):
+    """Those of a bucket are listed by their ETags."""
+    position = json.loads(state["position"])
+    del position["files"], position["sources"][0]["parts"][0]["has_files"]
+    return position
 
 
 def test_a_bucket_resumes_at_any_step_and_on_any_ranks(bucket, tmp_path):
@@ -72,7 +81,9 @@ def test_each_rank_downloads_little_more_than_its_share(bucket, tmp_path):
     for request in bucket.requests:
         sent[request.headers["User-Agent"]] += request.sent
     share = sum(path.stat().st_size for path in tmp_path.iterdir()) / 3
-    assert len(sent) == 3 and max(sent.values()) <= 1.1 * share
+    _, more, most = sorted(sent.values())
+    probes = 3 * 135_000  # One rank reads the start of three chunks, to choose the streams.
+    assert more <= 1.1 * share and most <= 1.1 * share + probes
 
 
 def test_opening_many_files_costs_few_requests(bucket):

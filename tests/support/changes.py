@@ -69,8 +69,8 @@ def numbered_shards(folder, count=4, suffix=".jsonl", documents=40):
 
 def caches(state):
     """Of each source, over its streams."""
-    parts = [source["parts"][0] for source in json.loads(state["position"])["sources"]]
-    return [lanes * geometries[-1][0] for lanes, geometries, *_ in parts]
+    sources = json.loads(state["position"])["sources"]
+    return [len(each["opened"]) * each["geometry"]["cache"] for each in sources]
 
 
 class Stretch(NamedTuple):

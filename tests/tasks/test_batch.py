@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.distributed.utils import _cast_forward_inputs, _to_kwargs
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.overrides import TorchFunctionMode
 
@@ -36,6 +37,87 @@ def test_the_count_of_targets_survives_a_cast_of_the_batch(precision):
         assert (count.item(), count.dtype) == (70_001, torch.float32)
     batch["num_items_in_batch"] = batch["num_items_in_batch"] / 2
     assert cast(batch.for_model(tiny_llama()))["num_items_in_batch"] == 35_000.5
+
+
+def as_fsdp_casts(batch):
+    return _cast_forward_inputs(torch.bfloat16, batch)[0][0]
+
+
+def as_ddp_moves(batch, device="cpu"):
+    return _to_kwargs((batch,), {}, torch.device(device), False)[0][0][0]
+
+
+def as_lightning_casts(batch):
+    from lightning.pytorch.plugins import HalfPrecision
+
+    return HalfPrecision("bf16-true").convert_input(batch)
+
+
+@pytest.mark.parametrize("rebuild", [as_fsdp_casts, as_ddp_moves, as_lightning_casts])
+@pytest.mark.parametrize(
+    ("task", "names"),
+    [
+        (cd.SFT, ["origins"]),
+        (cd.Preference, ["origins", "margins", "endings"]),
+        (cd.Prompts, ["origins", "answers", "messages"]),
+    ],
+)
+def test_a_rebuilt_batch_keeps_its_class_count_and_attributes(rebuild, task, names):
+    row = {"prompt": "1 2 ", "completion": "3"}
+    if task is cd.Preference:
+        row = {"prompt": "1 2 ", "chosen": "3", "rejected": "4", "margin": 0.5}
+    task = task(NumberTokenizer(), 8, renderer="plain")
+    (batch,) = cd.load(cd.SequenceReader([row]), task, batch_size=1, track_origins=True)
+    batch["num_items_in_batch"] = torch.tensor(70_001.0)
+    rebuilt = rebuild(rebuild(batch))
+    assert rebuilt is not batch and type(rebuilt) is type(batch)
+    assert rebuilt["num_items_in_batch"].item() == 70_001
+    for name in names:
+        assert getattr(rebuilt, name) == getattr(batch, name) is not None
+
+
+def test_a_shard_that_ddp_moves_keeps_its_origins_and_the_bounds_of_whole_rows():
+    batch = batch_of(["1 2 3 4", "5 6"], 8, 1)
+    batch.origins = [["a", "b"]]
+    moved = as_ddp_moves(batch.shard_sequence(1, 2), "meta")
+    assert moved["input_ids"].is_meta and moved.origins == [["a", "b"]]
+    assert moved.varlen_arguments()["max_length_q"] == 5
+
+
+def test_only_a_batch_made_of_anothers_items_takes_its_attributes():
+    batch, other = batch_of(["1 2"], 4), batch_of(["3 4"], 4)
+    batch.origins = [["a"], []]
+    items = batch.items()
+    assert [type(name) for name, _ in items] == [str] * len(batch)
+    assert cd.Batch(other).origins is cd.Batch({"input_ids": batch["labels"]}).origins is None
+    other.update(items)
+    assert other.origins is None
+    assert cd.Batch(items).origins == batch.origins
+    assert copy.deepcopy(batch).origins is not batch.origins
+
+
+def test_a_batch_joined_with_a_dict_is_a_plain_dict():
+    batch = cd.Batch(a=torch.ones(1))
+    for each in (batch | {}, {} | batch, batch.copy()):
+        assert (type(each), list(each), repr(each)) == (dict, ["a"], repr(batch))
+
+
+def test_compiled_code_reads_and_changes_a_batch_in_one_graph():
+    @torch.compile(backend="eager", fullgraph=True)
+    def step(batch):
+        batch["twice"] = 2 * batch["input_ids"]
+        return sum(tensor.sum() for _, tensor in cd.Batch(batch.items()).items())
+
+    batch = cd.Batch(input_ids=torch.ones(2))
+    assert step(batch) == 6
+    assert list(batch) == ["input_ids", "twice"]
+
+
+def test_a_batchs_use_cache_stays_on_the_host_and_for_model_gives_a_plain_false():
+    batch = batch_of(["1 2"], 4)
+    batch["use_cache"] = torch.tensor(False)
+    assert not batch.to("meta")["use_cache"] and not batch.shard_sequence(0, 2)["use_cache"]
+    assert batch.for_model(tiny_llama())["use_cache"] is False
 
 
 def test_the_bounds_of_a_moved_batch_are_found_without_reading_the_device():
@@ -116,7 +198,7 @@ def test_a_shard_of_pairs_has_the_answers_as_targets():
     assert shard["pair_weight"].tolist() == [1]
 
 
-def test_impossible_shards_are_refused_and_a_stock_attention_is_warned_of():
+def test_impossible_shards_and_shards_for_a_stock_attention_are_refused():
     batch = batch_of(["1 2 3"], 6)
     with pytest.raises(ValueError, match=r"6 tokens do not divide into 4 .* seq_len"):
         batch.shard_sequence(0, 2, balanced=True)
@@ -125,8 +207,11 @@ def test_impossible_shards_are_refused_and_a_stock_attention_is_warned_of():
             batch.shard_sequence(rank, size)
     with pytest.raises(ValueError, match="a shard already"):
         batch.shard_sequence(0, 3).shard_sequence(0, 2)
-    with pytest.warns(cd.ChunkDataWarning, match="must reach the other ranks"):
-        assert "shift_labels" in batch.shard_sequence(0, 2).for_model(tiny_llama())
+    shard, model = batch.shard_sequence(0, 2), tiny_llama()
+    with pytest.raises(cd.ChunkDataError, match="must reach the other ranks"):
+        shard.for_model(model)
+    model.isolates_documents = True
+    assert "shift_labels" in shard.for_model(model)
 
 
 class Characters:

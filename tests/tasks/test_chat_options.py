@@ -126,7 +126,7 @@ def test_each_turn_of_a_long_chat_gives_what_it_gives_alone(name, overflow):
     for n in range(20):
         thought = {"reasoning_content": "Hmm. " * rng.choice([1, 1, 1, 90])}
         row += [*chat(f"Ask {n}" + " and" * rng.randrange(9)), say("assistant", "So.", **thought)]
-    options = {"chat_template": template(name), "overflow": overflow}
+    options = {"chat_template": template(name), "overflow": overflow, "keep_doubtful": True}
     found, _ = examples(sft(160, turns="each", **options), row)
     alone = sft(160, turns="last", **options)
     expected = [one for end in range(3, 42, 2) for one in examples(alone, row[:end])[0]]
@@ -191,7 +191,7 @@ def test_template_variables_hold_for_the_whole_task_unless_a_row_sets_them(kind)
 
 
 def test_a_variable_that_the_template_does_not_read_is_named():
-    with pytest.warns(cd.ChunkDataWarning, match="enable_thinkng"):
+    with pytest.raises(ValueError, match=r"enable_thinkng.*Did you mean 'enable_thinking'"):
         sft(chat_template=QWEN3, chat_template_kwargs={"enable_thinkng": False})
 
 

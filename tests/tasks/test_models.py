@@ -1,5 +1,8 @@
 """`for_model` keeps packed documents apart or refuses. `tests.sweep` tries every class."""
 
+import copy
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -9,8 +12,10 @@ from transformers import (
     LlamaForCausalLM,
     LlamaForSequenceClassification,
 )
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import chunkdata as cd
+from chunkdata.tasks.models import _CHECKED_SINCE_LEAST
 from tests.support.models import tiny_llama
 from tests.sweep.kernels import flash_attention, scan_kernels
 from tests.sweep.tiny import tiny_model
@@ -127,6 +132,56 @@ def test_a_sound_one_is_probed_once_and_left_as_it_was(dtype):
     assert [each.training for each in model.modules()] == modes
 
 
+def test_a_probe_leaves_no_cast_of_a_weight_in_the_callers_autocast():
+    model = Own()
+    with torch.autocast("cpu"):
+        inputs = packed_batch().for_model(model)
+        # Only some releases of torch lose the gradient of a kept cast, but all use its old values.
+        model.head.weight.data.zero_()
+        logits = model(**inputs)
+    assert torch.equal(logits, model.head.bias.to(logits.dtype).expand_as(logits))
+    logits.sum().backward()
+    assert all(each.grad is not None for each in model.parameters())
+
+
+class Summing(Own):
+    """As `mamba_ssm` does, it sums along the row and takes off the sum at a document's start."""
+
+    def forward(self, input_ids, position_ids, use_cache):
+        x = self.tokens(input_ids)
+        sums = (x + 100).cumsum(1)
+        starts = (torch.arange(input_ids.shape[1]) - position_ids)[..., None].expand_as(x)
+        own = sums - (sums - x).gather(1, starts) - 100 * position_ids[..., None]
+        return self.head(x + own + self.leak * x.roll(1, 1))
+
+
+def test_the_rounding_of_a_sum_across_documents_is_no_leak_but_a_faint_leak_is():
+    assert "position_ids" in packed_batch().for_model(Summing())
+    with pytest.raises(cd.ChunkDataError, match=LEAKS):
+        packed_batch().for_model(Summing(leak=0.003))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_hybrid_may_round_with_earlier_documents_but_not_see_them(dtype):
+    model = tiny_model("BambaForCausalLM").to(dtype)
+    source = sys.modules[type(model).__module__]
+
+    def rounding(states, *args, **options):
+        sums = (states.float() + 1).cumsum(1)
+        return scan((states + sums - sums).to(states.dtype), *args, **options)
+
+    def leaking(*args, **options):
+        return convolve(*args, **options | {"seq_idx": None})
+
+    with scan_kernels(model), pytest.MonkeyPatch.context() as patch:
+        scan, convolve = source.mamba2_chunk_scan, source.causal_conv1d_fn
+        patch.setattr(source, "mamba2_chunk_scan", rounding)
+        assert "seq_idx" in packed_batch().for_model(copy.deepcopy(model))
+        patch.setattr(source, "causal_conv1d_fn", leaking)
+        with pytest.raises(cd.ChunkDataError, match=LEAKS):
+            packed_batch().for_model(model)
+
+
 def on_meta(model):
     return model.to("meta")
 
@@ -194,6 +249,31 @@ def test_a_later_transformers_is_probed(monkeypatch):
     assert outcome_of_for_model(tiny_llama()) == "equal"
     monkeypatch.setattr("transformers.masking_utils.find_packed_sequence_indices", lambda _: None)
     assert outcome_of_for_model(tiny_llama()) == "refused"
+
+
+def test_an_earlier_transformers_is_probed_and_needs_that_for_all_but_checked_models(monkeypatch):
+    hybrid, unchecked = tiny_model("BambaForCausalLM"), tiny_model("GPT2LMHeadModel")
+    monkeypatch.setattr("transformers.__version__", "5.6.0")
+    assert outcome_of_for_model(copy.deepcopy(unchecked)) == "equal"
+    assert "position_ids" in packed_batch().for_model(tiny_llama().to("meta"))
+    with pytest.raises(cd.ChunkDataError, match=r"on the meta device\. Upgrade transformers to"):
+        packed_batch().for_model(unchecked.to("meta"))
+    with scan_kernels(hybrid), pytest.raises(cd.ChunkDataError, match="Upgrade transformers to"):
+        packed_batch().for_model(hybrid)
+    monkeypatch.setattr("transformers.masking_utils.find_packed_sequence_indices", lambda _: None)
+    assert outcome_of_for_model(tiny_llama()) == "refused"
+
+
+@pytest.mark.parametrize("kind", _CHECKED_SINCE_LEAST.split())
+def test_a_model_that_needs_no_probe_in_any_release_is_right_in_this_one(kind):
+    """A name is added to that list only once this has passed under each release."""
+    model = tiny_model(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind])
+    model.isolates_documents = True  # It gets the sweep's form, as when it is sharded.
+    for attention in ["eager"] + ["sdpa"] * model._supports_sdpa:
+        model.set_attn_implementation(attention)
+        assert outcome_of_for_model(model) == "equal"
+    with flash_attention(model):
+        assert outcome_of_for_model(model) == "equal"
 
 
 def test_a_probe_compiles_nothing_and_may_be_called_from_compiled_code():

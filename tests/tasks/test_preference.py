@@ -110,7 +110,7 @@ def test_sides_share_the_prompt_if_an_answer_begins_with_whitespace_or_alone_has
 @pytest.mark.parametrize("rejected", ["black", "42", " grey", "\n", ""])
 def test_with_no_template_a_prompt_that_ends_in_a_space_is_still_shared(rejected):
     row = {"prompt": "The sky is ", "chosen": "blue", "rejected": rejected}
-    (item,) = items([row], preference(renderer="plain"))
+    (item,) = items([row], preference(renderer="plain", keep_doubtful=True))
     start = item["prompt_len"]
     assert decode(item["prompt_ids"]).rstrip() == "The sky is"
     for side in ("chosen", "rejected"):
@@ -139,7 +139,8 @@ def test_truncation_keeps_the_prompt_and_pairs_that_teach_nothing_are_counted():
     ]
     chosen, rejected = side_ids(long, "chosen"), side_ids(long, "rejected")
     for pack, kept in ((False, 48), (True, 48 - len(rejected))):
-        batch, stats = one_batch(rows, preference(48, pack=pack), 1)
+        task = preference(48, pack=pack, overflow="truncate", keep_doubtful=True)
+        batch, stats = one_batch(rows, task, 1)
         assert segments(batch) == [chosen[:kept], rejected]
         assert stats.changed == {"truncated": 1, "truncated_tokens": len(chosen) - kept}
         assert stats.left_out == {

@@ -29,6 +29,7 @@ def test_concatenating_cuts_documents_and_pads_the_last_row():
         "labels": [[X, 2, 0, X, 4], [X, 6, 0, X, X], [X] * 5],
         "position_ids": [[0, 1, 2, 0, 1], [0, 1, 2, 0, 1], [0, 1, 2, 3, 4]],
         "segment_ids": [[1, 1, 1, 2, 2], [1, 1, 1, 0, 0], [0] * 5],
+        "use_cache": False,
         "num_items_in_batch": 5,
     }
     assert {tensor.dtype for name, tensor in batch.items() if tensor.ndim} == {torch.int64}
@@ -156,8 +157,8 @@ def test_the_packed_loss_equals_the_loss_over_documents_one_by_one(attention):
     (batch,) = loader_of(texts, 20, batch_size=4, packing="best_fit")
     expected = mean_loss_one_by_one(model, [ids_of([text]) for text in texts])
     torch.testing.assert_close(model(**batch.for_model(model)).loss, expected)
-    torch.testing.assert_close(model(**batch, use_cache=False).loss, expected)
-    masked = model(**batch, attention_mask=batch.additive_mask(), use_cache=True)
+    torch.testing.assert_close(model(**batch).loss, expected)
+    masked = model(**batch | {"attention_mask": batch.additive_mask(), "use_cache": True})
     torch.testing.assert_close(masked.loss, expected)
 
 

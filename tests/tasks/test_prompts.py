@@ -68,7 +68,7 @@ def test_the_answer_of_any_shape_stays_out_of_the_prompt():
 
 def test_a_prompt_is_never_cut():
     rows = [{"prompt": "word " * 100}, {"text": ""}, ROWS[2]]
-    batch, stats = one_batch(rows, prompts(64))
+    batch, stats = one_batch(rows, prompts(64, overflow="drop"))
     assert segments(batch) == expected_ids()[2:]
     assert stats.left_out == {"prompt_too_long": 1, "empty_prompt": 1}
     with pytest.raises(cd.ChunkDataError, match="seq_len is 64"):

@@ -138,8 +138,8 @@ def test_a_template_that_rewrites_earlier_turns_is_reported_and_each_turn_is_exa
         for each in TWO_TURNS
     ]
     template = stock_template("qwen3")
-    with pytest.warns(cd.ChunkDataWarning, match='turns="each"') as caught:
-        _, stats = one_batch([row, row], sft(chat_template=template))
+    with pytest.warns(cd.ChunkDataWarning, match='turns="all"') as caught:
+        _, stats = one_batch([row, row], sft(chat_template=template, turns="all"))
     assert (len(caught), stats.changed["inexact_turns"]) == (1, 2)
     batch, stats = one_batch([row], sft(256, chat_template=template, turns="each"))
     assert ["Hmm." in text for text in targets(batch)] == [True, True]
@@ -179,7 +179,7 @@ def test_lengths_3_and_2_give_3_targets_and_large_ids_do_not_wrap():
 
 def test_13_tokens_in_a_limit_of_10_are_cut_dropped_or_refused_and_counted():
     rows = [tokenized(13), tokenized(4, first=50)]
-    batch, stats = one_batch(rows, cd.SFT(None, 10))
+    batch, stats = one_batch(rows, cd.SFT(None, 10, overflow="truncate"))
     assert segments(batch) == [list(range(10, 20)), [50, 51, 52, 53]]
     assert (stats.changed, stats.left_out) == ({"truncated": 1, "truncated_tokens": 3}, {})
     batch, stats = one_batch(rows, cd.SFT(None, 10, overflow="drop"))
@@ -197,12 +197,14 @@ def test_a_turn_that_does_not_fit_leaves_the_samples_other_turns():
 
 def test_rows_left_with_no_target_are_dropped_with_a_warning_and_all_of_them_with_an_error():
     bad = [chat("word " * 100, "A"), chat("No answer"), tokenized(5, prompt=5), {"text": ""}]
-    with pytest.warns(cd.ChunkDataWarning, match="4 of 5 samples"):
-        batch, stats = one_batch([*bad, TWO_TURNS], sft(64))
-    assert segments(batch) == [reference_ids(TWO_TURNS)]
-    assert stats.left_out == {"prompt_too_long": 1, "no_target": 3}
+    with pytest.warns(cd.ChunkDataWarning, match="no whole answer fits|no answer") as caught:
+        batch, stats = one_batch([*bad, *[TWO_TURNS] * 4], sft(64))
+    assert (segments(batch), len(caught)) == ([reference_ids(TWO_TURNS)] * 4, 2)
+    assert stats.left_out == {"too_long": 1, "no_target": 3}
+    with pytest.raises(cd.ChunkDataError, match="4 of this source's first 5 rows"):
+        load_all([*bad, TWO_TURNS], sft(64))
     with pytest.raises(cd.ChunkDataError, match="Every sample was left out"):
-        load_all(bad, sft(64))
+        load_all(bad[:1], sft(64, overflow="drop"))
 
 
 @pytest.mark.filterwarnings("ignore:Skipping bad samples")

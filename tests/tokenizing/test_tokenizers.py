@@ -1,4 +1,5 @@
 import copy
+import json
 import multiprocessing
 import pickle
 import random
@@ -253,3 +254,40 @@ def test_a_metaspace_tokenizer_gets_its_own_ids_from_the_fast_backend(scheme, sp
         found = ours.encode(texts, control=control)
         assert [found.row(number).tolist() for number in range(500)] == expected
     assert ours._fast
+
+
+@pytest.mark.parametrize("split", [False, True, None])
+@pytest.mark.parametrize("merges_reach_across_spaces", [False, True])
+def test_a_model_with_byte_fallback_gets_its_own_ids_in_any_script(
+    split, merges_reach_across_spaces
+):
+    known = ["the cat", "naïve café", "猫が好き", "привет", "🙂", "a  b", "   x", "1\n2"]
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True))
+    trained.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
+        split=not merges_reach_across_spaces
+    )
+    trained.train_from_iterator(known * 9, tokenizers.trainers.BpeTrainer(show_progress=False))
+    spec = json.loads(trained.to_str())
+    size = len(spec["model"]["vocab"])
+    spec["model"]["vocab"] |= {f"<0x{byte:02X}>": size + byte for byte in range(256)}
+    stock = tokenizers.Tokenizer.from_str(json.dumps(spec | {"pre_tokenizer": None}))
+    if split is None:  # as Llama 2 has it
+        steps = (
+            tokenizers.normalizers.Prepend("\u2581"),
+            tokenizers.normalizers.Replace(" ", "\u2581"),
+        )
+        stock.normalizer = tokenizers.normalizers.Sequence(list(steps))
+    else:
+        stock.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("\u2581", "first", split)
+    stock.add_special_tokens(["</s>"])
+    # The last ones begin with the same bytes as characters that it has.
+    words = [*known, " ", "\u2581", "</s>", "<0x41>", "Z", "\0", "ß", "ぎ", "猪", "🙃", "🚀"]
+    rng, ours = random.Random(0), Tokenizer(stock)
+    texts = ["".join(rng.choices(words, k=rng.randrange(8))) for _ in range(1000)]
+    ours.wait()
+    assert bool(ours._fast._fragments) == (split or not merges_reach_across_spaces)
+    for control in (False, True):
+        stock.encode_special_tokens = not control
+        expected = [stock.encode(text, add_special_tokens=False).ids for text in texts]
+        found = ours._fast.encode(texts, control)
+        assert [found.row(number).tolist() for number in range(1000)] == expected

@@ -100,8 +100,9 @@ def test_steps_count_on_over_epochs_for_samples_of_any_kind():
         assert ([row["sample"] for row in result.rows], result.epoch) == (steps[step], step // 6)
     assert loader.epoch == 3
     assert f"| {steps[17][0]}" in str(result)
-    with pytest.raises(ValueError, match="streams="):
-        cd.trace(cd.load(ListReader([5]), batch_size=4), 0)
+    default = cd.load(ListReader([3, 6]), batch_size=4, collate_fn=list)
+    traced = [[row["sample"] for row in cd.trace(default, step).rows] for step in range(3)]
+    assert traced == list(default)
 
 
 def test_an_epoch_that_the_loop_cut_short_does_not_shift_the_later_steps():
@@ -339,3 +340,25 @@ def test_find_follows_a_source_that_had_dropped_out_and_may_now_go_on(folder):
     (step,) = [step for step, own in rows.items() if any(token in row for row in own)]
     found = cd.find_steps(recipe(folder), "code.jsonl", 9, state=states[75], adapt=True)
     assert step in found.steps
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cycle": True, "weights": [3, 1]},
+        {"phases": [{"tokens": "1M", "weights": {"0": 3, "1": 1}}]},
+    ],
+)
+def test_a_run_that_max_passes_ended_with_a_short_step_is_traced_with_its_states(tmp_path, options):
+    def make_loader():
+        sources = [cd.open_dataset(path, TASK) for path in paths]
+        return cd.ChunkLoader(cd.CombinedDataset(sources, max_passes=1, **options), 8)
+
+    samples = [{"input_ids": [*range(15 * n + 1, 15 * n + 16), 0]} for n in range(43)]
+    paths = [write_jsonl(tmp_path / f"{n}.jsonl", samples[n::2]) for n in (0, 1)]
+    rows, states = record(loader := make_loader())
+    assert (len(rows), loader.stats.rows) == (6, 43)
+    for given in [states[3], states[6]], [states[3], loader.state_dict()], [*states.values()]:
+        for step in 1, 4, 5:
+            traced = ids_of(cd.trace(make_loader(), step, state=given))
+            assert traced == rows[step][: 3 if step == 5 else 8]

@@ -57,6 +57,7 @@ class Plan:
     exact: bool = True
     words: list[int] = field(default_factory=list)  # the content and reasoning that is rendered
     unrendered: Counter[str] = field(default_factory=Counter)
+    lost_reasoning: frozenset[int] = frozenset()  # of these messages
     # None if the template does more with the values than to copy them or write them as JSON.
     layout: Layout | None = None
     # The layout's fields are the row's values, and then the results of these.
@@ -223,7 +224,9 @@ class LayoutPlanner:
         ]
         plan = Plan(shape, places.slots, dialect, options, prompt, grammar, stops)
         plan.openings, plan.exact = self._find_openings(plan, values, places)
-        plan.unrendered = _unrendered(shape, places)
+        lost = {slot for number, slot in enumerate(places.slots) if number not in places.ends}
+        plan.unrendered = _unrendered(shape, lost)
+        plan.lost_reasoning = frozenset(slot.message for slot in lost if slot.kind == "reasoning")
         plan.words = [number for number in places.ends if plan.slots[number].kind in SPOKEN]
         plan.to_check = [
             (number, slot.kind)
@@ -276,7 +279,7 @@ class LayoutPlanner:
             else:
                 return
         plan.layout = self._cutter(plan, places, *located).layout(fields, plan.exact)
-        plan.conversions = conversions
+        plan.conversions, plan.layout.lost_reasoning = conversions, plan.lost_reasoning
 
     def _lay_out_directly(self, plan: Plan, real: list[Any]) -> tuple[Layout, list[str]]:
         """One render of the real values, with the turns found as in the plan."""
@@ -310,6 +313,7 @@ class LayoutPlanner:
             located = locate(places, openings, plan.stops, len(messages))
             assert located
         layout = self._cutter(plan, places, *located).layout(range(len(held)), exact)
+        layout.lost_reasoning = plan.lost_reasoning
         return layout, [text.replace(skeleton.BREAK, "") for text in held]
 
     def _cutter(self, plan: Plan, places: Places, text: str, spans: list[Span]) -> Cutter:
@@ -320,9 +324,8 @@ class LayoutPlanner:
         return cutter
 
 
-def _unrendered(shape: Shape, places: Places) -> Counter[str]:
+def _unrendered(shape: Shape, lost: set[Slot]) -> Counter[str]:
     """The messages that lose their reasoning or their speaker's name, by reason."""
-    lost = {slot for number, slot in enumerate(places.slots) if number not in places.ends}
     return Counter(
         f"{kind}_not_rendered"
         for kind, message, _ in lost

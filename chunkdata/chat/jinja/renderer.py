@@ -28,13 +28,14 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from chunkdata.chat.controls import free_tokens
 from chunkdata.chat.encoding import Encoder, Joined, Layout, LayoutRenderer
 from chunkdata.chat.jinja.plans import LayoutPlanner
 from chunkdata.chat.jinja.probing import turn_markers
 from chunkdata.chat.jinja.template import Template
 from chunkdata.chat.renderer import Conversation
 from chunkdata.chat.shapes.messages import PlainChat
-from chunkdata.errors import BadSample, ChunkDataError, warn
+from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.hashing import digest
 from chunkdata.reporting import Tally
 
@@ -73,7 +74,9 @@ class JinjaRenderer(LayoutRenderer):
         tokens = self.tokenizer.named_tokens
         templates = {name: Template(source, tokens) for name, source in self._sources.items()}
         self.variables = set[str]().union(*(each.variables for each in templates.values()))
-        self._encoder = Encoder(self.tokenizer, set().union(*map(turn_markers, templates.values())))
+        markers = set[str]().union(*map(turn_markers, templates.values()))
+        free = free_tokens(self.tokenizer, [*self._sources.values(), *markers])
+        self._encoder = Encoder(self.tokenizer, markers, free)
         self._planners = {
             name: LayoutPlanner(each, self._encoder) for name, each in templates.items()
         }
@@ -91,9 +94,12 @@ class JinjaRenderer(LayoutRenderer):
             ) from error
 
     def render_plain(
-        self, chats: Iterable[PlainChat | None], config: Mapping[str, Any] | None
+        self, chats: Iterable[PlainChat | None], config: Mapping[str, Any] | None, exact: bool
     ) -> tuple[list[int], list[Layout], Joined] | None:
-        """The numbers, layouts and ids of those chats that need nothing refused or counted."""
+        """The numbers, layouts and ids of those chats that need nothing refused or counted.
+
+        With `exact`, not of those in which the template may rewrite an earlier turn.
+        """
         planner, tally = self._planners["default"], Tally()
         try:
             key = planner.config_of(config)
@@ -102,6 +108,8 @@ class JinjaRenderer(LayoutRenderer):
         numbers, layouts, values = [], [], []
         for number, chat in enumerate(chats):
             if chat and (layout := planner.lay_out_plain(*chat, key, False)):
+                if exact and not layout.exact and len(layout.spans) > 1:
+                    continue
                 numbers.append(number)
                 layouts.append(layout)
                 values.append(tuple(chat[1]))
@@ -112,12 +120,15 @@ class JinjaRenderer(LayoutRenderer):
 
     def _check_stop_token(self) -> None:
         with suppress(BadSample):  # each row will be refused, with its position
-            stop = self._planners["default"].grammar("{}").stops(has_calls=False).followed
+            stops = self._planners["default"].grammar("{}").stops(has_calls=False)
+            self.stop_tokens = tuple(stop for stop in stops[:2] if stop)
+        for stop in self.stop_tokens:
             if stop not in self._encoder.controls:
-                warn(
+                raise ChunkDataError(
                     f"The chat template ends turns with {stop!r}, which is no token of this "
-                    "tokenizer. It is trained as ordinary text, and a message that holds it can "
-                    "forge a turn. Add the template's markers to the tokenizer as special tokens."
+                    "tokenizer, so the model would learn to spell it and never stop. Use a "
+                    "template made for this tokenizer, or add its markers with add_special_tokens "
+                    "and resize the model's embeddings."
                 )
 
     def settings(self) -> dict[str, Any]:

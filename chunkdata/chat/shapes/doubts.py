@@ -1,6 +1,6 @@
-"""What a row says that its sample does not hold, and which of that the user must be told.
+"""What a row says that its sample does not hold, and which of that makes the row doubtful.
 
-Every field is used, or is in a table here and gives a warning, or is metadata that
+Every field is used, or is in a table here and makes its row doubtful, or is metadata that
 `chunkdata check` lists.
 """
 
@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from chunkdata.chat.shapes.fields import Fields, names_in
-from chunkdata.chat.shapes.messages import TRAINING_KEYS
+from chunkdata.chat.shapes.messages import TRAINING_KEYS, Message
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.chat.shapes.values import maybe_parsed, read_flag, texts_in
 
-Doubt = tuple[str, str]  # the reason under which it is counted, and the warning
+Doubt = tuple[str, str]  # the reason under which it is counted, and the cause with its remedy
 
-_NEGATIVE = ("no", "bad", "-1", "-1.0", "rejected", "undesirable", "incorrect")
+_NEGATIVE = ("no", "bad", "-1", "-1.0", "rejected", "undesirable", "incorrect", "wrong")
 
 
 def is_unsaid(value: Any, sample: Sample) -> bool:
     """Whether a value has text that the conversation lacks. Many rows just repeat their parts."""
-    if sample.text is not None or sample.input_ids is not None:
+    if sample.input_ids is not None:
         return False
-    said = "\n".join(texts_in([sample.conversation(), sample.chosen]))
+    said = "\n".join(texts_in([sample.text, sample.conversation(), sample.chosen]))
     value = maybe_parsed(value)
     items = value if isinstance(value, list | tuple) else [value]
     # Of an object, the longest text: the others are ids, titles and roles.
@@ -39,16 +39,21 @@ def _gist(item: Any) -> str:
 def _is_not_offered(choices: Any, sample: Sample) -> bool:
     """The right choice in the answer does not show the others."""
     asked = [message for message in sample.conversation() if message["role"] != "assistant"]
-    return bool(asked) and is_unsaid(choices, Sample(messages=asked))
+    return bool(asked or sample.text) and is_unsaid(
+        choices, Sample(messages=asked, text=sample.text)
+    )
 
 
 def _is_unrendered(media: Any, sample: Sample) -> bool:
-    messages = sample.conversation()
-    return bool(messages) and all(isinstance(message["content"], str) for message in messages)
+    contents = [message["content"] for message in sample.conversation()]
+    return bool(contents or sample.text) and all(isinstance(each, str) for each in contents)
 
 
 def _may_be_bad(label: Any, sample: Sample) -> bool:
-    return _is_negative(label) and sample.is_answered and not sample.chosen
+    if not _is_negative(label) or not sample.is_answered or sample.chosen:
+        return False
+    # A label that the answer spells is a class.
+    return str(sample.conversation()[-1]["content"]).strip(" .\n").lower() != str(label).lower()
 
 
 def _is_negative(label: Any) -> bool:
@@ -72,13 +77,14 @@ _FIELDS: dict[str, tuple[Callable[[Any, Sample], bool], str, str]] = {
     "margin": (lambda _, row: bool(row.rejected), "is not a number", "Mend it in a transform"),
     "weight": (lambda *_: True, "is not applied", "Repeat or drop rows in a transform"),
 }
+_THOUGHT_KEYS = ("thought", "thoughts", "reasoning_details", "thinking_blocks", "redacted_thinking")
 _MESSAGE_KEYS = {
     **dict.fromkeys(
         ("refusal", "parts", "context", "documents", "attachments", "files", "tool_plan"),
         "is not shown to the model. Move it to content in a transform",
     ),
     **dict.fromkeys(
-        ("thought", "thoughts", "reasoning_details", "thinking_blocks", "redacted_thinking"),
+        _THOUGHT_KEYS,
         "is not trained. Move its text to reasoning_content in a transform",
     ),
     **dict.fromkeys(
@@ -87,12 +93,18 @@ _MESSAGE_KEYS = {
 }
 
 
-def doubts(sample: Sample, rest: Fields) -> Iterator[Doubt]:
+def doubts(sample: Sample, rest: Fields, *, reasoning: bool) -> Iterator[Doubt]:
+    """`reasoning` says whether that is to be trained."""
+    unwanted: tuple[str, ...] = () if reasoning else ("reasoning", *_THOUGHT_KEYS)
+    if sample.rejected and rest.names.get("reasoning", "").lower() == "rationale":
+        unwanted = ("reasoning", *unwanted)  # Beside a pair, it is the judge's.
     for field, value in rest.items():
-        if field in _FIELDS and _FIELDS[field][0](value, sample):
+        if field in _FIELDS and field not in unwanted and _FIELDS[field][0](value, sample):
             _, consequence, remedy = _FIELDS[field]
             yield doubt(field, rest.names[field], f"{consequence}. {remedy}")
     for key, values in rest.unread.items():
+        if key in unwanted:
+            continue
         if key in _MESSAGE_KEYS and any(v and read_flag(v) is not False for v in values):
             yield f"ignored_message_{key}", f"a message's {key!r} {_MESSAGE_KEYS[key]}."
         elif key in ("label", "kto_tag") and any(map(_is_negative, values)):
@@ -105,9 +117,17 @@ def doubt(field: str, name: str, consequence: str) -> Doubt:
     return f"ignored_{field}", f"the field {name!r} {consequence}, {silence}."
 
 
-def blanks(sample: Sample, *, answers: bool) -> Iterator[Doubt]:
+def untrained_target(sample: Sample, rest: Fields) -> Iterator[Doubt]:
+    """For a bare text, beside which the row has what the model is probably meant to make of it."""
+    for field, value in (("target", rest.get("target")), ("answer", sample.answer)):
+        if value is not None and field in rest.names and is_unsaid(value, sample):
+            name = rest.names[field]
+            columns = f'{{"prompt": "{rest.names.get("text")}", "response": "{name}"}}'
+            yield doubt(field, name, f"is not trained, only the text. Pass columns={columns}")
+
+
+def blanks(messages: list[Message], *, answers: bool) -> Iterator[Doubt]:
     """For messages that say nothing: the user's, and with `answers` those that are trained."""
-    messages = sample.conversation() + (sample.chosen or [])
     blank = [each for each in messages if not (text := each["content"]) or _is_space(text)]
     if any(each["role"] == "user" for each in blank):
         yield "empty_prompt", "a prompt is empty. Mend or drop such rows in a transform."

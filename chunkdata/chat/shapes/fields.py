@@ -14,32 +14,24 @@ from chunkdata.readers.pieces import Needs
 REQUEST_OPTIONS = ("tool_choice", "response_format")
 REWARD_ANSWER = "reward_model.ground_truth"  # as verl keeps it
 # For each field, the names that it goes by. Where a row has several, the first counts.
-# Saved positions in tables depend on what these columns weigh, so new names go in the next table.
-_WEIGHED_NAMES = {
+_NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("instruction", "prompt", "question", "problem", "query"),
     "input": ("input", "context"),
     "response": ("response", "completion", "output", "solution"),
-    "answer": ("answer", "ground_truth"),
+    "answer": ("answer", "ground_truth", REWARD_ANSWER),
     "reasoning": ("reasoning", "reasoning_content", "thinking", "rationale", "complex_cot"),
-    "system": ("system", "system_prompt"),
+    "system": ("system", "system_prompt", "systemInstruction", "system_instruction"),
     "history": ("history",),
-    "tools": ("tools", "functions"),
-    "chosen": ("chosen_messages", "chosen", "chosen_response"),
-    "rejected": ("rejected_messages", "rejected", "rejected_response"),
+    "tools": ("tools", "functions", "toolConfig.tools"),
+    "chosen": ("chosen_messages", "chosen", "chosen_response", "preferred_output"),
+    "rejected": ("rejected_messages", "rejected", "rejected_response", "non_preferred_output"),
     "generation_config": ("generation_config", "chat_template_kwargs"),
     "labels": ("labels",),
     "label": ("label",),
     "text": ("text",),
-    **{name: (name,) for name in ("input_ids", "token_types", "attention_mask", "seq_lengths")},
+    **{name: (name,) for name in ("input_ids", "token_types", *BOUND_NAMES)},
     **{name: (name,) for name in (*MASK_NAMES, *REQUEST_OPTIONS)},
-}
-_FURTHER_NAMES = {
-    "answer": (REWARD_ANSWER,),
-    "system": ("systemInstruction", "system_instruction"),
-    "tools": ("toolConfig.tools",),
-    "chosen": ("preferred_output",),
-    "rejected": ("non_preferred_output",),
     "contents": ("contents",),
     "documents": ("documents", "context", "contexts"),
     "passage": (
@@ -55,11 +47,18 @@ _FURTHER_NAMES = {
         for kind in ("image", "img", "video", "audio")
         for ending in ("s", "", "_url", "_urls", "_path", "_paths", "_file", "_files")
     ),
+    "target": (
+        *("summary", "summaries", "highlights", "abstract", "tldr", "target", "targets"),
+        *("target_text", "translation", "paraphrase", "correction", "answers", "reply", "sql"),
+    ),
     "kto_tag": ("kto_tag", "desirable"),
     "margin": ("margin",),
     "weight": ("weight", "sample_weight", "loss_weight"),
-    **{name: (name,) for name in BOUND_NAMES if name not in _WEIGHED_NAMES},
 }
+# These only qualify a sample, so a table that has nothing else is none that a task can use.
+_QUALIFIERS = frozenset(
+    {"documents", "passage", "choices", "media", "target", "kto_tag", "margin", "weight"}
+)
 # A row may hold the same sample in several forms. Naming a field switches its rivals off.
 _PAIR = ("chosen", "rejected")
 _RIVALS = {
@@ -93,31 +92,27 @@ class FieldFinder:
     """`columns` maps fields to the data's own names for them, or to None to pass them over."""
 
     def __init__(self, columns: Columns) -> None:
-        known = {**_WEIGHED_NAMES, **_FURTHER_NAMES}
         for field, name in columns.items():
-            if field not in known or not isinstance(name, str | None):
+            if field not in _NAMES or not isinstance(name, str | None):
                 raise ValueError(
                     'columns maps a field to its name in the data, as in {"prompt": "my_column"}, '
-                    f"but has {field!r}: {name!r}. The fields are {', '.join(known)}."
+                    f"but has {field!r}: {name!r}. The fields are {', '.join(_NAMES)}."
                 )
         self.named = {field: name for field, name in columns.items() if name is not None}
         off = {*columns, *(rival for field in self.named for rival in _RIVALS.get(field, ()))}
         given = frozenset(each for name in self.named.values() for each in (name, _root(name)))
         taken = {name.lower() for name in given}
-        weighed, further = (
-            [
-                (name, field)
-                for field, names in table.items()
-                for name in names
-                if field not in off and name.lower() not in taken
-            ]
-            for table in (_WEIGHED_NAMES, _FURTHER_NAMES)
-        )
-        self._names = [*((name, field) for field, name in self.named.items()), *weighed, *further]
+        known = [
+            (name, field)
+            for field, names in _NAMES.items()
+            for name in names
+            if field not in off and name.lower() not in taken
+        ]
+        self._names = [*((name, field) for field, name in self.named.items()), *known]
         self.needs = Needs(
-            columns=given.union(name for name, _ in weighed),
-            unweighed=frozenset(_root(name).lower() for name, _ in further),
-            presence=frozenset(name for name, field in further if field == "media"),
+            columns=given.union(_root(name) for name, field in known if field not in _QUALIFIERS),
+            optional=frozenset(name for name, field in known if field in _QUALIFIERS),
+            presence=frozenset(name for name, field in known if field == "media"),
             named=frozenset(map(_root, self.named.values())),
         )
         self._plans: dict[tuple[Any, ...], Plan] = {}

@@ -79,6 +79,9 @@ _PARTS = _by_name(
     unread=("redacted_thinking", "cachePoint"),
 )
 _OPENS_OBJECT = re.compile(r"\s*(\[\s*)?\{")
+# LLaMA-Factory's form of a call: reasoning first, and perhaps each call between tags.
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+_TAGGED_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>\s*", re.DOTALL)
 _PRINTED_ROLE = re.compile(rf"'(role|from)': '({'|'.join(_ROLES)})'")
 
 
@@ -231,7 +234,10 @@ def _append(messages: list[Message], raw: Mapping[str, Any], siblings: Any, unre
         )
     is_parts = isinstance(content, list | tuple)
     if name in _CALL_ROLES and not calls:
-        content, said.calls = "", _list_calls(content)
+        if isinstance(content, str) and (thought := _THOUGHT.match(content)):
+            said.reasoning += [thought[1].strip()] if thought[1].strip() else []
+            content = content[thought.end() :]
+        content, said.calls = "", _untagged_calls(content)
     elif is_parts and (role != "tool" or key == "parts" or _typed(content)):
         content = _read_parts(content, said, unread)
     elif not isinstance(content, str):
@@ -430,6 +436,33 @@ def _list_calls(calls: Any, what: str = "a tool call") -> list[Any]:
     """Always a new list, with calls that were JSON text still text."""
     value = parsed(calls, what)
     return list(value) if isinstance(value, list | tuple) else [calls]
+
+
+def _untagged_calls(value: Any) -> list[Any]:
+    is_tagged = isinstance(value, str) and value and not _TAGGED_CALL.sub("", value)
+    parts = _TAGGED_CALL.findall(value) if is_tagged else [value]
+    return [call for part in parts for call in _list_calls(part)]
+
+
+def restore_integers(messages: list[Message], tools: list[dict[str, Any]]) -> None:
+    """An argument that its tool declares an integer is one, though a table has made it a float."""
+    functions = [each for tool in tools if isinstance(each := tool.get("function"), dict)]
+    for function in (call["function"] for each in messages for call in each.get("tool_calls", ())):
+        for declared in (each for each in functions if each.get("name") == function["name"]):
+            function["arguments"] = _as_declared(function["arguments"], declared.get("parameters"))
+
+
+def _as_declared(value: Any, schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return value
+    if isinstance(value, dict) and isinstance(known := schema.get("properties"), dict):
+        return {key: _as_declared(item, known.get(key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_declared(item, schema.get("items")) for item in value]
+    if isinstance(value, float) and value.is_integer():
+        kinds = str([schema.get(key) for key in ("type", "anyOf", "oneOf")]).lower()
+        return int(value) if re.search("'int(eger)?'", kinds) and "'number'" not in kinds else value
+    return value
 
 
 def _read_call(raw: Any, padded: bool) -> dict[str, Any]:

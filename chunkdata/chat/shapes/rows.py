@@ -25,6 +25,7 @@ from chunkdata.chat.shapes.messages import (
     read_messages,
     read_tools,
     read_turns,
+    restore_integers,
     unquoted,
 )
 from chunkdata.chat.shapes.pairs import add_pair, add_rejected
@@ -37,7 +38,7 @@ from chunkdata.chat.shapes.values import (
     texts_in,
     unexpected,
 )
-from chunkdata.errors import BadSample
+from chunkdata.errors import BadSample, Doubtful
 
 # In these, a label that is false marks a bad answer. Elsewhere it may be a class.
 _KTO_SHAPES = ("prompt_completion", "messages", "sharegpt")
@@ -292,7 +293,7 @@ def _refuse_marked(sample: Sample, fields: Fields) -> None:
         if flag:
             del fields[field]
         elif field != "label" or is_kto:
-            raise BadSample(
+            raise Doubtful(
                 f"{fields.names[field]} is {str(fields[field]).lower()}, which marks this answer "
                 "as one not to imitate. Drop such rows in a transform. If it means something "
                 f'else, pass columns={{"{field}": None}}.',
@@ -312,9 +313,10 @@ def _refuse_media(sample: Sample, fields: Fields) -> None:
         said = [sample.text, sample.conversation(), sample.chosen]
         names += [fields.names["media"]] * any(map(_PLACEHOLDER.search, texts_in(said)))
     if names:
-        raise BadSample(
+        raise Doubtful(
             f"this row has media in {names[0]!r}, and would be trained without them. Drop such "
-            "rows, or give the media as parts of messages to a renderer= that handles them.",
+            "rows in a transform, or give the media as parts of messages to a renderer= that "
+            "handles them.",
             "media",
         )
 
@@ -332,13 +334,15 @@ def _add_documents(sample: Sample, fields: Fields, are_wanted: bool) -> None:
 def _add_extras(sample: Sample, fields: Fields) -> None:
     sample.tools = read_tools(fields.pop("tools", None))
     _add_message_tools(sample, fields)
+    for messages in (sample.messages, sample.chosen, sample.rejected) if sample.tools else ():
+        restore_integers(messages or [], sample.tools or [])
     config = parsed(fields.pop("generation_config", None), "generation_config") or {}
     if not isinstance(config, Mapping):
         raise unexpected("generation_config", "an object", config)
     options = {name: fields.pop(name) for name in REQUEST_OPTIONS if name in fields}
     sample.generation_config = {**config, **options} or None
     if sample.rejected and "margin" in fields:
-        with suppress(TypeError, ValueError, OverflowError):  # What stays gives a warning.
+        with suppress(TypeError, ValueError, OverflowError):  # What stays is doubtful.
             if math.isfinite(float(fields["margin"])):
                 sample.margin = float(fields.pop("margin"))
 

@@ -70,7 +70,7 @@ class Sample:
 
 MASK_NAMES = ("completion_mask", "assistant_masks", "loss_mask")
 # These say where a row's padding is, and where each of its documents begins.
-BOUND_NAMES = ("attention_mask", "position_ids", "seq_lengths", "cu_seqlens")
+BOUND_NAMES = ("attention_mask", "position_ids", "seq_lengths", "cu_seqlens", "seq_start_id")
 _LARGEST = 2**31 - 1
 
 
@@ -80,6 +80,10 @@ def read_tokenized(fields: dict[str, Any]) -> tuple[Sample, list[int]]:
     A token is a target if the labels and all masks say so.
     """
     ids = _integers(fields, "input_ids", 0, _LARGEST)
+    if "seq_start_id" in fields and "loss_mask" in fields:
+        # NeMo marks the token before each target.
+        early = _integers(fields, "loss_mask", 0, 1, len(ids))
+        fields["loss_mask"] = np.concatenate([0 * early[:1], early[:-1]])
     masks = [_integers(fields, name, 0, 1, len(ids)) != 0 for name in MASK_NAMES if name in fields]
     if isinstance(fields.get("labels"), list | tuple | np.ndarray | torch.Tensor):
         labels = _integers(fields, "labels", IGNORE_INDEX, _LARGEST, len(ids))
@@ -119,6 +123,9 @@ def read_bounds(fields: dict[str, Any], length: int) -> tuple[Any, list[int]]:
                 raise BadSample(f"{name} covers {ends[-1]} of {length} input_ids. Make them agree.")
             places = real if ends[-1] == length else np.arange(len(real))
             restarts |= np.diff(np.searchsorted(ends, places, "right")) != 0
+    if "seq_start_id" in fields:
+        firsts = np.sort(_integers(fields, "seq_start_id", 0, length))
+        restarts |= np.diff(np.searchsorted(firsts, real, "right")) != 0
     return real, (np.flatnonzero(restarts) + 1).tolist()
 
 

@@ -1,6 +1,6 @@
 """What the adapters for TRL share, and the one for SFT, which needs no more."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -11,8 +11,12 @@ from trl.trainer.sft_config import SFTConfig
 from trl.trainer.sft_trainer import SFTTrainer
 
 from chunkdata.chat.registry import make_renderer
+from chunkdata.errors import ChunkDataError
+from chunkdata.integrations.hooks import release_of
 from chunkdata.integrations.transformers import ChunkTrainer
 
+# As in setup.cfg. TRL changes what its private methods take and return from release to release.
+_RELEASES = (1, 20), (1, 21)
 _ROW_SETTINGS = ("packing", "padding_free", "assistant_only_loss", "completion_only_loss")
 
 
@@ -23,6 +27,7 @@ class TrlTrainer(ChunkTrainer):
     processing_class: Any
 
     def __init__(self, model: Any, args: Any = None, **options: Any) -> None:
+        _check_release()
         if not isinstance(args, self._config):
             raise ValueError(f"args must be {self._config.__name__}, not {type(args).__name__}.")
         unused = [name for name in _ROW_SETTINGS if getattr(args, name, None)]
@@ -67,6 +72,15 @@ class TrlTrainer(ChunkTrainer):
             self.accelerator = accelerator
 
 
+def _check_release() -> None:
+    if (found := release_of("trl")) not in _RELEASES:
+        known = " and ".join(f"{major}.{minor}" for major, minor in _RELEASES)
+        raise ChunkDataError(
+            f"chunkdata's trainers override private methods of TRL {known}, and this is TRL "
+            f"{found[0]}.{found[1]}. Install one of those, or upgrade chunkdata."
+        )
+
+
 class RealRows:
     """An accelerator that gathers only real rows, of which ranks have different numbers.
 
@@ -100,3 +114,20 @@ class ChunkSFTTrainer(TrlTrainer, SFTTrainer):
     """An `SFTTrainer` fed as `ChunkTrainer` is. The loader's task tokenizes, masks and packs."""
 
     _config = SFTConfig
+    _total_train_tokens: int
+    _padding = 0  # that TRL will count as tokens, in the batches of this step
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        self._padding = 0
+        samples = super().get_batch_samples(epoch_iterator, num_batches, device)
+        padding = self.accelerator.gather(torch.tensor([self._padding], device=device))
+        self._total_train_tokens -= int(padding.sum()) // self.get_tp_size()
+        return samples
+
+    def _model_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        inputs = super()._model_inputs(batch)
+        if "segment_ids" in batch:
+            mask = inputs.get("attention_mask")
+            counted = inputs["position_ids"].numel() if mask is None else int(mask.sum())
+            self._padding += counted - int(batch["segment_ids"].count_nonzero())
+        return inputs

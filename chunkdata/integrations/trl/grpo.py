@@ -25,6 +25,7 @@ from chunkdata.integrations.feeding import (
     follow_accumulation,
     sources_of,
 )
+from chunkdata.integrations.hooks import check_hooks, release_of
 from chunkdata.integrations.transformers import is_set, set_batch_size
 from chunkdata.integrations.trl.base import RealRows, TrlTrainer
 from chunkdata.loader.loader import ChunkLoader
@@ -38,6 +39,13 @@ _IDS = "chunkdata_prompt_ids"
 _RENDERING_OPTIONS = ("tools", "environment_factory", "rollout_func")
 # These losses are a mean over all completions, which would count the filler.
 _MEANS_OVER_ROWS = ("grpo", "sapo", "dr_grpo", "luspo")
+_HOOKS = (
+    "_generate_and_score_completions",
+    "_generate",
+    "_tokenize_prompts",
+    "_calculate_rewards",
+    "_compute_loss",
+)
 
 
 class ChunkGRPOTrainer(TrlTrainer, GRPOTrainer):
@@ -49,6 +57,7 @@ class ChunkGRPOTrainer(TrlTrainer, GRPOTrainer):
     def __init__(
         self, model: Any, reward_funcs: Any = None, args: Any = None, **options: Any
     ) -> None:
+        check_hooks(GRPOTrainer, *_HOOKS)
         self._own_prompts = [name for name in _RENDERING_OPTIONS if options.get(name)]
         if getattr(args, "chat_template_kwargs", None):
             self._own_prompts.append("chat_template_kwargs")
@@ -166,7 +175,8 @@ class ChunkGRPOTrainer(TrlTrainer, GRPOTrainer):
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
         if self._prompt_ids is None:
             return super()._tokenize_prompts(prompts)
-        return self._prompt_ids, None, {}
+        # No images, and before 1.21 no further fields for the model.
+        return (self._prompt_ids, None) + ({},) * (release_of("trl") < (1, 21))
 
     def _calculate_rewards(self, inputs: Any, *generated: Any) -> Any:
         slots, functions = len(inputs), self.reward_funcs

@@ -24,6 +24,7 @@ from trl.trainer.reward_trainer import RewardTrainer
 
 from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.integrations.feeding import check_loader
+from chunkdata.integrations.hooks import check_hooks
 from chunkdata.integrations.trl.base import RealRows, TrlTrainer
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.tasks.batch import targets_of
@@ -124,6 +125,7 @@ class ChunkDPOTrainer(_PairTrainer, DPOTrainer):
     _config = DPOConfig
 
     def __init__(self, model: Any, ref_model: Any = None, args: Any = None, **options: Any) -> None:
+        check_hooks(DPOTrainer, "_compute_loss")
         if getattr(args, "precompute_ref_log_probs", False):
             raise ValueError(
                 "precompute_ref_log_probs stores a column beside the dataset, and a loader's pairs "

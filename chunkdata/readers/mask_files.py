@@ -1,0 +1,116 @@
+"""Files that mask the tokens beside them, with a value for each token.
+
+OLMo            input_ids.npy and label_mask.npy
+open-instruct   token_ids_part_0.npy and labels_mask_part_0.npy
+datatrove       a.ds and a.ds.loss
+"""
+
+import io
+import math
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from chunkdata.errors import ChunkDataError
+from chunkdata.readers.files import Format
+from chunkdata.readers.ids import IdDecoder
+from chunkdata.readers.pieces import Piece
+from chunkdata.readers.tokens import NPY_MAGIC, TokenRowsFormat, TokenStreamFormat, npy_header
+from chunkdata.storage.files import File
+
+_ROLES = re.compile(
+    r"(?<![a-z])(?:(?:attention|attn|loss|labels?)?masks?|attention|attn|labels?|loss|"
+    r"(?:input|token)?ids|inputs?|tokens?|npy|bin|ds)(?![a-z])|[\W_]"
+)
+_HEADER_BYTES = 4096
+
+
+class MaskedRow(dict[str, Any]):
+    """Token ids with their masks. To a split it is the ids, as it is for a task that reads none."""
+
+
+def masks_by_tokens(
+    tokens: list[File], masks: list[File]
+) -> tuple[dict[str, list[File]], list[File]]:
+    """The masks of each token file's path, and those that belong to no one file."""
+
+    def outline(file: File) -> tuple[str, str]:
+        return os.path.dirname(file.path), _ROLES.sub("", file.name.lower())
+
+    owners: dict[tuple[str, str], list[File]] = {}
+    for file in tokens if masks else ():
+        owners.setdefault(outline(file), []).append(file)
+        owners.setdefault((os.path.dirname(file.path), "*"), []).append(file)
+    found: dict[str, list[File]] = {}
+    unowned = []
+    for mask in masks:
+        folder, name = outline(mask)
+        own = owners.get((folder, name)) or (owners.get((folder, "*"), []) if not name else [])
+        if len(own) == 1:
+            found.setdefault(own[0].path, []).append(mask)
+        else:
+            unowned.append(mask)
+    return found, unowned
+
+
+def field_of_mask(mask: File) -> str:
+    name = mask.name.lower()
+    if "attention" in name or "attn" in name:
+        return "attention_mask"
+    return "loss_mask" if "mask" in name or "loss" in name else "labels"
+
+
+def unusable(mask: File, cause: str) -> ChunkDataError:
+    return ChunkDataError(
+        f"{mask.path} is named like a mask of the tokens beside it, but {cause}. Save rows of "
+        "input_ids and labels, as in Parquet. To train every token, choose the token files with a "
+        "glob."
+    )
+
+
+def with_masks(
+    pieces: Iterator[Piece], file: File, form: Format, masks: list[File]
+) -> Iterator[Piece]:
+    """The same records, each as a row of `input_ids` and masks."""
+    if not isinstance(form, TokenStreamFormat | TokenRowsFormat):
+        raise unusable(masks[0], f"none is read for the format of {file.name}")
+    itemsize = np.dtype(form.dtype).itemsize
+    layouts = [_layout(mask, (file.size - form.header_bytes) // itemsize) for mask in masks]
+    for piece in pieces:
+        if not len(piece.records):
+            yield piece
+            continue
+        assert isinstance(piece.decoder, IdDecoder)
+        runs = [piece.decoder.decode(each, piece.tally) for each in piece.records]
+        rows, first = [MaskedRow(input_ids=ids) for ids in runs], int(piece.positions[0])
+        if isinstance(form, TokenRowsFormat):
+            first = (
+                first * form.width if piece.unit == "row" else first - form.header_bytes // itemsize
+            )
+        ends = np.cumsum([len(ids) for ids in runs])
+        for mask, (dtype, base) in zip(masks, layouts, strict=True):
+            low, high = (base + dtype.itemsize * each for each in (first, first + int(ends[-1])))
+            values, name = np.frombuffer(mask.read(low, high), dtype), field_of_mask(mask)
+            name = "loss_mask" if name == "labels" and dtype.itemsize == 1 else name
+            for row, own in zip(rows, np.split(values, ends[:-1]), strict=True):
+                row[name] = own
+        yield replace(piece, records=list(rows), decoder=None)
+
+
+def _layout(mask: File, tokens: int) -> tuple[np.dtype[Any], int]:
+    """The type of its values, and where they begin."""
+    head = io.BytesIO(mask.read(0, _HEADER_BYTES))
+    if not head.getvalue().startswith(NPY_MAGIC):
+        width, rest = divmod(mask.size, max(1, tokens))
+        if rest or width not in (1, 2, 4, 8):
+            raise unusable(mask, f"its {mask.size} bytes do not fit their number, {tokens}")
+        return np.dtype(f"<i{width}"), 0
+    shape, by_column, dtype = npy_header(mask, head)
+    fits = math.prod(shape) == tokens and mask.size == head.tell() + tokens * dtype.itemsize
+    if not fits or by_column or dtype.kind not in "biuf":
+        raise unusable(mask, f"it holds {dtype} of shape {shape}, for {tokens} tokens")
+    return dtype, head.tell()

@@ -1,0 +1,293 @@
+"""Building a block: its records are parsed, transformed and made into rows.
+
+A block is a pure function of its position, so it does not matter who builds it, or when.
+"""
+
+import dataclasses
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from chunkdata.arrays import Ints, objects
+from chunkdata.errors import BadSample, ChunkDataError, CorruptFile, warn
+from chunkdata.giving_way import small_calls
+from chunkdata.hashing import Rngs, digest, permutation, takes_rngs
+from chunkdata.readers.base import PieceReader, lock_for
+from chunkdata.readers.filters import Filters
+from chunkdata.readers.held_out import SPLIT_COLUMN
+from chunkdata.readers.ids import IdDecoder
+from chunkdata.readers.pieces import Needs, Piece, reject
+from chunkdata.reporting import Tally
+from chunkdata.stream.blocks import Job
+from chunkdata.stream.geometry import weight_of
+from chunkdata.stream.mended import counted_block
+from chunkdata.stream.position import LENIENT, MENDED, Earlier, Mark, Position
+from chunkdata.stream.selecting import SplitGuard, filtered
+from chunkdata.tasks.pretrain import Pretrain
+from chunkdata.tasks.protocol import BlockContext, Rows, Task
+
+_CHECKED_SAMPLES = 4
+_RUN = 8
+
+# Reads a chunk somewhere else, in place of `PieceReader.pieces`.
+PiecesOf = Callable[[int, Needs], Iterator[Piece]]
+
+
+class Block(NamedTuple):
+    mark: Mark
+    rows: Rows
+    check: str = ""  # as found; only until `finish`
+
+
+class Samples(NamedTuple):
+    values: Sequence[Any]
+    context: BlockContext
+    job: Job  # as far as they are of it
+    check: str  # of the first few as they were read, if there is no task
+
+
+def changed(at: Position, found: str) -> ChunkDataError:
+    return ChunkDataError(
+        f"The rows that were open when the state was saved are not the same now (stream {at.lane}, "
+        f"fill {at.fill}, block {at.block}): now {found}, saved check value {at.check}. The data, "
+        "reader, transform or task has changed, or is random. Restore them, let a transform take "
+        "`rngs` for randomness, or load the state with force_override_state_dict=True."
+    )
+
+
+@dataclass(frozen=True)
+class Builder:
+    task: Task | None
+    transform: Callable[..., Any] | None
+    shuffle: bool
+    on_error: str
+    track_origins: bool
+    # The transform runs under the locks of these objects. Worker processes need none.
+    exclusive: tuple[object, ...] = ()
+    notes_gaps: bool = False  # in the tally, where blank lines were passed over
+    filters: Filters | None = None
+    guard: SplitGuard | None = None
+
+    def needs(self, piece_size: int) -> Needs:
+        needs = self.task.needs if self.task else Needs()
+        columns = None if self.transform else needs.columns  # A transform may read any.
+        asked = self.filters.stored_columns if self.filters else frozenset()
+        return dataclasses.replace(
+            needs,
+            piece_bytes=piece_size,
+            columns=columns,
+            optional=needs.optional | asked | {SPLIT_COLUMN},
+            presence=needs.presence - asked,
+            is_transformed=self.transform is not None,
+        )
+
+    def pieces(
+        self, reader: PieceReader, needs: Needs, index: int, pieces_of: PiecesOf | None = None
+    ) -> Iterator[Piece]:
+        """A chunk's. Under "skip", an empty one stands for what a corrupt file does not give."""
+        extent = 0.0
+        try:
+            for piece in (pieces_of or reader.pieces)(index, needs):
+                extent += piece.extent
+                if self.notes_gaps and piece.has_gaps:
+                    piece.tally.left_out["blank_lines"] += 1
+                yield piece.moved()
+        except CorruptFile as error:
+            if self.on_error == "raise":
+                raise
+            rest = Piece.empty(max(1.0, reader.chunk_extents()[index] - extent))
+            # The message begins with the file, and each gets a warning of its own.
+            rest.tally.examples[str(error).partition(",")[0].partition(" is ")[0]] = str(error)
+            rest.tally.left_out["unreadable_bytes"] = round(rest.extent)
+            yield rest
+
+    def build(self, job: Job, go_on: Callable[[], None] = lambda: None) -> Block:
+        """The rows of a job, or of its start if they grow heavy. `go_on` raises to stop it."""
+        are_ids = all(isinstance(decoder, IdDecoder) for *_, decoder in job.headers)
+        only_cuts = are_ids and not self.transform and isinstance(self.task, Pretrain)
+        with small_calls if only_cuts else nullcontext():
+            return self._build(job, go_on)
+
+    def _build(self, job: Job, go_on: Callable[[], None]) -> Block:
+        samples, context, job, check = self.samples(job, go_on)
+        at, tally = job.mark.position, context.tally
+        if (task := self.task) is None:
+            origins = context.origin_column([index] for index in range(len(samples)))
+            rows = Rows.of({"sample": objects(samples)} | origins)
+            row_bytes = weight_of(list(samples)) // max(1, len(samples))
+        else:
+            build = partial(self._rebuild, task, job) if at.earlier else task.build
+            rows = build(samples, context)
+            check, row_bytes = f"{_checksum(task, rows):08x}", task.row_bytes(rows)
+            if self.shuffle:
+                rows = rows[permutation(len(rows), job.key)]
+        if job.mark.tally and not at.earlier:
+            tally.add(job.mark.tally)
+        mark = replace(job.mark, tally=tally or None, end=len(rows), row_bytes=row_bytes)
+        return Block(mark, rows, f"{len(rows)}-{check}")
+
+    def samples(self, job: Job, go_on: Callable[[], None] = lambda: None) -> Samples:
+        """A job's records, parsed and transformed."""
+        tally = Tally()
+        samples, kept = self._decode(job, tally)
+        # A block that may end early can be sure only of its first sample.
+        counts = () if self.task else (1, _CHECKED_SAMPLES)
+        checks = [digest(samples[:count], outline=True) for count in counts] or [""]
+        read = samples, kept
+        if self.transform is not None:
+            dropped = Tally()
+            samples, kept, used = self._transform(samples, kept, job, dropped, go_on)
+            if used < len(job.records):
+                job = job.ending_after(used)
+                if tally:
+                    self._decode(job, tally := Tally())
+            tally.add(dropped)
+        if self.guard:
+            self.guard.check(*read, kept, job)
+        context = BlockContext(
+            lambda index: job.origin(kept[index]), tally, self.on_error, self.track_origins
+        )
+        return Samples(samples, context, job, checks[0 if job.mark.position.splits else -1])
+
+    def finish(self, block: Block, rows_before: int) -> Block:
+        """Leave out what was delivered before a resume. `rows_before` counts its stream's rows."""
+        mark, rows, check = block
+        at = mark.position
+        if at.check and (at.row or not at.earlier):
+            mark = replace(mark, tally=None)
+        if at.check and at.check.lstrip(LENIENT + MENDED) != check:
+            if self.is_mended(at, check):
+                mark = replace(mark, tally=counted_block(at))
+            elif not at.check.startswith(LENIENT):
+                raise changed(at, f"check value {check}")
+            elif at.row:
+                warn("A block that was open in the state has changed. It starts over, and repeats.")
+            at = replace(at, row=0)
+        if self.task and self.task.group_by_length and at.wave:
+            at = at if at.row else replace(at, phase=rows_before % at.wave)
+            rows = rows[_in_waves(self.task.row_widths(rows), at.phase, at.wave)]
+        mark = replace(mark, position=replace(at, check=check))
+        return Block(mark, rows[at.row :] if at.row else rows)
+
+    def is_mended(self, at: Position, check: str) -> bool:
+        """Whether a mended rule can be why a block has another check value than in the state."""
+        if not at.check.startswith(MENDED) or at.check == MENDED + check:
+            return False
+        # If the samples were read alike and only their number differs, it is the transform.
+        is_read_alike = at.check.partition("-")[2] == check.partition("-")[2]
+        return bool(self.task or self.filters or not self.transform or not is_read_alike)
+
+    def _rebuild(self, task: Task, job: Job, samples: Sequence[Any], context: BlockContext) -> Rows:
+        """The block has been counted, so its tally keeps only what the new length adds to that."""
+        earlier = [
+            (each.seq_len, each.stride, partial(self._delivered, job, each))
+            for each in job.mark.position.earlier
+        ]
+        tally, before = context.tally, context.tally.copy()
+        rows = task.rebuild(samples, context, earlier)
+        counted = dataclasses.replace(context, tally=before, on_error="skip")
+        task.at_length(*earlier[-1][:2]).rebuild(samples, counted, earlier)
+        tally.left_out -= before.left_out
+        tally.changed -= before.changed
+        return rows
+
+    def _delivered(self, job: Job, earlier: Earlier, rows: Rows) -> Ints:
+        """Which of the rows that the task built at that length have been delivered."""
+        order = permutation(len(rows), job.key) if self.shuffle else np.arange(len(rows))
+        if self.task and self.task.group_by_length and (wave := job.mark.position.wave):
+            order = order[_in_waves(self.task.row_widths(rows[order]), earlier.phase, wave)]
+        return order[: earlier.rows]
+
+    def _decode(self, job: Job, tally: Tally) -> tuple[Sequence[Any], Sequence[int]]:
+        """The samples that the filters keep, and the number of each one's record."""
+        parsed = self._parse(job, tally)
+        return (
+            filtered(self.filters, *parsed, job, self.on_error, tally) if self.filters else parsed
+        )
+
+    def _parse(self, job: Job, tally: Tally) -> tuple[Sequence[Any], Sequence[int]]:
+        decoders = {decoder for source, _, decoder in job.headers if source}
+        if len(decoders) == 1:
+            decoder = decoders.pop()
+            clean = decoder.decode_clean(job.records) if decoder else list(job.records)
+            if clean is not None:
+                return clean, range(len(clean))
+        samples, kept = [], []
+        for index, (record, piece) in enumerate(zip(job.records, job.pieces.tolist(), strict=True)):
+            decoder = job.headers[piece][2]
+            try:
+                samples.append(decoder.decode(record, tally) if decoder else record)
+                kept.append(index)
+            except BadSample as error:
+                reject(error, job.origin(index), self.on_error, tally)
+        return samples, kept
+
+    def _transform(
+        self,
+        samples: Sequence[Any],
+        indices: Sequence[int],
+        job: Job,
+        tally: Tally,
+        go_on: Callable[[], None],
+    ) -> tuple[list[Any], list[int], int]:
+        """The results, the number of each one's record, and how many records were used."""
+        transform = self.transform
+        assert transform is not None
+        options = {"rngs": Rngs(job.key)} if takes_rngs(transform) else {}
+        # A block that was open in a state has its end already.
+        limit = 0 if job.mark.position.check else job.made_bytes
+        results, kept, made = list[Any](), list[int](), 0
+        with ExitStack() as locks:
+            for owner in self.exclusive:
+                locks.enter_context(lock_for(owner))
+            for index, sample in zip(indices, samples, strict=True):
+                if made > limit:
+                    return results, kept, index
+                go_on()
+                try:
+                    # A reader may keep its samples, and transforms often edit a dict in place.
+                    result = transform(sample.copy() if type(sample) is dict else sample, **options)
+                except Exception as error:
+                    raise ChunkDataError(
+                        f"{job.origin(index).with_line()}: the transform failed with "
+                        f"{type(error).__name__}: {error}. To drop a sample, return None."
+                    ) from error
+                if result is None:
+                    tally.left_out["transform"] += 1
+                else:
+                    results.append(result)
+                    kept.append(index)
+                    made += limit and weight_of(result)
+        return results, kept, len(job.records)
+
+
+def _in_waves(widths: Ints, phase: int, wave: int) -> Ints:
+    """An order whose widths fall and rise once in every `wave` rows, in step on all streams.
+
+    Rows stay in their wave, so they stay shuffled. A run of `_RUN` holds neighbours in width.
+    A block that is shorter than a wave is one of its own. With runs of 2:
+
+        widths    8 9 | 4 5 | 0 1 | 2 3 | 6 7
+    """
+    if len(widths) < wave:
+        phase, wave = 0, len(widths) + -len(widths) % _RUN or _RUN
+    waves, places = np.divmod(np.arange(len(widths)) + phase, wave)
+    heights = np.abs(4 * (places // _RUN) + 1 - 2 * (wave // _RUN))
+    if len(widths) % _RUN and not waves[-1]:
+        heights[places // _RUN == places[-1] // _RUN] = -1  # A short last batch gets filler rows.
+    order = np.empty(len(widths), np.int64)
+    order[np.lexsort((heights, waves))] = np.lexsort((widths, waves))
+    return order
+
+
+def _checksum(task: Task, rows: Rows) -> int:
+    """Covers every row's counts, and the token ids of a few rows."""
+    some = range(0, len(rows), max(1, len(rows) // _CHECKED_SAMPLES))
+    ids = (np.asarray(task.row_ids(rows, row), "<i4").tobytes() for row in some)
+    return zlib.crc32(b"".join([rows.counts.astype("<i8", copy=False).tobytes(), *ids]))

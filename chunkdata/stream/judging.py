@@ -1,0 +1,73 @@
+"""The policy for doubtful rows: a few are left out, but a source of mostly such rows is refused.
+
+A task or a decoder raises `Doubtful`, and `reject` counts it. The verdict here rests on the first
+records in file order, so it is the same for any seed and any ranks. They are read for it only if
+a stream's first block has a doubtful row, so clean data pays nothing.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from chunkdata.errors import ChunkDataError
+from chunkdata.readers.base import PieceReader
+from chunkdata.reporting import UNKNOWN_COLUMN, Tally, count
+from chunkdata.stream.blocks import Job
+from chunkdata.stream.builder import Builder
+from chunkdata.stream.position import Mark
+
+_JUDGED_ROWS = 1000
+_PIECE_BYTES = 256 << 10
+
+
+@dataclass
+class Judge:
+    reader: PieceReader
+    builder: Builder
+
+    def watch(self, is_first_pass: bool, mark: Mark) -> None:
+        """For each block as it is built. Raises only at the start of a stream."""
+        at, tally = mark.position, mark.tally
+        if at.deal or at.first or at.fill or at.start or at.check:
+            return
+        if not tally or not tally.needs_judging:
+            return
+        own = refusal(tally, at.stop)
+        if self.reader.is_one_shot:  # It cannot be read again.
+            if own:
+                raise ChunkDataError(own)
+        elif is_first_pass or own:  # A run may also begin at a later epoch.
+            self.check()
+
+    def check(self) -> None:
+        if not self.reader.is_one_shot and self._verdict:
+            raise ChunkDataError(self._verdict)
+
+    @cached_property
+    def _verdict(self) -> str | None:
+        # A bad sample is for the run to report, when it gets there.
+        builder = replace(self.builder, on_error="skip", shuffle=False)
+        needs = builder.needs(_PIECE_BYTES if self.reader.weighs_bytes else _JUDGED_ROWS)
+        tally, rows = Tally(), 0
+        for chunk in range(len(self.reader)):
+            for piece in builder.pieces(self.reader, needs, chunk):
+                room = _JUDGED_ROWS - rows
+                job = Job.of(piece.split(room)[0] if len(piece.records) > room else piece, 0)
+                tally.add(builder.build(job).mark.tally or Tally())
+                rows += len(job.records)
+                sound = rows - tally.left_out.total() - tally.changed[UNKNOWN_COLUMN]
+                if rows == _JUDGED_ROWS or 2 * sound >= _JUDGED_ROWS:
+                    return refusal(tally, rows)
+        return refusal(tally, rows)
+
+
+def refusal(tally: Tally, rows: int) -> str | None:
+    rows -= tally.left_out["transform"] + tally.left_out["filters"]
+    if tally.changed[UNKNOWN_COLUMN] >= max(1, rows - tally.left_out["bad_record"]):
+        return tally.examples[UNKNOWN_COLUMN]
+    if 2 * tally.doubts.total() <= rows:
+        return None
+    examples = " ".join(tally.examples[reason] for reason, _ in tally.doubts.most_common(3))
+    return (
+        f"{tally.doubts.total():,} of this source's first {count(rows, 'row')} would be left out "
+        f"as doubtful: {dict(tally.doubts)}. {examples}"
+    )

@@ -1,0 +1,104 @@
+"""Rows of ids that are no documents: a stream that was cut to one width, or padded up to it.
+
+cut       a a a . b b  |  b b . c c c       its EOS tokens (.) end documents, and no row does
+padded    a a a . _ _  |  b b _ _ _ _       a document each, once the padding is gone
+"""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkdata.arrays import Ints
+
+Flags = NDArray[np.bool_]
+
+# Shorter documents may be of one length by chance, unless it is a power of two.
+_LONG_ROW, _SHORT_ROW = 64, 16
+
+
+class Shape(NamedTuple):
+    lows: Ints  # where each row's own tokens begin, and end
+    highs: Ints
+    is_cut: Flags
+    is_packed: Flags  # whether an EOS within it ends a document
+
+
+def shape_of(
+    ids: NDArray[Any], offsets: Ints, widths: Ints, eos: int | None, pad: int | None, indexed: bool
+) -> Shape | None:
+    """None if all rows are plain documents. `widths` are as stored, and 0 where bounds are known.
+
+    An index says where the documents of an `indexed` file are, unless those are of one width.
+    """
+    lows, highs = offsets[:-1], offsets[1:]
+    is_row = (widths > 0) & (highs > lows)
+    if not is_row.any():
+        return None
+    is_full = is_row & (highs - lows == widths)
+    is_common = is_row & np.isin(widths, _common(widths[is_row]))
+    if indexed and not is_common.any():
+        return None
+    is_row &= is_common | (not indexed)
+    lows, highs = lows.copy(), highs.copy()
+    for edges, step in ((highs, -1), (lows, 1)):
+        rows = np.flatnonzero(is_row & is_full & (highs - lows > 1))
+        spans = lows[rows], highs[rows]
+        edges[rows] += step * _padding(ids, *spans, step, is_common[rows], eos, pad)
+    is_packed, is_ended = np.zeros(len(lows), bool), np.zeros(len(lows), bool)
+    if eos is not None:
+        ends = np.flatnonzero(ids == eos)
+        # One that begins a row may be its BOS.
+        is_packed = is_row & (ends.searchsorted(highs - 1) > ends.searchsorted(lows + 1))
+        is_ended = ids[highs - 1] == eos
+    is_cut = is_common & (highs - lows == widths)
+    if not (is_cut & is_packed).any():
+        is_telling = _is_round(widths, _SHORT_ROW) | ((widths >= _LONG_ROW) & (is_common.sum() > 1))
+        is_cut &= is_telling & ~is_ended
+    return Shape(lows, highs, is_cut, is_packed | is_cut)
+
+
+def _is_round(widths: Ints, least: int) -> Flags:
+    """A power of two, or one more for the shifted labels."""
+    even = widths - widths % 2
+    return np.asarray((even >= least) & (even & (even - 1) == 0))
+
+
+def _common(widths: Ints) -> Ints:
+    """The width of most rows, and those to which a good part was cut."""
+    values, counts = np.unique(widths, return_counts=True)
+    of_most = (counts == len(widths)) | ((2 * counts > len(widths)) & (counts > 2))
+    of_many = (10 * counts >= len(widths)) & (counts >= 8) & _is_round(values, _LONG_ROW)
+    return np.asarray(values[of_most | of_many])
+
+
+def _padding(
+    ids: NDArray[Any],
+    lows: Ints,
+    highs: Ints,
+    step: int,
+    is_common: Flags,
+    eos: int | None,
+    pad: int | None,
+) -> Ints:
+    """How many tokens of it each row has: at its start for a `step` of 1, and for -1 at its end."""
+    places = lows if step > 0 else highs - 1
+    tokens, runs = ids[places].astype(np.int64), np.ones(len(lows), np.int64)
+    for row in np.flatnonzero(tokens == ids[places + step]).tolist():
+        differs = ids[lows[row] : highs[row]][::step] != tokens[row]
+        runs[row] = differs.argmax() if differs.any() else len(differs)
+    has_more = runs < highs - lows
+    # The first EOS after a document is its own.
+    padding = (runs - (has_more & (step < 0))) * ((tokens == eos) & (runs > 1))
+    follows_eos = (ids[places + step * runs * has_more] == eos) & (step < 0)
+    repeated = has_more & (runs > 1) & (tokens != eos) & (is_common | (tokens == pad))
+    for token, rows in Counter(tokens[repeated].tolist()).most_common(1):
+        # Text may end in a repeated token too, but seldom, and then has that token elsewhere.
+        own = tokens == token
+        shows = own & (runs > 1) & (follows_eos | ((runs > 3) & (token <= 0)))
+        if token == pad or token < 0 or 10 * shows.sum() >= len(runs):
+            return np.asarray(padding + runs * own)
+        if (rows > 2 or runs[own].max() >= 8) and (ids == token).sum() == runs[own].sum():
+            return np.asarray(padding + runs * own)
+    return np.asarray(padding)

@@ -1,0 +1,86 @@
+"""What a resume makes of files that are rewritten, put back or all gone."""
+
+import json
+import shutil
+from collections import Counter
+from itertools import islice
+
+import pytest
+
+import chunkdata as cd
+from tests.support.s3 import bucket, s3_server  # noqa: F401
+
+
+def shard(number, rows=3):
+    return "".join(
+        json.dumps({"n": 10**6 + number * rows + n}) + "\n" for n in range(rows)
+    ).encode()
+
+
+def load(paths, **options):
+    return cd.load(paths, batch_size=10, collate_fn=lambda rows: [r["n"] for r in rows], **options)
+
+
+def take(loader, steps=None):
+    return [n for batch in islice(loader, steps) for n in batch]
+
+
+def write(folder, files, rows=3):
+    folder.mkdir()
+    for number in range(files):
+        (folder / f"{number:04}.jsonl").write_bytes(shard(number, rows))
+    return folder
+
+
+def test_two_of_many_equal_shards_that_swap_contents_are_noticed_and_a_copy_is_not(tmp_path):
+    folder = write(tmp_path / "data", 600)
+    seen, state = take(loader := load(folder), 50), loader.state_dict()
+    copy = load(shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copy))
+    copy.load_state_dict(state)
+    assert sorted(seen + take(copy)) == [*range(10**6, 10**6 + 1800)]
+    of_iterator = iter(cd.open_dataset(folder)).state_dict()
+    iter(cd.open_dataset(tmp_path / "copy")).load_state_dict(of_iterator)
+    for number, other in (1, 599), (599, 1):
+        (folder / f"{number:04}.jsonl").write_bytes(shard(other))
+    with pytest.raises(cd.ChunkDataError, match=r"changed.*0001.jsonl', '0599"):
+        load(folder).load_state_dict(state)
+    with pytest.raises(cd.ChunkDataError, match=r"changed.*0001.jsonl', '0599"):
+        iter(cd.open_dataset(folder)).load_state_dict(of_iterator)
+
+
+def test_a_rewrite_in_a_bucket_is_noticed_by_its_etag(bucket):  # noqa: F811
+    def loader(folder):
+        return load(urls[folder], storage_options=bucket.options)
+
+    urls = {
+        folder: [bucket.put(f"{folder}/{n}.jsonl", shard(n, 1000)) for n in range(2)]
+        for folder in ("data", "copy")
+    }
+    seen, state = take(first := loader("data"), 5), first.state_dict()
+    (copy := loader("copy")).load_state_dict(state)
+    assert sorted(seen + take(copy)) == [*range(10**6, 10**6 + 2000)]
+    bucket.put("data/1.jsonl", shard(1, 1000).replace(b"1001500", b"7777777"))
+    with pytest.raises(cd.ChunkDataError, match=r"changed.*'1.jsonl'"):
+        loader("data").load_state_dict(state)
+
+
+def test_a_file_that_is_removed_and_put_back_has_its_repeats_counted(tmp_path):
+    folder = write(tmp_path / "data", 4, 100)
+    seen = take(loader := load(folder), 10)
+    for present in False, True:
+        path, state = folder / "0001.jsonl", loader.state_dict()
+        path.write_bytes(shard(1, 100)) if present else path.unlink()
+        changes = (loader := load(folder)).load_state_dict(state, adapt=True)
+        seen += (later := take(loader, None if present else 2))
+    assert set(seen) == {*range(10**6, 10**6 + 400)}
+    repeats = (Counter(later) & Counter(seen[: -len(later)])).total()
+    assert 0 < repeats <= changes.repeated_rows
+    assert "['0001.jsonl'] were removed earlier" in str(changes)
+
+
+def test_where_no_file_matches_the_error_does_not_recommend_adapting(tmp_path):
+    take(loader := load(write(tmp_path / "data", 4, 100)), 2)
+    (other := tmp_path / "other.jsonl").write_bytes(shard(9, 50))
+    with pytest.raises(cd.ChunkDataError, match="check the path") as caught:
+        load(other).load_state_dict(loader.state_dict())
+    assert "adapt" not in str(caught.value)
