@@ -22,7 +22,7 @@ SKIPPED = {
     "test_find_on_the_command_line_in_other_formats": "the file size that a later pyarrow writes",
     "test_json_in_maps_is_parsed_and_bad_json_is_a_bad_record": "pyarrow's JSON type",
     "test_less_common_column_types_are_read": "a pyarrow that writes string views",
-    "test_offline_a_config_that_the_cache_knows_nothing_of_is_warned_about": (
+    "test_offline_a_config_that_the_cache_knows_nothing_of_is_refused": (
         "a huggingface_hub that can go offline after its first request"
     ),
     "test_real_ranks_keep_the_promises_and_exit_cleanly": "a model of transformers 5",
