@@ -69,10 +69,6 @@ class Position(Struct, frozen=True):
     def window(self) -> tuple[int, int, int, int]:
         return self.deal, self.lane, self.first, self.size
 
-    @property
-    def is_between_blocks(self) -> bool:
-        return bool(self.ranges) and self.start == self.stop
-
 
 # A stream finishes its open windows in order. Its last position is the rest of its own share.
 Route = tuple[Position, ...]

@@ -1,6 +1,6 @@
 """From pretraining samples, as text or as ids, to documents of ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -158,17 +158,7 @@ class DocumentEncoder:
             return _Runs(runs.ids, runs.offsets, owners, ~is_span, is_span, widths)
         if self.tokenizer and (plain := _plain_texts(samples, self.text_field)):
             return self._text_runs(plain, np.arange(len(plain)), context)
-        parts: list[Any] = []
-        owned_by: list[int] = []
-        for index, sample in enumerate(samples):
-            try:
-                contents = self._contents(sample)
-            except BadSample as error:
-                context.reject(index, error)
-            else:
-                parts += contents
-                owned_by += [index] * len(contents)
-        owners = np.array(owned_by, np.int64)
+        parts, owners = _in_parts(self._contents, enumerate(samples), context)
         if parts and all(isinstance(part, str) for part in parts):
             return self._text_runs(parts, owners, context)
         return self._any_runs(parts, owners, context)
@@ -181,16 +171,8 @@ class DocumentEncoder:
         return _Runs.of_texts(encoded, owners)
 
     def _any_runs(self, contents: list[Any], owners: Ints, context: BlockContext) -> _Runs:
-        parts: list[Framed | Stored] = []
-        owned_by: list[int] = []
-        for content, index in zip(contents, owners.tolist(), strict=True):
-            try:
-                own = self._parts(content)
-            except BadSample as error:
-                context.reject(index, error)
-            else:
-                parts += own
-                owned_by += [index] * len(own)
+        numbered = zip(owners.tolist(), contents, strict=True)
+        parts, owners = _in_parts(self._parts, numbered, context)
         texts = iter(self._encoded([each for each in parts if type(each) is Framed], context))
         stored = [
             each if isinstance(each, Stored) else Stored(next(texts), None, 0) for each in parts
@@ -205,7 +187,7 @@ class DocumentEncoder:
             masks = [np.zeros(len(own), bool) if mask is None else mask for own, mask, _ in stored]
             ignored = join_arrays(masks, np.bool_)
         offsets, is_whole = offsets_of([*map(len, arrays)]), ~is_span & ~np.array(is_part, bool)
-        return _Runs(ids, offsets, np.array(owned_by, np.int64), is_whole, is_span, widths, ignored)
+        return _Runs(ids, offsets, owners, is_whole, is_span, widths, ignored)
 
     def _parts(self, content: Any) -> Sequence[Framed | Stored]:
         if not isinstance(content, str):
@@ -285,6 +267,22 @@ class DocumentEncoder:
             cause = f"the token id {int(wrong)} is not between 0 and {limit - 1}."
             context.reject(index, BadSample(f"{cause} Check dtype and tokenizer."))
         return runs.only(~np.isin(runs.samples, faulty))
+
+
+def _in_parts(
+    split: Callable[[Any], Sequence[Any]], values: Iterable[tuple[int, Any]], context: BlockContext
+) -> tuple[list[Any], Ints]:
+    """The parts of values that come with their sample's number, and that number for each part."""
+    parts, owners = list[Any](), list[int]()
+    for index, value in values:
+        try:
+            own = split(value)
+        except BadSample as error:
+            context.reject(index, error)
+        else:
+            parts += own
+            owners += [index] * len(own)
+    return parts, np.array(owners, np.int64)
 
 
 def _plain_texts(samples: Sequence[Any], text_field: str) -> list[Any] | None:

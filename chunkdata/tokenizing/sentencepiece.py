@@ -16,10 +16,9 @@ from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints, offsets_of
 
-_SHOWN = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_HIDDEN = sorted(set(range(256)) - set(_SHOWN))
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
 # How a tokenizer.json writes each byte.
-LETTER_OF = {byte: chr(byte) for byte in _SHOWN} | {b: chr(256 + n) for n, b in enumerate(_HIDDEN)}
+LETTER_OF = [chr(256 + _UNPRINTABLE.index(n) if n in _UNPRINTABLE else n) for n in range(256)]
 _BYTE_LEVEL = {
     "type": "ByteLevel",
     "add_prefix_space": False,

@@ -23,6 +23,7 @@ from chunkdata.tokenizing.backends import (
     FastBackend,
     limit_fast_threads,
 )
+from chunkdata.tokenizing.sentencepiece import LETTER_OF
 from chunkdata.tokenizing.sources import describe
 
 # Their ids are part of the fingerprint in saved states, so these never change.
@@ -38,9 +39,7 @@ _PROBES = [
     "a" * 300 + " " * 70 + "=" * 90,
 ]
 # Byte-level vocabularies spell each unprintable byte as a letter from U+0100 on.
-_UNPRINTABLE = [*range(33), *range(127, 161), 173]
-_LETTER_OF = [chr(256 + _UNPRINTABLE.index(n) if n in _UNPRINTABLE else n) for n in range(256)]
-_BYTE_OF = {letter: byte for byte, letter in enumerate(_LETTER_OF)}
+_BYTE_OF = {letter: byte for byte, letter in enumerate(LETTER_OF)}
 _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 _FIRST_CHECKED_TEXTS = 16
 _CHECKED_CHARACTERS = 1000
@@ -248,7 +247,7 @@ def _to_base64(word: str) -> str:
 
 
 def _from_base64(word: str) -> str:
-    return "".join(_LETTER_OF[byte] for byte in base64.b64decode(word, validate=True))
+    return "".join(LETTER_OF[byte] for byte in base64.b64decode(word, validate=True))
 
 
 def _warn_slow(causes: list[str]) -> None:
