@@ -29,6 +29,7 @@ class Job(NamedTuple):
     headers: list[tuple[str, str, Decoder | None]]  # source, unit and decoder of each piece
     fill_key: int
     made_bytes: int = 0
+    pass_key: int = 0  # the same for all blocks of a pass, however it is divided
 
     @classmethod
     def of(cls, piece: Piece, key: int) -> "Job":
@@ -50,7 +51,7 @@ class Job(NamedTuple):
         own = slice(*self.places.searchsorted((at.start, at.stop)).tolist())
         mark = replace(self.mark, position=at, tally=None if at.start else self.mark.tally)
         columns = self.records[own], self.places[own], self.pieces[own], self.positions[own]
-        return Job(mark, *columns, self.headers, self.fill_key, self.made_bytes)
+        return Job(mark, *columns, self.headers, self.fill_key, self.made_bytes, self.pass_key)
 
     def ending_after(self, records: int) -> "Job":
         """The others follow in blocks of half the size, which seldom have to end early again."""
@@ -71,6 +72,7 @@ def cut_blocks(
     geometry: Geometry,
     shuffle: bool,
     key: int,
+    pass_key: int = 0,
 ) -> deque[Job]:
     """The jobs of a fill: all, or from the block on that `at` has open.
 
@@ -78,7 +80,7 @@ def cut_blocks(
     keep their places in the shuffle, so that the other records do.
     """
     whole, sizes = _shuffled(at, parts, is_last_fill, shuffle, key)
-    whole = whole._replace(made_bytes=geometry.made_bytes)
+    whole = whole._replace(made_bytes=geometry.made_bytes, pass_key=pass_key)
     blocks = [at] if at.start < at.stop else []
     blocks += _rest_of_splits(at, 0)
     start, fresh = max([at.stop, *(each.stop for each in blocks)]), replace(at, wave=geometry.wave)

@@ -151,7 +151,11 @@ class Builder:
         if self.guard:
             self.guard.check(*read, kept, job)
         context = BlockContext(
-            lambda index: job.origin(kept[index]), tally, self.on_error, self.track_origins
+            lambda index: job.origin(kept[index]),
+            tally,
+            self.on_error,
+            self.track_origins,
+            job.pass_key,
         )
         return Samples(samples, context, job, checks[0 if job.mark.position.splits else -1])
 

@@ -164,4 +164,5 @@ class Window:
             at = Position(*at.window, at.piece, at.fill, ranges)
         key = derive(self._key, *at.window, at.fill)
         with small_calls:
-            return cut_blocks(at, pieces, not self._unfinished, self._geometry, self._shuffle, key)
+            is_last = not self._unfinished
+            return cut_blocks(at, pieces, is_last, self._geometry, self._shuffle, key, self._key)

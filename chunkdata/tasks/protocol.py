@@ -105,6 +105,7 @@ class BlockContext:
     tally: Tally
     on_error: str = "raise"
     track_origins: bool = False
+    pass_key: int = 0  # from the seed and the pass, for random choices about a sample
 
     @classmethod
     def unheeded(cls) -> "BlockContext":

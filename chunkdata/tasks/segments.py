@@ -9,7 +9,7 @@ A row is a run of entries. Packing, shuffling, planning and mixing move entries,
 Only rows that are pickled, to change ranks or processes, are copied.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, getitem
 from typing import Any
@@ -20,6 +20,9 @@ from numpy.typing import NDArray
 from chunkdata.arrays import Ints, join_arrays, objects, offsets_of, ranges_of
 
 Flags = NDArray[np.uint8]
+# What travels with tokens, by name: arrays with an entry for each token. Where one lacks, it is 0.
+Payload = Mapping[str, NDArray[Any]]
+NO_PAYLOAD: Payload = {}
 
 # A token's flags.
 IGNORE = 2  # is no target
@@ -32,15 +35,30 @@ CONTINUES, OPENS, PADDING = range(3)
 
 
 class Buffer:
-    """Token ids, and flags for each if they are not all targets of no type."""
+    """Token ids, their payload, and flags for each if they are not all targets of no type."""
 
-    __slots__ = ("flags", "ids", "view")
+    __slots__ = ("flags", "ids", "payload", "view")
 
-    def __init__(self, ids: NDArray[Any], flags: Flags | None = None) -> None:
-        self.ids, self.flags, self.view = ids, flags, ids.data
+    def __init__(
+        self, ids: NDArray[Any], flags: Flags | None = None, payload: Payload = NO_PAYLOAD
+    ) -> None:
+        self.ids, self.flags, self.payload, self.view = ids, flags, payload, ids.data
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Buffer, (self.ids, self.flags)
+        return Buffer, (self.ids, self.flags, self.payload)
+
+
+def joined_payload(payloads: Sequence[Payload], spans: Sequence[slice]) -> Payload:
+    """These stretches of each, end to end."""
+    starts = offsets_of([span.stop - span.start for span in spans]).tolist()
+    joined = {}
+    for name in dict.fromkeys(name for payload in payloads for name in payload):
+        parts = {n: each[name][spans[n]] for n, each in enumerate(payloads) if name in each}
+        dtype = np.result_type(*{part.dtype for part in parts.values()})
+        joined[name] = np.zeros((starts[-1], *next(iter(parts.values())).shape[1:]), dtype)
+        for number, part in parts.items():
+            joined[name][starts[number] : starts[number + 1]] = part
+    return joined
 
 
 @dataclass(frozen=True)
@@ -53,7 +71,11 @@ class Segments:
 
     @classmethod
     def of_sequences(
-        cls, members: Sequence[Sequence[int]], ids: Sequence[NDArray[Any]], flags: Sequence[Flags]
+        cls,
+        members: Sequence[Sequence[int]],
+        ids: Sequence[NDArray[Any]],
+        flags: Sequence[Flags],
+        payloads: Sequence[Payload] = (),
     ) -> "Segments":
         """Rows that hold the sequences `members` end to end, each a segment."""
         order = [index for row in members for index in row]
@@ -61,6 +83,9 @@ class Segments:
             join_arrays([ids[index] for index in order], np.int32),
             join_arrays([flags[index] for index in order], np.uint8),
         )
+        if any(payloads):
+            spans = [slice(0, len(ids[index])) for index in order]
+            buffer.payload = joined_payload([payloads[index] for index in order], spans)
         offsets = offsets_of([len(ids[index]) for index in order])
         table = entries(offsets[:-1], np.diff(offsets), 1, OPENS)
         return cls(table, objects([buffer]).repeat(len(order)), offsets_of([*map(len, members)]))
@@ -104,7 +129,7 @@ class Segments:
         own = self.trimmed()
         dtype = np.result_type(np.uint16, *{each.ids.dtype for each in set(own.buffers.tolist())})
         runs = Runs(own, own.bounds[[0, -1]], dtype)
-        buffer = Buffer(runs.ids(0), runs.flags(0) if runs.has_flags else None)
+        buffer = Buffer(runs.ids(0), runs.flags(0) if runs.has_flags else None, runs.payload(0))
         table = own.table.copy()
         table[:, START] = offsets_of(table[:, LENGTH])[:-1]
         return Segments, (table, objects([buffer]).repeat(len(table)), own.bounds)
@@ -135,6 +160,7 @@ class Runs:
         self._views = [*map(attrgetter("view"), self._buffers)]
         distinct = set(self._buffers)
         self.has_flags = any(each.flags is not None for each in distinct)
+        self.has_payload = any(each.payload for each in distinct)
         self._is_mixed = any(each.ids.dtype != dtype for each in distinct)
 
     def ids(self, group: int) -> NDArray[Any]:
@@ -151,6 +177,12 @@ class Runs:
             for buffer, span in zip(self._buffers[own], self._spans(own), strict=True)
         ]
         return np.frombuffer(b"".join(parts), np.uint8)
+
+    def payload(self, group: int) -> Payload:
+        if not self.has_payload:
+            return NO_PAYLOAD
+        own = slice(self._cuts[group], self._cuts[group + 1])
+        return joined_payload([each.payload for each in self._buffers[own]], [*self._spans(own)])
 
     def _spans(self, runs: slice) -> Iterable[slice]:
         return map(slice, self._starts[runs], self._stops[runs])
