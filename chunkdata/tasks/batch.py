@@ -126,6 +126,9 @@ if TYPE_CHECKING:
 
 _MODEL_INPUTS = "input_ids", "labels", "shift_labels", "position_ids", "attention_mask"
 _COUNT = "num_items_in_batch"
+_BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
+# A model reads these in Python, which would wait for a GPU.
+_ON_HOST = "use_cache", "max_length_q", "max_length_k"
 _FLEX_BLOCK = 128
 
 
@@ -173,7 +176,7 @@ class Batch(OrderedDict[str, torch.Tensor]):
 
     def items(self) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return super().items()
+            return [(name, self[name]) for name in self.keys()]  # torch 2.6 cannot trace more.
         copies = {_copy_of(name): tensor for name, tensor in super().items()}
         _lent.keys = {id(a): a for a, b in zip(copies, self, strict=True) if a is not b}
         _lent.batch = weakref.ref(self)
@@ -196,15 +199,18 @@ class Batch(OrderedDict[str, torch.Tensor]):
         return tensor
 
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
-        mapped = type(self)({name: function(tensor) for name, tensor in super().items()})
+        distinct = {id(tensor): tensor for tensor in self.values()}  # Some have two names.
+        results = {key: function(tensor) for key, tensor in distinct.items()}
+        mapped = type(self)({name: results[id(self[name])] for name in self})
         mapped.__dict__.update(self.__dict__)
         return mapped
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
         """The batch on `device`, with its attributes."""
         moved = self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
-        if "use_cache" in self:  # A model branches on it, which would wait for a GPU.
-            moved["use_cache"] = self["use_cache"]
+        for name in _ON_HOST:
+            if name in self:
+                moved[name] = self[name]
         return moved._made_from(self)
 
     def pin_memory(self) -> "Batch":
@@ -311,8 +317,9 @@ class Batch(OrderedDict[str, torch.Tensor]):
             return torch.cat([tensor.chunk(parts, 1)[part] for part in chosen], 1)
 
         shifted = torch.nn.functional.pad(targets_of(self)[:, 1:], (0, 1), value=IGNORE_INDEX)
+        tensors = {name: self[name] for name in self if name not in _BOUNDS}
         # Not of this batch's own class, whose methods take whole rows.
-        shard = Batch({**self, "shift_labels": shifted}).map(cut)
+        shard = Batch(tensors, shift_labels=shifted).map(cut)
         shard.origins, shard._is_shard = self.origins, size > 1
         return shard._made_from(self)
 

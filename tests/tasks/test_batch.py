@@ -102,8 +102,36 @@ def test_a_batch_joined_with_a_dict_is_a_plain_dict():
         assert (type(each), list(each), repr(each)) == (dict, ["a"], repr(batch))
 
 
-def test_compiled_code_reads_and_changes_a_batch_in_one_graph():
+def test_compiled_code_reads_and_moves_a_batch():
     @torch.compile(backend="eager", fullgraph=True)
+    def total(batch):
+        return sum(each.sum() for _, each in batch.items()) + batch["a"] * ("b" in batch)
+
+    batch = cd.Batch(a=torch.ones(()), b=torch.ones(2))
+    assert total(batch) == 4
+    moved = torch.compile(lambda: batch.to("cpu")["b"] * 2, backend="eager", fullgraph=can_change())
+    assert moved().tolist() == [2, 2]
+
+
+def can_change():
+    """Whether this torch can set an item of any subclass of dict in one graph, as 2.6 cannot."""
+
+    class Bare(dict):
+        pass
+
+    def change(items):
+        items["b"] = items["a"] + 1
+
+    try:
+        torch.compile(change, backend="eager", fullgraph=True)(Bare(a=torch.ones(1)))
+    except RuntimeError:
+        assert torch.__version__ < "2.13"
+        return False
+    return True
+
+
+def test_compiled_code_reads_and_changes_a_batch_in_one_graph():
+    @torch.compile(backend="eager", fullgraph=can_change())
     def step(batch):
         batch["twice"] = 2 * batch["input_ids"]
         return sum(tensor.sum() for _, tensor in cd.Batch(batch.items()).items())
