@@ -9,6 +9,7 @@ from chunkdata.dataset import ChunkDataset
 from chunkdata.errors import BadSample, ChunkDataError, ChunkDataWarning
 from chunkdata.load import load, open_dataset
 from chunkdata.loader.loader import ChunkLoader
+from chunkdata.loader.losses import LossBySource
 from chunkdata.mixing import CombinedDataset, ParallelDataset
 from chunkdata.optimizing.optimize import optimize
 from chunkdata.optimizing.tokenize import tokenize
@@ -17,7 +18,7 @@ from chunkdata.readers.custom import FileFormat
 from chunkdata.readers.memory import IterableReader, SequenceReader, TokenArrayReader
 from chunkdata.readers.opening import JsonlReader, TextReader, TokenReader, open_reader
 from chunkdata.readers.subset import split, subsample
-from chunkdata.recipe import load_recipe
+from chunkdata.recipe.loading import load_recipe, load_validation
 from chunkdata.sampler import DistributedChunkSampler
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.custom import ArrayTask, TokenTask
@@ -49,6 +50,7 @@ __all__ = [
     "IterableReader",
     "JsonlReader",
     "K3Renderer",
+    "LossBySource",
     "ParallelDataset",
     "Preference",
     "Pretrain",
@@ -65,6 +67,7 @@ __all__ = [
     "find_steps",
     "load",
     "load_recipe",
+    "load_validation",
     "make_renderer",
     "open_dataset",
     "open_reader",

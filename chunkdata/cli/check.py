@@ -22,7 +22,7 @@ from chunkdata.readers.files import FileReader, Format
 from chunkdata.readers.opening import without_clutter
 from chunkdata.readers.pieces import LineCounter, Needs, Origin, Piece
 from chunkdata.readers.tokens import without_indexes
-from chunkdata.recipe import TASKS
+from chunkdata.recipe.tasks import TASKS
 from chunkdata.reporting import Tally, count, say
 from chunkdata.storage.files import File
 from chunkdata.storage.listing import list_files

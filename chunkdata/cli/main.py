@@ -20,7 +20,7 @@ from chunkdata.cli.output import complain, print_json, with_flags
 from chunkdata.cli.setup import UsageError
 from chunkdata.errors import ChunkDataError, ChunkDataWarning, check_bytes
 from chunkdata.readers.files import FORMATS
-from chunkdata.recipe import TASKS
+from chunkdata.recipe.tasks import TASKS
 
 _EXAMPLES = """examples:
   chunkdata inspect 'data/*.jsonl.zst' --tokenizer openai-community/gpt2 --seq-len 2048

@@ -21,7 +21,7 @@ from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.rules import Rules
 from chunkdata.mixing import empty_source
 from chunkdata.processes import usable_cores
-from chunkdata.recipe import load_recipe
+from chunkdata.recipe.loading import load_recipe
 from chunkdata.reporting import printable, say
 from chunkdata.stream.geometry import Division
 from chunkdata.stream.source import Size, Source

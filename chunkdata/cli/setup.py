@@ -17,7 +17,7 @@ from chunkdata.readers.base import probe
 from chunkdata.readers.files import FileReader, Options
 from chunkdata.readers.opening import open_reader
 from chunkdata.readers.pieces import Needs, Origin, Piece
-from chunkdata.recipe import TASKS
+from chunkdata.recipe.tasks import TASKS
 from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.protocol import Task

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from chunkdata.cli import output
 from chunkdata.cli.setup import UsageError
-from chunkdata.recipe import load_recipe
+from chunkdata.recipe.loading import load_recipe
 from chunkdata.reporting import say
 from chunkdata.tracing.finding import find_steps
 from chunkdata.tracing.steps import trace

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
 from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -54,6 +55,19 @@ class Condition(NamedTuple):
                 f"filters compares {self.column!r} with {self.value!r}, but here it is "
                 f"{repr(cell)[:60]}. Give a value of the column's type."
             ) from None
+
+    def contradicts(self, other: "Condition") -> bool:
+        """Whether it is plain that no cell meets both."""
+        if self.column != other.column:
+            return False
+        with suppress(BadSample):
+            for one, second in ((self, other), (other, self)):
+                if one.operator in ("==", "in"):
+                    values = one.value if one.operator == "in" else [one.value]
+                    return not any(map(second.holds, values))
+            if {self.operator[0], other.operator[0]} == {"<", ">"}:
+                return not (self.holds(other.value) and other.holds(self.value))
+        return False
 
     @property
     def _is_about_text(self) -> bool:
@@ -154,6 +168,13 @@ class Filters:
         return any(
             all(each.holds(known[each.column]) for each in group if each.column in known)
             for group in self.alternatives
+        )
+
+    def may_overlap(self, other: "Filters") -> bool:
+        """Whether both may keep the same row."""
+        return not all(
+            any(one.contradicts(second) for one, second in product(mine, theirs))
+            for mine, theirs in product(self.alternatives, other.alternatives)
         )
 
     def misnamed(self, rows: Sequence[Any], path_of: Callable[[int], str]) -> Doubtful | None:

@@ -96,7 +96,9 @@ def unsplit(reader: Reader) -> Reader:
 
 
 def advice_on_key(saved: object, own: object) -> str:
-    """For two fingerprints that differ: a sentence, if the state's split was by the record."""
+    """For two fingerprints that differ: a sentence, if the cause is a new split or its rule."""
+    if str(own).startswith(f"{saved}, part ") and _BY_TEXT in str(own):
+        return "The run has trained on rows that a new split, or `validation`, would hold out. "
     if str(saved).count(_BY_RECORD) <= str(own).count(_BY_RECORD) or _BY_TEXT not in str(own):
         return ""
     return 'The state\'s split was by the stored record: pass key="record" to split to go on. '

@@ -20,7 +20,7 @@ _DEEPEST = 20
 _NOTHING = ("", "~", "null", "none")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WHOLE = re.compile(r"[-+]?[0-9](_?[0-9]){0,18}")
-DECIMAL = re.compile(r"([0-9](_?[0-9])*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_DECIMAL = re.compile(r"([0-9](_?[0-9])*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 
 
 class YamlError(ChunkDataError, ValueError):
@@ -82,6 +82,13 @@ class Node:
             raise self.expected(f"a whole number of at least {least}, written out in digits")
         return int(text)
 
+    def number(self, what: str = "a number such as 0.5") -> float:
+        """Not negative, and perhaps in percent."""
+        text = self.content if isinstance(self.content, str) else ""
+        if not _DECIMAL.fullmatch(digits := text.removesuffix("%").strip()):
+            raise self.expected(what)
+        return float(digits) / (100 if text.endswith("%") else 1)
+
     def value(self, hint: str) -> Any:
         """As the type annotation `hint` has it. For `Any`, the text decides."""
         content, is_open = self.content, "Any" in hint or "int | str" in hint
@@ -98,13 +105,15 @@ class Node:
             text = self.text() if content else ""
             if self.is_quoted:
                 return text
-            if not DECIMAL.fullmatch(text.removeprefix("-")):
+            if not _DECIMAL.fullmatch(text.removeprefix("-")):
                 return _TRUTHS.get(text.lower(), text)
             return int(text) if _WHOLE.fullmatch(text) else float(text)
         if "bool" in hint:
             if not isinstance(content, str) or content.lower() not in _TRUTHS:
                 raise self.expected("true or false")
             return _TRUTHS[content.lower()]
+        if "float" in hint:
+            return self.number()
         return self.whole() if "int" in hint else self.text()
 
 

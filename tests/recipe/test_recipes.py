@@ -159,7 +159,7 @@ def test_a_file_that_is_too_large_or_not_utf_8_is_refused(write, monkeypatch):
         cd.load_recipe(write(RECIPE + "#" * 2**20), batch_size=1)
     with pytest.raises(cd.ChunkDataError, match="line 10: This is not text in UTF-8"):
         cd.load_recipe(write(RECIPE + "# café\n", "cp1252"), batch_size=1)
-    monkeypatch.setattr("chunkdata.recipe_yaml._MOST_VALUES", 30)
+    monkeypatch.setattr("chunkdata.recipe.nodes._MOST_VALUES", 30)
     with pytest.raises(cd.ChunkDataError, match="line 6: The file has more than 30 keys"):
         cd.load_recipe(write(RECIPE), batch_size=1)
 

@@ -1,0 +1,108 @@
+"""From a recipe to its loaders.
+
+The whole file is checked before any tokenizer is loaded or any data is listed.
+"""
+
+import os
+from typing import Any
+
+from chunkdata.dataset import ChunkDataset
+from chunkdata.errors import suggest
+from chunkdata.loader.loader import ChunkLoader
+from chunkdata.mixing import CombinedDataset
+from chunkdata.recipe.nodes import read_yaml
+from chunkdata.recipe.options import blaming, entries_of, hints_of, values_of
+from chunkdata.recipe.phases import read_phases
+from chunkdata.recipe.sources import ACCESS, RecipeSource
+from chunkdata.recipe.tasks import Tasks
+from chunkdata.recipe.validation import ValidationLoader, refuse_empty_sides, refuse_leaks
+
+_MOST_STREAMS = 1 << 16
+_KEYS = "task", "seed", "streams", "drop_last", "batching_method", "sources", "phases"
+
+
+def load_recipe(path: str | os.PathLike[str], *, batch_size: int, **options: Any) -> ChunkLoader:
+    """The loader of a recipe.
+
+    Takes the options of `ChunkLoader`, and those for remote files, such as `storage_options`.
+    """
+    access = _take_access("load_recipe", options)
+    recipe = _Recipe(path)
+    mixture = recipe.mix(recipe.open(access)["train"])
+    return ChunkLoader(mixture, batch_size, **recipe.of_loader | options)
+
+
+def load_validation(
+    path: str | os.PathLike[str], *, batch_size: int, **options: Any
+) -> dict[str, ChunkLoader]:
+    """For each source of a recipe that has `validation`, a loader of the rows that it holds out.
+
+    Every iteration gives the same rows, on any ranks. Takes the options of `load_recipe`.
+    """
+    access = _take_access("load_validation", options)
+    recipe = _Recipe(path)
+    shares = {name: source.held_out_share for name, source in recipe.sources.items()}
+    if not any(shares.values()):
+        raise recipe.top["sources"].error("No source holds rows out. Give one `validation: 0.01`.")
+    return {
+        name: ValidationLoader.of(name, dataset, shares[name], batch_size, **options)
+        for name, dataset in recipe.open(access)["validation"].items()
+    }
+
+
+def _take_access(caller: str, options: dict[str, Any]) -> dict[str, Any]:
+    """The options for remote files. Those that stay are the loader's."""
+    access = {name: options.pop(name) for name in ACCESS.keys() & options.keys()}
+    known = hints_of(ChunkLoader).keys() - {"dataset"}
+    if unknown := sorted(options.keys() - known):
+        raise TypeError(
+            f"{caller} has no option {unknown[0]!r}; what decides the rows goes in the recipe. "
+            + suggest(unknown[0], known | ACCESS.keys())
+        )
+    return access
+
+
+class _Recipe:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        path = os.path.expanduser(path)
+        folder = os.path.dirname(os.path.abspath(path))
+        self.top = top = entries_of(read_yaml(path), _KEYS, ("task", "sources"))
+        self.of_loader = values_of(top, {"drop_last": "bool"})
+        if "streams" in top:
+            self.of_loader["streams"] = top["streams"].whole(1)
+            if self.of_loader["streams"] > _MOST_STREAMS:
+                raise top["streams"].expected(f"at most {_MOST_STREAMS}")
+
+        self._seed, tasks = values_of(top, {"seed": "int"}), Tasks(top["task"], folder)
+        nodes = top["sources"].entries()
+        self.sources = {name: RecipeSource(node, tasks, folder) for name, node in nodes.items()}
+        limits = {
+            name: node for name, each in self.sources.items() if (node := each.given("max_passes"))
+        }
+        self._of_mixture = self._seed | values_of(top, {"batching_method": "str"})
+        if "phases" in top:
+            self._of_mixture["phases"] = read_phases(top["phases"], nodes)
+            self._of_mixture["max_passes"] = {name: node.whole(1) for name, node in limits.items()}
+        elif limits:
+            raise next(iter(limits.values())).error(
+                "max_passes needs phases. Without them, every source is delivered once."
+            )
+
+    def open(self, access: dict[str, Any]) -> dict[str, dict[str, ChunkDataset]]:
+        """By side, "train" or "validation", the dataset of each source."""
+        opened: dict[str, dict[str, ChunkDataset]] = {}
+        for name, source in self.sources.items():
+            sides = source.open(self._seed, access)
+            if source.held_out_share:
+                refuse_empty_sides(name, source, sides)
+            for side, dataset in sides.items():
+                opened.setdefault(side, {})[name] = dataset
+        refuse_leaks(self.sources, opened["train"])
+        return opened
+
+    def mix(self, datasets: dict[str, ChunkDataset]) -> CombinedDataset:
+        others = dict(self.top)
+        sources = others.pop("sources")
+        named = {repr(name): node for name, node in sources.entries().items()}
+        with blaming(sources, named | others):
+            return CombinedDataset(datasets, **self._of_mixture)
