@@ -10,8 +10,8 @@ from chunkdata.integrations.feeding import (
     check_ranks,
     follow_accumulation,
     for_averaging,
-    is_spent,
 )
+from chunkdata.loader.adapting import is_spent
 from chunkdata.loader.loader import ChunkLoader
 
 if TYPE_CHECKING:

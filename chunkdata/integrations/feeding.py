@@ -4,17 +4,19 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 
 from chunkdata.errors import ChunkDataError
+from chunkdata.loader.adapting import is_spent, rewind_alone
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.subset import unsplit
 from chunkdata.storage.files import File
 from chunkdata.tasks.batch import Batch
+
+_END = object()
 
 
 def check_loader(name: str, loader: object) -> None:
@@ -87,14 +89,9 @@ def follow_accumulation(loader: ChunkLoader, steps: int, setting: str) -> None:
 
 def for_averaging(batch: Any, steps: int) -> Any:
     """For trainers that divide each loss by `steps`, which `num_items_in_batch` covers already."""
-    if isinstance(batch, Batch):
+    if isinstance(batch, Batch) and "num_items_in_batch" in batch:
         batch["num_items_in_batch"] = batch["num_items_in_batch"] / steps
     return batch
-
-
-def is_spent(loader: ChunkLoader) -> bool:
-    """Whether a run with `max_passes` has ended. Another epoch would pass over its data again."""
-    return bool(loader._blend.max_passes and loader._cursor.end_of_run) and not loader._was_rewound
 
 
 def unfinished_epoch(loader: ChunkLoader, end: float = math.inf) -> Iterator[Any]:
@@ -112,7 +109,7 @@ def unfinished_epoch(loader: ChunkLoader, end: float = math.inf) -> Iterator[Any
 
 def first_epoch(loader: ChunkLoader) -> Iterator[Any]:
     """Every evaluation sees the same rows."""
-    loader._rewind_to(0)
+    rewind_alone(loader)
     yield from loader
 
 
@@ -128,18 +125,48 @@ class Feed:
         return self._batches(self.loader)
 
 
-@dataclass
 class Position:
-    """A loader's position in a trainer's checkpoint, loaded as the user asked."""
+    """A loader's position in a trainer's checkpoint, loaded as the user asked.
 
-    loader: ChunkLoader
-    force: bool = False
-    adapt: bool = False
+    A checkpoint holds no gradients. So inside an optimizer step the position is that of the step's
+    start. Between steps it is the loader's own, with whatever a callback has changed since.
+    """
+
+    def __init__(self, loader: ChunkLoader, force: bool = False, adapt: bool = False) -> None:
+        self.loader, self.force, self.adapt = loader, force, adapt
+        self._step_start: Callable[[], dict[str, Any]] | None = None
+        self._progress: Callable[[], int] = int
+        self._fetched_at = 0
+
+    def following(self, batches: Iterator[Any], progress: Callable[[], int]) -> Iterator[Any]:
+        """`progress` is a count of the trainer's that moves on once it has trained what it took."""
+        self._progress = progress
+        while True:
+            start = self._open_step() or self.loader.bookmark()
+            if (batch := next(batches, _END)) is _END:
+                return
+            self._step_start, self._fetched_at = start, progress()
+            yield batch
+
+    @property
+    def is_inside_step(self) -> bool:
+        return self._open_step() is not None
+
+    def _open_step(self) -> Callable[[], dict[str, Any]] | None:
+        is_trained = self.loader.ends_optimizer_step and self._progress() != self._fetched_at
+        return None if is_trained else self._step_start
+
+    def go_on(self) -> None:
+        """Make the next `iter()` begin after the last optimizer step, wherever the trainer left."""
+        if self.is_inside_step or (self._step_start and self.loader.rewind and self.loader.step):
+            self.loader.load_state_dict(self.state_dict())
+        self._step_start = None
 
     def state_dict(self) -> dict[str, Any]:
-        return self.loader.state_dict()
+        return (self._open_step() or self.loader.bookmark())()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._step_start = None
         options = {"adapt": self.adapt, "force_override_state_dict": self.force}
         if (changes := self.loader.load_state_dict(state, **options)) is not None:
             tell(str(changes))

@@ -1,8 +1,7 @@
 """PyTorch Lightning."""
 
 import traceback
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -15,11 +14,11 @@ from chunkdata.integrations.feeding import (
     first_epoch,
     follow_accumulation,
     for_averaging,
-    is_spent,
     refuse_trained_files,
     unfinished_epoch,
 )
 from chunkdata.integrations.hooks import check_hooks
+from chunkdata.loader.adapting import is_spent
 from chunkdata.loader.loader import ChunkLoader
 
 require("lightning", "lightning", "ChunkDataModule")
@@ -27,8 +26,6 @@ from lightning.pytorch import LightningDataModule  # noqa: E402
 from lightning.pytorch.strategies import DeepSpeedStrategy  # noqa: E402
 
 __all__ = ["ChunkDataModule"]
-
-_Bookmark = Callable[[], dict[str, Any]]
 
 
 class ChunkDataModule(LightningDataModule):
@@ -55,22 +52,16 @@ class ChunkDataModule(LightningDataModule):
             check_loader("val", val)
             refuse_trained_files(train, val)
         self._train, self._val = train, val
-        self._saved = Position(train, force_override_state_dict, adapt)
-        # Lightning reads ahead, so the loader's own state is not that of the trained batches.
-        self._position: _Bookmark | None = None
-        # The position after each optimizer step that was fetched, by Lightning's count of batches.
-        self._ahead: deque[tuple[int, _Bookmark]] = deque()
-        self._counter: Any = None
+        self._position = Position(train, force_override_state_dict, adapt)
         self._first_request = True
         self._loaded: dict[str, Any] | None = None
 
     def setup(self, stage: str) -> None:
-        check_hooks(self.trainer.fit_loop, "_combined_loader")
+        check_hooks(self.trainer.fit_loop, "_combined_loader", "_data_fetcher")
         self._first_request = True
 
     def state_dict(self) -> dict[str, Any]:
-        position = self._trained_position()
-        return {"position": position and position()}
+        return {"position": self._position.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict
@@ -107,32 +98,29 @@ class ChunkDataModule(LightningDataModule):
 
     def _resume(self) -> None:
         if self._loaded is None:
-            self._saved.refuse_missing()
-        self._position = None
-        self._ahead.clear()
+            self._position.refuse_missing()
         if self._loaded and (position := self._loaded["position"]):
-            self._saved.load_state_dict(position)
-            self._position = self._train.bookmark()
+            self._position.load_state_dict(position)
         _align_counters(self.trainer.fit_loop, self._train.accumulation_steps)
 
-    def _trained_position(self) -> _Bookmark | None:
-        while self._ahead and self._ahead[0][0] <= self._counter.processed:
-            self._position = self._ahead.popleft()[1]
-        return self._position
-
     def _training_batches(self, loader: ChunkLoader) -> Iterator[Any]:
-        """Goes on after the last optimizer step, wherever Lightning left the previous iterator."""
-        if position := self._trained_position():
-            loader.load_state_dict(position())
-        self._ahead.clear()
-        self._counter = self.trainer.fit_loop.epoch_loop.batch_progress.total
-        count = 0
-        for count, batch in enumerate(unfinished_epoch(loader), self._counter.processed + 1):
-            self._trained_position()
-            if loader.ends_optimizer_step:
-                self._ahead.append((count, loader.bookmark()))
+        # Lightning would read a batch ahead, only to see where the epoch ends. A callback's change
+        # to the loader would then come a step late.
+        if (fetcher := self.trainer.fit_loop._data_fetcher) is not None:
+            fetcher.prefetch_batches = 0
+        return self._telling_the_last(loader)
+
+    def _telling_the_last(self, loader: ChunkLoader) -> Iterator[Any]:
+        loop, is_empty = self.trainer.fit_loop, True
+        self._position.go_on()
+        progress, batches = loop.epoch_loop.batch_progress, unfinished_epoch(loader)
+        for batch in self._position.following(batches, lambda: progress.total.processed):
+            is_empty = False
+            if loader.ends_optimizer_step and loader.peek() is None:
+                loop._data_fetcher.done = True
+                next(batches, None)  # The loader moves on to its next epoch.
             yield for_averaging(batch, loader.accumulation_steps)
-        if is_spent(loader) and not count:  # Not earlier: Lightning has yet to train what it read.
+        if is_empty and is_spent(loader):
             self.trainer.should_stop = True
 
 

@@ -6,7 +6,8 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from chunkdata.errors import require
-from chunkdata.integrations.feeding import Feed, Position, is_spent
+from chunkdata.integrations.feeding import Feed, Position
+from chunkdata.loader.adapting import is_spent, rows_taken
 
 require("transformers", "transformers", "ChunkTrainer")
 from transformers import TrainerCallback, TrainerState  # noqa: E402
@@ -38,10 +39,8 @@ class Course(Feed):
 
     def __init__(self, position: Position, batches: Callable[[Any], Iterator[Any]]) -> None:
         super().__init__(position.loader, batches)
-        self._position = position
+        self.position = position
         self.length: _Length | None = None
-        # Of the last optimizer step: a checkpoint on a signal may come after later fetches.
-        self.trained: Callable[[], dict[str, Any]] | None = None
         self.end: float = math.inf  # the loader's first epoch that is not trained
 
     def resume(self, state: TrainerState | None) -> None:
@@ -50,15 +49,14 @@ class Course(Feed):
         if state is not None:
             stored: Any = state.stateful_callbacks
             if ChunkLoaderPosition.__name__ not in stored:
-                self._position.refuse_missing()
+                self.position.refuse_missing()
             saved = stored.get(ChunkLoaderPosition.__name__, {}).get("attributes", {})
             if saved.get("position"):
-                self._position.load_state_dict(saved["position"])
+                self.position.load_state_dict(saved["position"])
             if saved.get("length"):
                 self.length = _Length(*saved["length"])
-        elif self.trained:
-            self.loader.load_state_dict(self.trained())
-        self.trained = self.loader.bookmark()
+        else:
+            self.position.go_on()
 
     def limit(self, args: Any, state: TrainerState | None, steps_of: Callable[[int], int]) -> None:
         """Work out the schedule's length. `steps_of` gives the optimizer steps for some batches."""
@@ -68,15 +66,13 @@ class Course(Feed):
             return
         layout = [epochs, loader.num_replicas, loader.batch_size, steps_of(_MANY_BATCHES)]
         same_layout = saved is not None and _decisive(saved.layout) == _decisive(layout)
-        if not same_layout or self._position.force or self._position.adapt:
+        if not same_layout or self.position.force or self.position.adapt:
             each = steps_of(loader.estimate_steps(exact=True))
-            ledger = loader._ledger()
-            rows = ledger.tokens_drawn / loader._blend.seq_len
-            taken = each if ledger.finished else min(each, int(rows / _decisive(layout)[1]))
+            rows = rows_taken(loader)
+            taken = int(min(each, rows / _decisive(layout)[1]))
             if not (saved and same_layout and saved.epoch_steps == each):
-                first = (
-                    saved.first_epoch if saved else 0 if state else loader.epoch + ledger.finished
-                )
+                own = loader.epoch + math.isinf(rows)
+                first = saved.first_epoch if saved else 0 if state else own
                 before = (loader.epoch - first) * each + taken if state else 0
                 left = max(math.ceil(epochs * each) - before, 0)
                 done = state.global_step if state else 0
@@ -93,7 +89,7 @@ class ChunkLoaderPosition(TrainerCallback, ExportableState):
 
     def state(self) -> dict[str, Any]:
         course = self._course
-        position = course.trained() if course and course.trained else None
+        position = course and course.position.state_dict()
         length = course and course.length
         return {"args": {}, "attributes": {"position": position, "length": length}}
 
@@ -110,7 +106,6 @@ class ChunkLoaderPosition(TrainerCallback, ExportableState):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         course = objects["train_dataloader"]
-        course.trained = course.loader.bookmark()
         state.epoch = course.loader.epoch + course.loader.progress
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:

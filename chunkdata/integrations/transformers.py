@@ -23,6 +23,7 @@ from chunkdata.integrations.feeding import (
     unfinished_epoch,
 )
 from chunkdata.integrations.hooks import check_hooks, release_of
+from chunkdata.loader.adapting import has_max_passes, has_phases, is_mixture
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.tasks.batch import Batch
 
@@ -37,13 +38,15 @@ from chunkdata.integrations.trainer_state import ChunkLoaderPosition, Course  # 
 __all__ = ["ChunkTrainer"]
 
 _HOOKS = "_get_num_items_in_batch", "_run_epoch", "get_batch_samples", "set_initial_training_values"
+# A trainer that has one of these makes or orders its batches itself.
+_DATA_METHODS = "_prepare_dataset", "get_train_dataloader", "_get_dataloader", "_get_train_sampler"
 
 
 class ChunkTrainer(Trainer):
     """A `Trainer` whose `train_dataset` and `eval_dataset` are ChunkLoaders.
 
-    Checkpoints hold the loader's position. For another subclass of Trainer, put this one first:
-    `class Mine(ChunkTrainer, Other)`.
+    Checkpoints hold the loader's position. For another subclass of Trainer that leaves the batches
+    to Trainer, put this one first: `class Mine(ChunkTrainer, Other)`.
 
     Args:
         force_override_state_dict: Resume from a checkpoint of other data or settings.
@@ -67,6 +70,7 @@ class ChunkTrainer(Trainer):
         **options: Any,
     ) -> None:
         check_hooks(Trainer, *_HOOKS)
+        self._check_bases()
         if args is None:
             raise ValueError(f"{type(self).__name__} needs args, such as TrainingArguments().")
         if options.get("data_collator"):
@@ -93,6 +97,31 @@ class ChunkTrainer(Trainer):
         self._course: Course | None = None
         self.add_callback(ChunkLoaderPosition())
 
+    def _check_bases(self) -> None:
+        classes = type(self).__mro__
+        before = classes[: classes.index(ChunkTrainer)]
+        for other in (each for each in classes if not issubclass(each, ChunkTrainer)):
+            if other is Trainer or not issubclass(other, Trainer):
+                continue
+            if other.__module__.startswith("trl."):
+                raise TypeError(
+                    f"ChunkTrainer cannot feed TRL's {other.__name__}, which makes its batches "
+                    "itself. Use the adapter for it, if chunkdata.integrations.trl has one."
+                )
+            if other in before:
+                raise TypeError(
+                    f"{other.__name__} comes before ChunkTrainer among the bases, and would pass "
+                    f"over the loader. Write class {classes[0].__name__}(ChunkTrainer, "
+                    f"{other.__name__})."
+                )
+            for name in vars(other).keys() & _DATA_METHODS:
+                if not any(name in vars(each) for each in before):
+                    raise TypeError(
+                        f"{other.__name__}.{name} would have no effect, since the loader makes the "
+                        f"batches. Move its work to the loader's task or transform, and say so by "
+                        f"defining {name} in {classes[0].__name__}."
+                    )
+
     def _fit_together(self, loader: ChunkLoader, args: Any) -> None:
         _follow_batch_size(loader, args)
         follow_accumulation(loader, args.gradient_accumulation_steps, "gradient_accumulation_steps")
@@ -113,10 +142,13 @@ class ChunkTrainer(Trainer):
                 raise ValueError(f"No valid checkpoint found in {self.args.output_dir}.")
         saved = TrainerState.load_from_json(f"{folder}/{TRAINER_STATE_NAME}") if folder else None
         course = self._current_course()
-        course.resume(saved)
+        self._resume(folder, saved)
         _follow_recipe(course.loader, self.args, self._steps_of)
         course.limit(self.args, saved, self._steps_of)
         return super().train(folder, *args, **options)
+
+    def _resume(self, folder: str | None, saved: TrainerState | None) -> None:
+        self._current_course().resume(saved)
 
     def _current_course(self) -> Course:
         loader = self.train_dataset
@@ -149,7 +181,8 @@ class ChunkTrainer(Trainer):
         if not batches:  # Trainer would go on asking until it had counted to its bound.
             self.control.should_epoch_stop = True
         self._mean_targets = None
-        if count is None and batches and _has_targets(batches[0]):
+        averages = count is None or getattr(self, "loss_is_scaled_for_ga", None) is False
+        if averages and batches and _has_targets(batches[0]):
             mine = torch.tensor([sum(map(self._targets_in, batches))], device=device)
             self._mean_targets = self.accelerator.gather(mine).float().mean().item() / len(batches)
         return batches, count
@@ -157,15 +190,33 @@ class ChunkTrainer(Trainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """Trainer takes a mean of means for a model that takes no count, so each gets a weight."""
-        if self._mean_targets is None or not self.model.training:
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        targets = self._targets_in(inputs)
-        result: Any = super().compute_loss(model, inputs, return_outputs)
+        """Each batch's mean loss, weighed by its targets.
+
+        That is right also for a model that takes no count of targets, or takes and ignores it.
+        """
+        args, count = self.args, num_items_in_batch
+        is_counted = self._mean_targets is None
+        is_right = is_counted and (count is None or self._heeds_count())
+        if is_right or not (self.model.training and _has_targets(inputs)):
+            return super().compute_loss(model, inputs, return_outputs, count)
+        targets, across = self._targets_in(inputs), args.average_tokens_across_devices
+        # With its own count, a batch's loss is a mean whether or not the count is used.
+        own = torch.tensor(max(targets, 1), device=args.device) if is_counted else None
+        args.average_tokens_across_devices = False
+        try:
+            result: Any = super().compute_loss(model, inputs, return_outputs, own)
+        finally:
+            args.average_tokens_across_devices = across
+        ranks = args.world_size // self.get_tp_size() if across else 1
+        whole = count / ranks if is_counted else self._mean_targets
         loss = result[0] if return_outputs else result
         # The mean over no targets is NaN, which no weight removes.
-        loss = loss * (targets / self._mean_targets) if targets else loss.nan_to_num() * 0
+        loss = loss * (targets / whole) if targets else loss.nan_to_num() * 0
         return (loss, result[1]) if return_outputs else loss
+
+    def _heeds_count(self) -> bool:
+        """Whether the loss is known to be divided by `num_items_in_batch`."""
+        return bool(self.compute_loss_func or getattr(self, "loss_is_scaled_for_ga", None))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -202,14 +253,13 @@ class ChunkTrainer(Trainer):
         check_ranks(loader, self.args.world_size // self.get_tp_size())
 
     def _training_inputs(self, loader: ChunkLoader) -> Iterator[Any]:
-        end = self._current_course().end
+        course = self._current_course()
         # Trainer would take one more step when it resumes a finished run.
-        if end == math.inf and self.state.global_step >= self.state.max_steps:
+        if course.end == math.inf and self.state.global_step >= self.state.max_steps:
             return
-        if self.state.global_step and loader.step and loader.rewind:
-            # A callback may have ended Trainer's epoch early. The loader's must not start over.
-            loader.load_state_dict(loader.state_dict())
-        yield from self._inputs(loader, unfinished_epoch(loader, end))
+        course.position.go_on()  # A callback may have ended Trainer's epoch early.
+        inputs = self._inputs(loader, unfinished_epoch(loader, course.end))
+        yield from course.position.following(inputs, lambda: self.state.global_step)
 
     def _inputs(self, loader: ChunkLoader, batches: Iterator[Any]) -> Iterator[Any]:
         """What `compute_loss` gets for these batches."""
@@ -342,24 +392,23 @@ def set_batch_size(args: Any, size: int) -> None:
 
 def _follow_recipe(loader: ChunkLoader, args: Any, steps_of: Callable[[int], int]) -> None:
     """A recipe's whole run is one epoch, and Trainer's default is three."""
-    has_phases = bool(loader._blend.phase_ends)
-    if loader._blend.max_passes:
+    if has_max_passes(loader):
         if args.max_steps <= 0 and args.num_train_epochs > 1:
             tell(
                 f"num_train_epochs is 1 in place of {args.num_train_epochs:g}, to keep max_passes."
             )
             args.num_train_epochs = 1
     elif args.max_steps > 0:
-        if has_phases and args.max_steps > (steps := steps_of(loader.estimate_steps())):
+        if has_phases(loader) and args.max_steps > (steps := steps_of(loader.estimate_steps())):
             warn(
                 f"The loader's phases end after about {steps} steps, so max_steps={args.max_steps} "
                 "starts them over. Leave it out to train them once."
             )
     elif not is_set(args, "num_train_epochs"):
-        if has_phases:
+        if has_phases(loader):
             tell("num_train_epochs is 1 in place of 3, since the loader's phases are a whole run.")
             args.num_train_epochs = 1
-        elif loader._blend.is_mixture:
+        elif is_mixture(loader):
             tell("num_train_epochs is 3, Trainer's default, so each source is trained three times.")
 
 

@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from tokenizers import Tokenizer, models
 from torch.utils.data import DataLoader
-from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments
+from transformers import LlamaForCausalLM, PreTrainedTokenizerFast, Trainer, TrainingArguments
 from trl import SFTConfig
 
 import chunkdata as cd
@@ -64,6 +64,19 @@ def of_means(make):
         return make(model, args, **options)
 
     return uncounted
+
+
+class Heedless(LlamaForCausalLM):
+    """Takes any keyword, as much remote code does, and gives the mean of its own batch."""
+
+    def forward(self, input_ids, labels=None, **options):
+        options.pop("num_items_in_batch", None)
+        return super().forward(input_ids=input_ids, labels=labels, **options)
+
+
+def heedless(model, args, **options):
+    model.__class__ = Heedless
+    return trainer(model, args, **options)
 
 
 def saved_in(folder, train_with, accumulation):
@@ -154,6 +167,7 @@ def main(folder):
                 torch.distributed.barrier()  # Rank 0 may still be writing a checkpoint.
     for name, make in {"trainer": trainer, "trl": sft_trainer}.items():
         results[name, "means"] = run_trainer(of_means(make), folder, 4, save_strategy="no")
+    results["heedless", "means"] = run_trainer(heedless, folder, 4, save_strategy="no")
     results["rates"] = scheduled_rates(folder)
     alone = make_loader(folder, distributed=False)
     results["alone"] = refusal(trainer(make_model(), {"output": folder}, train_dataset=alone).train)

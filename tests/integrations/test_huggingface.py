@@ -75,8 +75,8 @@ def test_the_evaluation_loss_is_the_loss_per_target(job, name):
     assert run.notes["eval_loss"] == pytest.approx(evaluation_loss(run.weights), rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["trainer", "trl"])
-def test_two_ranks_learn_the_same_with_a_model_that_takes_no_count(job, name):
+@pytest.mark.parametrize("name", ["trainer", "trl", "heedless"])
+def test_two_ranks_learn_the_same_with_a_model_that_uses_no_count(job, name):
     run = job[name, "means"]
     check_epochs(run.steps, 2)
     check_weights(run.steps, run.weights)

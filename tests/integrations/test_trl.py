@@ -7,24 +7,31 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer
+from PIL import Image
+from trl import DPOConfig, DPOTrainer, GRPOTrainer, RewardConfig, RewardTrainer, RLOOTrainer
 
 import chunkdata as cd
 from chunkdata.integrations.trl import ChunkDPOTrainer
+from chunkdata.integrations.trl.completions import Generation
 from chunkdata.tasks.models import Form
 from tests.integrations.huggingface_job import arguments, sft_trainer
 from tests.integrations.training import make_model, run_job
 from tests.integrations.trl_job import (
     GENERATIONS,
+    ONLINE,
     PAIRS,
     PROMPTS,
     SETTINGS,
     TEMPLATE,
+    TWICE,
+    length_of,
     make_grpo,
     make_tokenizer,
     pair_setup,
     run_grpo,
     run_pairs,
+    train_unsampled,
+    with_reference,
 )
 
 METRICS = {
@@ -32,6 +39,8 @@ METRICS = {
     RewardConfig: ["loss", "accuracy", "margin", "mean_reward"],
 }
 ONE_GROUP_EACH = Counter({(number, number): GENERATIONS for number in range(len(PROMPTS))})
+
+both_online = pytest.mark.parametrize("kind", ONLINE)
 
 
 @pytest.fixture(scope="module")
@@ -99,9 +108,10 @@ def test_one_rank_finishes_the_pairs_that_two_began(job, tmp_path):
     torch.testing.assert_close(resumed.weights, job["dpo"].weights)
 
 
-def test_grpo_stopped_on_two_ranks_and_resumed_on_one_has_each_prompt_in_one_group(job, tmp_path):
-    resumed = run_grpo(tmp_path, resume=job["folder"] / "grpo stopped" / "checkpoint-1")
-    steps = job["grpo stopped"].steps + resumed.steps
+@both_online
+def test_stopped_on_two_ranks_and_resumed_on_one_each_prompt_is_in_one_group(job, tmp_path, kind):
+    saved = job["folder"] / f"{kind} stopped" / "checkpoint-1"
+    steps = job[kind, "stopped"].steps + run_grpo(tmp_path, resume=saved, kind=kind).steps
     assert list(map(len, steps)) == [8, 4, 4, 2]
     assert Counter(seen for step in steps for seen in step) == ONE_GROUP_EACH
     assert all(step[::2] == step[1::2] for step in steps)
@@ -111,8 +121,9 @@ def test_grpo_does_not_warn_of_the_empty_batch_that_it_fills(job):
     assert not [message for message in job["said"] if "batch []" in message]
 
 
-def test_grpo_shows_filler_to_no_reward_function_and_no_metric(job):
-    run = job["grpo"]
+@both_online
+def test_filler_is_shown_to_no_reward_function_and_no_metric(job, kind):
+    run = job[kind]
     assert list(map(len, run.steps)) == [8, 8, 2]  # At the end, one rank has no prompt.
     assert Counter(seen for step in run.steps for seen in step) == ONE_GROUP_EACH
     assert Counter(run.notes["evaluated"]) == ONE_GROUP_EACH
@@ -120,38 +131,79 @@ def test_grpo_shows_filler_to_no_reward_function_and_no_metric(job):
         assert 0 <= log["reward"] - sum(secret for _, secret in step) / len(step) < 0.2
 
 
-@pytest.mark.parametrize(("loss_type", "task"), [("dapo", True), ("grpo", False)])
-def test_a_short_grpo_step_has_the_weights_of_trl(tmp_path, loss_type, task):
-    async def reward(completion_ids, **others):
-        return [float(len(ids)) for ids in completion_ids]
-
-    def train(made):
-        def generate(prompt_ids, *others):
-            return [ids[1:2] + [7] * (n % 2) for n, ids in enumerate(prompt_ids)], None, None
-
-        made._generate_single_turn = generate  # Sampling would depend on the batch's shape.
-        made.train()
-        return made.model.state_dict(), made.state.log_history[0]
-
-    rows, settings = PROMPTS[:3], {"loss_type": loss_type, "num_generations": 2}
-    ours = make_grpo(tmp_path, reward, task, 2, rows, per_device_train_batch_size=4, **settings)
-    weights, log = train(ours)
-    settings |= {"per_device_train_batch_size": 6, "logging_steps": 1}
-    args, data = arguments(tmp_path, GRPOConfig, **settings), Dataset.from_list(rows)
-    expected, expected_log = train(
-        GRPOTrainer(make_model(), reward, args, data, processing_class=make_tokenizer())
+def check_against_stock(found, kind, folder, **settings):
+    settings |= {"per_device_train_batch_size": 6, "logging_steps": 1, "num_generations": 2}
+    args, data = arguments(folder, ONLINE[kind][1], **settings), Dataset.from_list(PROMPTS[:3])
+    stock = {"grpo": GRPOTrainer, "rloo": RLOOTrainer}[kind]
+    model = with_reference(folder)
+    expected, expected_log = train_unsampled(
+        stock(model, length_of, args, data, processing_class=make_tokenizer())
     )
+    weights, log = found
     torch.testing.assert_close(weights, expected, atol=1e-5, rtol=1e-4)
     assert not torch.equal(weights["lm_head.weight"], make_model().lm_head.weight)
     for name in ("loss", "reward", "num_tokens", "completions/mean_length"):
         assert log[name] == pytest.approx(expected_log[name], abs=1e-5), name
 
 
-def test_grpo_may_train_on_a_generation_for_several_steps(tmp_path):
-    with pytest.warns(cd.ChunkDataWarning, match="save_steps and max_steps multiples of 2"):
-        run = run_grpo(tmp_path, num_iterations=2, batch_size=1, save_steps=5)
+@pytest.mark.parametrize(
+    ("kind", "task", "settings"),
+    [
+        ("grpo", True, {"loss_type": "dapo"}),
+        ("grpo", False, {"loss_type": "grpo"}),
+        ("rloo", True, {"normalize_advantages": True}),
+    ],
+)
+def test_a_short_generation_has_the_weights_of_trl(tmp_path, kind, task, settings):
+    sizes = {"per_device_train_batch_size": 4, "rows": PROMPTS[:3]}
+    ours = make_grpo(tmp_path, length_of, task, kind=kind, **sizes, **settings)
+    check_against_stock(train_unsampled(ours), kind, tmp_path, **settings)
+
+
+@both_online
+def test_a_short_generation_on_two_ranks_has_the_weights_of_trl(job, tmp_path, kind):
+    check_against_stock(job[kind, "short"], kind, tmp_path)
+
+
+@both_online
+def test_a_resume_inside_a_generation_goes_on_with_its_sampled_completions(tmp_path, kind):
+    settings = {"num_iterations": 2, "batch_size": 1, "kind": kind}
+    run = run_grpo(tmp_path, **settings)
     assert list(map(len, run.steps)) == [4, 0] * 4 + [2, 0]
     assert Counter(seen for step in run.steps for seen in step) == ONE_GROUP_EACH
+    for step in (1, 9):
+        resumed = run_grpo(tmp_path, resume=tmp_path / f"checkpoint-{step}", **settings)
+        assert resumed.steps == run.steps[step:]
+        torch.testing.assert_close(resumed.weights, run.weights)
+
+
+@both_online
+@pytest.mark.parametrize(("step", "size", "accumulation"), [(1, 8, 1), (3, 2, 4)])
+def test_one_rank_finishes_the_generation_that_two_began(
+    job, tmp_path, kind, step, size, accumulation
+):
+    sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
+    made = make_grpo(tmp_path, length_of, batch_size=4, kind=kind, **TWICE, **sizes)
+    weights, _ = train_unsampled(made, job["folder"] / f"{kind} twice" / f"checkpoint-{step}")
+    assert made.state.global_step == 4
+    torch.testing.assert_close(weights, job[kind, "twice"], atol=1e-5, rtol=1e-4)
+
+
+def test_a_generation_that_other_sizes_cannot_finish_is_refused_unless_overridden(job, tmp_path):
+    saved = job["folder"] / "grpo twice" / "checkpoint-1"
+    with pytest.raises(cd.ChunkDataError, match="inside a generation of 8 completions"):
+        run_grpo(tmp_path, resume=saved, **TWICE)
+    forced = run_grpo(tmp_path, resume=saved, force=True, **TWICE)
+    assert list(map(len, forced.steps)) == [4, 0, 2, 0]
+
+
+def test_a_saved_generation_keeps_its_images(tmp_path):
+    Image.new("RGB", (2, 3), "red").save(tmp_path / "red.png")
+    images = [[Image.open(tmp_path / "red.png")], [Image.new("L", (1, 1), 7)]]
+    Generation([[{"advantages": torch.zeros(2), "images": images}]], 1, 2).save(tmp_path)
+    batches, step = Generation.load(tmp_path).share(0, (1, 2, 1), "cpu")
+    assert [each["images"][0][0].getpixel((0, 0)) for each in batches] == [(255, 0, 0), 7]
+    assert step == 2
 
 
 def test_grpo_refuses_sizes_that_split_a_batch_and_rows_without_a_prompt(tmp_path):

@@ -1,4 +1,4 @@
-"""DPO, reward models and GRPO, for torchrun and for one process."""
+"""DPO, reward models, GRPO and RLOO, for torchrun and for one process."""
 
 import random
 import sys
@@ -9,10 +9,15 @@ import torch
 from accelerate.utils import gather_object
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaForSequenceClassification, PreTrainedTokenizerFast, TrainerCallback
-from trl import DPOConfig, GRPOConfig, RewardConfig
+from trl import DPOConfig, GRPOConfig, RewardConfig, RLOOConfig
 
 import chunkdata as cd
-from chunkdata.integrations.trl import ChunkDPOTrainer, ChunkGRPOTrainer, ChunkRewardTrainer
+from chunkdata.integrations.trl import (
+    ChunkDPOTrainer,
+    ChunkGRPOTrainer,
+    ChunkRewardTrainer,
+    ChunkRLOOTrainer,
+)
 from tests.integrations.huggingface_job import arguments
 from tests.integrations.training import VOCABULARY, Run, finish_job, make_model
 
@@ -23,6 +28,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 GENERATIONS = 2
+ONLINE = {"grpo": (ChunkGRPOTrainer, GRPOConfig), "rloo": (ChunkRLOOTrainer, RLOOConfig)}
 
 
 def make_tokenizer(ending=""):
@@ -115,7 +121,8 @@ def run_pairs(kind, output, accumulation=2, resume=None):
 
 
 def make_grpo(output, reward, task=False, batch_size=2, rows=PROMPTS, callbacks=(), **settings):
-    tokenizer = make_tokenizer()
+    tokenizer, (trainer, config) = make_tokenizer(), ONLINE[settings.pop("kind", "grpo")]
+    options = {"force_override_state_dict": settings.pop("force", False)}
     task = cd.Prompts(tokenizer, 16) if task else None
     train, held_out = (cd.load(cd.SequenceReader(rows), task, batch_size=batch_size) for _ in "ab")
     defaults = {
@@ -127,11 +134,42 @@ def make_grpo(output, reward, task=False, batch_size=2, rows=PROMPTS, callbacks=
         "max_completion_length": 3,
         "logging_steps": 1,
     }
-    args = arguments(output, GRPOConfig, **defaults | settings)
-    options = {"processing_class": tokenizer, "callbacks": list(callbacks)}
-    return ChunkGRPOTrainer(
-        make_model(), reward, args, train_dataset=train, eval_dataset=held_out, **options
-    )
+    args = arguments(output, config, **defaults | settings)
+    options |= {"processing_class": tokenizer, "callbacks": list(callbacks)}
+    model = with_reference(output) if args.beta else make_model()
+    return trainer(model, reward, args, train_dataset=train, eval_dataset=held_out, **options)
+
+
+def with_reference(output):
+    """TRL loads the reference model by the name of the model. This one differs from it."""
+    reference, model = make_model(), make_model()
+    reference.lm_head.weight.data *= 0.5
+    reference.save_pretrained(output / "reference")
+    gather_object([])  # Rank 0 may still be writing.
+    model.config._name_or_path = str(output / "reference")
+    return model
+
+
+async def length_of(completion_ids, **others):
+    return [float(len(ids)) for ids in completion_ids]
+
+
+def train_unsampled(made, resume=None):
+    """Sampling would depend on the batch's shape. The weights, and the first log."""
+
+    def generate(prompt_ids, *others):
+        completions = [
+            ids[1:2] + [7] * (n % 2) * (ids[1] % 3 + 1) for n, ids in enumerate(prompt_ids)
+        ]
+        return (completions, None, None) if isinstance(made.args, GRPOConfig) else completions
+
+    made._generate_single_turn = generate
+    made.train(resume)
+    return made.model.state_dict(), made.state.log_history[0]
+
+
+# The second generation is short, and each is trained on in two optimizer steps.
+TWICE = {"num_iterations": 2, "rows": PROMPTS[:7], "learning_rate": 0.02}
 
 
 def run_grpo(output, stop_at=None, resume=None, **settings):
@@ -154,7 +192,13 @@ def run_grpo(output, stop_at=None, resume=None, **settings):
 def main(folder):
     results = {kind: run_pairs(kind, folder / kind) for kind in SETTINGS}
     results["grpo"] = run_grpo(folder / "grpo", task=True, batch_size=1, log_completions=True)
-    results["grpo stopped"] = run_grpo(folder / "grpo stopped", stop_at=1)
+    results["rloo"] = run_grpo(folder / "rloo", task=True, batch_size=1, kind="rloo")
+    for kind in ONLINE:
+        results[kind, "stopped"] = run_grpo(folder / f"{kind} stopped", stop_at=1, kind=kind)
+        short = make_grpo(folder / "short", length_of, rows=PROMPTS[:3], kind=kind)
+        results[kind, "short"] = train_unsampled(short)
+        twice = make_grpo(folder / f"{kind} twice", length_of, kind=kind, **TWICE)
+        results[kind, "twice"] = train_unsampled(twice)[0]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         make_grpo(

@@ -4,7 +4,13 @@ from chunkdata.errors import require
 
 require("trl", "trl", "chunkdata.integrations.trl")
 from chunkdata.integrations.trl.base import ChunkSFTTrainer  # noqa: E402
-from chunkdata.integrations.trl.grpo import ChunkGRPOTrainer  # noqa: E402
+from chunkdata.integrations.trl.online import ChunkGRPOTrainer, ChunkRLOOTrainer  # noqa: E402
 from chunkdata.integrations.trl.pairs import ChunkDPOTrainer, ChunkRewardTrainer  # noqa: E402
 
-__all__ = ["ChunkDPOTrainer", "ChunkGRPOTrainer", "ChunkRewardTrainer", "ChunkSFTTrainer"]
+__all__ = [
+    "ChunkDPOTrainer",
+    "ChunkGRPOTrainer",
+    "ChunkRLOOTrainer",
+    "ChunkRewardTrainer",
+    "ChunkSFTTrainer",
+]

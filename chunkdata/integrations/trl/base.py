@@ -40,6 +40,12 @@ class TrlTrainer(ChunkTrainer):
         if getattr(args, "chat_template_path", None):
             self._check_template()
 
+    def _check_bases(self) -> None:
+        """TRL's trainer does make its own batches, and this class sees to that."""
+
+    def _heeds_count(self) -> bool:
+        return True  # TRL works the loss out itself.
+
     def _check_template(self) -> None:
         if not (used := getattr(self.train_dataset.task, "renderer", None)):
             return

@@ -1,4 +1,4 @@
-"""GRPO.
+"""GRPO and RLOO, which train on what the model generates.
 
 A generation takes a few of the loader's batches, and each group stays on its prompt's rank.
 TRL needs equal shapes on all ranks, so an epoch's last generation is filled up with copies of a
@@ -8,17 +8,21 @@ prompt, which reach no reward function and have no part in the loss.
 import math
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object, send_to_device
 from datasets import Dataset
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from trl.data_utils import is_conversational
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
+from trl.trainer.rloo_config import RLOOConfig
+from trl.trainer.rloo_trainer import RLOOTrainer
 from trl.trainer.utils import is_async_callable
 
-from chunkdata.errors import ChunkDataError, warn
+from chunkdata.errors import ChunkDataError
 from chunkdata.integrations.feeding import (
     check_loader,
     first_epoch,
@@ -28,6 +32,8 @@ from chunkdata.integrations.feeding import (
 from chunkdata.integrations.hooks import check_hooks, release_of
 from chunkdata.integrations.transformers import is_set, set_batch_size
 from chunkdata.integrations.trl.base import RealRows, TrlTrainer
+from chunkdata.integrations.trl.completions import Generation
+from chunkdata.loader.adapting import expect_empty_batches
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.tasks.prompts import PromptBatch, Prompts
 
@@ -48,30 +54,37 @@ _HOOKS = (
 )
 
 
-class ChunkGRPOTrainer(TrlTrainer, GRPOTrainer):
-    """A `GRPOTrainer` fed as `ChunkTrainer` is, with raw rows or by a `Prompts` task."""
-
-    _config = GRPOConfig
+class _OnlineTrainer(TrlTrainer):
+    _stock: ClassVar[type[Any]]
+    # TRL's, as are `_step`, its count of batches, and `_buffered_inputs`, those of a generation.
     args: Any
+    num_iterations: int
+    num_generations: int
+    num_generations_eval: int
+    _metrics: Any
+    _pending_extra_logs: Any
+    _tokenizer: Any
 
     def __init__(
         self, model: Any, reward_funcs: Any = None, args: Any = None, **options: Any
     ) -> None:
-        check_hooks(GRPOTrainer, *_HOOKS)
+        check_hooks(self._stock, *_HOOKS)
         self._own_prompts = [name for name in _RENDERING_OPTIONS if options.get(name)]
         if getattr(args, "chat_template_kwargs", None):
             self._own_prompts.append("chat_template_kwargs")
         check_loader("train_dataset", options.get("train_dataset"))
         super().__init__(model, args, reward_funcs=reward_funcs, **options)
+        check_hooks(self, "_step", "_buffered_inputs")
+        self._at_step_start: tuple[int, Any] = 0, None
 
     def _take_rows(self, loader: ChunkLoader) -> None:
         """Make the loader give whole rows."""
-        loader._said.add("empty batch")  # It is filled up here, so there is nothing to warn of.
+        expect_empty_batches(loader)
         if loader.task is None:
             loader.collate_fn = loader.collate_fn or list
         elif not isinstance(loader.task, Prompts) or loader.collate_fn:
             raise ValueError(
-                "GRPO needs prompts: make the loader with no task, or with "
+                f"{type(self).__name__} needs prompts: make the loader with no task, or with "
                 "chunkdata.Prompts(tokenizer, seq_len) and no collate_fn."
             )
         elif self._own_prompts:
@@ -99,19 +112,53 @@ class ChunkGRPOTrainer(TrlTrainer, GRPOTrainer):
                 "multiple of the second: lower batch_size, or raise gradient_accumulation_steps."
             )
         follow_accumulation(loader, completions // per_batch, "batches to a generation")
-        cycle, accumulation = spread * args.num_iterations, args.gradient_accumulation_steps
-        steps = math.lcm(cycle, accumulation) // accumulation
-        saves = args.save_steps if args.save_strategy == "steps" else 0
-        if steps > 1 and (saves % steps or max(args.max_steps, 0) % steps):
-            warn(
-                f"Completions are trained on over {steps} optimizer steps, and checkpoints do not "
-                "hold them, so a resume from in between goes on with the next prompts. Make "
-                f"save_steps and max_steps multiples of {steps}."
-            )
+
+    @property
+    def _cycle(self) -> int:
+        """How many of TRL's batches a generation lasts."""
+        return int(self.args.steps_per_generation * self.num_iterations)
 
     def _steps_of(self, batches: int) -> int:
         generations = math.ceil(batches / self.train_dataset.accumulation_steps)
-        return super()._steps_of(generations * self.args.steps_per_generation * self.num_iterations)
+        return super()._steps_of(generations * self._cycle)
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        self._at_step_start = self._step, self._buffered_inputs
+        return super().get_batch_samples(epoch_iterator, num_batches, device)
+
+    def _trained_generation(self) -> tuple[int, Any]:
+        """TRL's count and batches as of the last optimizer step, like the loader's position."""
+        is_inside = self._current_course().position.is_inside_step
+        return self._at_step_start if is_inside else (self._step, self._buffered_inputs)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        step, batches = self._trained_generation()
+        if step % self._cycle:
+            by_rank = gather_object([send_to_device(batches, "cpu")])
+            if self.args.should_save:
+                name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+                generation = Generation(by_rank, step, self.num_iterations)
+                generation.save(Path(self._get_output_dir(trial), name))
+        super()._save_checkpoint(model, trial)
+
+    def _resume(self, folder: str | None, saved: Any) -> None:
+        self._step, self._buffered_inputs = (0, None) if folder else self._trained_generation()
+        super()._resume(folder, saved)
+        if not (folder and (generation := Generation.load(Path(folder)))):
+            return
+        args = self.args
+        shape = args.world_size, args.steps_per_generation, args.per_device_train_batch_size
+        share = generation.share(args.process_index, shape, args.device)
+        if share and generation.iterations == self.num_iterations:
+            self._buffered_inputs, self._step = share
+        elif not self._current_course().position.force:
+            ranks, batches, size = generation.shape
+            raise ChunkDataError(
+                f"{folder} was saved inside a generation of {ranks * batches * size} completions, "
+                f"trained {ranks * size} at a time over all ranks with num_iterations="
+                f"{generation.iterations}, and these settings cannot finish it. Keep those "
+                "numbers, or pass force_override_state_dict=True to leave the rest of it untrained."
+            )
 
     def _stand_in(self, dataset: Any, args: Any) -> Any:
         """TRL tells from the first row whether completions end with an assistant's turn."""
@@ -122,11 +169,16 @@ class ChunkGRPOTrainer(TrlTrainer, GRPOTrainer):
         return Dataset.from_list([self._first_row])
 
     def _inputs(self, loader: ChunkLoader, batches: Iterator[Any]) -> Iterator[Any]:
-        self._step = 0  # TRL generates when this is at the start of a cycle.
+        if rest := -self._step % self._cycle:
+            yield from [[]] * rest  # TRL looks at prompts only at the start of a cycle.
+            if not loader.step or loader.peek() is None:  # It was an epoch's last generation.
+                return
+        else:
+            self._step = 0
         while group := list(islice(batches, loader.accumulation_steps)):
             rows = [row for batch in group for row in _rows_of(batch)]
             filled = self._filled(rows, loader.accumulation_steps * loader.batch_size)
-            yield from [filled] * (self.args.steps_per_generation * self.num_iterations)
+            yield from [filled] * self._cycle
 
     def _evaluation_feed(self, loader: Any) -> Any:
         check_loader("eval_dataset", loader)
@@ -137,12 +189,18 @@ class ChunkGRPOTrainer(TrlTrainer, GRPOTrainer):
         return (self._filled(_rows_of(batch), loader.batch_size) for batch in first_epoch(loader))
 
     def _filled(self, rows: list[Row], size: int) -> list[Row | None]:
-        if not self.environment_factories and (bad := [r for r in rows if "prompt" not in r]):
+        bad = [row for row in rows if "prompt" not in row]
+        if bad and not getattr(self, "environment_factories", None):
             raise ChunkDataError(
                 f"TRL reads the column 'prompt', and a row has only {sorted(bad[0])}. Give the "
                 "loader a transform that adds it, or the task chunkdata.Prompts."
             )
         return [*rows, *[None] * (size - len(rows))]
+
+    @property
+    def _trl(self) -> Any:
+        """The methods of TRL's trainer, which is not a base of this class."""
+        return super()
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         mode = "train" if self.model.training else "eval"
@@ -159,10 +217,8 @@ class ChunkGRPOTrainer(TrlTrainer, GRPOTrainer):
         self._count = count = len(real) * repeats
         self._real = RealRows(self.accelerator, count, len(rows))
 
-        output = super()._generate_and_score_completions(rows)
+        output = self._trl._generate_and_score_completions(rows)
         output["completion_mask"][count:] = 0
-        trained = output["completion_mask"] * output.get("tool_mask", 1)
-        output["num_items_in_batch"] = self.accelerator.gather(trained.sum()).sum()
         output["all_over_real"] = scale = len(rows) / self._real.counts.float().mean()
         alike = self._metrics[mode]["frac_reward_zero_std"]
         alike[-1] = min(alike[-1] * scale.item(), 1.0)
@@ -170,11 +226,11 @@ class ChunkGRPOTrainer(TrlTrainer, GRPOTrainer):
 
     def _generate(self, prompts: list[Any]) -> Any:
         with self._gathering(self._real):
-            return super()._generate(prompts)
+            return self._trl._generate(prompts)
 
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
         if self._prompt_ids is None:
-            return super()._tokenize_prompts(prompts)
+            return self._trl._tokenize_prompts(prompts)
         # No images, and before 1.21 no further fields for the model.
         return (self._prompt_ids, None) + ({},) * (release_of("trl") < (1, 21))
 
@@ -183,7 +239,7 @@ class ChunkGRPOTrainer(TrlTrainer, GRPOTrainer):
         if self._count < slots:
             self.reward_funcs: list[Any] = [_on_first(self._count, each) for each in functions]
         try:
-            rewards = super()._calculate_rewards(inputs, *generated)
+            rewards = self._trl._calculate_rewards(inputs, *generated)
         finally:
             self.reward_funcs = functions
         for values in self._pending_extra_logs.values():
@@ -192,9 +248,35 @@ class ChunkGRPOTrainer(TrlTrainer, GRPOTrainer):
         filler = torch.arange(slots).to(self._real.counts) >= self._real.counts[:, None]
         return rewards.masked_fill(filler.view(-1, 1), torch.nan)
 
+
+class ChunkGRPOTrainer(_OnlineTrainer, GRPOTrainer):
+    """A `GRPOTrainer` fed as `ChunkTrainer` is, with raw rows or by a `Prompts` task."""
+
+    _config, _stock = GRPOConfig, GRPOTrainer
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        output = super()._generate_and_score_completions(inputs)
+        trained = output["completion_mask"] * output.get("tool_mask", 1)
+        output["num_items_in_batch"] = self.accelerator.gather(trained.sum()).sum()
+        return output
+
     def _compute_loss(self, model: Any, inputs: Any) -> Any:
         loss = super()._compute_loss(model, inputs)  # type: ignore[no-untyped-call]
         return loss * inputs["all_over_real"] if self.loss_type in _MEANS_OVER_ROWS else loss
+
+
+class ChunkRLOOTrainer(_OnlineTrainer, RLOOTrainer):
+    """An `RLOOTrainer` fed as `ChunkTrainer` is, with raw rows or by a `Prompts` task."""
+
+    _config, _stock = RLOOConfig, RLOOTrainer
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        output = super()._generate_and_score_completions(inputs)
+        output["old_logps"][self._count :] = 0  # Else the ratio to the masked sum may overflow.
+        return output
+
+    def _compute_loss(self, model: Any, inputs: Any) -> Any:
+        return self._trl._compute_loss(model, inputs) * inputs["all_over_real"]
 
 
 def _rows_of(batch: Any) -> list[Row]:
@@ -202,7 +284,7 @@ def _rows_of(batch: Any) -> list[Row]:
         return [_prompt_row(batch, at) for at, row in enumerate(batch.columns) if row is not None]
     if not isinstance(batch, list) or not all(isinstance(row, Mapping | str) for row in batch):
         raise ChunkDataError(
-            "GRPO needs lists of rows, each a dict with a 'prompt'. Give the loader no collate_fn, "
+            "TRL needs lists of rows, each a dict with a 'prompt'. Give the loader no collate_fn, "
             "and a transform if its samples have another form."
         )
     return [{"prompt": row} if isinstance(row, str) else dict(row) for row in batch]

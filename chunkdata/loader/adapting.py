@@ -1,0 +1,42 @@
+"""What a trainer's adapter may ask of a loader, beside its public attributes.
+
+Adapters use nothing else of it. CONTRIBUTING.md lists these functions, and a test holds both to it.
+"""
+
+import math
+
+from chunkdata.loader.loader import ChunkLoader
+
+
+def has_phases(loader: ChunkLoader) -> bool:
+    """Whether an epoch is a whole run, which is not meant to be repeated."""
+    return bool(loader._blend.phase_ends)
+
+
+def has_max_passes(loader: ChunkLoader) -> bool:
+    return bool(loader._blend.max_passes)
+
+
+def is_mixture(loader: ChunkLoader) -> bool:
+    return loader._blend.is_mixture
+
+
+def is_spent(loader: ChunkLoader) -> bool:
+    """Whether a run with `max_passes` has ended. Another epoch would pass over its data again."""
+    return has_max_passes(loader) and bool(loader._cursor.end_of_run) and not loader._was_rewound
+
+
+def rows_taken(loader: ChunkLoader) -> float:
+    """Of this epoch, by all ranks. Infinite if it is over."""
+    ledger = loader._ledger()
+    return math.inf if ledger.finished else ledger.tokens_drawn / loader._blend.seq_len
+
+
+def rewind_alone(loader: ChunkLoader) -> None:
+    """Go to the start of epoch 0, and leave other loaders of the dataset where they are."""
+    loader._rewind_to(0)
+
+
+def expect_empty_batches(loader: ChunkLoader) -> None:
+    """The adapter fills them up, so there is nothing to warn of."""
+    loader._said.add("empty batch")
