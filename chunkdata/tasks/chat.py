@@ -19,6 +19,7 @@ from chunkdata.errors import BadSample, ChunkDataError, Doubtful, check_choice, 
 from chunkdata.readers.pieces import Needs
 from chunkdata.reporting import Tally
 from chunkdata.tasks.documents import framed
+from chunkdata.tasks.fields import Carried
 from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tasks.samples import Portion, SampleReader
 from chunkdata.tasks.segments import IGNORE, Flags
@@ -47,7 +48,7 @@ _UNUSABLE = {
 class ChatTask(Task):
     """The base of SFT, Preference and Prompts, which describe its arguments."""
 
-    # Which of a sample's answer, labels and rejected the task uses.
+    # Which of a sample's answer, labels, rejected and desirable the task uses.
     reads: ClassVar[frozenset[str]] = frozenset()
 
     overflows: ClassVar[tuple[str, ...]] = ("auto", "truncate", "drop", "drop_oldest", "error")
@@ -66,6 +67,7 @@ class ChatTask(Task):
     pad_to_multiple_of: int = 1
     allow_control_tokens: bool = False
     keep_doubtful: bool | None = None
+    fields: Any = None  # names, or a mapping from names to declarations
 
     def __post_init__(self) -> None:
         self.overflow = self.or_default("overflow", self.overflow, "auto")
@@ -80,7 +82,8 @@ class ChatTask(Task):
             )
         self.seq_len = check_int("seq_len", self.seq_len, 2)
         self.pad_to_multiple_of = check_int("pad_to_multiple_of", self.pad_to_multiple_of)
-        self.shapes = Shapes(self.columns)
+        self.carried = Carried.of(self.fields, getattr(self, "weighted", False))
+        self.shapes = Shapes(self.columns, self.carried.names, "desirable" in self.reads)
         self.columns = self.shapes.columns or None
         self._choose_renderer()
         self.chat_template_kwargs = _checked_kwargs(self.chat_template_kwargs, self.renderer)
@@ -94,7 +97,14 @@ class ChatTask(Task):
     def _sample_reader(self) -> SampleReader:
         keep, reasoning = bool(self.keep_doubtful), getattr(self, "train_reasoning", True)
         return SampleReader(
-            self.shapes, self.reads, self.renderer, self.allow_control_tokens, keep, reasoning
+            self.shapes,
+            self.reads,
+            self.renderer,
+            self.allow_control_tokens,
+            keep,
+            reasoning,
+            self.carried,
+            ignores_weights=keep and "keep_doubtful" in self.unset,
         )
 
     def with_settings(self: _Task, values: Mapping[str, Any]) -> _Task:
@@ -137,11 +147,12 @@ class ChatTask(Task):
             "allow_control_tokens": self.allow_control_tokens,
             "keep_doubtful": self.keep_doubtful,
             **self._options("chat_template_kwargs", "group_by_length"),
+            **self.carried.settings(),
         }
 
     @property
     def needs(self) -> Needs:
-        return replace(self.shapes.finder.needs, tokenizer=self.tokenizer)
+        return self.carried.needs(replace(self.shapes.finder.needs, tokenizer=self.tokenizer))
 
     def _read(
         self, rows: Sequence[Any], context: BlockContext, *, wants_answer: bool = False

@@ -4,6 +4,7 @@ A user's class does not derive from `Task`, so its names cannot collide with our
 stays free to change.
 """
 
+import copy
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
@@ -44,18 +45,22 @@ class TokenTask(ABC):
         pack: Whether sequences share rows. If not, a batch is padded to its longest.
         overflow: For more than `seq_len` tokens: "truncate", "drop" or "error".
         pad_token_id: Padding is masked by position, so any valid id serves.
+        fields, weighted: As for `SFT`. A field is taken from the sequence, or else from its sample.
     """
 
     seq_len: int
     pack: bool = True
     overflow: str = "truncate"
     pad_token_id: int = 0
+    fields: Sequence[str] | Mapping[str, str] = ()
+    weighted: bool = False
 
     @abstractmethod
     def encode(self, sample: Any) -> Iterable[Row]:
         """Yields a sample's sequences, the same each time, or raises `BadSample`.
 
         Each is a dict of `input_ids` and, unless all are trained, a `loss_mask` of that length.
+        It may have the `fields`, and if the task is `weighted` a `weight`: one, or one a token.
         """
 
 
@@ -66,7 +71,8 @@ class ArrayTask(ABC):
 
     Attributes:
         filler: Required. The row that fills up a short batch, and must add nothing to the loss.
-            It gives each field's shape and dtype. One field is `input_ids`.
+            It gives each field's shape and dtype. One field is `input_ids`. All reach the batch,
+            so there is no `fields` to name them in.
     """
 
     filler: Row
@@ -112,7 +118,7 @@ class _UserTask:
         self.settings = {"task": self.name} | {f"task.{name}": own[name] for name in own}
 
     def encode(
-        self, samples: Sequence[Any], context: BlockContext, checked: Callable[[Row], T]
+        self, samples: Sequence[Any], context: BlockContext, checked: Callable[[Row, Any], T]
     ) -> tuple[list[T], list[int]]:
         """The rows, and the index of each one's sample."""
         rows: list[T] = []
@@ -120,7 +126,7 @@ class _UserTask:
         with lock_for(self._user):
             for index, sample in enumerate(samples):
                 try:
-                    made = [checked(row) for row in self._rows_of(sample)]
+                    made = [checked(row, sample) for row in self._rows_of(sample)]
                 except BadSample as error:
                     context.reject(index, error)
                     continue
@@ -188,6 +194,8 @@ class TokenAdapter(SFT):
             turns="all",
             keep_doubtful=True,
             pad_token_id=user.pad_token_id,
+            fields=user.fields,
+            weighted=user.weighted,
         )
         self.tokenizer = self._user.tokenizer
 
@@ -205,17 +213,26 @@ class TokenAdapter(SFT):
         return Needs(tokenizer=self.tokenizer)
 
     def encode(self, samples: Sequence[Any], context: BlockContext) -> list[Example]:
-        rows, owners = self._user.encode(samples, context, _sequence)
+        rows, owners = self._user.encode(samples, context, self._with_fields)
         examples = super().encode(rows, context.among(owners))
         return [example._replace(sample=owners[example.sample]) for example in examples]
+
+    def _with_fields(self, row: Row, sample: Any) -> dict[str, Any]:
+        names = self.carried.names | ({"weight"} if self.weighted else set())
+        made = "The loader pads, and makes the labels. Name others in the task's `fields`."
+        _check_fields(row, ["input_ids"], ["loss_mask", *sorted(names)], made)
+        given = {**sample, **row} if names and isinstance(sample, Mapping) else row
+        return _sequence(row) | {name: _copied(given[name]) for name in names if name in given}
 
     def _check(self, sample: Sample) -> None:
         """Any id will do: a task may have tokens of its own beyond its tokenizer's."""
 
 
+def _copied(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, torch.Tensor) else copy.copy(value)
+
+
 def _sequence(row: Row) -> Arrays:
-    made = "The loader pads, and makes the labels and all other fields."
-    _check_fields(row, ["input_ids"], ["loss_mask"], made)
     flat = "Give a flat list of token ids."
     ids = _converted("input_ids", row["input_ids"], np.dtype(np.int32), flat)
     if ids.ndim != 1 or ids.min(initial=0) < 0:
@@ -267,7 +284,7 @@ class ArrayAdapter(Task):
             targets=[_targets(row) for row in rows],
         )
 
-    def _checked(self, row: Row) -> Arrays:
+    def _checked(self, row: Row, sample: Any) -> Arrays:
         _check_fields(row, self._filler, (), "Rows and the filler must have the same fields.")
         remedy = "Give numbers of the filler's dtype, or change that: -100.0 makes labels float."
         arrays = {}

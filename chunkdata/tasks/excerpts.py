@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from chunkdata.chat.jinja.skeleton import THINK_CLOSE, THINK_OPEN
 from chunkdata.chat.renderer import Rendered
-from chunkdata.chat.shapes.messages import Message
+from chunkdata.chat.shapes.messages import Message, is_trained
 
 T = TypeVar("T")
 _SYSTEM_ROLES = ("system", "developer")
@@ -26,7 +26,7 @@ def trained_turns(messages: list[Message]) -> list[int]:
     return [
         number
         for number, message in enumerate(messages)
-        if message["role"] == "assistant" and "weight" not in message
+        if message["role"] == "assistant" and is_trained(message)
     ]
 
 
@@ -46,7 +46,7 @@ def turns_that_may_fit(
     spans, starts = whole.spans, _exchange_starts(messages)
     ending = len(whole.ids) - spans[-1].stop
     excerpts, lost, is_full = [], 0, False
-    for turn, start, stop in (span for span in spans if "weight" not in messages[span.message]):
+    for turn, start, stop in (span for span in spans if is_trained(messages[span.message])):
         first = 0
         too_old = bisect_left(spans, start - seq_len, key=lambda span: span.start)
         if drops_oldest and too_old:

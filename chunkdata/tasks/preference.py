@@ -11,13 +11,14 @@ import torch
 
 from chunkdata.arrays import IGNORE_INDEX, Ints, objects, slices_of
 from chunkdata.chat.renderer import Conversation, Rendered, Span
-from chunkdata.chat.shapes.messages import Message
+from chunkdata.chat.shapes.messages import Message, is_trained
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample
 from chunkdata.reporting import Tally
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.chat import ChatTask, Ids, has_target, shared_length
 from chunkdata.tasks.excerpts import newest_that_fit, trained_turns
+from chunkdata.tasks.fields import NO_VALUES, Values
 from chunkdata.tasks.packing import tight_fit
 from chunkdata.tasks.protocol import BlockContext, Rows
 from chunkdata.tasks.samples import Portion
@@ -45,6 +46,8 @@ class Pair(NamedTuple):
     rejected: Side
     prompt_len: int
     margin: float = 0.0
+    reference_logps: tuple[float, float] | None = None
+    values: Values = NO_VALUES
 
     @property
     def length(self) -> int:
@@ -55,6 +58,8 @@ class PreferenceBatch(Batch):
     # For each real side, the chosen ones first, the ids that the template writes after it.
     endings: list[tuple[int, ...]]
     margins: list[float]  # for each real pair, its row's `margin` or 0
+    # For each real pair, its row's `ref_chosen_logps` and `ref_rejected_logps`.
+    reference_logps: list[tuple[float, float] | None]
 
     def sum_per_side(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each pair's sums over its chosen and its rejected answer, whether packed or not.
@@ -137,9 +142,12 @@ class Preference(ChatTask):
                 self._leave_out(context, index, pair)
                 continue
             if cut := whole.length - pair.length:
+                if sample.reference_logps and not self._may_cut(context, index):
+                    continue
                 context.tally.changed.update(truncated=1, truncated_tokens=cut)
             owners.append(index)
-            pairs.append(pair._replace(margin=sample.margin) if sample.margin else pair)
+            stored = sample.margin or 0.0, sample.reference_logps, sample.carried
+            pairs.append(Pair(*pair[:3], *stored))
         members = [[number] for number in range(len(pairs))]
         if self.pack:
             members = tight_fit([pair.length for pair in pairs], self.seq_len)
@@ -152,6 +160,21 @@ class Preference(ChatTask):
             tokens=[sum(pair.length for pair in row) for row in rows],
             targets=counts,
         )
+
+    def _may_cut(self, context: BlockContext, index: int) -> bool:
+        """For a pair that has stored reference log-probabilities."""
+        try:
+            self.samples.doubt(
+                context,
+                index,
+                "cut_reference",
+                f"this pair is cut to fit seq_len={self.seq_len}, and its stored reference "
+                "log-probabilities may be those of the whole. Raise seq_len.",
+            )
+        except BadSample as error:
+            context.reject(index, error)
+            return False
+        return True
 
     def _with_prompt(self, sample: Sample, prompt: list[Message]) -> Pair | None:
         """The sample's answers after another prompt, if they fit there."""
@@ -210,7 +233,7 @@ class Preference(ChatTask):
 
     def _fit(self, pair: Pair) -> Pair | str:
         """The pair within `seq_len`, or the reason to leave it out."""
-        chosen, rejected, prompt_len, _ = pair
+        chosen, rejected, prompt_len = pair[:3]
         if _are_equal(chosen, rejected):
             return "equal_pair"
         if not has_target(chosen.flags) or not has_target(rejected.flags):
@@ -248,18 +271,22 @@ class Preference(ChatTask):
             members = [[n] for n in range(count)] + filler
             members += [[count + n] for n in range(count)] + filler
         width = self.seq_len if self.pack else self._width(map(len, ids))
-        laid_out = Segments.of_sequences(members, ids, flags), [len(members)], len(members), width
-        late = LateBatches(*laid_out, self.pad_token_id, attention_mask=not self.pack)
+        owners = zip(pairs * 2, ids, strict=True) if self.carried else ()
+        payloads = [pair.values.payload(len(own)) for pair, own in owners]
+        segments = Segments.of_sequences(members, ids, flags, payloads)
+        layout = segments, [len(members)], len(members), width, self.pad_token_id
+        late = LateBatches(*layout, attention_mask=not self.pack, carried=self.carried)
         arrays = late.named_arrays(0)
         arrays["completion_mask"] = (arrays.pop("labels") != IGNORE_INDEX).astype(np.int64)
         if self.pack:
             laid = zip(members, arrays["segment_ids"], strict=True)
-            arrays["side_ids"] = np.stack([np.array([0, *row])[segments] for row, segments in laid])
+            arrays["side_ids"] = np.stack([np.array([0, *row])[numbers] for row, numbers in laid])
         slots = max(count, 1) if self.pack else batch_size
         arrays["pair_weight"] = (np.arange(slots) < count).astype(np.float32)
         batch = PreferenceBatch({name: torch.from_numpy(array) for name, array in arrays.items()})
         batch.endings = [side.ending for side in sides]
         batch.margins = [pair.margin for pair in pairs]
+        batch.reference_logps = [pair.reference_logps for pair in pairs]
         return batch
 
     def items(self, rows: Rows) -> list[Any]:
@@ -320,7 +347,7 @@ def _rendered_pair(
         targets = [
             (start if number else prompt_len, stop)
             for number, (message, start, stop) in enumerate(spans)
-            if "weight" not in messages[message - first]
+            if is_trained(messages[message - first])
         ]
         end = spans[-1].stop
         return _side(ids[:end], targets, tuple(ids[end:].tolist()))
@@ -342,7 +369,12 @@ def _as_item(pair: Pair) -> dict[str, Any]:
     }
     tensors = {name: torch.from_numpy(array.astype(np.int64)) for name, array in arrays.items()}
     endings = {"chosen_ending": pair.chosen.ending, "rejected_ending": pair.rejected.ending}
-    return {**tensors, "prompt_len": pair.prompt_len, "margin": pair.margin, **endings}
+    item = {**tensors, "prompt_len": pair.prompt_len, "margin": pair.margin, **endings}
+    if pair.reference_logps:
+        item["reference_logps"] = pair.reference_logps
+    if pair.values:
+        item["fields"] = {name: torch.tensor(each) for name, each in pair.values.of_sample.items()}
+    return item
 
 
 def _from_item(item: dict[str, Any]) -> Pair:
@@ -351,4 +383,6 @@ def _from_item(item: dict[str, Any]) -> Pair:
         flags[item[f"{name}_mask"].numpy() != 0] = 0
         return Side(ids, flags, tuple(item.get(f"{name}_ending", ())))
 
-    return Pair(side("chosen"), side("rejected"), item["prompt_len"], item.get("margin", 0.0))
+    values = Values(of_sample={name: each.numpy() for name, each in item.get("fields", {}).items()})
+    stored = item.get("margin", 0.0), item.get("reference_logps"), values
+    return Pair(side("chosen"), side("rejected"), item["prompt_len"], *stored)

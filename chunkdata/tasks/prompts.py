@@ -17,6 +17,7 @@ from chunkdata.reporting import Tally
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.chat import ChatTask, Ids
 from chunkdata.tasks.excerpts import newest_that_fit
+from chunkdata.tasks.fields import Values
 from chunkdata.tasks.protocol import BlockContext, Rows
 
 
@@ -71,9 +72,11 @@ class Prompts(ChatTask):
         prompts: dict[int, Ids | BadSample] = {}
         texts: dict[int, str] = {}
         chats: dict[int, Sample] = {}
+        values: dict[int, Values] = {}
         portions = self._read(samples, context, wants_answer=not self.keep_columns)
         for index, sample in chain.from_iterable(portions):
             references[index] = reference = _reference(sample)
+            values[index] = sample.carried
             if self.keep_columns:
                 reference["columns"] = samples[index]
             if sample.input_ids is not None:
@@ -109,6 +112,9 @@ class Prompts(ChatTask):
                 context.reject(index, self._too_long(len(ids)))
             else:
                 context.tally.left_out["prompt_too_long"] += 1
+        for index, ids in kept.items() if self.carried else ():
+            payload = values[index].payload(len(ids))
+            references[index]["fields"] = {name: np.array(each) for name, each in payload.items()}
         columns = {
             "ids": objects(list(kept.values())),
             "reference": objects([references[index] for index in kept]),
@@ -153,6 +159,11 @@ class Prompts(ChatTask):
             segment_ids=mask.clone(),
             prompt_weight=mask[:, -1].float(),
         )
+        for name, array in self.carried.arrays({}, (batch_size, width)).items():
+            for row, item in enumerate(items):
+                if (own := item.get("fields", {}).get(name)) is not None:
+                    array[row, width - len(own) :] = own
+            batch[name] = torch.from_numpy(array)
         batch.answers, batch.reasoning, batch.labels, batch.messages, batch.columns = (
             [item.get(name) for item in items] + [None] * (batch_size - len(items))
             for name in ("answer", "reasoning", "labels", "messages", "columns")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from chunkdata.chat.controls import STOPS
@@ -25,7 +26,9 @@ from chunkdata.chat.shapes.sample import Sample, unpacked
 from chunkdata.chat.shapes.values import texts_in, without_nulls
 from chunkdata.errors import BadSample, Doubtful
 from chunkdata.reporting import UNKNOWN_COLUMN, Tally
+from chunkdata.tasks.fields import NO_VALUES, NOTHING, Carried
 from chunkdata.tasks.protocol import BlockContext
+from chunkdata.tasks.weights import refuse_weights, with_weights
 
 Portion = list[tuple[int, Sample]]  # each with its row's index in the block
 
@@ -49,6 +52,8 @@ class SampleReader:
     allow_control_tokens: bool = False
     keep_doubtful: bool = False
     trains_reasoning: bool = True
+    carried: Carried = NOTHING
+    ignores_weights: bool = False  # as the release did that saved the state of this epoch
 
     def portions(
         self,
@@ -78,6 +83,7 @@ class SampleReader:
                     sample, rest = self.shapes.read(row)
                     if rest.starts and self.reads:
                         raise packed_already()
+                    self._carry(row, sample, rest, context, index)
                     found = self.settle(sample, rest, context.tally)
                     check(sample)
                     for reason, message in found:
@@ -91,7 +97,7 @@ class SampleReader:
                     unanswered.append(index)
                     wants_answer = not _has_reference(sample)
                 if rest.starts:
-                    portion += [(index, part) for part in unpacked(sample, rest.starts)]
+                    portion += [(index, part) for part in _parts(sample, rest.starts)]
                 else:
                     portion.append((index, sample))
             yield portion
@@ -102,6 +108,23 @@ class SampleReader:
                 'field, as in columns={"answer": "my_field.my_key"}, or confirm that with '
                 'columns={"answer": None}.',
             )
+
+    def _carry(
+        self, row: Any, sample: Sample, rest: Fields, context: BlockContext, index: int
+    ) -> None:
+        """Gives the sample the values of its fields, and its weights."""
+        sample.carried = NO_VALUES
+        if self.carried.fields:
+            sample.carried = self.carried.read(row, rest.stored).part(rest.real)
+        if self.carried.weighs:
+            sample.carried = with_weights(sample.carried, sample, rest)
+            return
+        try:
+            refuse_weights(sample, rest, can_weigh=not self.reads)
+        except BadSample as error:
+            if not self.ignores_weights:
+                raise
+            context.tally.note("ignored_weight", f"{context.origin(index)}: {error}")
 
     def doubt(self, context: BlockContext, index: int, reason: str, message: str) -> None:
         """For a row that could be used as it is. Raises, unless the user has asked for that."""
@@ -142,7 +165,7 @@ class SampleReader:
                 "prefill",
             )
         if rest or rest.unread:
-            found += doubts(sample, rest, reasoning=trains and self.trains_reasoning)
+            found += doubts(sample, rest, trains=trains, reasoning=self.trains_reasoning)
         is_text = sample.text is not None  # Of two such texts, one may be the start of the other.
         if sample.prompt and self.renderer:
             found += self._untemplate(sample, sample.prompt.strip())
@@ -203,11 +226,12 @@ class SampleReader:
     def account(self, row: Any) -> tuple[Sample, list[str]]:
         """A row's sample, and the names of all that the row holds and the task does not use."""
         sample, rest = self.shapes.read(row)
+        self._carry(row, sample, rest, BlockContext.unheeded(), 0)
         self.settle(sample, rest, Tally())
         for field in {"answer", "labels", "rejected"} - self.reads:
             if getattr(sample, field) is not None:
                 rest[field] = None
-        return sample, ignored_names(row, rest)
+        return sample, [name for name in ignored_names(row, rest) if name not in self.carried.names]
 
     def _probe(self, config: dict[str, Any] | None = None) -> str:
         """The generation prompt for one word. Empty if there is none."""
@@ -274,6 +298,13 @@ class SampleReader:
             if answer.endswith((">", "]")):  # Nothing is scored after the stop token.
                 message["content"] = answer
         return []
+
+
+def _parts(sample: Sample, starts: list[int]) -> list[Sample]:
+    parts = unpacked(sample, starts)
+    for part, ends in zip(parts, pairwise([0, *starts, None]), strict=True):
+        part.carried = sample.carried.part(slice(*ends))
+    return parts
 
 
 def _is_prefilled(sample: Sample, rest: Fields) -> bool:

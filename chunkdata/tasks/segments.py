@@ -9,7 +9,7 @@ A row is a run of entries. Packing, shuffling, planning and mixing move entries,
 Only rows that are pickled, to change ranks or processes, are copied.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, getitem
 from typing import Any
@@ -48,11 +48,15 @@ class Buffer:
         return Buffer, (self.ids, self.flags, self.payload)
 
 
-def joined_payload(payloads: Sequence[Payload], spans: Sequence[slice]) -> Payload:
-    """These stretches of each, end to end."""
+def joined_payload(
+    payloads: Sequence[Payload], spans: Sequence[slice], names: Collection[str] | None = None
+) -> Payload:
+    """These stretches of each, end to end. With `names`, only of those arrays."""
     starts = offsets_of([span.stop - span.start for span in spans]).tolist()
     joined = {}
     for name in dict.fromkeys(name for payload in payloads for name in payload):
+        if names is not None and name not in names:
+            continue
         parts = {n: each[name][spans[n]] for n, each in enumerate(payloads) if name in each}
         dtype = np.result_type(*{part.dtype for part in parts.values()})
         joined[name] = np.zeros((starts[-1], *next(iter(parts.values())).shape[1:]), dtype)
@@ -178,11 +182,12 @@ class Runs:
         ]
         return np.frombuffer(b"".join(parts), np.uint8)
 
-    def payload(self, group: int) -> Payload:
+    def payload(self, group: int, names: Collection[str] | None = None) -> Payload:
         if not self.has_payload:
             return NO_PAYLOAD
         own = slice(self._cuts[group], self._cuts[group + 1])
-        return joined_payload([each.payload for each in self._buffers[own]], [*self._spans(own)])
+        payloads = [each.payload for each in self._buffers[own]]
+        return joined_payload(payloads, [*self._spans(own)], names)
 
     def _spans(self, runs: slice) -> Iterable[slice]:
         return map(slice, self._starts[runs], self._stops[runs])

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from chunkdata.arrays import IGNORE_INDEX, offsets_of, slices_of
 from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.chat.renderer import TOKEN_TYPES, Rendered, Span
-from chunkdata.chat.shapes.messages import Message
+from chunkdata.chat.shapes.messages import Message, is_trained
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample, check_choice, warn
 from chunkdata.reporting import Tally
@@ -28,11 +28,13 @@ from chunkdata.tasks.excerpts import (
     turns_that_may_fit,
     with_other_reasoning,
 )
+from chunkdata.tasks.fields import NO_VALUES, WEIGHTS, Values
 from chunkdata.tasks.packing import tight_fit
 from chunkdata.tasks.protocol import FILLED, BlockContext, Earlier, Rows
 from chunkdata.tasks.samples import Portion
 from chunkdata.tasks.segments import IGNORE, TYPE_SHIFT, Flags, Segments
 from chunkdata.tasks.tensors import LateBatches, cut_items, stack_items
+from chunkdata.tasks.weights import with_turn_weights
 
 _ROLES = ("system", "user", "assistant", "tool")
 _EVERY_TURN = ("auto", "all")
@@ -46,13 +48,16 @@ class Example(NamedTuple):
     ids: Ids
     flags: Flags
     part: int = 0  # tells those of one sample apart, at any `seq_len`
+    values: Values = NO_VALUES  # may go on beyond the ids, if those are cut
 
-    def as_row(self) -> dict[str, NDArray[Any]]:
+    def as_row(self) -> dict[str, Any]:
         """The tokenized row from which SFT makes this example again."""
         return {
             "input_ids": self.ids,
             "labels": np.where(self.flags & IGNORE, np.int32(IGNORE_INDEX), self.ids),
             "token_types": self.flags >> TYPE_SHIFT,
+            **self.values.part(slice(len(self.ids))).of_tokens,
+            **{name: value.tolist() for name, value in self.values.of_sample.items()},
         }
 
 
@@ -74,6 +79,10 @@ class SFT(ChatTask):
             those with an empty answer, or with choices that the prompt does not show.
         train_roles: Whose messages are targets, of "system", "user", "assistant" and "tool".
         train_reasoning: If False, the assistant's reasoning is context only, or may be left out.
+        fields: Columns of numbers for the batch, such as ["advantage"], as `[B, T, ...]`. A mapping
+            declares what the data does not show, as in {"scores": "sample float32 optional"}.
+        weighted: Whether rows, messages and tokens may have weights other than 0 and 1. Batches
+            then have `target_weights` in place of `labels`, for `batch.weighted_loss`.
         renderer: A name or a ConversationRenderer. None follows the tokenizer.
         chat_template: A template to use instead of the tokenizer's.
         chat_template_kwargs: Variables for the template, unless a row sets them itself.
@@ -89,11 +98,13 @@ class SFT(ChatTask):
     turns: str | None = None
     train_roles: Sequence[str] = ("assistant",)
     train_reasoning: bool = True
+    weighted: bool = False
 
     def __post_init__(self) -> None:
         self.turns = self.or_default("turns", self.turns, "auto")
         check_choice("turns", self.turns, ("auto", "all", "last", "each"))
         check_choice("train_reasoning", self.train_reasoning, (True, False))
+        check_choice("weighted", self.weighted, (True, False))
         roles = [self.train_roles] if isinstance(self.train_roles, str) else self.train_roles
         for role in roles or [""]:
             check_choice("Each of train_roles", role, _ROLES)
@@ -131,7 +142,7 @@ class SFT(ChatTask):
 
         That makes a dozen objects for each row, under the GIL. This works on the whole block.
         """
-        if type(self.renderer) is not JinjaRenderer or self.turns == "each":
+        if type(self.renderer) is not JinjaRenderer or self.turns == "each" or self.carried.fields:
             return [], set()
         chats = self.samples.answered_chats(rows)
         rendered = self.renderer.render_plain(
@@ -172,13 +183,15 @@ class SFT(ChatTask):
         # For each sample, its examples at their full length.
         found: dict[int, list[Example]] = {}
         texts: dict[int, str] = {}
+        samples = dict(portion)
         excerpts: list[tuple[int, Sample, Excerpt]] = []
         lost: dict[int, int] = {}  # for each sample, the tokens that are in none of its examples
         for index, sample in portion:
             found.setdefault(index, [])
             if sample.input_ids is not None:
                 marks = _flags(len(sample.input_ids), sample.loss_mask, sample.token_types)
-                found[index].append(Example(index, sample.input_ids, marks, len(found[index])))
+                part = len(found[index])
+                found[index].append(Example(index, sample.input_ids, marks, part, sample.carried))
             elif sample.text is not None:
                 texts[index] = sample.text + (sample.chosen[0]["content"] if sample.chosen else "")
             else:
@@ -188,7 +201,8 @@ class SFT(ChatTask):
 
         encoded = self._encode_texts(list(texts.values()), context.tally, add_eos=True)
         for index, ids in zip(texts, encoded, strict=True):
-            found[index].append(Example(index, ids, _flags(len(ids), None, None)))
+            flags = _flags(len(ids), None, None)
+            found[index].append(Example(index, ids, flags, 0, samples[index].carried))
         conversations = [self._conversation(s, e.messages, last=e.is_last) for _, s, e in excerpts]
         results = self._render(conversations, counted := Tally())
         if self.turns == "auto" and self.train_reasoning:  # Each is trained in its own turn.
@@ -209,12 +223,12 @@ class SFT(ChatTask):
                     turns = trained_turns(excerpt.messages) * ("assistant" in self.train_roles)
                     turns = turns if self.turns == "auto" else turns[-1:]
                     self._check_reasoning(context, index, rendered, turns)
-                ids, flags, dropped = self._example(sample, excerpt, rendered, context.tally)
+                example, dropped = self._example(index, sample, excerpt, rendered, context.tally)
             except BadSample as error:
                 context.reject(index, error)
                 del found[index]
                 continue
-            found[index].append(Example(index, ids, flags, len(excerpt.messages)))
+            found[index].append(example)
             lost[index] += dropped
         kept = []
         for index, whole in found.items():
@@ -259,7 +273,7 @@ class SFT(ChatTask):
         messages = sample.conversation()
         messages += sample.chosen or ()
         last = messages[-1] if messages else {}
-        if self.turns != "each" and last.get("role") == "assistant" and "weight" not in last:
+        if self.turns != "each" and last.get("role") == "assistant" and is_trained(last):
             return [Excerpt(messages)], 0  # nearly all samples
         turns = trained_turns(messages)
         if self.turns in _EVERY_TURN:
@@ -281,9 +295,9 @@ class SFT(ChatTask):
         return [first_messages(turn + 1, messages) for turn in turns], 0
 
     def _example(
-        self, sample: Sample, excerpt: Excerpt, rendered: Rendered, tally: Tally
-    ) -> tuple[Ids, Flags, int]:
-        """An excerpt's ids and flags, and the tokens that it lost with its oldest exchanges."""
+        self, index: int, sample: Sample, excerpt: Excerpt, rendered: Rendered, tally: Tally
+    ) -> tuple[Example, int]:
+        """An excerpt's example, and the tokens that it lost with its oldest exchanges."""
         messages, length = excerpt.messages, len(rendered.ids)
         if length > self.seq_len and self.overflow == "drop_oldest":
             messages, rendered = self._shorten(sample, excerpt) or (messages, rendered)
@@ -294,7 +308,11 @@ class SFT(ChatTask):
             turns = trained_turns(messages)
             if turns and turns[0] != rendered.spans[-1].message:
                 self._count_inexact(tally)
-        return rendered.ids, flags, max(excerpt.whole_length, length) - len(rendered.ids)
+        values = sample.carried
+        if self.weighted:
+            values = with_turn_weights(values, len(flags), rendered.spans, messages)
+        example = Example(index, rendered.ids, flags, len(excerpt.messages), values)
+        return example, max(excerpt.whole_length, length) - len(rendered.ids)
 
     def _shorten(self, sample: Sample, excerpt: Excerpt) -> tuple[list[Message], Rendered] | None:
         def attempt(messages: list[Message]) -> tuple[list[Message], Rendered] | None:
@@ -323,7 +341,7 @@ class SFT(ChatTask):
             history, spans = spans[-2].stop, spans[-1:]
             flags[:history] = types[:history].translate(self._history)
         for message, start, stop in spans:
-            if not messages or "weight" not in messages[message]:
+            if not messages or is_trained(messages[message]):
                 flags[start:stop] = types[start:stop].translate(self._answers)
         return flags
 
@@ -414,7 +432,8 @@ class SFT(ChatTask):
         # A sample with several examples counts where its first one is.
         firsts = [before != owner for before, owner in pairwise([-1, *owners])]
         members = tight_fit(lengths, self.seq_len) if self.pack else [[n] for n in range(len(ids))]
-        segments = Segments.of_sequences(members, ids, flags)
+        payloads = [each.values.payload(len(each.ids)) for each in examples] if self.carried else ()
+        segments = Segments.of_sequences(members, ids, flags, payloads)
         used = [sum(map(lengths.__getitem__, row)) for row in members]
         targets: ArrayLike = 0
         if members:
@@ -443,8 +462,10 @@ class SFT(ChatTask):
         self, rows: Rows, sizes: Sequence[int], batch_size: int, widths: int | Sequence[int]
     ) -> LateBatches:
         assert rows.segments is not None
-        wanted = {"attention_mask": not self.pack, "token_types": True}
-        return LateBatches(rows.segments, sizes, batch_size, widths, self.pad_token_id, **wanted)
+        layout = rows.segments, sizes, batch_size, widths, self.pad_token_id
+        return LateBatches(
+            *layout, attention_mask=not self.pack, token_types=True, carried=self.carried
+        )
 
     def items(self, rows: Rows) -> list[Any]:
         widths = self.seq_len if self.pack else rows.counts[:, FILLED].tolist()
@@ -457,9 +478,12 @@ class SFT(ChatTask):
 
     def _pad_item(self, item: dict[str, torch.Tensor], width: int) -> dict[str, torch.Tensor]:
         missing = width - len(item["input_ids"])
-        tails = {name: tensor.new_zeros(missing) for name, tensor in item.items()}
+        tails = {
+            name: tensor.new_zeros(missing, *tensor.shape[1:]) for name, tensor in item.items()
+        }
         tails["input_ids"] += self.pad_token_id
-        tails["labels"] += IGNORE_INDEX
+        if "labels" in tails:
+            tails["labels"] += IGNORE_INDEX
         tails["position_ids"] += torch.arange(missing)
         return {name: torch.cat([tensor, tails[name]]) for name, tensor in item.items()}
 
@@ -474,6 +498,8 @@ def _joined(turns: list[Example]) -> list[Example]:
             kept.append(turn)
         else:
             host.flags[targets] = turn.flags[targets]
+            if WEIGHTS in host.values.of_tokens:
+                host.values.of_tokens[WEIGHTS][targets] = turn.values.of_tokens[WEIGHTS][targets]
     return kept[::-1]
 
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from chunkdata.arrays import IGNORE_INDEX, Ints, objects, offsets_of
 from chunkdata.giving_way import small_calls
 from chunkdata.tasks.batch import Batch
+from chunkdata.tasks.fields import NOTHING, WEIGHTS, Carried
 from chunkdata.tasks.segments import (
     CONTEXT,
     CONTINUES,
@@ -29,6 +30,7 @@ from chunkdata.tasks.segments import (
     Segments,
     entries,
 )
+from chunkdata.tasks.weights import target_weights
 
 _NAMES = "input_ids", "labels", "position_ids", "segment_ids"
 # For `model(**batch)`: with a cache, transformers does not look for packed documents.
@@ -51,8 +53,10 @@ class LateBatches:
         *,
         attention_mask: bool = False,
         token_types: bool = False,
+        carried: Carried = NOTHING,
     ) -> None:
         self.pins = False
+        self._carried = carried.in_batches or None
         self._constants = {} if attention_mask else {"use_cache": _NO_CACHE}
         self._has_mask, self._has_types = attention_mask, token_types
         self._names = _NAMES + ("attention_mask",) * attention_mask + ("token_types",) * token_types
@@ -96,6 +100,12 @@ class LateBatches:
         return len(self._widths)
 
     def __getitem__(self, index: int) -> Batch:
+        if self._carried is not None:
+            arrays = self.named_arrays(index)
+            batch = Batch(zip(arrays, map(torch.from_numpy, arrays.values()), strict=True))
+            batch = batch.map(torch.Tensor.pin_memory) if self.pins else batch
+            batch.update(self._constants)
+            return batch
         if self.pins:
             shape = self._batch_size, self._widths[index]
             tensors = [torch.empty(shape, dtype=torch.int64, pin_memory=True) for _ in self._names]
@@ -105,7 +115,15 @@ class LateBatches:
         return Batch(**dict(zip(self._names, tensors, strict=True)), **self._constants)
 
     def named_arrays(self, index: int) -> dict[str, NDArray[Any]]:
-        return dict(zip(self._names, self._fill(index), strict=True))
+        arrays: dict[str, NDArray[Any]] = dict(zip(self._names, self._fill(index), strict=True))
+        if (carried := self._carried) is None:
+            return arrays
+        payload = self._runs.payload(index, carried.names | {WEIGHTS})
+        if carried.weighs:
+            # With labels, a model's own loss would train all targets alike, and nobody would know.
+            is_target = arrays.pop("labels") != IGNORE_INDEX
+            arrays[WEIGHTS] = target_weights(payload.get(WEIGHTS), is_target)
+        return arrays | carried.arrays(payload, arrays["input_ids"].shape)
 
     def _fill(self, index: int, into: Sequence[Ints] = ()) -> list[Ints]:
         """The arrays of a batch: those given, or new ones."""
@@ -163,7 +181,8 @@ def cut_items(arrays: dict[str, Ints]) -> list[dict[str, torch.Tensor]]:
 def stack_items(items: list[dict[str, torch.Tensor]]) -> Batch:
     """With no lockstep, `num_items_in_batch` can count only this batch's targets."""
     batch = Batch({name: torch.stack([item[name] for item in items]) for name in items[0]})
-    batch["num_items_in_batch"] = (batch["labels"] != IGNORE_INDEX).sum().clamp(min=1).float()
+    count = (batch[WEIGHTS] if WEIGHTS in batch else batch["labels"] != IGNORE_INDEX).sum().float()
+    batch["num_items_in_batch"] = count.where(count > 0, 1)
     if "position_ids" in batch and "attention_mask" not in batch:
         batch["use_cache"] = _NO_CACHE.clone()  # A worker would move its memory.
     return batch

@@ -240,7 +240,7 @@ def test_the_padding_of_a_tokenized_row_is_taken_off():
         ({"messages": ["Q", "A"]}, "role and content"),
         ({"messages": "Q: A"}, "valid JSON"),
         ({"messages": [{"role": "user", "content": [{"type": "smell"}]}]}, "smell"),
-        ({"messages": [PLAIN[1] | {"weight": 0.5}]}, "0 or 1"),
+        ({"messages": [PLAIN[1] | {"weight": -0.5}]}, "a number from 0 up"),
         ({"messages": [PLAIN[0] | {"tool_calls": [call("f")]}]}, "must be assistant"),
         ({"conversations": sharegpt(("function_call", "f(1)"))}, "a tool call must be valid JSON"),
         ({"prompt": "Q", "response": ["A", "B"]}, "the response must be text"),

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from chunkdata.chat.shapes.fields import Fields, names_in
-from chunkdata.chat.shapes.messages import TRAINING_KEYS, Message
+from chunkdata.chat.shapes.fields import REFERENCE_FIELDS, Fields, names_in
+from chunkdata.chat.shapes.messages import TRAINING_KEYS, Message, is_trained
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.chat.shapes.values import maybe_parsed, read_flag, texts_in
 
@@ -75,7 +75,17 @@ _FIELDS: dict[str, tuple[Callable[[Any, Sample], bool], str, str]] = {
     "loss_mask": (_may_be_bad, "is false, but the answer is used", _DROP),
     "kto_tag": (lambda *_: True, "is neither true nor false", "Mend it in a transform"),
     "margin": (lambda _, row: bool(row.rejected), "is not a number", "Mend it in a transform"),
-    "weight": (lambda *_: True, "is not applied", "Repeat or drop rows in a transform"),
+    "weight": (lambda *_: True, "is not a number from 0 up", "Mend it in a transform"),
+    "token_weights": (lambda *_: True, "has no input_ids to weigh", "Store them beside it"),
+    "signal": (lambda *_: True, "would not reach the batch", "Name it in the task's fields"),
+    **dict.fromkeys(
+        REFERENCE_FIELDS,
+        (
+            lambda _, row: bool(row.rejected),
+            "is not one of two log-probabilities",
+            "Store a number of at most 0 for each side",
+        ),
+    ),
 }
 _THOUGHT_KEYS = ("thought", "thoughts", "reasoning_details", "thinking_blocks", "redacted_thinking")
 _MESSAGE_KEYS = {
@@ -88,14 +98,16 @@ _MESSAGE_KEYS = {
         "is not trained. Move its text to reasoning_content in a transform",
     ),
     **dict.fromkeys(
-        TRAINING_KEYS, "is not applied: only the assistant's messages have a weight, of 0 or 1"
+        TRAINING_KEYS, "is not applied: only the assistant's messages have a weight, of at least 0"
     ),
 }
 
 
-def doubts(sample: Sample, rest: Fields, *, reasoning: bool) -> Iterator[Doubt]:
-    """`reasoning` says whether that is to be trained."""
-    unwanted: tuple[str, ...] = () if reasoning else ("reasoning", *_THOUGHT_KEYS)
+def doubts(sample: Sample, rest: Fields, *, trains: bool, reasoning: bool) -> Iterator[Doubt]:
+    """`trains` says whether the answers are to be trained, and `reasoning` whether that is too."""
+    unwanted: tuple[str, ...] = () if trains and reasoning else ("reasoning", *_THOUGHT_KEYS)
+    if not trains:
+        unwanted = ("signal", *unwanted)
     if sample.rejected and rest.names.get("reasoning", "").lower() == "rationale":
         unwanted = ("reasoning", *unwanted)  # Beside a pair, it is the judge's.
     for field, value in rest.items():
@@ -131,7 +143,7 @@ def blanks(messages: list[Message], *, answers: bool) -> Iterator[Doubt]:
     blank = [each for each in messages if not (text := each["content"]) or _is_space(text)]
     if any(each["role"] == "user" for each in blank):
         yield "empty_prompt", "a prompt is empty. Mend or drop such rows in a transform."
-    trained = (each for each in blank if each.keys().isdisjoint(("tool_calls", "weight")))
+    trained = (each for each in blank if "tool_calls" not in each and is_trained(each))
     if answers and any(each["role"] == "assistant" for each in trained):
         yield (
             "empty_answer",

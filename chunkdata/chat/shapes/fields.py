@@ -1,6 +1,6 @@
 """The fields that a row's names stand for."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -13,6 +13,18 @@ from chunkdata.readers.pieces import Needs
 # Logged requests have these beside their messages.
 REQUEST_OPTIONS = ("tool_choice", "response_format")
 REWARD_ANSWER = "reward_model.ground_truth"  # as verl keeps it
+WEIGHT_FIELDS = ("weight", "token_weights")
+REFERENCE_FIELDS = ("ref_chosen_logps", "ref_rejected_logps")
+# Columns that are stored only for a loss to read them, so that leaving them behind is doubtful.
+SIGNAL_NAMES = (
+    *("advantage", "advantages"),
+    *(
+        f"{owner}_{kind}"
+        for owner in ("teacher", "teacher_topk", "teacher_top_k", "old", "ref", "rollout")
+        for kind in ("logprobs", "log_probs", "logps", "logits", "probs")
+    ),
+)
+TOKEN_WEIGHT_NAMES = ("loss_weights", "token_weights", "target_weights")
 # For each field, the names that it goes by. Where a row has several, the first counts.
 _NAMES = {
     "messages": ("messages", "conversations", "conversation"),
@@ -54,11 +66,17 @@ _NAMES = {
     "kto_tag": ("kto_tag", "desirable"),
     "margin": ("margin",),
     "weight": ("weight", "sample_weight", "loss_weight"),
+    "token_weights": TOKEN_WEIGHT_NAMES,
+    "signal": SIGNAL_NAMES,
+    **{name: (name, name.replace("ref", "reference")) for name in REFERENCE_FIELDS},
 }
 # These only qualify a sample, so a table that has nothing else is none that a task can use.
 _QUALIFIERS = frozenset(
-    {"documents", "passage", "choices", "media", "target", "kto_tag", "margin", "weight"}
+    {"documents", "passage", "choices", "media", "target", "kto_tag", "margin", "signal"}
+    | {*WEIGHT_FIELDS, *REFERENCE_FIELDS}
 )
+# A column that the user's own loss reads no longer has these meanings.
+_MAY_BE_CARRIED = _QUALIFIERS - {"margin", *REFERENCE_FIELDS} | {"label"}
 # A row may hold the same sample in several forms. Naming a field switches its rivals off.
 _PAIR = ("chosen", "rejected")
 _RIVALS = {
@@ -80,18 +98,20 @@ Plan = list[tuple[Any, list[str], str, str]]
 class Fields(dict[str, Any]):
     """A row's values by field. Reading takes them out, so those that remain were not used."""
 
-    __slots__ = ("names", "starts", "unread")
+    __slots__ = ("names", "real", "starts", "stored", "unread")
 
     def __init__(self) -> None:
         self.names: dict[str, str] = {}  # the row's own name for each field that it had
         self.unread: Unread = {}
         self.starts: list[int] = []  # of each later sample, in a row that is packed
+        self.stored: int | None = None  # how many input_ids the row has, with its padding
+        self.real: Any = None  # an index of those that are no padding
 
 
 class FieldFinder:
     """`columns` maps fields to the data's own names for them, or to None to pass them over."""
 
-    def __init__(self, columns: Columns) -> None:
+    def __init__(self, columns: Columns, carried: Collection[str] = ()) -> None:
         for field, name in columns.items():
             if field not in _NAMES or not isinstance(name, str | None):
                 raise ValueError(
@@ -107,6 +127,7 @@ class FieldFinder:
             for field, names in _NAMES.items()
             for name in names
             if field not in off and name.lower() not in taken
+            if field not in _MAY_BE_CARRIED or name not in map(str.lower, carried)
         ]
         self._names = [*((name, field) for field, name in self.named.items()), *known]
         self.needs = Needs(

@@ -18,6 +18,7 @@ from chunkdata.chat.shapes.values import (
     printed_by_python,
     read_flag,
     read_text,
+    read_weight,
     unexpected,
     without_nulls,
 )
@@ -56,6 +57,7 @@ TRAINING_KEYS = (
     *_WEIGHT_KEYS,
     *("loss_mask", "step_loss_mask", "loss_weight", "loss_scale", "trainable", "output_with_loss"),
 )
+_FRACTION_KEYS = ("weight", "loss_weight", "loss_scale")
 _DETAIL_KEYS = ("train_detail", "train_details", "training_detail", "training_details")
 # One object for a question and its answer.
 _ASKING_KEYS = ("human", "user", "input", "question", "query", "prompt", "instruction")
@@ -86,7 +88,7 @@ _PRINTED_ROLE = re.compile(rf"'(role|from)': '({'|'.join(_ROLES)})'")
 
 
 def read_messages(value: Any, unread: Unread) -> list[Message]:
-    """Those that are not to be trained get `"weight": 0`."""
+    """An assistant's message has a "weight" if that is not 1. With 0, it is not trained."""
     if type(value) is not list:
         value = parsed(value, "the conversation")
         if not isinstance(value, list | tuple):
@@ -104,6 +106,11 @@ def read_messages(value: Any, unread: Unread) -> list[Message]:
         for each in _with_roles(raw):
             _append(messages, each, value, unread)
     return messages
+
+
+def is_trained(message: Message) -> bool:
+    """For a message of the assistant."""
+    return message.get("weight") != 0
 
 
 def read_plain(value: Any) -> PlainChat | None:
@@ -261,8 +268,8 @@ def _append(messages: list[Message], raw: Mapping[str, Any], siblings: Any, unre
     for key in ("name", "tool_call_id"):
         if value := given.pop(key, None):
             message[key] = value
-    if role == "assistant" and not _is_trained(given, content, said.trained):
-        message["weight"] = 0
+    if role == "assistant" and (weight := _weight(given, content, said.trained)) != 1:
+        message["weight"] = weight
     for key, value in given.items():
         unread.setdefault(key, []).append(value)
 
@@ -340,22 +347,25 @@ def _result(body: dict[str, Any]) -> Message:
     return body | {"role": "tool", key: content, "tool_call_id": identifier}
 
 
-def _is_trained(given: dict[str, Any], content: Any, verdicts: set[bool]) -> bool:
+def _weight(given: dict[str, Any], content: Any, verdicts: set[bool]) -> float:
     """`verdicts` are those of the message's parts."""
     if not given and not verdicts:
-        return True
-    flags = []
+        return 1
+    weights: list[float] = []
     for key in TRAINING_KEYS:
         if key not in given:
             continue
-        if (flag := read_flag(given[key])) is not None:
-            flags.append(flag)
+        weight: float | None = read_flag(given[key])
+        if weight is None and key in _FRACTION_KEYS:
+            weight = read_weight(given[key])
+        if weight is not None:
+            weights.append(weight)
             del given[key]
-        elif key in _WEIGHT_KEYS and not flags:
-            wanted = "0 or 1, since labels cannot hold others"
-            raise unexpected("a message's weight", wanted, given[key])
-    if read_flag(given.pop("masked", None)) or not all(flags):
-        return False
+        elif key in _WEIGHT_KEYS and not weights:
+            wanted = "a number from 0 up" if key in _FRACTION_KEYS else "0 or 1"
+            raise unexpected(f"a message's {key}", wanted, given[key])
+    if read_flag(given.pop("masked", None)) or not all(weights):
+        return 0
     if details := _take(given, *_DETAIL_KEYS):
         verdicts = _verdicts(parsed(details, "train_detail"), len(content)) or verdicts
     if len(verdicts) > 1:
@@ -364,7 +374,7 @@ def _is_trained(given: dict[str, Any], content: Any, verdicts: set[bool]) -> boo
             "a turn is trained whole or not at all. Give it a weight of 0 or 1 in a transform.",
             "partly_trained",
         )
-    return all(verdicts)
+    return next((weight for weight in weights if weight != 1), 1) if all(verdicts) else 0
 
 
 def _verdicts(details: Any, length: int) -> set[bool]:
@@ -372,8 +382,8 @@ def _verdicts(details: Any, length: int) -> set[bool]:
     try:
         ranges = sorted((d["begin_offset"], d["end_offset"], bool(d["train"])) for d in details)
         verdicts, reached = set(), 0
-        for begin, end, is_trained in ranges:
-            verdicts |= {is_trained, is_trained and begin <= reached}
+        for begin, end, trains in ranges:
+            verdicts |= {trains, trains and begin <= reached}
             reached = max(reached, end + 1)
     except (TypeError, KeyError):
         raise unexpected("train_detail", "ranges with offsets and train", details) from None

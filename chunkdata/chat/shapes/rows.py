@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,8 +11,10 @@ import numpy as np
 import torch
 
 from chunkdata.chat.shapes.fields import (
+    REFERENCE_FIELDS,
     REQUEST_OPTIONS,
     REWARD_ANSWER,
+    WEIGHT_FIELDS,
     Columns,
     FieldFinder,
     Fields,
@@ -35,6 +37,7 @@ from chunkdata.chat.shapes.values import (
     parsed,
     read_flag,
     read_text,
+    read_weight,
     texts_in,
     unexpected,
 )
@@ -42,6 +45,7 @@ from chunkdata.errors import BadSample, Doubtful
 
 # In these, a label that is false marks a bad answer. Elsewhere it may be a class.
 _KTO_SHAPES = ("prompt_completion", "messages", "sharegpt")
+_VERDICTS = ("kto_tag", "label")
 _SYSTEM_BLOCKS = re.compile(r'\s*(\{\s*"parts":|\[\s*\{\s*("text":|"type":\s*"text"))')
 _PLACEHOLDER = re.compile(r"<\|?(image|img|video|audio)[\w ]{0,12}\|?>", re.IGNORECASE)
 
@@ -62,11 +66,19 @@ def packed_already() -> BadSample:
 
 
 class Shapes:
-    """Reads many rows as `as_sample` does."""
+    """Reads many rows as `as_sample` does.
 
-    def __init__(self, columns: Columns | None = None) -> None:
-        self.columns = dict(columns or {})
-        self.finder = FieldFinder(self.columns)
+    `carried` names a task's `fields`. `takes_verdicts` says that bad answers are wanted too.
+    """
+
+    def __init__(
+        self,
+        columns: Columns | None = None,
+        carried: Collection[str] = (),
+        takes_verdicts: bool = False,
+    ) -> None:
+        self.columns, self._takes_verdicts = dict(columns or {}), takes_verdicts
+        self.finder = FieldFinder(self.columns, {*carried} - {*_VERDICTS * takes_verdicts})
 
     def read(self, row: Any) -> tuple[Sample, Fields]:
         """The sample, and the fields that did not go into it."""
@@ -90,6 +102,8 @@ class Shapes:
             _complete(sample, fields, "response" in self.finder.named)
         sample.answer, sample.labels = fields.pop("answer", None), fields.pop("labels", None)
         if fields or fields.unread:
+            if self._takes_verdicts:
+                _add_verdict(sample, fields)
             _refuse_marked(sample, fields)
             _refuse_media(sample, fields)
             _add_documents(sample, fields, self.columns.get("documents", "") is not None)
@@ -124,7 +138,7 @@ def _checked(sample: Sample) -> tuple[Sample, Fields]:
         sample.messages = read_messages(sample.messages, rest.unread)
     if sample.input_ids is not None:
         arrays = {name: getattr(sample, name) for name in ("input_ids", "loss_mask", "token_types")}
-        read, _ = read_tokenized({name: a for name, a in arrays.items() if a is not None})
+        read, *_ = read_tokenized({name: a for name, a in arrays.items() if a is not None})
         sample = dataclasses.replace(sample, **{name: getattr(read, name) for name in arrays})
     _refuse_media(sample, rest)
     _add_message_tools(sample, rest)
@@ -136,7 +150,9 @@ def _tokenized(fields: Fields) -> Sample | None:
     is_masked = has_labels or not fields.keys().isdisjoint(MASK_NAMES)
     if not is_masked and fields.keys() & {"messages", "prompt"}:
         return None
-    sample, fields.starts = read_tokenized(fields)
+    ids = fields["input_ids"]
+    sample, fields.real, fields.starts = read_tokenized(fields)
+    fields.stored = len(ids)
     return sample
 
 
@@ -284,9 +300,19 @@ def _add_response(sample: Sample, fields: Fields, is_named: bool) -> None:
         sample.format = "reasoning"
 
 
+def _add_verdict(sample: Sample, fields: Fields) -> None:
+    """Beside a kto_tag, or beside a pair, a label means something else."""
+    given = {field: fields.pop(field) for field in _VERDICTS if field in fields}
+    if given and not sample.chosen:
+        field = next(iter(given))
+        sample.desirable = read_flag(given[field])
+        if sample.desirable is None:
+            raise unexpected(fields.names[field], "true or false", given[field])
+
+
 def _refuse_marked(sample: Sample, fields: Fields) -> None:
     """Refuses an answer that its row marks as bad."""
-    for field in ("kto_tag", "weight", "label"):
+    for field in ("kto_tag", *WEIGHT_FIELDS, "label"):
         if field not in fields or (flag := read_flag(fields[field])) is None:
             continue
         is_kto = sample.format in _KTO_SHAPES and (fields[field] is False or sample.is_answered)
@@ -345,6 +371,16 @@ def _add_extras(sample: Sample, fields: Fields) -> None:
         with suppress(TypeError, ValueError, OverflowError):  # What stays is doubtful.
             if math.isfinite(float(fields["margin"])):
                 sample.margin = float(fields.pop("margin"))
+    if sample.rejected and not fields.keys().isdisjoint(REFERENCE_FIELDS):
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            chosen, rejected = (float(fields[field]) for field in REFERENCE_FIELDS)
+            if math.isfinite(chosen + rejected) and max(chosen, rejected) <= 0:
+                sample.reference_logps = chosen, rejected
+                del fields["ref_chosen_logps"], fields["ref_rejected_logps"]
+    for field in WEIGHT_FIELDS:
+        if field in fields and (weight := read_weight(fields[field])):
+            sample.weight = weight * (sample.weight or 1)
+            del fields[field]
 
 
 def _add_message_tools(sample: Sample, fields: Fields) -> None:

@@ -25,6 +25,9 @@ class Sample:
         chosen, rejected: The messages that follow the prompt on each side of a pair.
         documents: What the answer rests on, for a chat template that takes documents.
         margin: By how much a reward model is to score `chosen` above `rejected`.
+        reference_logps: A reference model's log-probabilities of `chosen` and of `rejected`.
+        desirable: Whether the answer is a good one, for `Unpaired`.
+        weight: Of the sample in the loss. None for 1.
         labels: The user's metadata, untouched.
         loss_mask: For each of `input_ids`, whether it is a target. None for all.
         format: The shape that the row had, such as "sharegpt".
@@ -42,11 +45,16 @@ class Sample:
     generation_config: dict[str, Any] | None = None
     documents: Any = field(default=None, metadata={"added": True})
     margin: float | None = field(default=None, metadata={"added": True})
+    reference_logps: tuple[float, float] | None = field(default=None, metadata={"added": True})
+    desirable: bool | None = field(default=None, metadata={"added": True})
+    weight: float | None = field(default=None, metadata={"added": True})
     labels: Any = None
     input_ids: NDArray[np.int32] | None = None
     loss_mask: NDArray[np.bool_] | None = None
     token_types: NDArray[np.uint8] | None = None
     format: str = "sample"
+    # Where a task keeps the values of its `fields`.
+    carried: Any = field(default=None, repr=False, compare=False, metadata={"added": True})
 
     def conversation(self) -> list[Message]:
         """All messages in order. Of a pair, only those that both sides share."""
@@ -74,8 +82,8 @@ BOUND_NAMES = ("attention_mask", "position_ids", "seq_lengths", "cu_seqlens", "s
 _LARGEST = 2**31 - 1
 
 
-def read_tokenized(fields: dict[str, Any]) -> tuple[Sample, list[int]]:
-    """The sample, and where it restarts if it is packed. Takes what it uses out of `fields`.
+def read_tokenized(fields: dict[str, Any]) -> tuple[Sample, Any, list[int]]:
+    """The sample, and what `read_bounds` says of it. Takes what it uses out of `fields`.
 
     A token is a target if the labels and all masks say so.
     """
@@ -100,7 +108,7 @@ def read_tokenized(fields: dict[str, Any]) -> tuple[Sample, list[int]]:
     if "token_types" in fields:
         types = _integers(fields, "token_types", 0, max(TOKEN_TYPES.values()), len(ids))
         sample.token_types = types[real].astype(np.uint8, copy=False)
-    return sample, starts
+    return sample, real, starts
 
 
 def read_bounds(fields: dict[str, Any], length: int) -> tuple[Any, list[int]]:

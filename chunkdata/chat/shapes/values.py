@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from chunkdata.errors import BadSample
 
 _PLAIN = (str, list, dict, int, bool, type(None))
 _WRAPPED = (np.generic, np.ndarray, torch.Tensor)
+_LEAST_WEIGHT = 1e-37
 _FLAGS = {
     **dict.fromkeys((False, "false", "0", "0.0"), False),
     **dict.fromkeys((True, "true", "1", "1.0"), True),
@@ -76,6 +79,14 @@ def read_flag(value: Any) -> bool | None:
     if isinstance(value, str):
         return _FLAGS.get(value.strip().lower())
     return _FLAGS.get(value) if isinstance(value, int | float) else None
+
+
+def read_weight(value: Any) -> float | None:
+    """A number above 0 that float32 holds, in any spelling. None for any other value."""
+    with suppress(ValueError, OverflowError):
+        if isinstance(value, str | int | float | Decimal | np.number):
+            return float(value) if _LEAST_WEIGHT <= float(value) <= 1 / _LEAST_WEIGHT else None
+    return None
 
 
 def present(mapping: Mapping[str, Any]) -> dict[str, Any]:
