@@ -1,7 +1,7 @@
 """PyTorch Lightning."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +25,8 @@ require("lightning", "lightning", "ChunkDataModule")
 from lightning.pytorch import LightningDataModule  # noqa: E402
 from lightning.pytorch.strategies import DeepSpeedStrategy  # noqa: E402
 
+from chunkdata.integrations.lightning_losses import LogLossBySource  # noqa: E402
+
 __all__ = ["ChunkDataModule"]
 
 
@@ -32,6 +34,7 @@ class ChunkDataModule(LightningDataModule):
     """Feeds `trainer.fit` from ChunkLoaders, and keeps the position in its checkpoints.
 
     Args:
+        val: A loader, or a dict of them such as `load_validation` gives.
         force_override_state_dict: Resume from a checkpoint of other data or settings.
         adapt: Resume with changed files or `seq_len`, without losing the place.
     """
@@ -41,7 +44,7 @@ class ChunkDataModule(LightningDataModule):
     def __init__(
         self,
         train: ChunkLoader,
-        val: ChunkLoader | None = None,
+        val: ChunkLoader | Mapping[str, ChunkLoader] | None = None,
         *,
         force_override_state_dict: bool = False,
         adapt: bool = False,
@@ -49,7 +52,8 @@ class ChunkDataModule(LightningDataModule):
         super().__init__()
         check_loader("train", train)
         if val is not None:
-            check_loader("val", val)
+            for each in val.values() if isinstance(val, Mapping) else [val]:
+                check_loader("val", each)
             refuse_trained_files(train, val)
         self._train, self._val = train, val
         self._position = Position(train, force_override_state_dict, adapt)
@@ -59,6 +63,11 @@ class ChunkDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         check_hooks(self.trainer.fit_loop, "_combined_loader", "_data_fetcher")
         self._first_request = True
+        if stage == "fit":
+            LogLossBySource.attach(self.trainer, self._train)
+
+    def teardown(self, stage: str) -> None:
+        LogLossBySource.attach(self.trainer, None)
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self._position.state_dict()}
@@ -90,8 +99,13 @@ class ChunkDataModule(LightningDataModule):
     def val_dataloader(self) -> Any:
         if self._val is None:
             return []
-        self._check_ranks(self._val)
-        return Feed(self._val, first_epoch)
+        if isinstance(self._val, Mapping):
+            return {name: self._evaluation_feed(each) for name, each in self._val.items()}
+        return self._evaluation_feed(self._val)
+
+    def _evaluation_feed(self, loader: ChunkLoader) -> Feed:
+        self._check_ranks(loader)
+        return Feed(loader, first_epoch)
 
     def _check_ranks(self, loader: ChunkLoader) -> None:
         check_ranks(loader, (self.trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1))

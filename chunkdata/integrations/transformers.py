@@ -23,6 +23,7 @@ from chunkdata.integrations.feeding import (
     unfinished_epoch,
 )
 from chunkdata.integrations.hooks import check_hooks, release_of
+from chunkdata.integrations.training_losses import TrainingLosses
 from chunkdata.loader.adapting import has_max_passes, has_phases, is_mixture
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.tasks.batch import Batch
@@ -57,6 +58,7 @@ class ChunkTrainer(Trainer):
     train_dataset: Any
     eval_dataset: Any
     _epoch_end: "_EndOfGroup | None" = None
+    _by_source: TrainingLosses | None = None
 
     def __init__(
         self,
@@ -145,6 +147,8 @@ class ChunkTrainer(Trainer):
         self._resume(folder, saved)
         _follow_recipe(course.loader, self.args, self._steps_of)
         course.limit(self.args, saved, self._steps_of)
+        is_logged = self.args.logging_strategy != "no"
+        self._by_source = TrainingLosses(course.loader) if is_logged else None
         return super().train(folder, *args, **options)
 
     def _resume(self, folder: str | None, saved: TrainerState | None) -> None:
@@ -186,6 +190,18 @@ class ChunkTrainer(Trainer):
             mine = torch.tensor([sum(map(self._targets_in, batches))], device=device)
             self._mean_targets = self.accelerator.gather(mine).float().mean().item() / len(batches)
         return batches, count
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+        if self._by_source is None or not isinstance(inputs, _Inputs):
+            return super().training_step(model, inputs, *args, **options)
+        with self._by_source.watching([model], inputs.batch):
+            return super().training_step(model, inputs, *args, **options)
+
+    def log(self, logs: dict[str, float], *args: Any, **options: Any) -> None:
+        # Only Trainer's own call is sure to be made on all ranks.
+        if self._by_source and self.control.should_log and "loss" in logs:
+            logs.update(self._by_source.take())
+        super().log(logs, *args, **options)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -279,7 +295,9 @@ class ChunkTrainer(Trainer):
             inputs = dict(batch) | inputs
         # Trainer counts the same targets by itself, in the unit that its own scaling expects.
         inputs.pop("num_items_in_batch", None)
-        return inputs
+        made = _Inputs(inputs)
+        made.batch = batch
+        return made
 
     def evaluation_loop(
         self,
@@ -320,6 +338,12 @@ class ChunkTrainer(Trainer):
         if self._loss_sums is not None:
             return None
         return super()._get_num_items_in_batch(batch_samples, device)
+
+
+class _Inputs(dict[str, Any]):
+    """A model's arguments, and the batch that they were made of."""
+
+    batch: Mapping[str, Any] | None = None
 
 
 class _EndOfGroup(int):
