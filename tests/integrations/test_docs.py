@@ -29,8 +29,11 @@ def test_a_snippet_trains_the_model(snippet, tmp_path, monkeypatch, request):
     before = model.lm_head.weight.detach().clone()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0")
 
-    exec(LOADERS + snippet, {"__name__": "snippet", "model": model, "tokenizer": tokenizer})
+    names = {"__name__": "snippet", "model": model, "tokenizer": tokenizer}
+    exec(LOADERS + snippet, names)
 
+    if "dcp.load" in snippet:
+        assert (names["resumed"].epoch, names["resumed"].stats) == (1, names["loader"].stats)
     after = model.state_dict()["lm_head.weight"]
     assert not torch.equal(before, getattr(after, "full_tensor", after.detach)().cpu())
 
