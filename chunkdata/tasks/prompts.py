@@ -19,6 +19,7 @@ from chunkdata.tasks.chat import ChatTask, Ids
 from chunkdata.tasks.excerpts import newest_that_fit
 from chunkdata.tasks.fields import Values
 from chunkdata.tasks.protocol import BlockContext, Rows
+from chunkdata.tasks.segments import Payload, joined_payload
 
 
 class PromptBatch(Batch):
@@ -159,16 +160,23 @@ class Prompts(ChatTask):
             segment_ids=mask.clone(),
             prompt_weight=mask[:, -1].float(),
         )
-        for name, array in self.carried.arrays({}, (batch_size, width)).items():
-            for row, item in enumerate(items):
-                if (own := item.get("fields", {}).get(name)) is not None:
-                    array[row, width - len(own) :] = own
+        for name, array in self._fields(items, batch_size, width).items():
             batch[name] = torch.from_numpy(array)
         batch.answers, batch.reasoning, batch.labels, batch.messages, batch.columns = (
             [item.get(name) for item in items] + [None] * (batch_size - len(items))
             for name in ("answer", "reasoning", "labels", "messages", "columns")
         )
         return batch
+
+    def _fields(self, items: list[dict[str, Any]], batch_size: int, width: int) -> Payload:
+        payloads, spans = list[Payload](), []
+        for item in items if self.carried else ():
+            length = len(item["input_ids"])
+            payloads += [{}, item.get("fields", {})]
+            spans += [slice(0, width - length), slice(0, length)]
+        filler = slice(0, (batch_size - len(items)) * width)
+        payload = joined_payload([*payloads, {}], [*spans, filler])
+        return self.carried.arrays(payload, (batch_size, width))
 
     def items(self, rows: Rows) -> list[Any]:
         return [
