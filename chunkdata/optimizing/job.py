@@ -41,6 +41,7 @@ from chunkdata.storage.folders import Folder
 _CODE, _CALLED = "code", "called"
 _RECEIPT_NAME = re.compile(r"\.part-\d+\.json")
 _SCRATCH_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
+_BAR_NAME = 24  # The bar is cut to the terminal's width, so a longer one would hide the progress.
 
 T = TypeVar("T")
 
@@ -109,6 +110,7 @@ def run_job(
         _include_kinds(kind, earlier)
         done = (len(inputs) - len(remaining)) // peers.ranks
         name = printable(folder.path)
+        name = name if len(name) <= _BAR_NAME else f"...{name[3 - _BAR_NAME :]}"
         bar = tqdm(
             desc=name if peers.ranks == 1 else f"{name}, rank 0 of {peers.ranks}",
             total=done + len(mine),
@@ -328,8 +330,10 @@ def _connect(distributed: bool) -> Iterator[_Peers]:
             if not process_group_started():
                 _start_group(rank, ranks)
                 cleanup.callback(dist.destroy_process_group)
-            # A roll call first, which does not wait for days.
-            dist.destroy_process_group(dist.new_group(backend="gloo", timeout=_JOIN_TIME))
+            # A roll call first, which does not wait for days. It stays open, since a rank that
+            # is still joining would fail if another left, and that one would then wait for it.
+            roll_call = dist.new_group(backend="gloo", timeout=_JOIN_TIME)
+            cleanup.callback(dist.destroy_process_group, roll_call)
             peers = _Peers(rank, ranks, GlooTransport(None, _FINISH_TIME.total_seconds()))
         except (RuntimeError, ValueError) as error:
             raise ChunkDataError(

@@ -62,8 +62,10 @@ def test_progress_is_shown(tmp_path, capsys):
 
 
 def test_a_folders_name_is_shown_without_its_controls(tmp_path, capsys):
+    tmp_path /= "deep" * 30
     write(same, range(10), tmp_path / "a\x1b[2Jb", progress=True)
-    assert r"a\x1b[2Jb" in capsys.readouterr().err
+    (*_, bar) = capsys.readouterr().err.splitlines()
+    assert r"a\x1b[2Jb" in bar[:79] and "10/10" in bar[:79]
     with pytest.raises(cd.ChunkDataError, match=r"a\\x1b\[2Jb holds finished output"):
         write(same, range(10), tmp_path / "a\x1b[2Jb")
 
