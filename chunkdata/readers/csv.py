@@ -26,6 +26,7 @@ _INNER_CR, _HIDDEN_CR = re.compile(r"\r(?!\r{0,3}$)"), "\udc0d"
 _MOST_TITLE_ROWS = 20
 _LONGEST_NAME = 100
 _READ_BYTES = 128 << 10
+_HUGE_LINE = 8 << 20
 _COLUMN_NAME = re.compile(r"[^\s\d][^\s]{0,39}( [^\s]{1,20}){0,3}(?<![.?!])|")
 _USUAL_COLUMN = re.compile(
     r"text|content|sentence|instruction|prompt|question|problem|query|input|context|response"
@@ -141,9 +142,9 @@ class _Lines:
     def __iter__(self) -> Iterator[str]:
         while not self._scanner.finished:
             data = self._next_lines()
-            if self.row_bytes:  # A row goes on past the end of a line only within quotes.
-                data = yield from self._rest_of_cell(data)
-            for line in io.BytesIO(data if self._count else data.removeprefix(codecs.BOM_UTF8)):
+            data = data if self._count else data.removeprefix(codecs.BOM_UTF8)
+            data = yield from self._rest_of_cell(data)
+            for line in io.BytesIO(data):
                 self._count += 1
                 self.row_bytes += len(line)
                 if self.row_bytes > self._short_bytes:
@@ -153,13 +154,13 @@ class _Lines:
     def _check_long_row(self, line: bytes) -> None:
         """Before the parser makes an object of each cell."""
         if self.row_bytes > self._limits.record_bytes:
-            line_end = len(line) - len(line.rstrip(b"\r\n"))
+            line_end = len(tail := line[-_READ_BYTES:]) - len(tail.rstrip(b"\r\n"))
             where = f"{self._file.path}, line {self.row_start}"
             self._limits.check_record(self.row_bytes - line_end, where)
         in_quotes = self.row_bytes > len(line)
         for start in range(0, len(line), _READ_BYTES):
             stretch = line[start : start + _READ_BYTES]
-            parts = stretch.split(b'"') if self._quoted else [stretch]
+            parts = stretch.replace(b'""', b"").split(b'"') if self._quoted else [stretch]
             self._cells += b"".join(parts[in_quotes::2]).count(self._delimiter)
             in_quotes ^= len(parts) % 2 == 0
         if self._cells > self._most_cells:
@@ -169,7 +170,7 @@ class _Lines:
             )
 
     def _next_lines(self) -> bytes:
-        return self._scanner.take_until(self._scanner.offset + _READ_BYTES)
+        return self._scanner.take_lines(_READ_BYTES)
 
     def _rest_of_cell(self, data: bytes) -> Generator[str, None, bytes]:
         """Yields the lines within an open quote, and returns those among which it closes.
@@ -177,9 +178,11 @@ class _Lines:
         They wait until it does, since the parser takes four bytes for each character.
         """
         waiting: deque[bytes] = deque()
-        while b'"' not in data.replace(b'""', b""):
+        while self._ends_in_quotes(data):
             waiting.append(data)
             self.row_bytes += len(data)
+            if len(data) > _HUGE_LINE:
+                self._check_long_row(data)
             where = f"{self._file.path}, line {self.row_start}, where a quote is not closed"
             self._limits.check_record(self.row_bytes, where)
             if self._scanner.finished:
@@ -189,6 +192,15 @@ class _Lines:
             self._count += waiting[0].count(b"\n")
             yield self._decode(waiting.popleft())
         return data
+
+    def _ends_in_quotes(self, data: bytes) -> bool:
+        """Only what is sure: the parser decides the rest."""
+        is_open = self.row_bytes > 0  # A row goes on past the end of a line only within quotes.
+        if len(data) <= _HUGE_LINE:
+            return is_open and b'"' not in data.replace(b'""', b"")
+        # In a line that quotes no cell, a quote is plain text.
+        opens = data.startswith(b'"') or any(self._delimiter + q in data for q in (b'"', b' "'))
+        return self._quoted and (is_open or opens) and (is_open + data.count(b'"')) % 2 == 1
 
     def _decode(self, line: bytes) -> str:
         try:

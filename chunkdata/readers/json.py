@@ -7,9 +7,9 @@ import codecs
 import gc
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -22,10 +22,9 @@ from chunkdata.readers.files import Limits, damaged
 from chunkdata.readers.json_marks import SCAN_BYTES, Gauge, Lexer, surely_fits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.records import Records
-from chunkdata.readers.streams import Saved, Stream, StreamedFormat
-from chunkdata.readers.text import DelimitedFormat, decode_utf8, replace_surrogates
+from chunkdata.readers.streams import Stream, StreamedFormat
+from chunkdata.readers.text import DelimitedFormat, Watch, decode_utf8, replace_surrogates
 from chunkdata.reporting import Tally
-from chunkdata.storage.codecs import Read
 from chunkdata.storage.files import File
 
 _NOT_JSON = ValueError, msgspec.DecodeError  # which is no ValueError before msgspec 0.21
@@ -40,6 +39,17 @@ _TOO_MANY_VALUES = (
 
 def _parsed_limit(limits: Limits) -> int:
     return 2 * max(limits.record_bytes, Limits.record_bytes)
+
+
+def bomb_watch(limits: Limits, where: str) -> Callable[[bytes], None]:
+    """Refuses a record as it is read. On reaching the decoder, it would be held thrice."""
+    gauge = Gauge(_parsed_limit(limits))
+
+    def watch(more: bytes) -> None:
+        if gauge.overflows(more):
+            raise ChunkDataError(f"{where}: {_TOO_MANY_VALUES}")
+
+    return watch
 
 
 @dataclass(frozen=True)
@@ -128,42 +138,9 @@ class JsonlFormat(DelimitedFormat):
     def decoder(self) -> Decoder:
         return JsonDecoder.within(self.limits)
 
-    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
-        form = self
-        if self.saved.codec:
-            form = replace(
-                self, saved=_Gauged(**vars(self.saved), limit=_parsed_limit(self.limits))
-            )
-        return DelimitedFormat.pieces(form, file, part, parts, needs)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Gauged(Saved):
-    """Refuses a bomb as it expands. By the time it reached the decoder, it would be held thrice."""
-
-    limit: int
-
-    @contextmanager
-    def open(self, file: File) -> Iterator[Stream]:
-        with file.open() as stored:
-            yield _GaugedLines(file, stored.read, self)
-
-
-class _GaugedLines(Stream):
-    def __init__(self, file: File, read_stored: Read, saved: _Gauged) -> None:
-        super().__init__(file, read_stored, saved)
-        self._limit, self._gauge = saved.limit, Gauge(saved.limit)
-        self._line_start = self._offset = 0
-
-    def read(self, size: int) -> bytes:
-        data = super().read(size)
-        if start := data.rfind(b"\n") + 1:
-            self._gauge, self._line_start = Gauge(self._limit), self._offset + start
-        self._offset += len(data)
-        if self._gauge.overflows(data[start:]):
-            where = f"{self._file.path}, byte {self._line_start} once expanded"
-            raise ChunkDataError(f"{where}: {_TOO_MANY_VALUES}")
-        return data
+    @property
+    def watch(self) -> Watch:
+        return partial(bomb_watch, self.limits)
 
 
 class JsonStreamFormat(StreamedFormat):

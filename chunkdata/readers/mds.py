@@ -8,6 +8,7 @@ A chunk is a range of samples: one read for its offsets, and one for each piece.
 
 import struct
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
@@ -24,7 +25,7 @@ from chunkdata.readers.files import SLACK_BYTES, Format, Limits, count_ranges, d
 from chunkdata.readers.json import JsonDecoder
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.records import Picked, RawRecords, Records
-from chunkdata.readers.streams import Saved
+from chunkdata.readers.streams import Saved, Stream
 from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 
@@ -35,6 +36,7 @@ U32 = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]  # as a shard stores its coun
 _STREAMED_CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2"}
 _WHOLE_CODECS = {"br": "brotli", "snappy": "snappy"}
 _USUAL_EXPANSION = 32
+_HELD_OFFSETS = 1 << 20
 # By the byte that stands for each in an array's header: its bits, plus 1 if signed or 2 if float.
 _DTYPES = {
     bits + code: f"{kind}{bits}"
@@ -173,21 +175,30 @@ class MdsFormat(Format):
             yield from self._range(file, file.read, first, end, needs)
 
     def _streamed(self, file: File, needs: Needs) -> Iterator[Piece]:
-        with Saved(_STREAMED_CODECS[self.codec or ""]).open(file) as stream:
-            position = 0
-
-            def read(start: int, stop: int) -> bytes:
-                nonlocal position
-                self.limits.check_record(start - position - SLACK_BYTES, file.path)
-                stream.read(start - position)
-                position = stop
-                return stream.read(stop - start)
-
-            for piece in self._range(file, read, 0, self.samples, needs):
+        saved = Saved(_STREAMED_CODECS[self.codec or ""])
+        with saved.open(file) as stream, ExitStack() as second:
+            read = read_table = self._forward(file, stream)
+            if self.samples > _HELD_OFFSETS:  # Such a table is read beside the samples.
+                read_table = self._forward(file, second.enter_context(saved.open(file)))
+            for piece in self._range(file, read, 0, self.samples, needs, read_table):
                 # Reading to the end also makes the codec check its sum.
                 if piece.last and stream.read(1):
                     raise damaged(file.path, "more follows its last sample")
                 yield stream.account(piece, piece.last)
+
+    def _forward(self, file: File, stream: Stream) -> Read:
+        position = 0
+
+        def read(start: int, stop: int) -> bytes:
+            nonlocal position
+            gap = start - max(position, 8 + 4 * self.samples)
+            self.limits.check_record(gap - SLACK_BYTES, file.path)
+            while position < start and (passed := stream.read(min(start - position, 1 << 20))):
+                position += len(passed)
+            position = stop
+            return stream.read(stop - start)
+
+        return read
 
     def _expanded(self, file: File) -> bytes:
         pa = require("pyarrow", "arrow", f"Reading shards compressed with {self.codec}")
@@ -206,24 +217,42 @@ class MdsFormat(Format):
                 "Check the file and its index; if that is intended, raise max_record_bytes."
             )
 
-    def _range(self, file: File, read: Read, first: int, end: int, needs: Needs) -> Iterator[Piece]:
-        table = read(4 + 4 * first if first else 0, 8 + 4 * end)
-        if not first and table[:4] != self.samples.to_bytes(4, "little"):
-            raise damaged(file.path, f"it does not hold the {self.samples} samples of its index")
-        # Only a table of empty samples is huge and yet takes no room when compressed.
-        start, stop = (int.from_bytes(entry, "little") for entry in (table[4:8], table[-4:]))
-        if self.codec and len(table) > SLACK_BYTES and stop - start < self.samples // 2:
-            raise damaged(file.path, f"its offsets leave no room for {self.samples} samples")
-        offsets = self.checked_offsets(file, table if first else table[4:], first, end)
-        if offsets[0] < 8 + 4 * self.samples:
-            raise damaged(file.path, f"sample {first} has an impossible offset")
-        for low, high in piece_bounds(offsets, needs.piece_bytes):
-            start, stop = int(offsets[low]), int(offsets[high])
-            if len(data := read(start, stop)) < stop - start:
-                raise damaged(file.path, f"it ends before sample {first + high - 1} does")
-            piece = self.piece(file, data, offsets[low : high + 1] - start, first + low)
-            piece.last = first + high == end
-            yield piece
+    def _range(
+        self,
+        file: File,
+        read: Read,
+        first: int,
+        end: int,
+        needs: Needs,
+        read_table: Read | None = None,
+    ) -> Iterator[Piece]:
+        for base, offsets in self._offsets(file, read_table or read, first, end):
+            for low, high in piece_bounds(offsets, needs.piece_bytes):
+                start, stop = int(offsets[low]), int(offsets[high])
+                if len(data := read(start, stop)) < stop - start:
+                    raise damaged(file.path, f"it ends before sample {base + high - 1} does")
+                piece = self.piece(file, data, offsets[low : high + 1] - start, base + low)
+                piece.last = base + high == end
+                yield piece
+
+    def _offsets(self, file: File, read: Read, first: int, end: int) -> Iterator[tuple[int, Ints]]:
+        """A bounded stretch of the table at a time, with the number of its first sample."""
+        table, position = b"", 4 + 4 * first if first else 0
+        for low in range(first, max(end, first + 1), _HELD_OFFSETS):
+            high = min(end, low + _HELD_OFFSETS)
+            table, position = table[-4:] + read(position, 8 + 4 * high), 8 + 4 * high
+            if not low and table[:4] != self.samples.to_bytes(4, "little"):
+                raise damaged(
+                    file.path, f"it does not hold the {self.samples} samples of its index"
+                )
+            offsets = self.checked_offsets(file, table if low else table[4:], low, high)
+            # Only a table of empty samples is huge and yet takes no room when compressed.
+            is_empty = offsets[-1] - offsets[0] < (high - low) // 2
+            if self.codec and len(table) > SLACK_BYTES and is_empty:
+                raise damaged(file.path, f"its offsets leave no room for {self.samples} samples")
+            if offsets[0] < 8 + 4 * self.samples:
+                raise damaged(file.path, f"sample {low} has an impossible offset")
+            yield low, offsets
 
     def checked_offsets(self, file: File, table: bytes, first: int, end: int) -> Ints:
         if len(table) != 4 * (end - first + 1):

@@ -6,7 +6,6 @@ import os
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -38,10 +37,8 @@ class Saved:
     def is_plain(self) -> bool:
         return self == Saved()
 
-    @contextmanager
-    def open(self, file: File) -> Iterator["Stream"]:
-        with file.open() as stored:
-            yield Stream(file, stored.read, self)
+    def open(self, file: File) -> "OpenStream":
+        return OpenStream(file, self)
 
 
 @dataclass(frozen=True)
@@ -161,6 +158,20 @@ class Stream:
                 used = 0
                 yield piece(last=False)
         yield piece(last=True)
+
+
+class OpenStream(Stream):
+    """No `contextmanager`: in Python 3.10 it ties a generator that is closed early into a cycle."""
+
+    def __init__(self, file: File, saved: Saved) -> None:
+        self._stored = file.open()
+        super().__init__(file, self._stored.read, saved)
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stored.close()
 
 
 class Memo(Generic[T]):

@@ -9,6 +9,7 @@ holds the bytes between the boundaries for its two ends, so neighbours agree wit
 """
 
 import codecs
+import io
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -28,7 +29,10 @@ from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 
 NEWLINE = re.compile(rb"\n")
-_LARGEST_READ = 16 << 20
+_LARGEST_READ = 8 << 20
+
+# For a long line at this place, what sees its bytes as they arrive, and may refuse it.
+Watch = Callable[[str], Callable[[bytes], None]]
 
 _SEPARATORS = {
     "line": NEWLINE,
@@ -52,6 +56,10 @@ class DelimitedFormat(Format):
     @property
     def separator(self) -> re.Pattern[bytes]:
         return NEWLINE
+
+    @property
+    def watch(self) -> Watch | None:
+        return None
 
     @property
     def splittable(self) -> bool:
@@ -78,7 +86,8 @@ class DelimitedFormat(Format):
             yield from self._stream(file, needs.piece_bytes)
 
     def _range(self, file: File, start: int, stop: int, piece_bytes: int) -> Iterator[Piece]:
-        scanner = Scanner(file, file.read, self.separator, self.limits, max(0, start - 1))
+        offset = max(0, start - 1)
+        scanner = Scanner(file, file.read, self.separator, self.limits, offset, self.watch)
         count = max(1, round((stop - start) / piece_bytes))
         for number in range(count):
             low, high = (start + end for end in part_range(stop - start, number, count))
@@ -92,7 +101,7 @@ class DelimitedFormat(Format):
 
     def _stream(self, file: File, piece_bytes: int) -> Iterator[Piece]:
         with self.saved.open(file) as stream:
-            scanner = Scanner.of_stream(file, stream, self.separator, self.limits)
+            scanner = Scanner.of_stream(file, stream, self.separator, self.limits, self.watch)
             line = 1
             while not scanner.finished:
                 offset = scanner.offset
@@ -156,11 +165,13 @@ class Scanner:
         separator: re.Pattern[bytes],
         limits: Limits,
         offset: int,
+        watch: Watch | None = None,
     ) -> None:
         self._file = file
         self._read = read
         self._separator = separator
         self._limits = limits
+        self._watch = watch
         self._buffer = b""
         self._at_end = False
         self._blank_bytes = 0
@@ -169,9 +180,14 @@ class Scanner:
 
     @classmethod
     def of_stream(
-        cls, file: File, stream: Stream, separator: re.Pattern[bytes], limits: Limits
+        cls,
+        file: File,
+        stream: Stream,
+        separator: re.Pattern[bytes],
+        limits: Limits,
+        watch: Watch | None = None,
     ) -> "Scanner":
-        return cls(file, lambda low, high: stream.read(high - low), separator, limits, 0)
+        return cls(file, lambda low, high: stream.read(high - low), separator, limits, 0, watch)
 
     @property
     def finished(self) -> bool:
@@ -208,32 +224,57 @@ class Scanner:
         self._limits.check_record(self._blank_bytes, f"{self._file.path}, near byte {self.offset}")
         return data
 
+    def take_lines(self, size: int) -> bytes:
+        """The whole lines in about `size` bytes. A longer one comes alone, so it needs no copy."""
+        self._load(self.offset + size)
+        return self.take_until(self.offset + max(1, self._buffer.rfind(b"\n") + 1))
+
     def _cut(self, index: int) -> bytes:
         """All bytes up to the end of the next separator from `index` on."""
         match = self._separator.search(self._buffer, index)
-        while not match and not self._at_end:
-            overrun = len(self._buffer) - index
-            where = f"{self._file.path}, near byte {self.offset + index}"
-            self._limits.check_record(overrun - SLACK_BYTES, where)
-            # A separator that the new bytes complete begins at the last newline or later.
-            resume = self._buffer.rfind(b"\n", index)
-            resume = len(self._buffer) if resume < 0 else resume
-            self._load(self.offset + len(self._buffer) + min(max(overrun, 4096), _LARGEST_READ))
-            match = self._separator.search(self._buffer, resume)
-        start, end = match.span() if match else (len(self._buffer),) * 2
+        if match or self._at_end:
+            start, end = match.span() if match else (len(self._buffer),) * 2
+            data, self._buffer = self._buffer[:end], self._buffer[end:]
+        else:
+            start, data = self._read_on(index)
         self._separator_at = self.offset + start
-        data, self._buffer = self._buffer[:end], self._buffer[end:]
-        self.offset += end
+        self.offset += len(data)
         return data
+
+    def _read_on(self, index: int) -> tuple[int, bytes]:
+        """Where that separator begins, and those bytes. They grow in place, as they may be huge."""
+        whole, more, resume, match = io.BytesIO(self._buffer), self._buffer, -1, None
+        line = more.rfind(b"\n") + 1
+        watch = self._watch and self._watch(f"{self._file.path}, byte {self.offset + line}")
+        where, size = f"{self._file.path}, near byte {self.offset + index}", whole.seek(0, 2)
+        while not match and not self._at_end:
+            self._limits.check_record(size - index - SLACK_BYTES, where)
+            if watch:
+                watch(more[more.rfind(b"\n") + 1 :])
+            # A separator that the new bytes complete begins at the last newline or later.
+            if (newline := more.rfind(b"\n")) >= 0 and size - len(more) + newline >= index:
+                resume = size - len(more) + newline
+            more = self._fetch(self.offset + size, min(max(size - index, 4096), _LARGEST_READ))
+            whole.write(more)
+            with whole.getbuffer() as view:
+                match = self._separator.search(view, size if resume < 0 else resume)
+            size += len(more)
+        start, end = match.span() if match else (size, size)
+        self._buffer = more[len(more) - (size - end) :]
+        whole.truncate(end)
+        return start, whole.getvalue()
 
     def _load(self, target: int) -> None:
         end = self.offset + len(self._buffer)
         if target > end and not self._at_end:
-            # A little more than asked usually reaches the next separator in the same request.
-            target += max(1024, (target - end) // 32)
-            data = self._read(end, target)
-            self._at_end = len(data) < target - end
-            self._buffer += data
+            self._buffer += self._fetch(end, target - end)
+
+    def _fetch(self, start: int, size: int) -> bytes:
+        # A little more than asked usually reaches the next separator in the same request.
+        size += max(1024, size // 32)
+        data = self._read(start, start + size)
+        self._at_end = len(data) < size
+        return data
 
 
 def replace_surrogates(text: str) -> tuple[str, int]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.files import SLACK_BYTES, Limits, damaged
-from chunkdata.readers.json import JsonDecoder
+from chunkdata.readers.json import JsonDecoder, bomb_watch
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.streams import Stream, StreamedFormat
 from chunkdata.readers.text import decode_utf8
@@ -18,6 +18,7 @@ from chunkdata.storage.files import File
 
 _KEY = "__key__"
 _METADATA = re.compile(r"__[^/]*__($|[/.])")  # of the shard, such as __meta__/info.json
+_JSON_FIELDS = "json", "cls"
 _SKIP_BYTES = 1 << 20
 # The first keys of a shard are enough to show that it was written in no order.
 _WATCHED_KEYS = 2000
@@ -35,7 +36,7 @@ class MemberDecoder(Decoder):
             try:
                 if name.rpartition(".")[2] in ("txt", "text"):
                     sample[name] = decode_utf8(data).removeprefix("\ufeff")
-                elif name.rpartition(".")[2] in ("json", "cls"):
+                elif name.rpartition(".")[2] in _JSON_FIELDS:
                     sample[name] = self.json.decode(data, tally)
             except BadSample as error:
                 raise BadSample(f"in {record[_KEY]}.{name}, {error}") from error
@@ -54,7 +55,8 @@ class WebDatasetFormat(StreamedFormat):
         watched: dict[str, tuple[str, ...]] = {}
         for number, (key, group) in enumerate(groupby(members, lambda member: member[0])):
             sample: dict[str, Any] = {_KEY: key}
-            size = 0
+            size, where = 0, f"{file.path}, sample {key}"
+            watch = bomb_watch(self.limits, where)  # All of a sample's members count together.
             for _, field, data in group:
                 if field in sample:
                     raise ChunkDataError(
@@ -62,7 +64,9 @@ class WebDatasetFormat(StreamedFormat):
                     )
                 sample[field] = data
                 size += len(data)
-                self.limits.check_record(size, f"{file.path}, sample {key}")
+                self.limits.check_record(size, where)
+                if field.rpartition(".")[2] in _JSON_FIELDS:
+                    watch(data)
             if key in watched and sample.keys().isdisjoint(watched[key]):
                 raise ChunkDataError(
                     f"{file.path}: the members of {key} are not next to each other, so samples "

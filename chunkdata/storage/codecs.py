@@ -1,6 +1,7 @@
 """Compressed files as streams, in bounded memory however far they expand."""
 
 import bz2
+import io
 import lzma
 import re
 import zlib
@@ -25,6 +26,7 @@ _MAGIC = {
 }
 _LARGEST_WINDOW = 1 << 31
 _INPUT_BYTES = 128 << 10
+_LARGEST_STEP = 8 << 20
 _BUFFER_BYTES = 3 * _INPUT_BYTES
 
 
@@ -62,18 +64,19 @@ class Decompressed:
         return self._decoder.window + _BUFFER_BYTES if self._decoder else 0
 
     def read(self, size: int) -> bytes:
-        parts = []
+        whole = io.BytesIO()  # Joining the parts would hold a long record twice.
         try:
-            while size > 0 and (data := self._read(size)):
-                parts.append(data)
-                size -= len(data)
+            while size > 0 and (data := self._read(min(size, _LARGEST_STEP))):
+                if len(data) == size and not whole.tell():
+                    return data
+                size -= whole.write(data)
         except (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
             raise CorruptFile(
                 f"{printable(self._path)}, near byte {self.consumed}: the "
                 f"{self._codec or 'file'} stream is cut or corrupt ({error}). Download or write "
                 "the file again."
             ) from error
-        return b"".join(parts)
+        return whole.getvalue()
 
 
 class _CountedInput:

@@ -1,8 +1,11 @@
 """Small files that claim, or expand to, more than memory holds."""
 
+import gzip
+import io
 import json
 import struct
 import sys
+import tarfile
 import tracemalloc
 from contextlib import contextmanager
 from pathlib import Path
@@ -56,6 +59,40 @@ def test_a_compressed_shard_that_claims_countless_samples(tmp_path, samples):
     edit_index(folder, forge)
     with refused(f"{shard.name}.* {samples} samples", 150 * MIB):
         read(folder)
+
+
+def shard_of_bytes(tmp_path, samples, data):
+    """Each sample is one byte."""
+    folder = copy("mds-zstd", tmp_path)
+    offsets = np.arange(8 + 4 * samples, 9 + 5 * samples, dtype="<u4")
+    packed = zstandard.compress(struct.pack("<I", samples) + offsets.tobytes() + data, 1)
+    (shard := shards_in(folder)[0]).write_bytes(packed)
+
+    def forge(index):
+        entry = index["shards"][0]
+        entry.update(column_names=["n"], column_encodings=["uint8"], column_sizes=[1])
+        entry["samples"], index["shards"] = samples, [entry]
+        entry["raw_data"]["bytes"], entry["zip_data"]["bytes"] = 8 + 5 * samples, len(packed)
+
+    edit_index(folder, forge)
+    return shard
+
+
+def test_a_compressed_shard_with_countless_offsets_and_no_samples(tmp_path):
+    shard = shard_of_bytes(tmp_path, 10_000_000, b"")
+    with refused(f"{shard.name} is cut or corrupt: it ends before sample", 64 * MIB):
+        read(shard)
+
+
+@pytest.mark.parametrize("samples", [99, 100, 101, 250])
+def test_a_table_of_offsets_is_read_a_stretch_at_a_time(tmp_path, monkeypatch, samples):
+    monkeypatch.setattr("chunkdata.readers.mds._HELD_OFFSETS", 100)
+    shard = shard_of_bytes(tmp_path, samples, bytes(range(samples)))
+    assert read(shard) == [{"n": n} for n in range(samples)]
+    shard.with_suffix("").write_bytes(zstandard.decompress(shard.read_bytes()))
+    for chunk_bytes in 700, 10_000:
+        found = read(shard.with_suffix(""), chunk_bytes=chunk_bytes)
+        assert found == [{"n": n} for n in range(samples)]
 
 
 @pytest.mark.parametrize("name", ["litdata-samples", "litdata-frames"])
@@ -116,6 +153,51 @@ def test_a_json_record_of_countless_values(tmp_path, name, value):
     for consume in read, lambda path: list(cd.open_dataset(path)):
         with refused(rf"{name}\.zst, (line|byte) \d.*so many values.*max_record_bytes", 64 * MIB):
             consume(path)
+
+
+def test_an_uncompressed_json_line_of_countless_values(tmp_path):
+    path = write(tmp_path, "a.jsonl", b'{"a": 1}\n{"unused": [' + b"{}," * 20 * MIB + b"0]}\n")
+    with refused(r"a\.jsonl, byte 9: .*so many values", 32 * MIB):
+        read(path)
+
+
+@pytest.mark.parametrize("members", [1, 30])
+def test_a_webdataset_sample_of_countless_values(tmp_path, members):
+    data = b"[" + b"{}," * (10 * MIB // members) + b"0]"
+    with tarfile.open(tmp_path / "a.tar.gz", "w:gz", compresslevel=1) as archive:
+        for number in range(members):
+            member = tarfile.TarInfo(f"x.{number}.json")
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    with refused(r"a\.tar\.gz, sample x: .*so many values", 55 * MIB):
+        read(tmp_path / "a.tar.gz")
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "filler", "mebibytes", "message"),
+    [
+        ("a.txt", b"a b\n", b"a", 140, "a record is longer"),
+        ("a.csv", b"id,text\n1,a\n2,", b"a", 140, "a record is longer"),
+        ("a.csv", b"id,text\n1,a\n2,", b",", 100, "line 3: the row has over"),
+        ("a.csv", b'id,text\n1,a\n2,"', b'a,""', 100, "line 3: .*Fix its quotes"),
+    ],
+    ids=["text", "csv", "commas", "open quote"],
+)
+def test_an_endless_line_is_held_only_once(tmp_path, name, start, filler, mebibytes, message):
+    line = gzip.compress(filler * (MIB // len(filler)), 1) * mebibytes
+    data = gzip.compress(start) + line + gzip.compress(b"\n3,b\n")
+    with refused(rf"{name}\.gz, .*{message}", 180 * MIB):
+        read(write(tmp_path, f"{name}.gz", data))
+
+
+@pytest.mark.parametrize(
+    ("written", "cell"),
+    [('"{}\n""b"""', '{}\n"b"'), ('"a\n{}\nb"', "a\n{}\nb"), ('{} 5" b', '{} 5" b')],
+)
+def test_a_huge_line_with_an_odd_number_of_quotes_is_read(tmp_path, written, cell):
+    long = "a" * 9 * MIB
+    path = write(tmp_path, "a.csv", f"id,text\n1,a\n2,{written.format(long)}\n3,c\n")
+    assert [row["text"] for row in read(path)] == ["a", cell.format(long), "c"]
 
 
 def test_brackets_within_a_long_text_are_no_values_and_the_limit_can_be_raised(tmp_path):
