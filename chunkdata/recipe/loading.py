@@ -50,6 +50,11 @@ def load_validation(
     }
 
 
+def holds_rows_out(path: str | os.PathLike[str]) -> bool:
+    """Whether a source of the recipe has `validation`."""
+    return any(source.held_out_share for source in _Recipe(path).sources.values())
+
+
 def _take_access(caller: str, options: dict[str, Any]) -> dict[str, Any]:
     """The options for remote files. Those that stay are the loader's."""
     access = {name: options.pop(name) for name in ACCESS.keys() & options.keys()}

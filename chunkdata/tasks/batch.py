@@ -16,6 +16,7 @@ import torch
 from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.errors import ChunkDataError
 from chunkdata.reporting import count, printable, say
+from chunkdata.tasks.causal_loss import mend_loss
 from chunkdata.tasks.models import Form, arrange, form_for, is_vouched_for, move, segment_bounds
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
@@ -236,13 +237,13 @@ class Batch(OrderedDict[str, torch.Tensor]):
         device = next(model.parameters(), self["input_ids"]).device
         if device.type != "meta":
             inputs = {name: move(tensor, device) for name, tensor in inputs.items()}
+        if "labels" in self and _untraced(mend_loss)(model):
+            inputs.setdefault("shift_labels", _shifted(inputs["labels"]))
         if "labels" in self and _COUNT in self:
             # Not a tensor, which FSDP, DeepSpeed and Fabric would cast to half precision.
             inputs[_COUNT] = float(self._source(_COUNT))
         if "position_ids" in self and "attention_mask" not in self:
-            compiler: Any = torch.compiler  # which must not trace a probe
-            decide = compiler.disable(form_for) if compiler.is_compiling() else form_for
-            form = decide(model, self["input_ids"].shape[-1])
+            form = _untraced(form_for)(model, self["input_ids"].shape[-1])
             if self._is_shard and Form.ONE_ROW in form:
                 raise ChunkDataError(
                     "This model keeps packed documents apart only in a batch of one whole row, "
@@ -316,10 +317,9 @@ class Batch(OrderedDict[str, torch.Tensor]):
                 return tensor
             return torch.cat([tensor.chunk(parts, 1)[part] for part in chosen], 1)
 
-        shifted = torch.nn.functional.pad(targets_of(self)[:, 1:], (0, 1), value=IGNORE_INDEX)
         tensors = {name: self[name] for name in self if name not in _BOUNDS}
         # Not of this batch's own class, whose methods take whole rows.
-        shard = Batch(tensors, shift_labels=shifted).map(cut)
+        shard = Batch(tensors, shift_labels=_shifted(targets_of(self))).map(cut)
         shard.origins, shard._is_shard = self.origins, size > 1
         return shard._made_from(self)
 
@@ -338,3 +338,13 @@ class Batch(OrderedDict[str, torch.Tensor]):
 def _copy_of(name: Any) -> Any:
     """An equal string that is another object. Python shares those of one character."""
     return f"{name} "[:-1] if type(name) is str else name
+
+
+def _shifted(labels: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+
+
+def _untraced(function: Callable[..., Any]) -> Any:
+    """The compiler must not trace a look at the model, let alone a probe."""
+    compiler: Any = torch.compiler
+    return compiler.disable(function) if compiler.is_compiling() else function

@@ -86,14 +86,19 @@ _found: "WeakKeyDictionary[Module, dict[str, Form]]" = WeakKeyDictionary()
 
 def form_for(model: Module, width: int) -> Form:
     """Decided once for each model and kind of attention. `width` is a length that it takes."""
-    bare = _unwrapped(model)
-    core = next((each for each in bare.modules() if _config_of(each)), bare)
+    bare = unwrapped(model)
+    core = core_of(bare)
     _refuse_old_transformers(_config_of(core))
     attention = str(getattr(_text_config(core), "_attn_implementation", ""))
     forms = _found.setdefault(bare, {})
     if attention not in forms:
         forms[attention] = _decide(bare, core, attention, width, is_vouched_for(model))
     return forms[attention]
+
+
+def core_of(model: Module) -> Module:
+    """The outermost module that has a config of transformers, or else the model."""
+    return next((each for each in model.modules() if _config_of(each)), model)
 
 
 def is_vouched_for(model: Module) -> bool:
@@ -203,7 +208,7 @@ def _is_before_sweep(core: Module) -> bool:
     return _transformers_version() < swept.TRANSFORMERS and not checked
 
 
-def _unwrapped(model: Module) -> Module:
+def unwrapped(model: Module) -> Module:
     """DDP, FSDP, torch.compile and the like each hold the model as their only child."""
     while type(model).forward.__module__.startswith(_WRAPPERS):
         children = list(model.children())
