@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 INTENDED = frozenset({"transform", "filters", "drop_last_rows", "other_split", "skipped_rows"})
 # Counts the rows of blocks in which no row has a name that `columns` gives.
 UNKNOWN_COLUMN = "unknown_column"
+# Counts the documents that `fim_rate` has rearranged, which needs no warning either.
+FILLED_IN = "fill_in_the_middle"
 
 
 @dataclass
@@ -64,7 +66,7 @@ class Tally:
     @property
     def is_unexpected(self) -> bool:
         """Whether it holds anything that the user has not asked for."""
-        return bool(self.changed or self.left_out.keys() - INTENDED)
+        return bool(self.changed.keys() - {FILLED_IN} or self.left_out.keys() - INTENDED)
 
     @property
     def needs_judging(self) -> bool:

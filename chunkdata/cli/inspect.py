@@ -174,8 +174,8 @@ def _lengths(task: Task, drawn: _Drawn) -> tuple[Ints, Ints, Ints]:
     samples = [each.sample for each in drawn.found]
     context = Findings().context(drawn.found)
     if isinstance(task, Pretrain):
-        _, _, offsets, owners, _ = task.encoder.encode(samples, context)
-        return np.diff(offsets), np.diff(offsets), owners
+        documents = task.encoder.encode(samples, context)
+        return np.diff(documents.offsets), np.diff(documents.offsets), documents.samples
     uncut: Any = copy.copy(task)
     uncut.seq_len, uncut.pack = UNLIMITED, False
     # Origins need not differ (a JSON array on one line), so the index stands in for them.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from chunkdata.errors import check_bytes, check_int, require
 from chunkdata.hashing import derive
@@ -62,6 +63,11 @@ def tokenize(
     """
     if not isinstance(task, Pretrain | SFT):
         raise ValueError(f"task must be Pretrain(...) or SFT(...), not {task!r}.")
+    if isinstance(task, Pretrain) and task.infiller:
+        raise ValueError(
+            "fim_rate cuts texts anew in each pass and for each seq_len, which stored ids cannot "
+            "follow. Give the texts to the loader as they are, or tokenize without fim_rate."
+        )
     check_int("num_workers", num_workers, 0)
     most_bytes = check_bytes("file_bytes", file_bytes)
     folder = open_folder(output_dir, storage_options)
@@ -138,7 +144,8 @@ class _DocumentWork(Work):
                     f"{context.origin(0).source} is a bare token stream, which does not say where "
                     "its documents end. Give it to the loader as it is."
                 )
-            (ids,), _, offsets, owners, ignored = self.task.encoder.encode(samples, context)
+            documents = self.task.encoder.encode(samples, context)
+            (ids,), _, offsets, owners, ignored, edges, *_ = documents
             if ignored is not None and len(masked := np.setdiff1d(ignored.nonzero()[0], offsets)):
                 origin = context.origin(owners[offsets.searchsorted(masked[0]) - 1])
                 raise StorageError(
@@ -153,7 +160,7 @@ class _DocumentWork(Work):
                     "vocabulary lacks. Make its get_vocab() list every token."
                 )
             narrow = ids.astype(self.dtype)
-            yield Item(NULL, (narrow, np.diff(offsets)), narrow.nbytes, len(ids))
+            yield Item(NULL, (narrow, np.diff(offsets), edges), narrow.nbytes, len(ids))
 
     def files(self, stem: str, items: list[Item], kind: Kind) -> list[tuple[Part, bytes]]:
         """Megatron's `.bin` and `.idx`, with one sequence for each document."""
@@ -168,10 +175,15 @@ class _DocumentWork(Work):
             np.arange(documents + 1, dtype="<i8").tobytes(),
         ]
         index = b"".join(sections)
-        return [
-            (Part(f"{stem}.bin", len(tokens), documents), tokens),
-            (Part(f"{stem}.idx", len(index)), index),
-        ]
+        opens, closes = np.concatenate([item.value[2] for item in items], axis=1)
+        part = Part(f"{stem}.bin", len(tokens), documents)
+        part.unopened, part.unclosed = _ranges_of(~opens), _ranges_of(~closes)
+        return [(part, tokens), (Part(f"{stem}.idx", len(index)), index)]
+
+
+def _ranges_of(flags: NDArray[np.bool_]) -> list[tuple[int, int]]:
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
 
 
 @dataclass(frozen=True)

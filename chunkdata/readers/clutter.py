@@ -50,13 +50,12 @@ _BESIDE_TOKENS = re.compile(
     r"""
     (?<![a-z])
     ( (attention|attn|loss|label|pad|padding)?masks? | labels? | loss | (loss[_-])?weights
-    | idxs? | index | indexes | indices | indexmap | offsets | (seq|doc)?(lens|lengths) | sizes
+    | idxs? | index | indexes | indices | indexmap | (seq|doc)?(offsets|lens|lengths) | sizes
     | boundaries | positions | (position|segment|token[_-]type|type|doc|document|seq)[_-]?ids )
     ([^a-z]+(part|shard|rank|of|document|train|val|valid|validation|test))* [^a-z]*$
     """,
     re.VERBOSE,
 )
-_MASK = re.compile(r"mask|label|loss", re.IGNORECASE)
 
 
 def without_clutter(files: list[File], format: str | None) -> tuple[list[File], list[str]]:
@@ -89,23 +88,28 @@ def without_clutter(files: list[File], format: str | None) -> tuple[list[File], 
 class Companions(NamedTuple):
     kept: list[File]
     beside: list[File]
-    masks: list[File]
+    unread: list[File]  # by the format of any token file
+
+
+def _stem(name: str) -> str:
+    return name.lower().rpartition(split_name(name)[0])[0] if format_by_name(name) else name.lower()
+
+
+def side_word(name: str) -> str:
+    """What makes it the name of a file beside tokens, such as "mask". Empty if nothing does."""
+    match = _BESIDE_TOKENS.search(_stem(name))
+    return match[1] if match else ""
 
 
 def without_companions(files: list[File], options: Options) -> Companions:
     """Masks, indexes and tables of documents beside token files would pass for data."""
     # With these options, a file of any name may hold tokens.
     kinds = ("tokens", None) if options.dtype or options.format else ("tokens",)
-
-    def stem(file: File) -> str:
-        name = file.name.lower()
-        return name.rpartition(split_name(name)[0])[0] if format_by_name(name) else name
-
     tokens = [file for file in files if format_by_name(file.name) in kinds]
-    tokens = [file for file in tokens if not _BESIDE_TOKENS.search(stem(file))]
+    tokens = [file for file in tokens if not side_word(file.name)]
     if not tokens:
         return Companions(files, [], [])
-    stems = {(os.path.dirname(file.path), stem(file)) for file in tokens}
+    stems = {(os.path.dirname(file.path), _stem(file.name)) for file in tokens}
     names = {file.path for file in tokens}
 
     def is_companion(file: File) -> bool:
@@ -116,7 +120,7 @@ def without_companions(files: list[File], options: Options) -> Companions:
         if attached and format_by_name(file.name) is None:
             return True
         is_table = format_by_name(file.name) == "csv" or options.format == "tokens"
-        return is_table and (os.path.dirname(file.path), stem(file)) in stems
+        return is_table and (os.path.dirname(file.path), _stem(file.name)) in stems
 
     kept, companions = _split(files, is_companion)
     # One of each kind stands for all, which saves a request for each.
@@ -129,13 +133,7 @@ def without_companions(files: list[File], options: Options) -> Companions:
     }
     unread = [file for file in companions if split_name(file.name) not in followed]
     unread = [file for file in unread if os.path.splitext(file.path)[0] not in labels]
-    masks = [file for file in unread if _MASK.search(file.name) and not file.name.endswith(".idx")]
-    if others := [file for file in unread if not _MASK.search(file.name)]:
-        warn(
-            f"Indexes beside token files are not read: {len(others)}, such as {others[0].path}. "
-            "Documents end at EOS tokens. If such a file holds tokens, name it in full."
-        )
-    return Companions(kept, companions, masks)
+    return Companions(kept, companions, unread)
 
 
 def never_data(file: File) -> bool:

@@ -1,7 +1,8 @@
 """Records of token ids, which a block decodes into one array, and their cutting from a stream."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,20 @@ _NO_ENDS = np.zeros(0, np.int64)
 
 class TokenSpan(np.ndarray[Any, Any]):
     """A run of a token stream. Unlike a document, it already holds any EOS that it should."""
+
+    opens = closes = False
+
+
+class FirstSpan(TokenSpan):
+    """The start of a document that goes on in other records. It gets the BOS."""
+
+    opens = True
+
+
+class LastSpan(TokenSpan):
+    """The end of such a document. It gets the EOS."""
+
+    closes = True
 
 
 @dataclass(frozen=True)
@@ -63,13 +78,14 @@ class PickedIds(Sequence[Any]):
 class IdDecoder(Decoder):
     dtype: np.dtype[Any]
     are_spans: bool
+    span_type: type[TokenSpan] = TokenSpan
 
     def decode(self, record: bytes | bytearray, tally: Tally) -> Any:
         ids = np.frombuffer(record, self.dtype)
-        return ids.view(TokenSpan) if self.are_spans else ids
+        return ids.view(self.span_type) if self.are_spans else ids
 
     def decode_clean(self, records: Records) -> Sequence[Any] | None:
-        if isinstance(records, Picked):
+        if isinstance(records, Picked) and self.span_type is TokenSpan:
             return PickedIds(records, self)
         return super().decode_clean(records)
 
@@ -90,6 +106,21 @@ def id_piece(
     decoder, sizes = IdDecoder(ids.dtype, runs.are_spans), cuts[1:] - cuts[:-1] + RECORD_OVERHEAD
     records = RawRecords(ids.view(np.uint8), cuts, breaks)
     return Piece(records, sizes, source, unit, positions, decoder, extent, last)
+
+
+def with_edges(
+    piece: Piece, opens: NDArray[np.bool_], closes: NDArray[np.bool_]
+) -> Iterator[Piece]:
+    """A piece of ids in parts, by whether each record is the start or the end of its document."""
+    assert isinstance(piece.decoder, IdDecoder)
+    dtype = piece.decoder.dtype
+    for (is_first, is_last), run in groupby(zip(opens.tolist(), closes.tolist(), strict=True)):
+        span_type = FirstSpan if is_first else LastSpan if is_last else TokenSpan
+        is_whole = is_first and is_last
+        decoder = IdDecoder(dtype, False) if is_whole else IdDecoder(dtype, True, span_type)
+        count = len(list(run))
+        own, piece = piece.split(count) if count < len(piece.records) else (piece, piece)
+        yield replace(own, decoder=decoder)
 
 
 def count_span_parts(tokens: int, itemsize: int, chunk_bytes: int) -> int:

@@ -7,8 +7,6 @@ datatrove       a.ds and a.ds.loss
 
 import io
 import math
-import os
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -16,16 +14,13 @@ from typing import Any
 import numpy as np
 
 from chunkdata.errors import ChunkDataError
+from chunkdata.readers.clutter import side_word
 from chunkdata.readers.files import Format
 from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.pieces import Piece
 from chunkdata.readers.tokens import NPY_MAGIC, TokenRowsFormat, TokenStreamFormat, npy_header
 from chunkdata.storage.files import File
 
-_ROLES = re.compile(
-    r"(?<![a-z])(?:(?:attention|attn|loss|labels?)?masks?|attention|attn|labels?|loss|"
-    r"(?:input|token)?ids|inputs?|tokens?|npy|bin|ds)(?![a-z])|[\W_]"
-)
 _HEADER_BYTES = 4096
 
 
@@ -33,42 +28,18 @@ class MaskedRow(dict[str, Any]):
     """Token ids with their masks. To a split it is the ids, as it is for a task that reads none."""
 
 
-def masks_by_tokens(
-    tokens: list[File], masks: list[File]
-) -> tuple[dict[str, list[File]], list[File]]:
-    """The masks of each token file's path, and those that belong to no one file."""
-
-    def outline(file: File) -> tuple[str, str]:
-        return os.path.dirname(file.path), _ROLES.sub("", file.name.lower())
-
-    owners: dict[tuple[str, str], list[File]] = {}
-    for file in tokens if masks else ():
-        owners.setdefault(outline(file), []).append(file)
-        owners.setdefault((os.path.dirname(file.path), "*"), []).append(file)
-    found: dict[str, list[File]] = {}
-    unowned = []
-    for mask in masks:
-        folder, name = outline(mask)
-        own = owners.get((folder, name)) or (owners.get((folder, "*"), []) if not name else [])
-        if len(own) == 1:
-            found.setdefault(own[0].path, []).append(mask)
-        else:
-            unowned.append(mask)
-    return found, unowned
-
-
-def field_of_mask(mask: File) -> str:
-    name = mask.name.lower()
-    if "attention" in name or "attn" in name:
+def field_of_mask(name: str) -> str:
+    word = side_word(name)
+    if "attention" in name.lower() or "attn" in name.lower():
         return "attention_mask"
-    return "loss_mask" if "mask" in name or "loss" in name else "labels"
+    return "loss_mask" if "mask" in word or "loss" in word else "labels"
 
 
-def unusable(mask: File, cause: str) -> ChunkDataError:
+def _unusable(mask: File, cause: str) -> ChunkDataError:
     return ChunkDataError(
         f"{mask.path} is named like a mask of the tokens beside it, but {cause}. Save rows of "
-        "input_ids and labels, as in Parquet. To train every token, choose the token files with a "
-        "glob."
+        "input_ids and labels, as in Parquet. To train every token, move it away, or give Pretrain "
+        f"ignore_fields=[{field_of_mask(mask.name)!r}]."
     )
 
 
@@ -77,7 +48,7 @@ def with_masks(
 ) -> Iterator[Piece]:
     """The same records, each as a row of `input_ids` and masks."""
     if not isinstance(form, TokenStreamFormat | TokenRowsFormat):
-        raise unusable(masks[0], f"none is read for the format of {file.name}")
+        raise _unusable(masks[0], f"none is read for the format of {file.name}")
     itemsize = np.dtype(form.dtype).itemsize
     layouts = [_layout(mask, (file.size - form.header_bytes) // itemsize) for mask in masks]
     for piece in pieces:
@@ -87,14 +58,12 @@ def with_masks(
         assert isinstance(piece.decoder, IdDecoder)
         runs = [piece.decoder.decode(each, piece.tally) for each in piece.records]
         rows, first = [MaskedRow(input_ids=ids) for ids in runs], int(piece.positions[0])
-        if isinstance(form, TokenRowsFormat):
-            first = (
-                first * form.width if piece.unit == "row" else first - form.header_bytes // itemsize
-            )
+        if isinstance(form, TokenRowsFormat) and piece.unit == "row":
+            first *= form.width
         ends = np.cumsum([len(ids) for ids in runs])
         for mask, (dtype, base) in zip(masks, layouts, strict=True):
             low, high = (base + dtype.itemsize * each for each in (first, first + int(ends[-1])))
-            values, name = np.frombuffer(mask.read(low, high), dtype), field_of_mask(mask)
+            values, name = np.frombuffer(mask.read(low, high), dtype), field_of_mask(mask.name)
             name = "loss_mask" if name == "labels" and dtype.itemsize == 1 else name
             for row, own in zip(rows, np.split(values, ends[:-1]), strict=True):
                 row[name] = own
@@ -107,10 +76,10 @@ def _layout(mask: File, tokens: int) -> tuple[np.dtype[Any], int]:
     if not head.getvalue().startswith(NPY_MAGIC):
         width, rest = divmod(mask.size, max(1, tokens))
         if rest or width not in (1, 2, 4, 8):
-            raise unusable(mask, f"its {mask.size} bytes do not fit their number, {tokens}")
+            raise _unusable(mask, f"its {mask.size} bytes do not fit their number, {tokens}")
         return np.dtype(f"<i{width}"), 0
     shape, by_column, dtype = npy_header(mask, head)
     fits = math.prod(shape) == tokens and mask.size == head.tell() + tokens * dtype.itemsize
     if not fits or by_column or dtype.kind not in "biuf":
-        raise unusable(mask, f"it holds {dtype} of shape {shape}, for {tokens} tokens")
+        raise _unusable(mask, f"it holds {dtype} of shape {shape}, for {tokens} tokens")
     return dtype, head.tell()

@@ -7,7 +7,7 @@ from functools import partial
 from inspect import getfullargspec
 from typing import Any, overload
 
-from chunkdata.errors import ChunkDataError, warn
+from chunkdata.errors import ChunkDataError
 from chunkdata.readers.base import ChunkDataReader, PieceReader
 from chunkdata.readers.clutter import (
     never_data,
@@ -24,11 +24,11 @@ from chunkdata.readers.files import FileReader, Format, Options
 from chunkdata.readers.filters import Filters
 from chunkdata.readers.given import as_folders, find_files, paths_in, rows_in
 from chunkdata.readers.held_out import SPLIT_COLUMN, refuse_held_out
-from chunkdata.readers.mask_files import field_of_mask, masks_by_tokens, unusable, with_masks
 from chunkdata.readers.memory import SequenceReader, Table, table_reader
-from chunkdata.readers.optimized import PART_NAME, resolve_optimized
+from chunkdata.readers.optimized import PART_NAME, Part, as_passages, resolve_optimized
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.shards import resolve_shards
+from chunkdata.readers.side_files import SideFiles
 from chunkdata.readers.tokens import without_indexes
 from chunkdata.storage.concurrency import reads_in_flight
 from chunkdata.storage.files import File, Paths
@@ -69,7 +69,8 @@ class _PathReader(FileReader):
         self.recorded_tokenizer: str | None = None
         # The paths that a folder or glob brought along, and that are not read.
         self.ignored: list[str] = []
-        self._masks: list[File] = []
+        self._beside_tokens: list[File] = []
+        self._in_passages: dict[str, Part] = {}
         self._has_chosen_split = bool(filters and SPLIT_COLUMN in filters.stored_columns)
         listed, pruned = _pruned(listed, filters)
         if custom:
@@ -78,14 +79,18 @@ class _PathReader(FileReader):
             formats = self._detected(listed, reading, folders)
         self.ignored += pruned
         super().__init__(formats, chunk_bytes, on_error)
-        tokens = [file for file, _ in formats if format_by_name(file.name) in ("tokens", None)]
-        self._masks_of, self._unowned_masks = masks_by_tokens(tokens, self._masks)
+        # With these options, a file of any name may hold tokens.
+        kinds = ("tokens", None) if reading.dtype or reading.format == "tokens" else ("tokens",)
+        detected = (file for file, form in formats if isinstance(form, DetectedFormat))
+        tokens = [file for file in detected if format_by_name(file.name) in kinds]
+        tokens = tokens if reading.format in (None, "tokens") else []
+        self._sides = SideFiles(tokens, self._beside_tokens, reading.limits)
         self._downloads = options.get("max_concurrent_downloads")
 
     def _detected(
         self, listed: list[File], reading: Options, folders: tuple[str, ...]
     ) -> list[tuple[File, Format]]:
-        files, known, self.recorded_tokenizer = resolve_optimized(listed)
+        files, known, self.recorded_tokenizer, self._in_passages = resolve_optimized(listed)
         known = {} if reading.format else known
         unlisted: list[File] = []
         if reading.format in (None, "tokens"):
@@ -99,7 +104,7 @@ class _PathReader(FileReader):
         refuse_unfinished(files, folders)
         files, self.ignored = without_clutter(files, reading.format)
         if reading.format in (None, "tokens"):
-            files, companions, self._masks = without_companions(files, reading)
+            files, companions, self._beside_tokens = without_companions(files, reading)
             unlisted += companions
         self.ignored += [file.path for file in unlisted]
         if not self._has_chosen_split:
@@ -145,19 +150,12 @@ class _PathReader(FileReader):
                 f"than the task's ({given.fingerprint}). Use that one, or tokenize again. If both "
                 "give these ids the same meaning, pass None for the tokenizer, and eos_token_id=."
             )
-        if self._masks and "labels" in (needs.columns or ()):
-            raise unusable(self._masks[0], "only Pretrain reads it, so prompts would be trained")
-        if self._masks and not needs.documents:
-            warn(f"Only Pretrain reads masks beside token files, such as {self._masks[0].path}.")
-        for mask in self._unowned_masks:
-            if field_of_mask(mask) in needs.optional:
-                raise unusable(mask, "its name does not tell of which file")
-        file, form = self.files[self._file_of(index)]
-        masks = [each for each in self._masks_of.get(file.path, ()) if needs.documents]
-        masks = [each for each in masks if field_of_mask(each) in needs.optional]
-        pieces = super().pieces(index, needs)
-        form = form.of(file) if masks and isinstance(form, DetectedFormat) else form
-        return with_masks(pieces, file, form, masks) if masks else pieces
+        number = self._file_of(index)
+        first, end = self._first_chunks[number : number + 2].tolist()
+        file, form = self.files[number]
+        pieces = self._sides.pieces(file, form, (index - first, end - first), needs)
+        part = self._in_passages.get(file.path)
+        return as_passages(pieces, part) if part else pieces
 
     @property
     def concurrency(self) -> int:

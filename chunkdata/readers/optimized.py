@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -26,6 +26,7 @@ import torch
 from chunkdata.arrays import Ints
 from chunkdata.errors import BadSample, ChunkDataError, require
 from chunkdata.readers.files import Format, count_ranges, damaged, part_range
+from chunkdata.readers.ids import with_edges
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
@@ -116,6 +117,9 @@ class Part(msgspec.Struct, omit_defaults=True):
     # For Arrow files: the samples' type, and each record batch's offset, size, rows and CRC-32.
     kind: Kind | None = None
     batches: list[tuple[int, int, int, int]] = []
+    # For Megatron files: ranges of the entries that are not the start, or the end, of their text.
+    unopened: list[tuple[int, int]] = []
+    unclosed: list[tuple[int, int]] = []
 
 
 class Manifest(msgspec.Struct):
@@ -144,15 +148,20 @@ def parse_manifest(data: bytes, path: str) -> Manifest:
     )
 
 
-def resolve_optimized(files: list[File]) -> tuple[list[File], dict[str, Format], str | None]:
-    """The files less any manifest, formats for our Arrow files, and the tokenizer of their ids.
+class Resolved(NamedTuple):
+    files: list[File]  # less any manifest
+    formats: dict[str, Format]  # of our Arrow files, by path
+    tokenizer: str | None  # of their ids
+    in_passages: dict[str, Part]  # the Megatron files that hold parts of texts, by path
 
-    A manifest stands for its output, which must be finished and whole. Other files pass through.
-    """
+
+def resolve_optimized(files: list[File]) -> Resolved:
+    """A manifest stands for its output, which must be finished and whole. Others pass through."""
     listed = {file.path: file for file in files}
     outputs: dict[str, dict[str, Part] | None] = {}
     found: dict[str, File] = {}  # a manifest and a listing may both bring a part along
     formats: dict[str, Format] = {}
+    in_passages: dict[str, Part] = {}
     tokenizers: dict[str, str] = {}  # a folder for each fingerprint
 
     def admit(file: File, parts: dict[str, Part]) -> None:
@@ -167,6 +176,8 @@ def resolve_optimized(files: list[File]) -> tuple[list[File], dict[str, Format],
         found[file.identity or file.path] = file
         if part.kind and file.path not in formats:
             formats[file.path] = OptimizedFormat.of(part)
+        if part.unopened or part.unclosed:
+            in_passages[file.path] = part
 
     for file in files:
         folder = file.path.removesuffix(file.name)
@@ -193,7 +204,18 @@ def resolve_optimized(files: list[File]) -> tuple[list[File], dict[str, Format],
             f"{made} were made with different tokenizers, so their ids mean different things. "
             "Tokenize all of the data with one."
         )
-    return list(found.values()), formats, next(iter(tokenizers), None)
+    return Resolved(list(found.values()), formats, next(iter(tokenizers), None), in_passages)
+
+
+def as_passages(pieces: Iterator[Piece], part: Part) -> Iterator[Piece]:
+    """A Megatron file's documents, of which only the ends of a text get a BOS or an EOS."""
+    edges = [np.array(each, np.int64).reshape(-1) for each in (part.unopened, part.unclosed)]
+    for piece in pieces:
+        if piece.unit != "document":
+            yield piece
+            continue
+        opens, closes = (each.searchsorted(piece.positions, "right") % 2 == 0 for each in edges)
+        yield from with_edges(piece, opens, closes)
 
 
 def _finished_manifest(member: File) -> Manifest | None:

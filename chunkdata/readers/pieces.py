@@ -139,6 +139,9 @@ class Piece:
         return part(slice(count), last=False, tally=Tally()), part(slice(count, None))
 
 
+OFFSETS = "offsets"  # the kind of side file that says where documents begin
+
+
 class KnownTokenizer(Protocol):
     fingerprint: str
 
@@ -157,8 +160,10 @@ class Needs:
     presence: frozenset[str] = frozenset()  # likewise, but so large that a value becomes True
     named: frozenset[str] = frozenset()  # by the user; a table that lacks one gives its nearest
     tokenizer: KnownTokenizer | None = None  # which stored ids must fit
-    # Whether it trains whole documents, with their masks. Other consumers get a text file's lines.
-    documents: bool = False
+    documents: bool = False  # whether it trains whole ones. Others get a text file's lines.
+    # The kinds of file beside a token file that it reads: fields, such as "labels", or OFFSETS.
+    side_files: frozenset[str] = frozenset()
+    arrays: frozenset[str] = frozenset()  # columns whose lists of numbers it takes as arrays
     is_transformed: bool = False  # whether a transform comes first, which may expect lines
     passage_bytes: int = 256 << 10  # of prose
 

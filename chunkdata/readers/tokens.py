@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.boundaries import Boundaries, boundaries_of
 from chunkdata.readers.files import Format, Limits, count_ranges, damaged, part_range
-from chunkdata.readers.ids import IdRuns, count_span_parts, id_piece, span_pieces
-from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.readers.ids import IdRuns, count_span_parts, id_piece, span_pieces, with_edges
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Needs, Piece
 from chunkdata.storage.files import File
 
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
@@ -37,7 +38,6 @@ _LITGPT_HEADER = struct.Struct("<7sQBQ")
 _DATATROVE_METADATA = re.compile(rb"[^\n]*?(?:\|([248]))?\r?\n(\d{1,18})(?:\s|$)")
 _LARGEST_VOCABULARY = 1 << 19
 _FEWEST_JUDGED_IDS = 8
-_TAIL_TOKENS = 1100
 _MEGATRON_NAME = re.compile(r"(.+)_([^_]+)_document\.bin")
 
 
@@ -52,23 +52,52 @@ def _longest_whole(limits: Limits) -> int:
 
 
 def _long_document(
-    file: File, dtype: str, start: int, stop: int, needs: Needs, *, last: bool
+    file: File, dtype: str, base: int, start: int, stop: int, needs: Needs, *, last: bool
 ) -> Iterator[Piece]:
-    """The document between these bytes as a stream. Its tail stays a document, to get the EOS."""
+    """The document between these tokens as a stream. They count from the byte `base`."""
 
     def read(low: int, high: int) -> NDArray[Any]:
-        return _read_array(file, dtype, start, low, high)
+        return _read_array(file, dtype, base, start + low, start + high)
 
     width = np.dtype(dtype).itemsize
-    # Tails of one length, or of a round one, would pass for rows that were cut from a stream.
-    tail_tokens = _TAIL_TOKENS + start % 937
-    first, tokens = start // width, (stop - start) // width - tail_tokens
-    for piece in span_pieces(read, tokens, width, file.path, 0, 1, needs):
-        yield replace(piece, positions=first + piece.positions, last=False)
-    tail = read(tokens, tokens + tail_tokens)
-    runs = IdRuns(tail, np.array([0, len(tail)]), are_spans=False)
-    position = np.array([first + tokens])
-    yield id_piece(runs, file.path, "token", position, extent=tail.nbytes, last=last)
+    for piece in span_pieces(read, stop - start, width, file.path, 0, 1, needs):
+        starts, lengths = piece.positions, (piece.sizes - RECORD_OVERHEAD) // width
+        own = replace(piece, positions=start + starts, last=last and piece.last)
+        edges = starts == 0, starts + lengths == stop - start
+        yield from with_edges(own, *edges) if len(starts) else [own]
+
+
+def document_pieces(
+    file: File,
+    dtype: str,
+    base: int,
+    offsets: Ints,
+    first: int | None,
+    needs: Needs,
+    limits: Limits | None,
+) -> Iterator[Piece]:
+    """The documents between these tokens, numbered from `first`, or else named by their start.
+
+    Without `limits`, none is too long for one record.
+    """
+    width, count = np.dtype(dtype).itemsize, len(offsets) - 1
+    size = int(offsets[-1] - offsets[0]) * width
+    steps = max(1, round(size / needs.piece_bytes))
+    targets = offsets[0] * width + size * np.arange(1, steps) // steps
+    longest = _longest_whole(limits) if limits else size
+    long = set(np.flatnonzero(np.diff(offsets) * width > longest).tolist())
+    cuts = {0, *np.searchsorted(offsets * width, targets).tolist(), count}
+    for low, high in pairwise(sorted(cuts.union(long, (each + 1 for each in long)))):
+        bounds, last = offsets[low : high + 1], high == count
+        start, stop = int(bounds[0]), int(bounds[-1])
+        if low in long:
+            yield from _long_document(file, dtype, base, start, stop, needs, last=last)
+            continue
+        runs = IdRuns(_read_array(file, dtype, base, start, stop), bounds - start, are_spans=False)
+        places = ("token", bounds[:-1])
+        if first is not None:
+            places = ("document", first + np.arange(low, high))
+        yield id_piece(runs, file.path, *places, extent=runs.ids.nbytes, last=last)
 
 
 @dataclass(frozen=True)
@@ -79,18 +108,18 @@ class TokenStreamFormat(Format):
     header_bytes: int = 0
     boundaries: Boundaries | None = field(default=None, repr=False)
 
-    def _measure(self, file: File) -> tuple[int, int]:
+    def measure(self, file: File) -> tuple[int, int]:
         itemsize = np.dtype(self.dtype).itemsize
         return (file.size - self.header_bytes) // itemsize, itemsize
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
-        return count_span_parts(*self._measure(file), chunk_bytes)
+        return count_span_parts(*self.measure(file), chunk_bytes)
 
     def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
         def read(start: int, stop: int) -> NDArray[Any]:
             return _read_array(file, self.dtype, self.header_bytes, start, stop)
 
-        tokens, itemsize = self._measure(file)
+        tokens, itemsize = self.measure(file)
         pieces = span_pieces(read, tokens, itemsize, file.path, part, parts, needs)
         if self.boundaries is None or needs.eos_token_id is None:
             return pieces
@@ -117,9 +146,8 @@ class TokenRowsFormat(Format):
         row_bytes = self.width * np.dtype(self.dtype).itemsize
         if row_bytes > _longest_whole(self.limits):
             for row in range(first, end):
-                at = self.header_bytes + row * row_bytes
-                is_last = row == end - 1
-                yield from _long_document(file, self.dtype, at, at + row_bytes, needs, last=is_last)
+                place = self.header_bytes, row * self.width, (row + 1) * self.width
+                yield from _long_document(file, self.dtype, *place, needs, last=row == end - 1)
             return
         step = max(1, needs.piece_bytes // row_bytes)
         for start in range(first, end, step):
@@ -157,38 +185,22 @@ class MegatronFormat(Format):
         first, end = part_range(self.documents, part, parts)
         if first == end:
             return
-        offsets = self._document_offsets(file, first, end)
-        count = max(1, round(int(offsets[-1] - offsets[0]) / needs.piece_bytes))
-        targets = offsets[0] + (offsets[-1] - offsets[0]) * np.arange(1, count) // count
-        long = set(np.flatnonzero(np.diff(offsets) > _longest_whole(self.limits)).tolist())
-        cuts = {0, *np.searchsorted(offsets, targets).tolist(), end - first}
-        for low, high in pairwise(sorted(cuts.union(long, (each + 1 for each in long)))):
-            bounds, last = offsets[low : high + 1], high == end - first
-            start, stop = int(bounds[0]), int(bounds[-1])
-            if low in long and not self.labels:
-                yield from _long_document(file, self.dtype, start, stop, needs, last=last)
-                continue
-            if low in long:
-                self.limits.check_record(stop - start, f"{file.path}, document {first + low}")
-            ids = np.frombuffer(file.read(start, stop), self.dtype)
-            piece = id_piece(
-                IdRuns(ids, (bounds - bounds[0]) // ids.itemsize, are_spans=False),
-                file.path,
-                "document",
-                first + np.arange(low, high),
-                extent=ids.nbytes,
-                last=last,
-            )
-            if self.labels:
-                places = bounds // ids.itemsize
-                labels = _read_array(*self.labels, 0, int(places[0]), int(places[-1]))
-                inner = places[1:-1] - places[0]
-                pairs = zip(
-                    np.split(ids.copy(), inner), np.split(labels.copy(), inner), strict=True
-                )
-                rows = [{"input_ids": own, "labels": marks} for own, marks in pairs]
-                piece = replace(piece, records=rows, decoder=None)
-            yield piece
+        width = np.dtype(self.dtype).itemsize
+        offsets = self._document_offsets(file, first, end) // width
+        if not self.labels:
+            yield from document_pieces(file, self.dtype, 0, offsets, first, needs, self.limits)
+            return
+        lengths = np.diff(offsets)
+        where = f"{file.path}, document {first + lengths.argmax()}"
+        if lengths.max() * width > _longest_whole(self.limits):
+            self.limits.check_record(lengths.max() * width, where)
+        for piece in document_pieces(file, self.dtype, 0, offsets, first, needs, None):
+            places = offsets[piece.positions[0] - first : piece.positions[-1] - first + 2]
+            labels = _read_array(*self.labels, 0, int(places[0]), int(places[-1]))
+            ids = (np.frombuffer(bytearray(each), self.dtype) for each in piece.records)
+            pairs = zip(ids, np.split(labels.copy(), places[1:-1] - places[0]), strict=True)
+            rows = [{"input_ids": own, "labels": marks} for own, marks in pairs]
+            yield replace(piece, records=rows, decoder=None)
 
     def _document_offsets(self, file: File, first: int, end: int) -> NDArray[np.int64]:
         pointers_at = MEGATRON_HEADER.size + 4 * self.sequences

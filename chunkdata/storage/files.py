@@ -3,7 +3,7 @@
 import io
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
@@ -76,6 +76,13 @@ class File:
         """The file of that name in the same folder, if there is one."""
         path = os.path.join(os.path.dirname(self.path), name)
         return local_file(path, named=True) if os.path.isfile(path) else None
+
+    def names_beside(self) -> Collection[str] | None:
+        """All in its folder. None if that cannot be listed."""
+        try:
+            return os.listdir(os.path.dirname(self.path))
+        except PermissionError:
+            return None
 
 
 class _CheckedFile(io.FileIO):

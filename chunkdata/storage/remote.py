@@ -206,6 +206,16 @@ class _RemoteFile(File):
             )
             return None
 
+    def names_beside(self) -> Collection[str] | None:
+        if not self.key or not self.tree.store.can_list:
+            return None
+        try:
+            return [*self.tree.names(_folder_of(self.key))]
+        except Unavailable:
+            raise
+        except StorageError:
+            return None  # Reading may be allowed where listing is not.
+
 
 class _RangeStream(io.RawIOBase):
     """Reads ahead only while reading is sequential, so a look at a header costs one request."""

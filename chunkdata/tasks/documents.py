@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints, distinct, join_arrays, keep_runs, offsets_of, ranges_of
 from chunkdata.chat.shapes.values import scalar
-from chunkdata.errors import BadSample
+from chunkdata.errors import BadSample, Doubtful
 from chunkdata.readers.ids import PickedIds, TokenSpan
+from chunkdata.readers.pieces import OFFSETS
 from chunkdata.readers.prose import END_MARKS, Passage
 from chunkdata.tasks.document_fields import (
     FURTHER_NAMES,
@@ -43,6 +44,15 @@ class Documents(NamedTuple):
     offsets: Ints  # as if the documents lay end to end
     samples: Ints  # the sample that each came from
     ignored: Flags | None = None  # for each id of the one array, whether it is no target
+    # For each, whether it is a text's start and its end, which get the BOS and the EOS.
+    edges: tuple[Flags, Flags] | None = None
+    begins: Flags | None = None  # whether each counts as a sample, or is the rest of one
+
+    def only(self, kept: Flags) -> "Documents":
+        begins = None if self.begins is None else self.begins[kept]
+        offsets, samples = offsets_of(np.diff(self.offsets)[kept]), self.samples[kept]
+        own = self._replace(starts=self.starts[kept], offsets=offsets, samples=samples)
+        return own._replace(edges=None, begins=begins)
 
 
 class _Runs(NamedTuple):
@@ -51,20 +61,22 @@ class _Runs(NamedTuple):
     ids: Ids
     offsets: Ints
     samples: Ints
-    is_whole: Flags  # a document, which gets BOS and EOS
+    opens: Flags  # a document, so that it gets the BOS
+    closes: Flags
     is_span: Flags  # each EOS in it ends a document
     widths: Ints | None = None  # as in `Stored`. None if all ids come from the tokenizer.
     ignored: Flags | None = None
 
     @classmethod
     def of_texts(cls, encoded: tuple[Ids, Ints], samples: Ints) -> "_Runs":
-        return cls(*encoded, samples, np.ones(len(samples), bool), np.zeros(len(samples), bool))
+        is_whole = np.ones(len(samples), bool)
+        return cls(*encoded, samples, is_whole, is_whole, ~is_whole)
 
     def only(self, kept: Flags) -> "_Runs":
         ids, offsets = keep_runs(self.ids, self.offsets, kept)
         widths = None if self.widths is None else self.widths[kept]
         ignored = None if self.ignored is None else keep_runs(self.ignored, self.offsets, kept)[0]
-        kinds = self.is_whole[kept], self.is_span[kept]
+        kinds = self.opens[kept], self.closes[kept], self.is_span[kept]
         return _Runs(ids, offsets, self.samples[kept], *kinds, widths, ignored)
 
 
@@ -77,42 +89,79 @@ class DocumentEncoder:
     pad_id: int | None
     add_eos: bool
     control: bool | None  # None for the control tokens that frame a text
-    heeded: frozenset[str]  # of FURTHER_NAMES
+    heeded: frozenset[str]  # of FURTHER_NAMES and OFFSETS
+    id_rows: str | None
 
     def encode(self, samples: Sequence[Any], context: BlockContext) -> Documents:
         if isinstance(samples, PickedIds) and (found := self._in_place(samples)):
             return found
-        runs = self._runs(samples, context)
+        return self._documents(
+            self._runs(samples, context), isinstance(samples, PickedIds), context
+        )
+
+    def texts(self, samples: Sequence[Any], context: BlockContext) -> tuple[list[Framed], Ints]:
+        """The documents, not yet tokenized, and the sample of each. Ids are a bad sample."""
+        texts, owners = _in_parts(self._text, enumerate(samples), context)
+        return _in_parts(self._parts, zip(owners.tolist(), texts, strict=True), context)
+
+    def encode_texts(self, texts: list[Framed], samples: Ints, context: BlockContext) -> Documents:
+        return self._documents(self._joined_runs(texts, samples, context), False, context)
+
+    def _text(self, sample: Any) -> list[str]:
+        contents = self._contents(sample)
+        if contents and isinstance(contents[0], str):
+            return contents
+        raise BadSample(
+            "fim_rate cuts a text at its characters, but this sample is trained as token ids. "
+            "Give only its text, or leave out fim_rate for this source.",
+            "already_tokenized",
+        )
+
+    def _documents(self, runs: _Runs, indexed: bool, context: BlockContext) -> Documents:
         if runs.widths is not None:
-            runs = self._reshaped(runs, runs.widths, isinstance(samples, PickedIds), context)
+            runs = self._reshaped(runs, runs.widths, indexed, context)
             runs = self._without_wrong_ids(runs, context)
         runs = _only(runs, np.diff(runs.offsets) > 0, "empty_document", context)
         if runs.ignored is not None and len(runs.ids):
             has_targets = np.logical_or.reduceat(~runs.ignored, runs.offsets[:-1])
             runs = _only(runs, has_targets, "no_target", context)
         eos_id = self.eos_id if self.add_eos else None
-        ids, offsets = framed(runs.ids, runs.offsets, self.bos_id, eos_id, runs.is_whole)
-        owners, ignored = runs.samples, _ignored_in_frames(runs, ids, offsets)
+        ids, offsets = framed(runs.ids, runs.offsets, self.bos_id, eos_id, runs.opens, runs.closes)
+        own: Ints | slice = slice(None)
+        ignored = _ignored_in_frames(runs, ids, offsets)
         if runs.is_span.any() and self.eos_id is not None:
             ends = np.flatnonzero(ids == self.eos_id)
             own = _run_at(offsets, ends)
-            is_bos = runs.is_whole[own] & (ends == offsets[own])
+            is_bos = runs.opens[own] & (ends == offsets[own])
             cuts = distinct(np.append(offsets, ends[runs.is_span[own] & ~is_bos] + 1))
-            offsets, owners = cuts, owners[_run_at(offsets, cuts[:-1])]
-        return Documents([ids], offsets[:-1], offsets, owners, ignored)
+            offsets, own = cuts, _run_at(offsets, cuts[:-1])
+        edges = runs.opens[own], runs.closes[own]
+        return Documents([ids], offsets[:-1], offsets, runs.samples[own], ignored, edges)
 
     def _reshaped(self, runs: _Runs, widths: Ints, indexed: bool, context: BlockContext) -> _Runs:
         """Without padding, and with the rows marked that are no single documents."""
-        shape = shape_of(runs.ids, runs.offsets, widths, self.eos_id, self.pad_id, indexed)
+        marks = self.eos_id, self.pad_id
+        shape = shape_of(runs.ids, runs.offsets, widths, *marks, indexed, self.id_rows)
         if shape is None:
             return runs
         is_span = runs.is_span | (shape.is_packed & (shape.is_cut | (not self._eos_ends_turns)))
-        runs = runs._replace(is_whole=runs.is_whole & ~shape.is_cut, is_span=is_span)
+        opens, closes = runs.opens & ~shape.is_cut, runs.closes & ~shape.is_cut
+        runs = runs._replace(opens=opens, closes=closes, is_span=is_span)
         if padded := int((shape.highs - shape.lows < np.diff(runs.offsets)).sum()):
             context.tally.changed["stripped_padding"] += padded
             kept, offsets = ranges_of(shape.lows, shape.highs - shape.lows)
             ignored = None if runs.ignored is None else runs.ignored[kept]
             runs = runs._replace(ids=runs.ids[kept], offsets=offsets, ignored=ignored)
+        if shape.is_unclear.any() and (self.add_eos or self.bos_id is not None):
+            doubt = Doubtful(
+                f"this row and those around it all have {widths[shape.is_unclear][0]} ids and no "
+                'EOS. If each is a whole document, which gets its EOS, pass id_rows="documents". '
+                'If they were cut from a stream, or truncated, pass id_rows="cut".',
+                "rows_of_one_length",
+            )
+            for index in runs.samples[shape.is_unclear].tolist():
+                context.reject(index, doubt)
+            return runs.only(~shape.is_unclear)
         return runs
 
     @cached_property
@@ -155,7 +204,7 @@ class DocumentEncoder:
             runs = samples.joined()
             is_span = np.full(len(samples), runs.are_spans)
             owners, widths = np.arange(len(samples)), np.diff(runs.offsets) * ~is_span
-            return _Runs(runs.ids, runs.offsets, owners, ~is_span, is_span, widths)
+            return _Runs(runs.ids, runs.offsets, owners, ~is_span, ~is_span, is_span, widths)
         if self.tokenizer and (plain := _plain_texts(samples, self.text_field)):
             return self._text_runs(plain, np.arange(len(plain)), context)
         parts, owners = _in_parts(self._contents, enumerate(samples), context)
@@ -172,22 +221,27 @@ class DocumentEncoder:
 
     def _any_runs(self, contents: list[Any], owners: Ints, context: BlockContext) -> _Runs:
         numbered = zip(owners.tolist(), contents, strict=True)
-        parts, owners = _in_parts(self._parts, numbered, context)
+        return self._joined_runs(*_in_parts(self._parts, numbered, context), context)
+
+    def _joined_runs(self, parts: list[Any], owners: Ints, context: BlockContext) -> _Runs:
         texts = iter(self._encoded([each for each in parts if type(each) is Framed], context))
         stored = [
             each if isinstance(each, Stored) else Stored(next(texts), None, 0) for each in parts
         ]
         arrays = [each.ids for each in stored]
         ids = join_arrays(arrays, np.result_type(np.uint16, *{each.dtype for each in arrays}))
-        is_span = np.array([type(each) is TokenSpan for each in arrays], bool)
-        is_part = [isinstance(each, Framed) and not (each.opens and each.closes) for each in parts]
+        is_span = np.array([isinstance(each, TokenSpan) for each in arrays], bool)
+        # Texts and spans know whether they are the start and the end of a document.
+        sources = [each.ids if isinstance(each, Stored) else each for each in parts]
+        opens = np.array([getattr(each, "opens", True) for each in sources], bool)
+        closes = np.array([getattr(each, "closes", True) for each in sources], bool)
         widths = np.array([each.width for each in stored], np.int64) * ~is_span
         ignored = None
         if any(each.ignored is not None for each in stored):
             masks = [np.zeros(len(own), bool) if mask is None else mask for own, mask, _ in stored]
             ignored = join_arrays(masks, np.bool_)
-        offsets, is_whole = offsets_of([*map(len, arrays)]), ~is_span & ~np.array(is_part, bool)
-        return _Runs(ids, offsets, owners, is_whole, is_span, widths, ignored)
+        offsets = offsets_of([*map(len, arrays)])
+        return _Runs(ids, offsets, owners, opens, closes, is_span, widths, ignored)
 
     def _parts(self, content: Any) -> Sequence[Framed | Stored]:
         if not isinstance(content, str):
@@ -198,7 +252,7 @@ class DocumentEncoder:
         return [Framed([(content[:], bool(self.control))], *edges)]
 
     def _encoded(self, texts: list[Framed], context: BlockContext) -> list[Ids]:
-        """With the BOS and EOS that `framed` will not add."""
+        """With the EOS of those that spell their end."""
         if not texts or not self.tokenizer:
             return []
         rows = {}
@@ -208,13 +262,9 @@ class DocumentEncoder:
                 encoded = self.tokenizer.encode(own, context.tally, control=control)
                 rows[control] = map(encoded.row, range(len(own)))
         arrays = []
-        for stretches, opens, closes, spells_end in texts:
+        for stretches, _, _, spells_end in texts:
             ids = join_arrays([next(rows[control]) for _, control in stretches], np.int32)
-            has_eos = spells_end or (self.add_eos and closes and not opens)
-            bos = self.bos_id if opens and not closes else None
-            if bos is not None and ids[:1].tolist() != [bos]:
-                ids = np.insert(ids, 0, bos)
-            if has_eos and self.eos_id is not None and ids[-1:].tolist() != [self.eos_id]:
+            if spells_end and self.eos_id is not None and ids[-1:].tolist() != [self.eos_id]:
                 ids = np.insert(ids, len(ids), self.eos_id)
             arrays.append(ids)
         return arrays
@@ -227,7 +277,7 @@ class DocumentEncoder:
         content = self._content(sample[name])
         if FURTHER_FIELDS.isdisjoint(sample):
             return [content]
-        fields = further_fields(sample, self.heeded - {name.lower()})
+        fields = further_fields(sample, self.heeded - {name.lower(), OFFSETS})
         if isinstance(content, str) and IDS_FIELD in sample and has_token_mask(fields):
             content = self._content(sample[IDS_FIELD])
         refuse_doubtful(fields, content)
@@ -341,16 +391,21 @@ def _ignored_in_frames(runs: _Runs, ids: Ids, offsets: Ints) -> Flags | None:
 
 
 def framed(
-    ids: Ids, offsets: Ints, bos_id: int | None, eos_id: int | None, whole: Any = True
+    ids: Ids,
+    offsets: Ints,
+    bos_id: int | None,
+    eos_id: int | None,
+    opens: Flags | bool = True,
+    closes: Flags | bool = True,
 ) -> tuple[Ids, Ints]:
-    """In the narrowest type, with BOS and EOS on the `whole` documents that do not have them."""
+    """In the narrowest type, with BOS and EOS on the runs that open or close and lack them."""
     largest = max(0 if ids.dtype == np.uint16 else ids.max(initial=0), bos_id or 0, eos_id or 0)
-    ids = ids.astype(_narrowest(largest), copy=False)
+    ids = ids.astype(narrowest(largest), copy=False)
     if not len(ids):
         return ids, offsets
-    whole = whole & (np.diff(offsets) > 0)
-    opened = whole & (bos_id is not None) & (ids.take(offsets[:-1], mode="clip") != (bos_id or 0))
-    closed = whole & (eos_id is not None) & (ids[offsets[1:] - 1] != (eos_id or 0))
+    has_ids, firsts = np.diff(offsets) > 0, ids.take(offsets[:-1], mode="clip")
+    opened = has_ids & opens & (bos_id is not None) & (firsts != (bos_id or 0))
+    closed = has_ids & closes & (eos_id is not None) & (ids[offsets[1:] - 1] != (eos_id or 0))
     if not opened.any() and not closed.any():
         return ids, offsets
     bos, eos = (np.array(each or 0, ids.dtype).tobytes() for each in (bos_id, eos_id))
@@ -368,6 +423,6 @@ def _run_at(offsets: Ints, places: Ints) -> Ints:
     return np.searchsorted(offsets, places, "right") - 1
 
 
-def _narrowest(largest: int) -> type[np.integer[Any]]:
+def narrowest(largest: int) -> type[np.integer[Any]]:
     """With 16 bits, blocks that wait take half the memory."""
     return np.uint16 if largest < 2**16 else np.int32

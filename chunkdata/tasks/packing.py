@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkdata.arrays import Ints, offsets_of, ranges_of
+from chunkdata.arrays import Ints, distinct, offsets_of, ranges_of
 
 # How far short of a full row to look for two sequences, before settling for one.
 _MOST_SLACK = 32
+# A gap of less than a 32nd of a row is not worth cutting a document for.
+_LEAST_GAP = 32
 
 
 class Packing(NamedTuple):
@@ -51,6 +53,35 @@ def whole_where_they_fit(offsets: Ints, seq_len: int, stride: int) -> Packing:
     order = np.array([part for row in members for part in row], np.int64)
     parts = documents[order], starts[order], lengths[order], (starts[order] > 0) * overlap
     return Packing(*parts, offsets_of([*map(len, members)]))
+
+
+def around_whole(offsets: Ints, seq_len: int, whole: int) -> Packing:
+    """The last `whole` documents each stay in one row. The others, joined, fill what is left.
+
+    rows      A A A A b b | B B B c c c | c d d d d e | e e
+    """
+    sizes = np.diff(offsets)
+    joined = len(sizes) - whole
+    members = best_fit(sizes[joined:].tolist(), seq_len)
+    kept = joined + np.array([each for row in members for each in row], np.int64)
+    kept_bounds = offsets_of([*map(len, members)])
+    gaps = seq_len - np.add.reduceat(sizes[kept], kept_bounds[:-1])
+    gaps[gaps < max(2, seq_len // _LEAST_GAP)] = 0
+    tokens = int(offsets[joined])
+    further = max(0, -((gaps.sum() - tokens) // seq_len))
+    ends = offsets_of(np.append(gaps, np.full(further, seq_len)))
+    cuts = distinct(np.append(ends[ends < tokens], offsets[: joined + 1]))
+    documents = offsets.searchsorted(cuts[:-1], "right") - 1
+    kept_rows = np.arange(len(members)).repeat(np.diff(kept_bounds))
+    rows = np.append(kept_rows, ends.searchsorted(cuts[:-1], "right") - 1)
+    order = rows.argsort(kind="stable")
+    return Packing(
+        np.append(kept, documents)[order],
+        np.append(0 * kept, cuts[:-1] - offsets[documents])[order],
+        np.append(sizes[kept], np.diff(cuts))[order],
+        0 * order,
+        offsets_of(np.bincount(rows)),
+    )
 
 
 def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:

@@ -8,17 +8,21 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from chunkdata.arrays import Ints, objects, offsets_of
+from chunkdata.arrays import Ints, join_arrays, objects, offsets_of
 from chunkdata.errors import check_choice, check_int, check_keys
-from chunkdata.readers.pieces import Needs
+from chunkdata.readers.pieces import OFFSETS, Needs
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.document_fields import ANSWER_NAMES, FURTHER_NAMES, HEEDED_NAMES
-from chunkdata.tasks.documents import IDS_FIELD, DocumentEncoder, Documents
-from chunkdata.tasks.packing import Packing, end_to_end, whole_where_they_fit
+from chunkdata.tasks.documents import IDS_FIELD, DocumentEncoder, Documents, Ids, narrowest
+from chunkdata.tasks.fim_tokens import find_fim_tokens
+from chunkdata.tasks.infilling import LEAST_SEQ_LEN, Excerpt, Infiller, check_rate, rejoined
+from chunkdata.tasks.packing import Packing, around_whole, end_to_end, whole_where_they_fit
 from chunkdata.tasks.protocol import BlockContext, Earlier, Rows, Task
 from chunkdata.tasks.segments import IGNORE, Buffer, Segments, entries
 from chunkdata.tasks.tensors import LateBatches, cut_items, stack_items
 from chunkdata.tokenizing.tokenizer import Tokenizer
+
+_IGNORABLE = FURTHER_NAMES | {OFFSETS}
 
 
 class Pretrain(Task):
@@ -27,7 +31,9 @@ class Pretrain(Task):
     Args:
         tokenizer: A hub name, a path or an object; None for data that is tokenized already.
         text_field: "text" unless given. Naming it says that a summary or answer is not wanted.
-        ignore_fields: Masks, weights and answers in the rows that are to have no effect.
+        ignore_fields: Masks, weights, answers and offsets that are to have no effect.
+        id_rows: Whether rows of ids are "documents", which get BOS and EOS, or "cut" from a
+            stream. By default their widths and EOS tokens tell.
         packing: "concatenate" joins documents and cuts every `seq_len` tokens. "best_fit" splits
             only documents that are longer than a row, and pads a little.
         isolate_documents: Whether attention and positions stop at the ends of documents.
@@ -35,11 +41,15 @@ class Pretrain(Task):
         add_bos: None adds BOS only if the tokenizer itself does, or `bos_token_id` is given.
         allow_control_tokens: Whether a literal such as "<|endoftext|>" in a document becomes that
             token. By default it does where it frames a text, and not where a sentence mentions it.
+        fim_rate: The share of documents that are trained as fill-in-the-middle.
+        fim_tokens: Those before the prefix, the suffix and the middle, as texts or ids, and maybe
+            one that ends the middle. By default the tokenizer's.
     """
 
     released_defaults: ClassVar[Mapping[str, Any]] = {
         "allow_control_tokens": False,
-        "ignore_fields": sorted(HEEDED_NAMES),
+        "ignore_fields": sorted({*HEEDED_NAMES, OFFSETS}),
+        "id_rows": "documents",
     }
 
     def __init__(
@@ -52,12 +62,15 @@ class Pretrain(Task):
         bos_token_id: int | None = None,
         text_field: str | None = None,
         ignore_fields: Sequence[str] | None = None,
+        id_rows: str | None = None,
         packing: str = "concatenate",
         isolate_documents: bool = True,
         stride: int | None = None,
         add_bos: bool | None = None,
         add_eos: bool = True,
         allow_control_tokens: bool | None = None,
+        fim_rate: float = 0.0,
+        fim_tokens: Sequence[int | str] | None = None,
     ) -> None:
         self.seq_len = check_int("seq_len", seq_len, 2)
         self.stride = self.seq_len if stride is None else check_int("stride", stride)
@@ -87,7 +100,8 @@ class Pretrain(Task):
         self.pad_token_id = (eos_id or 0) if pad_id is None else pad_id
         ignored = self.or_default("ignore_fields", ignore_fields, ())
         ignored = [name.lower() for name in ([ignored] if isinstance(ignored, str) else ignored)]
-        check_keys("ignore_fields", ignored, HEEDED_NAMES)
+        check_keys("ignore_fields", ignored, _IGNORABLE)
+        check_choice("id_rows", id_rows, (None, "documents", "cut"))
         self.encoder = DocumentEncoder(
             self.tokenizer,
             text_field or "text",
@@ -96,13 +110,25 @@ class Pretrain(Task):
             pad_id,
             add_eos,
             self.or_default("allow_control_tokens", allow_control_tokens, None),
-            FURTHER_NAMES.difference(ignored, ANSWER_NAMES if text_field else ()),
+            _IGNORABLE.difference(ignored, ANSWER_NAMES if text_field else ()),
+            self.or_default("id_rows", id_rows, None),
         )
+        self.infiller = self._infiller(fim_rate, fim_tokens) if check_rate(fim_rate) else None
+
+    def _infiller(self, rate: float, given: Sequence[int | str] | None) -> Infiller:
+        if self.tokenizer is None:
+            raise ValueError("fim_rate cuts texts at their characters, so it needs a tokenizer.")
+        if self.seq_len < LEAST_SEQ_LEN:
+            raise ValueError(f"fim_rate needs a seq_len of at least {LEAST_SEQ_LEN}.")
+        encoder = self.encoder
+        tokens = find_fim_tokens(self.tokenizer, given, encoder.eos_id)
+        eos_id = encoder.eos_id if encoder.add_eos else None
+        return Infiller(self.tokenizer, float(rate), tokens, encoder.bos_id, eos_id)
 
     def with_settings(self, values: Mapping[str, Any]) -> "Pretrain":
         own = self.settings() | dict(values)
-        control, heeded = own["allow_control_tokens"], FURTHER_NAMES - {*own["ignore_fields"]}
-        encoder = replace(self.encoder, control=control, heeded=heeded)
+        control, heeded = own["allow_control_tokens"], _IGNORABLE - {*own["ignore_fields"]}
+        encoder = replace(self.encoder, control=control, heeded=heeded, id_rows=own["id_rows"])
         others = {name: values[name] for name in values.keys() - Pretrain.released_defaults.keys()}
         return super().with_settings(others | {"encoder": encoder})
 
@@ -112,7 +138,7 @@ class Pretrain(Task):
         return f"{type(self).__name__}({', '.join(map('='.join, shown.items()))})"
 
     def settings(self) -> dict[str, Any]:
-        return {
+        own = {
             "task": "Pretrain",
             "tokenizer": self.tokenizer and self.tokenizer.fingerprint,
             "seq_len": self.seq_len,
@@ -125,8 +151,12 @@ class Pretrain(Task):
             "pad_token_id": self.pad_token_id,
             "add_eos": self.encoder.add_eos,
             "allow_control_tokens": self.encoder.control,
-            "ignore_fields": sorted(FURTHER_NAMES - self.encoder.heeded),
+            "ignore_fields": sorted(_IGNORABLE - self.encoder.heeded),
+            "id_rows": self.encoder.id_rows,
         }
+        if self.infiller:
+            own |= {"fim_rate": self.infiller.rate, "fim_tokens": self.infiller.tokens.ids}
+        return own
 
     @property
     def layout(self) -> Hashable:
@@ -138,38 +168,57 @@ class Pretrain(Task):
         return Needs(
             columns=columns,
             eos_token_id=self.encoder.eos_id,
-            optional=self.encoder.heeded,
+            optional=self.encoder.heeded - {OFFSETS},
             tokenizer=self.tokenizer,
             documents=True,
+            side_files=self.encoder.heeded,
         )
 
     def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
-        return self._rows(self.encoder.encode(samples, context), True, context)
+        return self.rebuild(samples, context, ())
 
     def rebuild(self, samples: Sequence[Any], context: BlockContext, earlier: Earlier) -> Rows:
-        documents = self.encoder.encode(samples, context)
-        are_beginnings = np.ones(len(documents.starts), bool)
+        excerpts: list[Excerpt] = []
+        if self.infiller:
+            excerpts, *others = self.infiller.choose(*self.encoder.texts(samples, context), context)
+            plain = self.encoder.encode_texts(*others, context)
+        else:
+            plain = self.encoder.encode(samples, context)
         for seq_len, stride, delivered in earlier:
             task = self.at_length(seq_len, stride)
-            gone = delivered(task._rows(documents, are_beginnings, context))
-            fragments, owners = _without_rows(documents, task._pack(documents), gone)
-            are_beginnings = are_beginnings[owners] & (fragments.starts == documents.starts[owners])
-            documents = fragments
-        return self._rows(documents, are_beginnings, context)
+            documents, excerpts, packing = task._packed(plain, excerpts)
+            gone = delivered(task._rows(documents, packing, context))
+            left, owners = _without_rows(documents, packing, gone)
+            # An excerpt is whole in its row, so what is left of a text is characters again.
+            owners -= len(plain.starts)
+            excerpts = rejoined([excerpts[number] for number in owners[owners >= 0]])
+            plain = left.only(owners < 0)._replace(arrays=plain.arrays)
+        documents, _, packing = self._packed(plain, excerpts)
+        return self._rows(documents, packing, context)
 
-    def _pack(self, documents: Documents) -> Packing:
-        pack = end_to_end if self.packing == "concatenate" else whole_where_they_fit
-        return pack(documents.offsets, self.seq_len, self.stride)
+    def _packed(
+        self, plain: Documents, excerpts: list[Excerpt]
+    ) -> tuple[Documents, list[Excerpt], Packing]:
+        """All documents, of which the last are the excerpts as they fit in rows of this length."""
+        if not excerpts or not self.infiller:
+            pack = end_to_end if self.packing == "concatenate" else whole_where_they_fit
+            return plain, [], pack(plain.offsets, self.seq_len, self.stride)
+        parts = self.infiller.rearrange(excerpts, self.seq_len)
+        documents = _followed_by(plain, parts)
+        if self.packing == "concatenate" and self.stride >= self.seq_len:
+            packing = around_whole(documents.offsets, self.seq_len, len(parts))
+        else:
+            packing = whole_where_they_fit(documents.offsets, self.seq_len, self.stride)
+        return documents, [excerpt for excerpt, _ in parts], packing
 
-    def _rows(self, documents: Documents, are_beginnings: Any, context: BlockContext) -> Rows:
-        """`are_beginnings` tells documents from what is left of one, for counting samples."""
-        numbers, starts, lengths, overlaps, bounds = self._pack(documents)
+    def _rows(self, documents: Documents, packing: Packing, context: BlockContext) -> Rows:
+        numbers, starts, lengths, overlaps, bounds = packing
         opens = np.full(len(numbers), self.isolate_documents)
         opens[bounds[:-1]] = True
         untrained = np.maximum(overlaps, opens | (starts > 0))
         begins = starts + overlaps == 0
-        if are_beginnings is not True:
-            begins &= are_beginnings[numbers]
+        if documents.begins is not None:
+            begins &= documents.begins[numbers]
 
         places = documents.starts[numbers] + starts
         bases = offsets_of([*map(len, documents.arrays)])
@@ -215,6 +264,20 @@ class Pretrain(Task):
         return stack_items(items)
 
 
+def _followed_by(plain: Documents, parts: list[tuple[Excerpt, Ids]]) -> Documents:
+    (own,), excerpts = plain.arrays, [excerpt for excerpt, _ in parts]
+    ids = join_arrays([own, *(ids for _, ids in parts)], np.int32)
+    offsets = offsets_of([len(ids) for _, ids in parts])
+    begins = np.ones(len(plain.starts), bool) if plain.begins is None else plain.begins
+    return Documents(
+        [ids.astype(narrowest(ids.max()), copy=False)],
+        np.append(plain.starts, len(own) + offsets[:-1]),
+        np.append(plain.offsets, plain.offsets[-1] + offsets[1:]),
+        np.append(plain.samples, [each.text.sample for each in excerpts]),
+        begins=np.append(begins, [each.start == each.text.start for each in excerpts]),
+    )
+
+
 def _without_rows(documents: Documents, packing: Packing, gone: Ints) -> tuple[Documents, Ints]:
     """The stretches that the other rows train, as documents, and the one that each is from."""
     is_left = np.ones(len(packing.bounds) - 1, bool)
@@ -227,6 +290,8 @@ def _without_rows(documents: Documents, packing: Packing, gone: Ints) -> tuple[D
     is_edge[1:-1] = (owners[1:] != owners[:-1]) | (lows[1:] != highs[:-1])
     owners, lows, highs = owners[is_edge[:-1]], lows[is_edge[:-1]], highs[is_edge[1:]]
     starts, samples = documents.starts[owners] + lows, documents.samples[owners]
+    begins = (lows == 0) & (True if documents.begins is None else documents.begins[owners])
+    offsets = offsets_of(highs - lows)
     return documents._replace(
-        starts=starts, offsets=offsets_of(highs - lows), samples=samples
+        starts=starts, offsets=offsets, samples=samples, begins=begins
     ), owners

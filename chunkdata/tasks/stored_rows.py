@@ -14,8 +14,10 @@ from chunkdata.arrays import Ints
 
 Flags = NDArray[np.bool_]
 
-# Shorter documents may be of one length by chance, unless it is a power of two.
-_LONG_ROW, _SHORT_ROW = 64, 16
+# Rows of one width with no EOS were cut if that is a multiple of _CUT_ROW. Under _LONG_ROW they
+# are documents, unless it is a power of two. Of the others it is unclear.
+_CUT_ROW, _LONG_ROW, _SHORT_ROW = 128, 64, 16
+_FEWEST_ALIKE = 3  # Fewer may be of one width by chance.
 
 
 class Shape(NamedTuple):
@@ -23,14 +25,22 @@ class Shape(NamedTuple):
     highs: Ints
     is_cut: Flags
     is_packed: Flags  # whether an EOS within it ends a document
+    is_unclear: Flags  # whether it may as well be a document as cut
 
 
 def shape_of(
-    ids: NDArray[Any], offsets: Ints, widths: Ints, eos: int | None, pad: int | None, indexed: bool
+    ids: NDArray[Any],
+    offsets: Ints,
+    widths: Ints,
+    eos: int | None,
+    pad: int | None,
+    indexed: bool,
+    id_rows: str | None,
 ) -> Shape | None:
     """None if all rows are plain documents. `widths` are as stored, and 0 where bounds are known.
 
     An index says where the documents of an `indexed` file are, unless those are of one width.
+    `id_rows` is what the user has said of the rows.
     """
     lows, highs = offsets[:-1], offsets[1:]
     is_row = (widths > 0) & (highs > lows)
@@ -38,6 +48,7 @@ def shape_of(
         return None
     is_full = is_row & (highs - lows == widths)
     is_common = is_row & np.isin(widths, _common(widths[is_row]))
+    indexed = indexed and id_rows != "cut"
     if indexed and not is_common.any():
         return None
     is_row &= is_common | (not indexed)
@@ -52,11 +63,19 @@ def shape_of(
         # One that begins a row may be its BOS.
         is_packed = is_row & (ends.searchsorted(highs - 1) > ends.searchsorted(lows + 1))
         is_ended = ids[highs - 1] == eos
-    is_cut = is_common & (highs - lows == widths)
-    if not (is_cut & is_packed).any():
-        is_telling = _is_round(widths, _SHORT_ROW) | ((widths >= _LONG_ROW) & (is_common.sum() > 1))
-        is_cut &= is_telling & ~is_ended
-    return Shape(lows, highs, is_cut, is_packed | is_cut)
+    is_cut, is_unclear = is_row & (highs - lows == widths), np.zeros(len(lows), bool)
+    if id_rows:
+        is_cut &= id_rows == "cut"
+        return Shape(lows, highs, is_cut, is_packed | is_cut, is_unclear)
+    is_cut &= is_common
+    are_many = is_common.sum() >= _FEWEST_ALIKE
+    if not (is_cut & is_packed & (_is_round(widths, _SHORT_ROW) | (is_cut.sum() > 1))).any():
+        is_sure = _is_round(widths, _CUT_ROW) | (are_many & (widths > 1) & (widths % _CUT_ROW < 2))
+        is_telling = are_many & (_is_round(widths, _SHORT_ROW) | (widths >= _LONG_ROW))
+        # Beside shorter rows, those of the greatest width were truncated.
+        is_cut &= ~is_ended & (is_sure | (is_telling & (widths == widths.max())))
+        is_unclear = is_cut & ~is_sure & (is_cut == is_row).all()
+    return Shape(lows, highs, is_cut, is_packed | is_cut, is_unclear)
 
 
 def _is_round(widths: Ints, least: int) -> Flags:

@@ -152,6 +152,9 @@ class Tokenizer:
         """The reference's ids for a short text of our own. It waits for no backend."""
         return list(self._reference.encode([text], control).ids.tolist())
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._reference.vocabulary()
+
     def decode(self, ids: Iterable[int]) -> str:
         return self._reference.decode([int(number) for number in ids])
 

@@ -190,18 +190,23 @@ def test_the_labels_of_gpt_neox_are_used(tmp_path, name):
         read(tmp_path)
 
 
-def test_sft_is_refused_where_a_mask_is_not_read(tmp_path):
+def test_sft_honours_a_mask_file(tmp_path):
     np.save(tmp_path / "token_ids_0.npy", np.array(QUESTIONS[:1]))
     np.save(tmp_path / "labels_mask_0.npy", np.array(LABELS[:1]) > 0)
-    reader = cd.open_reader(tmp_path)
-    with pytest.raises(cd.ChunkDataError, match=r"labels_mask_0\.npy .* prompts would be trained"):
-        list(cd.load(reader, cd.SFT(None, 16), batch_size=1))
-    (batch,) = cd.load(tmp_path / "token_ids*", cd.SFT(None, 16), batch_size=1)
-    assert real_tokens(batch) == QUESTIONS[0]
+    for given in tmp_path, tmp_path / "token_ids*", tmp_path / "token_ids_0.npy":
+        (batch,) = cd.load(given, cd.SFT(None, 16), batch_size=1)
+        assert batch["labels"][0, :4].tolist() == LABELS[0]
+    (batch,) = cd.load(tmp_path, cd.SFT(None, 16, columns={"loss_mask": None}), batch_size=1)
+    assert batch["labels"][0, 1:4].tolist() == QUESTIONS[0][1:]
 
 
 def write_rows(folder, documents):
     np.save(folder / "a.npy", np.array(documents, "<i4"))
+
+
+def write_offsets(folder, documents):
+    np.save(folder / "a.npy", np.concatenate(documents).astype("<i4"))
+    np.save(folder / "a_offsets.npy", np.cumsum([0, *map(len, documents)]))
 
 
 def write_documents(folder, documents):
@@ -210,22 +215,32 @@ def write_documents(folder, documents):
 
 @pytest.mark.parametrize(
     ("writer", "lengths"),
-    [(write_rows, [90_000]), (write_rows, [70_000] * 2), (write_documents, [5, 90_000, 7, 70_000])],
+    [
+        (write_rows, [90_000]),
+        (write_rows, [70_000] * 2),
+        (write_documents, [5, 90_000, 7, 65_536]),
+        (write_offsets, [5, 90_000, 7]),
+    ],
 )
-def test_a_huge_document_is_streamed_and_gets_one_eos(tmp_path, monkeypatch, writer, lengths):
+def test_a_huge_document_is_streamed_and_gets_one_bos_and_eos(
+    tmp_path, monkeypatch, writer, lengths
+):
     monkeypatch.setattr(tokens, "_longest_whole", lambda limits: 200_000)
     ids = np.arange(sum(lengths)) + 10
     writer(tmp_path, np.split(ids, np.cumsum(lengths)[:-1]))
     reader = cd.open_reader(tmp_path)
-    pieces = pieces_of(reader, piece_bytes=50_000, eos_token_id=EOS)
+    pieces = pieces_of(reader, piece_bytes=50_000, eos_token_id=EOS, side_files={"offsets"})
     assert np.concatenate(samples_of(pieces)).tolist() == ids.tolist()
     assert max(piece.sizes.sum() for piece in pieces) < 150_000
     assert sum(piece.extent for piece in pieces) == ids.size * 4
 
     def make_loader(batch_size):
-        return cd.load(reader, cd.Pretrain(None, 4096, eos_token_id=EOS), batch_size=batch_size)
+        return cd.load(
+            reader, cd.Pretrain(None, 4096, eos_token_id=EOS, bos_token_id=1), batch_size=batch_size
+        )
 
     found = np.concatenate([real_tokens(batch) for batch in make_loader(1)])
-    assert sorted(found) == [EOS] * len(lengths) + ids.tolist()
+    assert sorted(found) == [EOS] * len(lengths) + [1] * len(lengths) + ids.tolist()
+    assert sorted(found[np.flatnonzero(found == 1) + 1]) == list(ids[np.cumsum(lengths) - lengths])
     assert sorted(found[np.flatnonzero(found == EOS) - 1]) == list(ids[np.cumsum(lengths) - 1])
     check_restore_at_every_step(make_loader)

@@ -173,10 +173,10 @@ def test_masks_and_indexes_beside_token_files_are_not_trained(tmp_path, tokens, 
     with pytest.warns(cd.ChunkDataWarning, match="beside token files") as caught:
         reader = cd.open_reader(tmp_path, dtype="uint16", **options)
         assert np.concatenate(read_all(reader)).tolist() == [7] * len(tokens)
-    indexes = sum(not re.search("mask|label|loss", name) for name in others)
+    indexes = sum(not re.search("mask|label|loss|offsets|lens|e_index", name) for name in others)
     said = " ".join(str(each.message) for each in caught)
     assert (f"are not read: {indexes}," in said) == bool(indexes)
-    assert ("Only Pretrain reads masks" in said) == (indexes < len(others))
+    assert ("Only Pretrain and SFT read masks" in said) == (indexes < len(others))
     assert sorted(reader.ignored) == sorted(str(tmp_path / name) for name in others)
     named = [tmp_path / tokens[0], tmp_path / others[0]]
     assert np.concatenate(read(named, dtype="uint16", **options)).tolist() == [7, 1]

@@ -43,6 +43,34 @@ def test_rows_that_were_cut_from_a_stream_end_documents_only_at_its_eos(tmp_path
     assert segments(loaded(saved(long, kind, tmp_path))) == long
 
 
+@pytest.mark.parametrize("kind", ["npy", "jsonl"])
+@pytest.mark.parametrize("width", [16, 64, 100, 1000])
+def test_rows_of_one_length_with_no_eos_are_refused_until_the_user_tells(tmp_path, kind, width):
+    rows = np.arange(1, 5 * width + 1).reshape(5, width).tolist()
+    path = saved(rows, kind, tmp_path)
+    with pytest.raises(cd.ChunkDataError, match=f'all have {width} ids.*id_rows="documents"'):
+        list(loaded(path, 8192))
+    assert segments(loaded(path, 8192, {"id_rows": "documents"})) == [[*r, EOS] for r in rows]
+    for task in {"id_rows": "cut"}, {"add_eos": False}:
+        assert segments(loaded(path, 8192, task)) == rows
+
+
+def test_id_rows_overrides_what_the_widths_suggest():
+    def found(rows, id_rows=None):
+        return segments(loaded([{"input_ids": ids} for ids in rows], task={"id_rows": id_rows}))
+
+    wide, uneven = np.arange(1, 1537).reshape(3, 512).tolist(), [[1, 2], [3, EOS, 4]]
+    assert found(wide) == wide
+    assert found(wide, "documents") == [[*ids, EOS] for ids in wide]
+    assert found(uneven, "cut") == [[1, 2], [3, EOS], [4]]
+
+
+@pytest.mark.parametrize("lengths", [[64], [100, 100], [100, 100, 100, 170]], ids=str)
+def test_documents_that_share_a_length_by_chance_get_their_eos(lengths):
+    rows = [list(range(1, length + 1)) for length in lengths]
+    assert segments(loaded([{"input_ids": ids} for ids in rows])) == [[*r, EOS] for r in rows]
+
+
 def test_documents_of_any_length_get_their_eos_and_are_cut_at_an_inner_one():
     rows = [{"input_ids": ids} for ids in ([1, 2], [3, EOS, 4], [EOS, 5, 6, 7], [*range(64)])]
     expected = [[1, 2], [3], [4], [EOS, 5, 6, 7], [*range(64)]]
@@ -120,8 +148,9 @@ def test_mask_files_are_honoured(tmp_path, names, shape):
         is_bare = "part" in name or ".ds" in name
         array.tofile(tmp_path / name) if is_bare else np.save(tmp_path / name, array.reshape(shape))
     options = {"dtype": "uint16", "chunk_bytes": 5000}
-    found = segments(loaded(tmp_path, 100, **options), "labels")
-    assert [n for each in found for n in each if n != X] == ids[mask].tolist()
+    for given in tmp_path, tmp_path / names[0], tmp_path / f"{names[0][:-1]}?":
+        found = segments(loaded(given, 100, **options), "labels")
+        assert [n for each in found for n in each if n != X] == ids[mask].tolist()
     unmasked = loaded(tmp_path, 100, {"ignore_fields": ["labels", "loss_mask"]}, **options)
     assert sum(n != X for each in segments(unmasked, "labels") for n in each) == 9000 - 180
 
@@ -131,7 +160,7 @@ def test_a_mask_file_that_does_not_fit_is_refused(tmp_path):
     np.save(tmp_path / "mask.npy", np.ones(9, bool))
     with pytest.raises(cd.ChunkDataError, match=r"mask\.npy .* shape \(9,\), for 10 tokens"):
         list(loaded(tmp_path))
-    assert segments(loaded(tmp_path / "tok*")) == [[*range(10)]]
+    assert segments(loaded(tmp_path, task={"ignore_fields": ["loss_mask"]})) == [[*range(10)]]
 
 
 def test_tokenize_refuses_to_lose_a_mask(tmp_path):

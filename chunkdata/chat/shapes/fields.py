@@ -8,7 +8,7 @@ from chunkdata.chat.shapes.messages import Unread
 from chunkdata.chat.shapes.sample import BOUND_NAMES, MASK_NAMES
 from chunkdata.chat.shapes.values import maybe_parsed, scalar
 from chunkdata.errors import BadSample
-from chunkdata.readers.pieces import Needs
+from chunkdata.readers.pieces import OFFSETS, Needs
 
 # Logged requests have these beside their messages.
 REQUEST_OPTIONS = ("tool_choice", "response_format")
@@ -135,6 +135,7 @@ class FieldFinder:
             optional=frozenset(name for name, field in known if field in _QUALIFIERS),
             presence=frozenset(name for name, field in known if field == "media"),
             named=frozenset(map(_root, self.named.values())),
+            side_files=frozenset({OFFSETS, *(name for name, _ in known)}),
         )
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
