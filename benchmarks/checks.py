@@ -92,7 +92,7 @@ def check_batches(batches: Sequence[Arrays], oracle: Oracle) -> None:
         for row in (0, -1):
             ids = batch["input_ids"][row].tolist()
             if "labels" in batch:
-                _check_row(ids, {name: each[row] for name, each in batch.items() if each.ndim})
+                _check_row(ids, {name: each[row] for name, each in batch.items() if each.ndim > 1})
             start = np.trim_zeros(np.array(ids[: [*ids, EOS].index(EOS)], np.uint16), "b")
             expect("A row starts with text of the corpus", start.tobytes() in corpus, True)
         if "labels" in batch:

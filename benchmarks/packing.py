@@ -46,9 +46,13 @@ def tensors_of(tokens: NDArray[Any]) -> Tensors:
     }
     batch = {name: torch.from_numpy(each.reshape(-1, SEQ_LEN)) for name, each in arrays.items()}
     targets = real - np.searchsorted(starts, real)
+    bounds, longest = np.append(starts, size).astype(np.int32), np.array(lengths.max())
     return batch | {
         "num_items_in_batch": torch.from_numpy(np.array(max(1, targets), np.float32)),
         "use_cache": _NO_CACHE,
+        "seq_idx": batch["segment_ids"],
+        **dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.from_numpy(bounds)),
+        **dict.fromkeys(["max_length_q", "max_length_k"], torch.from_numpy(longest)),
     }
 
 

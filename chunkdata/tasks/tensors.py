@@ -33,7 +33,6 @@ from chunkdata.tasks.segments import (
 from chunkdata.tasks.weights import target_weights
 
 _NAMES = "input_ids", "labels", "position_ids", "segment_ids"
-# For `model(**batch)`: with a cache, transformers does not look for packed documents.
 _NO_CACHE = torch.tensor(False)
 
 
@@ -57,7 +56,6 @@ class LateBatches:
     ) -> None:
         self.pins = False
         self._carried = carried.in_batches or None
-        self._constants = {} if attention_mask else {"use_cache": _NO_CACHE}
         self._has_mask, self._has_types = attention_mask, token_types
         self._names = _NAMES + ("attention_mask",) * attention_mask + ("token_types",) * token_types
         self._batch_size, each_width = batch_size, np.broadcast_to(widths, len(sizes))
@@ -89,6 +87,8 @@ class LateBatches:
         self._length_list: list[int] = self._lengths.tolist()
         self._numbers = (np.arange(1, len(starts) + 1) - row_first) * (kinds[openers] != PADDING)
         self._cuts = firsts[:: self._batch_size].tolist()
+        self._bounds = np.insert(self._starts, self._cuts[1:], self.positions).astype(np.int32)
+        self._longest = np.maximum.reduceat(self._lengths, self._cuts[:-1])
         # A segment's first token is never a target. Few entries have more such tokens.
         self._untrained = defaultdict[int, list[slice]](list)
         more = (table[:, CONTEXT] > (kinds != CONTINUES)).nonzero()[0]
@@ -100,19 +100,28 @@ class LateBatches:
         return len(self._widths)
 
     def __getitem__(self, index: int) -> Batch:
+        tensors = self._tensors(index)
+        if not self._has_mask:
+            own = slice(self._cuts[index] + index, self._cuts[index + 1] + index + 1)
+            bounds = torch.from_numpy(self._bounds[own].copy())
+            bounds = bounds.pin_memory() if self.pins else bounds
+            longest = torch.from_numpy(self._longest[index, ...].copy())
+            tensors |= _isolating(tensors["segment_ids"], bounds, longest, _NO_CACHE)
+        return Batch(tensors)
+
+    def _tensors(self, index: int) -> dict[str, torch.Tensor]:
         if self._carried is not None:
             arrays = self.named_arrays(index)
-            batch = Batch(zip(arrays, map(torch.from_numpy, arrays.values()), strict=True))
-            batch = batch.map(torch.Tensor.pin_memory) if self.pins else batch
-            batch.update(self._constants)
-            return batch
+            made = map(torch.from_numpy, arrays.values())
+            made = map(torch.Tensor.pin_memory, made) if self.pins else made
+            return dict(zip(arrays, made, strict=True))
         if self.pins:
             shape = self._batch_size, self._widths[index]
             tensors = [torch.empty(shape, dtype=torch.int64, pin_memory=True) for _ in self._names]
             self._fill(index, [tensor.numpy() for tensor in tensors])
         else:
             tensors = [*map(torch.from_numpy, self._fill(index))]
-        return Batch(**dict(zip(self._names, tensors, strict=True)), **self._constants)
+        return dict(zip(self._names, tensors, strict=True))
 
     def named_arrays(self, index: int) -> dict[str, NDArray[Any]]:
         arrays: dict[str, NDArray[Any]] = dict(zip(self._names, self._fill(index), strict=True))
@@ -154,6 +163,20 @@ class LateBatches:
         return arrays
 
 
+def _isolating(
+    segments: torch.Tensor, bounds: torch.Tensor, longest: torch.Tensor, false: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    """What keeps packed documents apart in `model(**batch)`, where nobody has seen the model."""
+    return {
+        "use_cache": false,  # With a cache, transformers does not look for packed documents.
+        "cu_seq_lens_q": bounds,  # Flash attention finds them by itself only in a single row.
+        "cu_seq_lens_k": bounds,
+        "max_length_q": longest,
+        "max_length_k": longest,
+        "seq_idx": segments,  # A hybrid would leak in silence. Given this, it raises an error.
+    }
+
+
 def _padded(rows: Segments, sizes: Ints, batch_size: int, widths: Ints, pad: Buffer) -> Segments:
     """With empty rows after each batch that is short, and an entry of padding where a row is."""
     bounds = rows.bounds
@@ -184,5 +207,8 @@ def stack_items(items: list[dict[str, torch.Tensor]]) -> Batch:
     count = (batch[WEIGHTS] if WEIGHTS in batch else batch["labels"] != IGNORE_INDEX).sum().float()
     batch["num_items_in_batch"] = count.where(count > 0, 1)
     if "position_ids" in batch and "attention_mask" not in batch:
-        batch["use_cache"] = _NO_CACHE.clone()  # A worker would move its memory.
+        found = batch.varlen_arguments()
+        bounds, longest = found["cu_seq_lens_q"], torch.tensor(found["max_length_q"])
+        false = _NO_CACHE.clone()  # A worker would move its memory.
+        batch.update(_isolating(batch["segment_ids"], bounds, longest, false))
     return batch

@@ -78,6 +78,5 @@ def test_late_tensors_are_filled_straight_into_pinned_memory(monkeypatch, isolat
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
     found = batches()
     assert plain(found) == plain(expected)
-    assert [id(each) for batch in found for each in batch.values() if each.ndim] == [
-        *map(id, pinned)
-    ]
+    tables = {id(each) for batch in found for each in batch.values() if each.ndim > 1}
+    assert tables == set(map(id, pinned))

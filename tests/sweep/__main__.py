@@ -2,6 +2,7 @@
 
 Each is built small, and must give the logits of each document alone or be refused by `for_model`.
 It fails if one does not, or if chunkdata/tasks/swept.py is not what the sweep finds.
+With --plain it tries `model(**batch)` instead, and fails if an ordinary model is not right.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from chunkdata.tasks import swept
 from chunkdata.tasks.models import Form, names_of
 from chunkdata.tasks.probe import NoProbe, isolates
 from tests.sweep.kernels import flash_attention, scan_kernels, takes_flash_attention
+from tests.sweep.plain import loaded_batch, plain_outcomes
 from tests.sweep.tiny import classes, tiny_model
 from tests.sweep.trials import (
     first_right_form,
@@ -100,10 +102,37 @@ def probe_accepts(model):
         return isolates(model, Form.POSITIONS, 256, 48)
 
 
-def sweep_class(name):
+def limit_this_process():
     resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
     signal.signal(signal.SIGALRM, lambda *_: sys.exit("It takes too long."))
     signal.alarm(600)
+
+
+def try_plainly(name):
+    """The model's name in the table, and its outcomes; or None if it is not built."""
+    limit_this_process()
+    with contextlib.suppress(Exception, SystemExit):
+        model = tiny_model(name, "sdpa" if getattr(transformers, name)._supports_sdpa else "eager")
+        return names_of(model.config)[0], plain_outcomes(model, loaded_batch(2))
+
+
+def sweep_plainly(pool, names):
+    verdicts = {name: pair for pair, text in swept.VERDICTS.items() for name in text.split()}
+    groups = defaultdict(list)
+    for name, found in zip(names, pool.imap(try_plainly, names), strict=True):
+        print(name, found or "not built", flush=True)
+        if found:
+            groups[verdicts.get(found[0], ("untried",) * 2), found[1]].append(name)
+    problems = []
+    for (verdict, outcomes), group in sorted(groups.items()):
+        print(f"{len(group):4} swept as {verdict}, called plainly {outcomes}: {' '.join(group)}")
+        if verdict == ("positions", "bounds") and "WRONG" in outcomes:
+            problems.append(f"Wrong when called plainly: {' '.join(group)}")
+    return "\n".join(problems) or None
+
+
+def sweep_class(name):
+    limit_this_process()
     try:
         model = tiny_model(name)
     except (Exception, SystemExit) as error:
@@ -154,6 +183,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("classes", nargs="*", help="only these, such as LlamaForCausalLM")
     parser.add_argument("--write", action="store_true", help="rewrite the table")
+    parser.add_argument("--plain", action="store_true", help="try model(**batch) instead")
     args = parser.parse_args()
     if args.write and args.classes:
         parser.error("--write takes all classes")
@@ -164,6 +194,8 @@ def main():
 
     built, counts = {}, Counter()
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        if args.plain:
+            return sweep_plainly(pool, args.classes or list(classes()))
         for name, found in pool.imap(sweep_class, args.classes or classes()):
             if isinstance(found, str):
                 counts["do not build small, or take no text alone"] += 1

@@ -30,9 +30,12 @@ def test_concatenating_cuts_documents_and_pads_the_last_row():
         "position_ids": [[0, 1, 2, 0, 1], [0, 1, 2, 0, 1], [0, 1, 2, 3, 4]],
         "segment_ids": [[1, 1, 1, 2, 2], [1, 1, 1, 0, 0], [0] * 5],
         "use_cache": False,
+        "seq_idx": [[1, 1, 1, 2, 2], [1, 1, 1, 0, 0], [0] * 5],
+        **{f"cu_seq_lens_{side}": [0, 3, 5, 8, 10, 15] for side in "qk"},
+        **dict.fromkeys(["max_length_q", "max_length_k"], 5),
         "num_items_in_batch": 5,
     }
-    assert {tensor.dtype for name, tensor in batch.items() if tensor.ndim} == {torch.int64}
+    assert {tensor.dtype for tensor in batch.values() if tensor.ndim > 1} == {torch.int64}
     stats = loader.stats
     assert (stats.rows, stats.samples, stats.tokens, stats.padding, stats.targets) == (
         2,

@@ -60,7 +60,7 @@ def test_ids_are_the_templates_and_only_answers_and_their_stop_tokens_are_target
         each["content"] + STOP for row in ROWS for each in row if each["role"] == "assistant"
     ]
     assert targets(batch) == answers
-    assert {tensor.shape for tensor in batch.values()} == {(2, 128), ()}
+    assert {tensor.shape for tensor in batch.values() if tensor.ndim != 1} == {(2, 128), ()}
     assert "attention_mask" not in batch
     assert batch["num_items_in_batch"] == stats.targets == (batch["labels"] != -100).sum()
     assert (stats.samples, stats.rows, stats.tokens + stats.padding) == (3, 1, 256)
