@@ -28,6 +28,7 @@ from chunkdata.errors import BadSample, Doubtful
 from chunkdata.reporting import UNKNOWN_COLUMN, Tally
 from chunkdata.tasks.fields import NO_VALUES, NOTHING, Carried
 from chunkdata.tasks.protocol import BlockContext
+from chunkdata.tasks.speakers import merged_speakers
 from chunkdata.tasks.weights import refuse_weights, with_weights
 
 Portion = list[tuple[int, Sample]]  # each with its row's index in the block
@@ -177,6 +178,8 @@ class SampleReader:
         messages += (sample.rejected or []) if "rejected" in self.reads else []
         if not is_text and _has_blank(messages):
             found += blanks(messages, answers=trains)
+        if self.renderer and any("name" in each for each in messages):
+            found += merged_speakers(sample, self.renderer)
         if sample.documents is not None and is_unsaid(sample.documents, sample):
             name = rest.names.get("documents", "documents")
             if sample.text is not None or not self._ground(sample, name.lower()):
