@@ -43,14 +43,15 @@ class TokenTask(ABC):
     Attributes:
         seq_len: Required. The most tokens in a row of a batch.
         pack: Whether sequences share rows. If not, a batch is padded to its longest.
-        overflow: For more than `seq_len` tokens: "truncate", "drop" or "error".
+        overflow: For more than `seq_len` tokens. "auto" keeps whole runs of targets, or else takes
+            the sequence for doubtful. Or "truncate", "drop" or "error".
         pad_token_id: Padding is masked by position, so any valid id serves.
         fields, weighted: As for `SFT`. A field is taken from the sequence, or else from its sample.
     """
 
     seq_len: int
     pack: bool = True
-    overflow: str = "truncate"
+    overflow: str = "auto"
     pad_token_id: int = 0
     fields: Sequence[str] | Mapping[str, str] = ()
     weighted: bool = False
@@ -180,24 +181,29 @@ def _converted(name: str, value: Any, dtype: np.dtype[Any], remedy: str) -> NDAr
 class TokenAdapter(SFT):
     """To `SFT`, a user's sequences are rows that are tokenized already."""
 
-    released_defaults: ClassVar[Mapping[str, Any]] = {}
+    released_defaults: ClassVar[Mapping[str, Any]] = {"task.overflow": "truncate"}
 
     def __init__(self, user: TokenTask) -> None:
         self._user = _UserTask(user, TokenTask, "seq_len")
         check_choice("pack", user.pack, (True, False))
-        check_choice("overflow", user.overflow, ("truncate", "drop", "error"))
+        check_choice("overflow", user.overflow, ("auto", "truncate", "drop", "error"))
         super().__init__(
             None,
             user.seq_len,
             pack=user.pack,
             overflow=user.overflow,
             turns="all",
-            keep_doubtful=True,
+            keep_doubtful=user.overflow != "auto",
             pad_token_id=user.pad_token_id,
             fields=user.fields,
             weighted=user.weighted,
         )
         self.tokenizer = self._user.tokenizer
+        self.unset = frozenset(["task.overflow"] if user.overflow == "auto" else [])
+
+    def with_settings(self, values: Mapping[str, Any]) -> "TokenAdapter":
+        overflow = values["task.overflow"]
+        return super().with_settings({"overflow": overflow, "keep_doubtful": overflow != "auto"})
 
     def __repr__(self) -> str:
         return f"{self._user.name}(seq_len={self.seq_len})"

@@ -185,6 +185,37 @@ def test_long_sequences_are_cut_dropped_or_refused(path):
         list(cd.load(path, Tokens(4, overflow="error"), batch_size=4))
 
 
+class Whole(cd.TokenTask):
+    """Leaves `overflow` unset."""
+
+    seq_len = 4
+
+    def encode(self, sample):
+        yield sample
+
+
+def test_by_default_no_run_of_targets_is_cut():
+    short, long = {"input_ids": [1, 2, 3]}, {"input_ids": [4, 5, 6, 7, 8]}
+    turns = {"input_ids": [9, 10, 11, 12, 13], "loss_mask": [0, 1, 0, 1, 1]}
+    loader = cd.load(cd.SequenceReader([short, long, turns]), Whole(), batch_size=4)
+    assert count_units([loader], real_tokens) == Counter([1, 2, 3, 9, 10])
+    assert (loader.stats.left_out["too_long"], loader.stats.changed["truncated"]) == (1, 1)
+    with pytest.raises(cd.ChunkDataError, match=r"doubtful.*seq_len.*overflow="):
+        list(cd.load(cd.SequenceReader([long, long, short]), Whole(), batch_size=4))
+
+
+def test_a_state_that_truncated_goes_on_doing_so_until_its_epoch_ends():
+    sequences = [[*range(10 * n, 10 * n + 4 + (n % 3 == 0))] for n in range(1, 31)]
+    reader, old = cd.SequenceReader([{"input_ids": ids} for ids in sequences]), Whole()
+    old.overflow = "truncate"
+    seen = next(iter(first := cd.load(reader, old, batch_size=4)))
+    (loader := cd.load(reader, Whole(), batch_size=4)).load_state_dict(first.state_dict())
+    cut = Counter(n for ids in sequences for n in ids[:4])
+    assert count_units([[seen], loader], real_tokens) == cut
+    whole = Counter(n for ids in sequences if len(ids) == 4 for n in ids)
+    assert count_units([loader], real_tokens) == whole
+
+
 def test_it_mixes_with_built_in_rows(path, tmp_path):
     own = Tokens()
     own.tokenizer = NumberTokenizer()
