@@ -4,6 +4,7 @@ import codecs
 import copy
 import math
 import os
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -108,6 +109,8 @@ _FINGERPRINTED_FILES = 8
 _FINGERPRINTED_BYTES = 4096
 # A listing has hashes of so many files. Every rank reads their ends as it starts.
 _HASHED_LOCAL_FILES, _HASHED_REMOTE_FILES = 10_000, 32
+# Local files are hashed whole up to this size in all; else by so many blocks each, or by one.
+_WHOLLY_HASHED_BYTES, _INNER_BLOCKS, _FEW_FILES = 8 << 20, 15, 128
 
 
 class Format(ABC):
@@ -144,11 +147,21 @@ def part_range(size: int, part: int, parts: int) -> tuple[int, int]:
     return size * part // parts, size * (part + 1) // parts
 
 
-def _stamp(file: File) -> str:
-    """Times differ between the copies of ranks, and a web server's ETags between its mirrors."""
-    if file.is_local or not file.version or file.path.startswith(("http:", "https:")):
+def _stamp(file: File, blocks: int | None) -> str:
+    """What shows a rewrite between a file's ends, after how that was taken. 0 blocks are all.
+
+    Times differ between the copies of ranks, and a web server's ETags between its mirrors.
+    """
+    if not file.is_local:
+        has_etag = file.version and not file.path.startswith(("http:", "https:"))
+        folder = file.path.rpartition("/")[0]
+        return f"{digest(folder)[:8]}:{digest(file.version)[:6]}" if has_etag else ""
+    if blocks is None or file.size <= 2 * _FINGERPRINTED_BYTES:
         return ""
-    return f"{digest(file.path.rpartition('/')[0])[:8]}:{digest(file.version)[:6]}"
+    half = _FINGERPRINTED_BYTES // 2
+    middles = (max(half, file.size * number // (blocks + 1)) for number in range(1, blocks + 1))
+    spans = [(middle - half, middle + half) for middle in middles] or [(0, file.size)]
+    return f"{blocks}:{zlib.crc32(b''.join(file.read(*span) for span in spans)):08x}"
 
 
 class FileReader(PieceReader):
@@ -230,11 +243,18 @@ class FileReader(PieceReader):
         kinds = {key: digest(repr(form))[:6] for key, form in formats.items()}
         chunks = np.diff(self._first_chunks).tolist()
         return [
-            listings.Entry(
-                file.path.replace(os.sep, "/"), file.size, kinds[id(form)], count, "", _stamp(file)
-            )
-            for (file, form), count in zip(self.files, chunks, strict=True)
+            listings.Entry(file.path.replace(os.sep, "/"), file.size, kinds[id(form)], n, "", stamp)
+            for (file, form), n, stamp in zip(self.files, chunks, self._stamps, strict=True)
         ]
+
+    @cached_property
+    def _stamps(self) -> list[str]:
+        files = [file for file, _ in self.files]
+        if len(files) > _HASHED_LOCAL_FILES or not any(file.is_local for file in files):
+            return [_stamp(file, None) for file in files]
+        blocks = _INNER_BLOCKS if len(files) <= _FEW_FILES else 1
+        blocks *= self.size > _WHOLLY_HASHED_BYTES
+        return overlapped(lambda file: _stamp(file, blocks), files)
 
     @cached_property
     def _listing(self) -> str:

@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     kind: str  # a hash of its format and options; empty once the file has been removed
     chunks: int
     hash: str = ""  # of both ends, for some of the files
-    stamp: str = ""  # in a bucket: hashes of its folder and of its ETag, as "folder:etag"
+    stamp: str = ""  # hashes: "folder:etag" in a bucket, and "blocks:content" if it is local
     number: int = -1  # among the files that there are now. Never saved.
 
 
@@ -69,7 +69,7 @@ def _base(entry: Entry) -> str:
 
 
 def _is_rewritten(then: Entry, now: Entry) -> bool:
-    """A copy in another place may have another ETag for the same content."""
+    """Only stamps that were taken alike compare: a copy elsewhere may have another ETag."""
     return then.stamp != now.stamp and then.stamp.split(":")[0] == now.stamp.split(":")[0]
 
 

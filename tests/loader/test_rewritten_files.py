@@ -48,6 +48,41 @@ def test_two_of_many_equal_shards_that_swap_contents_are_noticed_and_a_copy_is_n
         iter(cd.open_dataset(folder)).load_state_dict(of_iterator)
 
 
+def with_one_row_edited(data):
+    return data.replace(b"1000700", b"7777777")
+
+
+def with_its_inner_rows_reversed(data):
+    lines = data.splitlines(keepends=True)
+    return b"".join(lines[:300] + lines[-301:299:-1] + lines[-300:])
+
+
+@pytest.mark.parametrize(
+    ("files", "whole_bytes", "rewrite"),
+    [
+        (2, None, with_one_row_edited),
+        (2, 1000, with_its_inner_rows_reversed),
+        (130, 1000, with_its_inner_rows_reversed),
+    ],
+)
+def test_a_rewrite_between_the_ends_is_noticed_and_a_copy_or_a_touch_is_not(
+    tmp_path, monkeypatch, files, whole_bytes, rewrite
+):
+    if whole_bytes:
+        monkeypatch.setattr("chunkdata.readers.files._WHOLLY_HASHED_BYTES", whole_bytes)
+    folder = write(tmp_path / "data", files, 1000)
+    take(loader := load(folder, streams=1, cache_bytes="100kB"), 2)
+    state, path = loader.state_dict(), folder / "0000.jsonl"
+    path.touch()
+    for same in folder, shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copy):
+        load(same, cache_bytes="100kB").load_state_dict(state)
+    path.write_bytes(rewrite(path.read_bytes()))
+    with pytest.raises(cd.ChunkDataError, match=r"changed.*'0000.jsonl'"):
+        load(folder, cache_bytes="100kB").load_state_dict(state)
+    changes = load(folder, cache_bytes="100kB").load_state_dict(state, adapt=True)
+    assert changes.added == changes.removed == ["0000.jsonl"]
+
+
 def test_a_rewrite_in_a_bucket_is_noticed_by_its_etag(bucket):  # noqa: F811
     def loader(folder):
         return load(urls[folder], storage_options=bucket.options)
