@@ -26,6 +26,7 @@ from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.prompts import Prompts
 from chunkdata.tasks.sft import SFT
+from chunkdata.tasks.unpaired import Unpaired
 from chunkdata.tracing.finding import find_steps
 from chunkdata.tracing.steps import trace
 
@@ -63,6 +64,7 @@ __all__ = [
     "TokenArrayReader",
     "TokenReader",
     "TokenTask",
+    "Unpaired",
     "as_sample",
     "find_steps",
     "load",

@@ -174,6 +174,12 @@ def _add_data(command: argparse.ArgumentParser, needs_tokenizer: bool) -> None:
         metavar="N",
         help="tokens in a row (default: 2048 for pretraining; chats stay whole and unpacked)",
     )
+    option(
+        "--fields",
+        action="append",
+        metavar="NAME[=TYPE]",
+        help="a column for the batch, as in advantage or scores=sample; may be repeated",
+    )
 
     option = command.add_argument_group("pretraining").add_argument
     option("--text-field", metavar="NAME", help="the field that holds the text (default: text)")
@@ -197,6 +203,7 @@ def _add_data(command: argparse.ArgumentParser, needs_tokenizer: bool) -> None:
         help="for rows over --seq-len",
     )
     option("--keep-doubtful", action="store_true", default=None, help="train doubtful rows anyway")
+    option("--weighted", action="store_true", default=None, help="apply fractional weights")
     option("--pack", action=argparse.BooleanOptionalAction, help="put several samples in a row")
     option(
         "--allow-control-tokens",

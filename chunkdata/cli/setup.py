@@ -34,6 +34,7 @@ _PRETRAIN_SEQ_LEN = 2048
 _TASK_OPTIONS = (
     *("text_field", "packing", "eos_token_id", "allow_control_tokens", "columns"),
     *("chat_template", "renderer", "turns", "overflow", "keep_doubtful", "pack"),
+    *("fields", "weighted"),
 )
 
 
@@ -54,7 +55,8 @@ class Setup:
     def __init__(self, args: Namespace) -> None:
         self.args = args
         with _as_usage_error():
-            self.shapes = Shapes(dict(args.columns or ()))
+            self.fields = dict(each.partition("=")[::2] for each in args.fields or ())
+            self.shapes = Shapes(dict(args.columns or ()), self.fields, args.task == "unpaired")
 
     def given(self, *names: str) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(self.args, name)) is not None}
@@ -84,6 +86,8 @@ class Setup:
             return None
         if args.columns:
             options["columns"] = dict(args.columns)
+        if args.fields:
+            options["fields"] = self.fields
         if "pack" in known and not args.seq_len:
             options["pack"] = False
         if kind is Pretrain and not args.tokenizer and args.eos_token_id is None:
@@ -135,11 +139,15 @@ class Setup:
             raise
         if sample.input_ids is not None:
             masked = sample.loss_mask is not None
-            return _Shape("tokenized", ("sft", "prompts", "pretrain")) if masked else _TOKENS
+            return (
+                _Shape("tokenized", ("sft", "prompts", "pretrain", "unpaired"))
+                if masked
+                else _TOKENS
+            )
         if sample.chosen:
-            tasks: tuple[str, ...] = ("preference", "sft", "prompts")
+            tasks: tuple[str, ...] = ("preference", "sft", "prompts", "unpaired")
         elif any(message["role"] == "assistant" for message in sample.conversation()):
-            tasks = ("sft", "prompts")
+            tasks = ("sft", "prompts", "unpaired")
         elif isinstance(row, str) or (has_text and not self.args.columns):
             return _TEXT  # such as synthetic text beside the prompt that made it
         elif sample.text is not None:

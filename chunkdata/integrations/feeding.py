@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain, islice
 from typing import Any
 
 import torch.distributed as dist
@@ -12,11 +13,16 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.loader.adapting import is_spent, rewind_alone
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.readers.files import FileReader
+from chunkdata.readers.pieces import Origin
 from chunkdata.readers.subset import unsplit
 from chunkdata.storage.files import File
+from chunkdata.stream.beginning import first_blocks
 from chunkdata.tasks.batch import Batch
+from chunkdata.tasks.fields import NOTHING
 
 _END = object()
+
+_FIRST_ITEMS = 32
 
 
 def check_loader(name: str, loader: object) -> None:
@@ -30,6 +36,21 @@ def check_loader(name: str, loader: object) -> None:
 def sources_of(loader: ChunkLoader) -> list[Any]:
     """Its dataset, or those that it mixes."""
     return list(getattr(loader.dataset, "datasets", {"": loader.dataset}).values())
+
+
+def fields_of(loader: ChunkLoader) -> frozenset[str]:
+    """The names in its tasks' `fields`."""
+    tasks = (each.task for each in sources_of(loader))
+    return frozenset().union(*(getattr(task, "carried", NOTHING).names for task in tasks))
+
+
+def first_items(loader: ChunkLoader) -> Iterator[tuple[Any, list[Origin]]]:
+    """Some of each source's first rows, the same on all ranks. The loader stays where it is."""
+    for dataset in sources_of(loader):
+        source = dataset.source(track_origins=True)
+        blocks = (block.rows for block, _ in first_blocks(source.reader, source.builder))
+        pairs = (zip(dataset.task.items(e), e.columns["origins"], strict=True) for e in blocks)
+        yield from islice(chain.from_iterable(pairs), _FIRST_ITEMS)
 
 
 def refuse_trained_files(train: ChunkLoader, evaluation: object) -> None:

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any
 
@@ -10,11 +11,19 @@ import torch
 
 from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.errors import ChunkDataError, require, warn
+from chunkdata.integrations.carrying import (
+    carried_inputs,
+    scale_weights,
+    weighing,
+    with_labels,
+    withholding,
+)
 from chunkdata.integrations.feeding import (
     Feed,
     Position,
     check_loader,
     check_ranks,
+    fields_of,
     first_epoch,
     follow_accumulation,
     refuse_trained_files,
@@ -27,6 +36,7 @@ from chunkdata.integrations.training_losses import TrainingLosses
 from chunkdata.loader.adapting import has_max_passes, has_phases, is_mixture
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.tasks.batch import Batch
+from chunkdata.tasks.fields import WEIGHTS
 
 require("accelerate", "transformers", "ChunkTrainer")
 require("transformers", "transformers", "ChunkTrainer")
@@ -59,6 +69,7 @@ class ChunkTrainer(Trainer):
     eval_dataset: Any
     _epoch_end: "_EndOfGroup | None" = None
     _by_source: TrainingLosses | None = None
+    _fields: frozenset[str] = frozenset()  # of the loaders that have been read
 
     def __init__(
         self,
@@ -84,6 +95,7 @@ class ChunkTrainer(Trainer):
                 raise ValueError("auto_find_batch_size cannot change a loader's batches. Unset it.")
             self._fit_together(train_dataset, args)
             _warn_of_unused(train_dataset, args)
+            self._warn_of_unread(fields_of(train_dataset), args)
             args.ignore_data_skip = True  # The loader goes to its position by itself.
         super().__init__(
             model=model,
@@ -127,6 +139,37 @@ class ChunkTrainer(Trainer):
     def _fit_together(self, loader: ChunkLoader, args: Any) -> None:
         _follow_batch_size(loader, args)
         follow_accumulation(loader, args.gradient_accumulation_steps, "gradient_accumulation_steps")
+
+    def _own_losses(self) -> list[type]:
+        """The user's classes that have a `compute_loss`."""
+        stock = "chunkdata.", "transformers.", "trl."
+        authors = (each for each in type(self).__mro__ if "compute_loss" in vars(each))
+        return [each for each in authors if not each.__module__.startswith(stock)]
+
+    def _warn_of_unread(self, names: frozenset[str], args: Any) -> None:
+        if names and args.remove_unused_columns and not self._own_losses():
+            warn(
+                f"Nothing reads the task's fields {sorted(names)}. Take them from the inputs in "
+                "a compute_loss of your own, or set remove_unused_columns=False for a model that "
+                "takes them."
+            )
+
+    def _check_weighable(self) -> None:
+        """A subclass gets the weights among its inputs. These would pass over them."""
+        others = {
+            "compute_loss_func": self.compute_loss_func,
+            "label_smoothing_factor": self.args.label_smoothing_factor,
+            "loss_type": getattr(self.args, "loss_type", "nll") != "nll",
+            **{
+                f"{each.__name__}.compute_loss": not issubclass(each, ChunkTrainer)
+                for each in self._own_losses()
+            },
+        }
+        for name in (name for name, is_used in others.items() if is_used):
+            raise ValueError(
+                f"The task is weighted, and {name} would train all targets alike. Leave it out, or "
+                f"apply inputs[{WEIGHTS!r}] in the compute_loss of a subclass."
+            )
 
     def _stand_in(self, dataset: Any, args: Any) -> Any:
         """What the parent's constructor is shown. Without `max_steps` it wants a length."""
@@ -184,6 +227,8 @@ class ChunkTrainer(Trainer):
             self._epoch_end.fetched += len(batches)
         if not batches:  # Trainer would go on asking until it had counted to its bound.
             self.control.should_epoch_stop = True
+        if batches and _has_targets(batches[0]) and WEIGHTS in batches[0]:
+            scale_weights(batches, self.accelerator)
         self._mean_targets = None
         averages = count is None or getattr(self, "loss_is_scaled_for_ga", None) is False
         if averages and batches and _has_targets(batches[0]):
@@ -205,6 +250,28 @@ class ChunkTrainer(Trainer):
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        with ExitStack() as hooks:
+            if self._fields and self.args.remove_unused_columns:
+                hooks.enter_context(withholding(model, self._fields))
+            if _has_targets(inputs) and WEIGHTS in inputs:
+                hooks.enter_context(weighing(model, inputs[WEIGHTS], self._aux_factor()))
+            return self._scaled_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    def _aux_factor(self) -> float:
+        config = getattr(self.model, "config", None)
+        return getattr(config and config.get_text_config(), "router_aux_loss_coef", 0.0)
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        """Under DeepSpeed, Trainer would round fields and weights to the model's precision."""
+        prepared = super()._prepare_inputs(inputs)
+        for name in inputs.keys() & {*self._fields, WEIGHTS} if isinstance(inputs, dict) else ():
+            if torch.is_tensor(inputs[name]) and prepared[name].dtype != inputs[name].dtype:
+                prepared[name] = inputs[name].to(self.args.device)
+        return prepared
+
+    def _scaled_loss(
+        self, model: Any, inputs: Any, return_outputs: bool, num_items_in_batch: Any
     ) -> Any:
         """Each batch's mean loss, weighed by its targets.
 
@@ -279,24 +346,30 @@ class ChunkTrainer(Trainer):
 
     def _inputs(self, loader: ChunkLoader, batches: Iterator[Any]) -> Iterator[Any]:
         """What `compute_loss` gets for these batches."""
+        self._fields |= fields_of(loader)
         for batch in batches:
             if isinstance(batch, list) and not batch:
                 raise ChunkDataError(
                     "The epoch's last step has no sample for this rank, and Trainer cannot take an "
                     "empty batch. Give the loader a task and no collate_fn, or drop_last=True."
                 )
-            labelled = isinstance(batch, Batch) and "labels" in batch
+            labelled = isinstance(batch, Batch) and ("labels" in batch or WEIGHTS in batch)
             yield self._model_inputs(batch) if _is_repacked(loader, batch) or labelled else batch
 
     def _model_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         ours = isinstance(batch, Batch)
-        inputs = (batch if isinstance(batch, Batch) else Batch(batch)).for_model(self.model)
+        own = batch if isinstance(batch, Batch) else Batch(batch)
+        if WEIGHTS in batch:
+            self._check_weighable()
+            own = with_labels(batch)
+        inputs = own.for_model(self.model)
+        inputs |= carried_inputs(batch, {*self._fields, WEIGHTS}, inputs["input_ids"].shape)
         if not (ours and self.args.remove_unused_columns):
             inputs = dict(batch) | inputs
         # Trainer counts the same targets by itself, in the unit that its own scaling expects.
         inputs.pop("num_items_in_batch", None)
         made = _Inputs(inputs)
-        made.batch = batch
+        made.batch = own if WEIGHTS in batch else batch
         return made
 
     def evaluation_loop(
@@ -326,7 +399,8 @@ class ChunkTrainer(Trainer):
         result = super().prediction_step(model, inputs, *args, **options)
         sums = self._loss_sums
         if sums is not None and result[0] is not None and (targets := self._targets_in(inputs)):
-            sums += torch.tensor([result[0].item() * targets, targets])
+            weight = float(inputs[WEIGHTS].sum()) if WEIGHTS in inputs else targets
+            sums += torch.tensor([result[0].item() * targets, weight])
         return result
 
     def _targets_in(self, inputs: Any) -> int:

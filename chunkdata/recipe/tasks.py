@@ -11,6 +11,7 @@ from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.prompts import Prompts
 from chunkdata.tasks.protocol import Task
 from chunkdata.tasks.sft import SFT
+from chunkdata.tasks.unpaired import Unpaired
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 TASKS: dict[str, Any] = {
@@ -18,6 +19,7 @@ TASKS: dict[str, Any] = {
     "sft": SFT,
     "preference": Preference,
     "prompts": Prompts,
+    "unpaired": Unpaired,
 }
 
 

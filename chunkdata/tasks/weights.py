@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.functional import cross_entropy, pad
 
+from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.chat.renderer import Span
 from chunkdata.chat.shapes.fields import WEIGHT_FIELDS, Fields
 from chunkdata.chat.shapes.messages import Message
@@ -86,3 +88,22 @@ def target_weights(stored: NDArray[Any] | None, is_target: NDArray[np.bool_]) ->
         return is_target.astype(np.float32)
     stored = stored.reshape(is_target.shape)
     return np.where(stored > 0, stored, np.float32(1)) * is_target
+
+
+def labels_of(ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return ids.where(weights > 0, IGNORE_INDEX)
+
+
+def of_next_tokens(tensor: torch.Tensor) -> torch.Tensor:
+    return pad(tensor[:, 1:], (0, 1))
+
+
+def weighted_sum(logits: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Of the cross-entropy. `ids` and `weights` are those of the token after each position."""
+    ids, weights = ids.to(logits.device).flatten(), weights.to(logits.device).flatten()
+    scores = logits.flatten(0, -2).float()
+    if len(scores) != len(ids):
+        raise ValueError(
+            f"Expected logits for each of the batch's {len(ids)} positions, not {len(scores)}."
+        )
+    return (cross_entropy(scores, labels_of(ids, weights), reduction="none") * weights).sum()

@@ -321,8 +321,8 @@ def _refuse_marked(sample: Sample, fields: Fields) -> None:
         elif field != "label" or is_kto:
             raise Doubtful(
                 f"{fields.names[field]} is {str(fields[field]).lower()}, which marks this answer "
-                "as one not to imitate. Drop such rows in a transform. If it means something "
-                f'else, pass columns={{"{field}": None}}.',
+                "as one not to imitate. Drop such rows in a transform, or use Unpaired for KTO. "
+                f'If it means something else, pass columns={{"{field}": None}}.',
                 "undesirable",
             )
 
