@@ -49,6 +49,7 @@ class Rendered:
     # False if a turn, or the prompt before it, stands here otherwise than at serving time.
     exact: bool = True
     lost_reasoning: Collection[int] = ()  # the messages whose reasoning is not in the ids
+    images: Sequence[tuple[int, Any]] = ()  # where the tokens of each begin, and its reference
 
 
 class ConversationRenderer(ABC):

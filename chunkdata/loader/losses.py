@@ -8,7 +8,7 @@ import torch.distributed as dist
 from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.processes import process_group_started
-from chunkdata.tasks.models import move
+from chunkdata.tasks.forms import move
 
 
 class LossBySource:

@@ -5,7 +5,7 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
@@ -15,9 +15,16 @@ import torch
 
 from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.errors import ChunkDataError
+from chunkdata.images.blank import blank_image_for
+from chunkdata.images.processor import Handle
+from chunkdata.images.reference import Placed
+from chunkdata.processes import process_group_started
 from chunkdata.reporting import count, printable, say
 from chunkdata.tasks.causal_loss import mend_loss
-from chunkdata.tasks.models import Form, arrange, form_for, is_vouched_for, move, segment_bounds
+from chunkdata.tasks.forms import Form, arrange, move, segment_bounds
+from chunkdata.tasks.image_forms import arrange_images
+from chunkdata.tasks.image_models import image_form_for, refuse_blind
+from chunkdata.tasks.models import core_of, form_for, is_vouched_for
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 LEGEND = "Lines with + are trained. \\n is a newline in the data."
@@ -152,6 +159,10 @@ class Batch(OrderedDict[str, torch.Tensor]):
 
     # For each row, where each of its documents came from. Needs `track_origins=True`.
     origins: list[list[Any]] | None = None
+    images: Sequence[Placed] = ()  # in the order of their tokens
+    image_keys: Sequence[str] = ()  # of the tensors that the processor has made for them
+    skipped: Sequence[str] = ()  # for each sample that trains nothing, its image's fault
+    handle: Handle | None = None  # of the processor, if a task has one
     # By name, a tensor of this batch and the one that it was moved or cut from.
     _sources: Mapping[str, tuple[torch.Tensor, torch.Tensor]] = {}
     _is_shard = False
@@ -229,7 +240,8 @@ class Batch(OrderedDict[str, torch.Tensor]):
 
     def for_model(self, model: torch.nn.Module) -> dict[str, Any]:
         """Keyword arguments for a transformers model, wrapped or not, that keep documents apart."""
-        inputs: dict[str, Any] = {name: self[name] for name in _MODEL_INPUTS if name in self}
+        names = *_MODEL_INPUTS, *self.image_keys
+        inputs: dict[str, Any] = {name: self[name] for name in names if name in self}
         if "attention_mask" in self and not self._is_shard:
             # Some attention kernels fail on a filler row with nothing to attend to.
             mask = self["attention_mask"]
@@ -242,7 +254,9 @@ class Batch(OrderedDict[str, torch.Tensor]):
         if "labels" in self and _COUNT in self:
             # Not a tensor, which FSDP, DeepSpeed and Fabric would cast to half precision.
             inputs[_COUNT] = float(self._source(_COUNT))
-        if "position_ids" in self and "attention_mask" not in self:
+        if self.images:
+            inputs = _untraced(self._with_images)(inputs, model)
+        elif "position_ids" in self and "attention_mask" not in self:
             form = _untraced(form_for)(model, self["input_ids"].shape[-1])
             if self._is_shard and Form.ONE_ROW in form:
                 raise ChunkDataError(
@@ -256,8 +270,30 @@ class Batch(OrderedDict[str, torch.Tensor]):
                 "columns and keep documents apart there, as transformers' own does not. If it "
                 "does, set model.isolates_documents = True."
             )
+        if self.handle and not self.images and process_group_started():
+            inputs |= _untraced(blank_image_for)(model, self.handle, inputs["input_ids"].device)
         # With a cache, transformers no longer looks for packed documents.
         return inputs | {"use_cache": False}
+
+    def _with_images(self, inputs: dict[str, Any], model: torch.nn.Module) -> dict[str, Any]:
+        if self.handle is None:
+            raise ChunkDataError(
+                "This batch has images, but not their pixels. Take batches from a ChunkLoader, or "
+                "from the task's collate."
+            )
+        refuse_blind(model, self.image_keys)
+        if "attention_mask" in self:
+            return inputs
+        form = image_form_for(model, self["input_ids"].shape[-1], self.handle.processor)
+        positions = self._source("position_ids")
+        return arrange_images(inputs, form, core_of(model), positions, self.images)
+
+    def train_nothing_of(self, row: int, column: int) -> None:
+        """Takes the targets from the sample that has this token."""
+        own = self["segment_ids"][row] == self["segment_ids"][row, column]
+        for name, nothing in (("labels", IGNORE_INDEX), ("target_weights", 0)):
+            if name in self:
+                self[name][row, own] = nothing
 
     def varlen_arguments(self) -> dict[str, Any]:
         """Segment bounds over the flattened batch, named as transformers names them."""
@@ -305,6 +341,11 @@ class Batch(OrderedDict[str, torch.Tensor]):
             raise ValueError(f"rank must be at least 0 and below size={size}, not {rank}.")
         if self._is_shard:
             raise ValueError("This batch is a shard already. Cut the whole batch, once.")
+        if self.images:
+            raise ChunkDataError(
+                "A batch with images cannot be cut into columns, since a model needs all tokens of "
+                "an image together. Train it without context parallelism."
+            )
         if shape[1] % parts:
             raise ValueError(
                 f"Rows of {shape[1]} tokens do not divide into {parts} equal parts. Make seq_len, "

@@ -4,7 +4,6 @@ What the sweep found for a class of transformers stands in `swept.py`. Any other
 as is a swept one that holds something which the sweep did not see.
 """
 
-import enum
 import sys
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,52 +13,8 @@ from torch.nn import Module
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.tasks import swept
-
-
-class Form(enum.Flag):
-    POSITIONS = 0  # `position_ids` that restart, which every form has
-    AXES = enum.auto()  # positions as [4, batch, length]: text, time, height and width
-    BOUNDS = enum.auto()  # `cu_seq_lens_q` and its like
-    ONE_ROW = enum.auto()  # the batch as [1, batch * length]
-    SEQ_IDX = enum.auto()  # each token's document number, for convolutions and scans
-    RECURRENT = BOUNDS | ONE_ROW | SEQ_IDX
-
-
-def arrange(inputs: dict[str, Any], form: Form, host_positions: torch.Tensor) -> dict[str, Any]:
-    """A model's keyword arguments, put in that form."""
-    inputs = dict(inputs)
-    if Form.ONE_ROW in form:
-        for name in inputs.keys() & {"input_ids", "labels", "position_ids"}:
-            inputs[name] = inputs[name].reshape(1, -1)
-    positions = inputs["position_ids"]
-    if Form.BOUNDS in form:
-        inputs |= segment_bounds(host_positions, positions.device)
-    if Form.SEQ_IDX in form:
-        inputs["seq_idx"] = (positions == 0).cumsum(1, dtype=torch.int32) - 1
-    if Form.AXES in form:
-        inputs["position_ids"] = positions.expand(4, -1, -1).contiguous()
-    return inputs
-
-
-def segment_bounds(host_positions: torch.Tensor, device: torch.device) -> dict[str, Any]:
-    """They are worked out on the host, since their number would have to be waited for on a GPU."""
-    starts = (host_positions.flatten() == 0).nonzero().flatten()
-    bounds = torch.cat([starts, starts.new_tensor([host_positions.numel()])]).to(torch.int32)
-    longest = int(bounds.diff().max())
-    bounds = move(bounds, device)
-    return {
-        "cu_seq_lens_q": bounds,
-        "cu_seq_lens_k": bounds,
-        "max_length_q": longest,
-        "max_length_k": longest,
-    }
-
-
-def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return tensor.to(device, non_blocking=device.type == "cuda")
-
-
-# The form in which a model keeps packed documents apart. None is presumed to.
+from chunkdata.tasks.forms import Form
+from chunkdata.tasks.forms import move as move
 
 # The first release that was checked. Earlier ones may let packed documents see each other.
 _LEAST_TRANSFORMERS = 5, 6
@@ -89,7 +44,7 @@ def form_for(model: Module, width: int) -> Form:
     bare = unwrapped(model)
     core = core_of(bare)
     _refuse_old_transformers(_config_of(core))
-    attention = str(getattr(_text_config(core), "_attn_implementation", ""))
+    attention = attention_of(core)
     forms = _found.setdefault(bare, {})
     if attention not in forms:
         forms[attention] = _decide(bare, core, attention, width, is_vouched_for(model))
@@ -99,6 +54,14 @@ def form_for(model: Module, width: int) -> Form:
 def core_of(model: Module) -> Module:
     """The outermost module that has a config of transformers, or else the model."""
     return next((each for each in model.modules() if _config_of(each)), model)
+
+
+def kind_of(core: Module) -> str:
+    return getattr(_config_of(core), "model_type", "") or type(core).__name__
+
+
+def attention_of(core: Module) -> str:
+    return str(getattr(_text_config(core), "_attn_implementation", ""))
 
 
 def is_vouched_for(model: Module) -> bool:
@@ -120,7 +83,7 @@ def names_of(config: Any) -> tuple[str, str]:
 
 def _decide(model: Module, core: Module, attention: str, width: int, vouched: bool) -> Form:
     text = _text_config(core)
-    kind = getattr(_config_of(core), "model_type", "") or type(core).__name__
+    kind = kind_of(core)
     flash = "flash" in attention
     verdict = _verdict(core, flash)
     known = None if verdict in ("leaks", "untried") else _form(verdict)
@@ -145,7 +108,7 @@ def _decide(model: Module, core: Module, attention: str, width: int, vouched: bo
                 f"A {kind} model may let packed documents see each other under this release of "
                 f"transformers.{upgrade} {_UNPACK} {_VOUCH}"
             )
-    if trusted and not recurrent and _is_as_swept(model):
+    if trusted and not recurrent and is_as_swept(model):
         return forms[0]
 
     from chunkdata.tasks.probe import NoProbe, isolates  # It imports FSDP, which is slow.
@@ -196,7 +159,7 @@ def _candidates(text: Any, flash: bool) -> list[Form]:
     return forms + [form | Form.AXES for form in forms]
 
 
-def _is_as_swept(model: Module) -> bool:
+def is_as_swept(model: Module) -> bool:
     authors = {str(getattr(each.forward, "__module__", "")) for each in model.modules()}
     return _transformers_version() == swept.TRANSFORMERS and all(
         author.startswith(_STOCK) for author in authors

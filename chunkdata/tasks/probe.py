@@ -16,9 +16,10 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from chunkdata.errors import describe_failure
-from chunkdata.tasks.models import Form, arrange
+from chunkdata.tasks.forms import Form, arrange
 
 _COMMUNICATING = FSDPModule, FullyShardedDataParallel, DistributedDataParallel
+_COARSE, _FINE = 0.2, 1e-4
 
 
 class NoProbe(Exception):
@@ -30,20 +31,15 @@ def isolates(model: torch.nn.Module, form: Form, vocabulary: int | None, width: 
 
     Rows are at most `width` long, which the model is known to take.
     """
-    weights = list(model.parameters())
-    if any(each.is_meta for each in weights):
-        raise NoProbe("its weights are on the meta device")
-    if any(map(_is_sharded, model.modules())):
-        raise NoProbe("it is sharded over ranks")
+    device, weights = device_of(model), list(model.parameters())
     tables = [each for each in model.modules() if isinstance(each, torch.nn.Embedding)]
     vocabulary = vocabulary or (tables[0].num_embeddings if tables else 16)
-    device = weights[0].device if weights else torch.device("cpu")
     end = min(max(width, 5), 48)
     start, stop = end // 3 + 1, 2 * end // 3 + 1
 
     def logits(ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         inputs = {"input_ids": ids.to(device), "position_ids": positions.to(device)}
-        output = _forward(model, arrange(inputs, form, positions) | {"use_cache": False})
+        output = forward(model, arrange(inputs, form, positions) | {"use_cache": False})
         return output.reshape(*ids.shape, -1).float().cpu()
 
     def changing(first: int, last: int) -> torch.Tensor:
@@ -58,12 +54,12 @@ def isolates(model: torch.nn.Module, form: Form, vocabulary: int | None, width: 
     sizes = start + 1, end - start - 1, start, stop - start, end - stop
     positions = torch.from_numpy(np.concatenate([np.arange(size) for size in sizes])).view(2, end)
     document = ids[1:, start:stop].to(device)
-    with _undisturbed(model, device):
+    with undisturbed(model, device):
         packed = logits(ids, positions)[1, start:stop]
         before, after = changing(0, start), changing(stop, end)
         own = changing(start, start + 1)
         try:  # Left to itself, a model may count positions in another way.
-            alone = _forward(model, {"input_ids": document, "use_cache": False})
+            alone = forward(model, {"input_ids": document, "use_cache": False})
         except NoProbe:
             alone = logits(document, positions[1:, start:stop])
         alone = alone.reshape(packed.shape).float().cpu()
@@ -76,18 +72,38 @@ def isolates(model: torch.nn.Module, form: Form, vocabulary: int | None, width: 
     def distance(logits: torch.Tensor) -> float:
         return float((logits - packed).norm() / (packed - packed.mean()).norm().clamp(min=1e-30))
 
-    coarse = device.type != "cpu" or any(
-        half in (each.dtype for each in weights) or packed.to(half).eq(packed).all()
-        for half in (torch.float16, torch.bfloat16)
-    )
+    rounding = rounding_of(model, packed)
     # With equal shapes B comes out bit for bit, unless it shares experts or a scale with others.
-    experts = any("expert" in name for name, _ in model.named_parameters())
-    rounding = 0.2 if coarse else 1e-4
+    experts, coarse = has_experts(model), rounding == _COARSE
     # `mamba_ssm` sums across documents, and so rounds with those before B. In one row `after` shows
     # that too, as it changes row 0. In float32 it is far less than a token that B sees can do.
     faint = min(distance(torch.cat([packed[:1], own[1:]])) / 1000, 1e-4)
     allowed = rounding if experts or (coarse and distance(after)) else max(faint, 1e-6)
     return distance(alone) < max(rounding, 5e-3) and max(map(distance, (before, after))) < allowed
+
+
+def device_of(model: torch.nn.Module) -> torch.device:
+    """Where a probe runs. Raises if it cannot."""
+    weights = list(model.parameters())
+    if any(each.is_meta for each in weights):
+        raise NoProbe("its weights are on the meta device")
+    if any(map(_is_sharded, model.modules())):
+        raise NoProbe("it is sharded over ranks")
+    return weights[0].device if weights else torch.device("cpu")
+
+
+def rounding_of(model: torch.nn.Module, logits: torch.Tensor) -> float:
+    """How far, relative to their spread, logits may move when only the batch's shape changes."""
+    weights = list(model.parameters())
+    coarse = device_of(model).type != "cpu" or any(
+        half in (each.dtype for each in weights) or logits.to(half).eq(logits).all()
+        for half in (torch.float16, torch.bfloat16)
+    )
+    return _COARSE if coarse else _FINE
+
+
+def has_experts(model: torch.nn.Module) -> bool:
+    return any("expert" in name for name, _ in model.named_parameters())
 
 
 def _is_sharded(module: torch.nn.Module) -> bool:
@@ -100,7 +116,7 @@ def _is_sharded(module: torch.nn.Module) -> bool:
     )
 
 
-def _forward(model: torch.nn.Module, inputs: dict[str, Any]) -> torch.Tensor:
+def forward(model: torch.nn.Module, inputs: dict[str, Any]) -> torch.Tensor:
     """The logits, or whatever else the model gives for each token."""
     ids = inputs["input_ids"]
     spare = {"labels": ids, "num_items_in_batch": torch.ones((), device=ids.device)}
@@ -122,7 +138,7 @@ def _forward(model: torch.nn.Module, inputs: dict[str, Any]) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _undisturbed(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
+def undisturbed(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
     training = [each for each in model.modules() if each.training]
     devices = [] if device.type == "cpu" else [device]
     with (

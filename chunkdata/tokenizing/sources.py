@@ -31,6 +31,11 @@ class Description:
 def describe(source: Any) -> Description:
     if isinstance(source, str | os.PathLike):
         return _from_files(os.fspath(source))
+    template = getattr(source, "chat_template", None)
+    if hasattr(source, "image_processor") and hasattr(source, "tokenizer"):
+        # A processor's template may differ from its tokenizer's, and is the one that serves.
+        source = source.tokenizer
+        template = template or getattr(source, "chat_template", None)
     reference = _reference(source)
     names = [f"{role}_token" for role in ROLES]
     extra = getattr(source, "special_tokens_map", {})
@@ -38,7 +43,7 @@ def describe(source: Any) -> Description:
         reference,
         _named_tokens({name: getattr(source, name, None) for name in names} | extra),
         {f"{name}_id": getattr(source, f"{name}_id", None) for name in names},
-        _templates(getattr(source, "chat_template", None)),
+        _templates(template),
     )
 
 

@@ -320,7 +320,8 @@ class LayoutPlanner:
         cutter = Cutter(text, self._encoder, plan.grammar.closers)
         cutter.mark_spans(spans)
         roles = [role for role, _, _ in plan.shape.messages]
-        cutter.mark_types(roles, places.extents, plan.generation_prompt)
+        extents = skeleton.with_images(places.extents, plan.shape, text)
+        cutter.mark_types(roles, extents, plan.generation_prompt)
         return cutter
 
 

@@ -41,10 +41,19 @@ from chunkdata.reporting import Tally
 
 
 class JinjaRenderer(LayoutRenderer):
-    """`chat_template` is a template, its file, or the name of one of the tokenizer's own."""
+    """`chat_template` is a template, its file, or the name of one of the tokenizer's own.
 
-    def __init__(self, tokenizer: Any, chat_template: str | os.PathLike[str] | None = None) -> None:
+    `reserved` are further tokens that stay text in a message, such as those of images.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        chat_template: str | os.PathLike[str] | None = None,
+        reserved: Iterable[str] = (),
+    ) -> None:
         super().__init__(tokenizer)
+        self._reserved = frozenset(reserved)
         named = self.tokenizer.chat_templates
         if chat_template is not None:
             self._sources = {"default": _read_template(os.fspath(chat_template), named)}
@@ -74,7 +83,7 @@ class JinjaRenderer(LayoutRenderer):
         tokens = self.tokenizer.named_tokens
         templates = {name: Template(source, tokens) for name, source in self._sources.items()}
         self.variables = set[str]().union(*(each.variables for each in templates.values()))
-        markers = set[str]().union(*map(turn_markers, templates.values()))
+        markers = self._reserved.union(*map(turn_markers, templates.values()))
         free = free_tokens(self.tokenizer, [*self._sources.values(), *markers])
         self._encoder = Encoder(self.tokenizer, markers, free)
         self._planners = {

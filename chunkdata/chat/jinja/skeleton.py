@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from chunkdata.chat.encoding import any_of
-from chunkdata.chat.jinja.template import Template
+from chunkdata.chat.jinja.template import ImagePart, Template
 from chunkdata.chat.renderer import Conversation
 from chunkdata.chat.shapes.messages import Roles
 from chunkdata.errors import BadSample
@@ -27,6 +27,8 @@ _STEM = "~73904"
 _OPEN, _CLOSE, _SLOT, BREAK = (f"{_STEM}{digit}~" for digit in range(4))
 _BRACKETS = re.compile(rf"(\d+)~(.*){_CLOSE}", re.DOTALL)
 SLOT = re.compile(rf"{_SLOT}(\d+)~")
+# In a form, an image is a constant: its marker and the texts around it, as JSON in hex.
+_IMAGE = re.compile(rf"{_STEM}4~([0-9a-f]+)~")
 ID = re.compile(r"73904\d{4}")  # the stand-in for a call's id
 # Shows whether, and how, a template escapes or rewrites a value.
 PROBE = "Ab \"c\" 'd' \\ \t \r\n \n\n\n  <é&> {e} [f], g: h/i_j-k."
@@ -48,6 +50,7 @@ Form = tuple[str, ...]
 _BARE: Form = ("", "")
 # Whitespace at the ends of a text: before value n under the key 2n, after it under 2n + 1.
 Pads = dict[int, str]
+_Finder = tuple[list[str], re.Pattern[str]]  # strings to look for, and what to cut a text at
 
 
 class Extras(NamedTuple):
@@ -89,10 +92,12 @@ class Splitter:
         kept = {text for text in unseen | tested if not control.search(text)}
         self._others = self._finder(kept)
         self._assistant = self._finder(kept | {THINK_OPEN, THINK_CLOSE})
+        image = _IMAGE.pattern.replace("(", "(?:")
+        self._beside_images = [_STEM], re.compile(f"({image}|{any_of(kept).pattern})")
         self._control, self._words = control, words
 
     @staticmethod
-    def _finder(literals: set[str]) -> tuple[list[str], re.Pattern[str]]:
+    def _finder(literals: set[str]) -> _Finder:
         return sorted(literals), re.compile(f"({any_of(literals).pattern})")
 
     def leaves_whole(self, texts: list[str]) -> bool:
@@ -110,21 +115,31 @@ class Splitter:
         ids: dict[str, int] = {}
         for message in conversation.messages:
             role, content = message["role"], message.get("content") or ""
+            finder = self._assistant if role == "assistant" else self._others
             if not isinstance(content, str):
-                raise BadSample(
-                    "A message holds media, and the Jinja renderer takes only text. Remove the "
-                    "media, or give a renderer= that handles them.",
-                    "media",
-                )
-            form = self._form(content, values, pads, role == "assistant")
+                content, finder = "".join(map(self._spelled, content)), self._beside_images
+            form = self._form(content, values, pads, finder)
             is_bare = len(message) == 2 and "content" in message
             extras = None if is_bare else self._extras(message, values, pads, ids)
             messages.append((role, form, extras))
         values += conversation.tools or ()
         return Shape(tuple(messages), len(conversation.tools or ())), values, pads
 
-    def _form(self, text: str, values: list[Any], pads: Pads, is_answer: bool) -> Form:
-        literals, pattern = self._assistant if is_answer else self._others
+    def _spelled(self, part: dict[str, Any]) -> str:
+        if part["type"] == "text":
+            self.protect(part["text"])  # which refuses text that could pass for an image
+            return str(part["text"])
+        # A row cannot hold a tuple, so this is none of its own parts.
+        if part["type"] != "image" or not isinstance(part.get("written"), tuple):
+            raise BadSample(
+                "A message holds media. For images, give the task the model's processor in place "
+                "of its tokenizer. Remove video and audio, or give a renderer= that handles them.",
+                "media",
+            )
+        return f"{_STEM}4~{json.dumps(part['written']).encode().hex()}~"
+
+    def _form(self, text: str, values: list[Any], pads: Pads, finder: _Finder) -> Form:
+        literals, pattern = finder
         first = 2 * len(values)
         for literal in literals:
             if literal in text:
@@ -167,7 +182,7 @@ class Splitter:
             return ids.setdefault(identifier, len(ids))
 
         reasoning = message.get("reasoning_content")
-        form = None if reasoning is None else self._form(reasoning, values, pads, False)
+        form = None if reasoning is None else self._form(reasoning, values, pads, self._others)
         if "name" in message:
             values.append(message["name"])
         answers_id = number(message.get("tool_call_id"))
@@ -257,7 +272,9 @@ def join(
     for role, form, extras in shape.messages:
         text = _fill(form, rest)
         message: dict[str, Any] = {"role": role, "content": text}
-        if dialect.typed_parts:
+        if any(map(_IMAGE.search, form)):
+            message["content"] = _parts(text)
+        elif dialect.typed_parts:
             message["content"] = [{"type": "text", "text": text}]
         if extras:
             message |= _join_extras(extras, rest, dialect)
@@ -265,6 +282,32 @@ def join(
                 message["content"] = None
         messages.append(message)
     return messages, list(rest) or None
+
+
+def _parts(text: str) -> list[dict[str, str]]:
+    return [
+        _image(piece) if number % 2 else {"type": "text", "text": piece}
+        for number, piece in enumerate(_IMAGE.split(text))
+        if piece
+    ]
+
+
+def _image(spelled: str) -> ImagePart:
+    return ImagePart(*json.loads(bytes.fromhex(spelled)))
+
+
+def with_images(
+    extents: dict[int, tuple[int, int]], shape: Shape, text: str
+) -> dict[int, tuple[int, int]]:
+    """The messages' extents in a template's output, widened to take in their images."""
+    extents, end = dict(extents), 0
+    for message, (_, form, _) in enumerate(shape.messages):
+        for image in map(_image, _IMAGE.findall("".join(form))):
+            start = text.index(image.marker, end)
+            end = start + len(image.marker)
+            first, last = extents.get(message, (start, end))
+            extents[message] = min(first, start), max(last, end)
+    return extents
 
 
 def _fill(form: Form, values: Iterator[Any]) -> str:

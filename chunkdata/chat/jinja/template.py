@@ -228,6 +228,30 @@ def _strings(node: nodes.Node) -> Iterator[str]:
             yield constant.value
 
 
+class ImagePart(dict[str, str]):
+    """What a template sees of an image. It writes `marker`, which a processor frames with text."""
+
+    def __init__(self, before: str, marker: str, after: str) -> None:
+        super().__init__(type="image")
+        self.marker, self.framed = marker, before + marker + after
+
+
+def _image_parts(messages: list[dict[str, Any]]) -> list[ImagePart]:
+    lists = (each["content"] for each in messages if isinstance(each["content"], list))
+    return [part for parts in lists for part in parts if isinstance(part, ImagePart)]
+
+
+def _with_frames(output: str, images: list[ImagePart]) -> str:
+    first, *others = output.split(images[0].marker)
+    if len(others) != len(images):
+        raise BadSample(
+            f"The chat template writes {len(others)} image markers for this row's {len(images)} "
+            "images. Use the processor's own, and keep images in the user's messages.",
+            "chat_template",
+        )
+    return first + "".join(part.framed + text for part, text in zip(images, others, strict=True))
+
+
 class Template:
     def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
         sandbox = _Sandbox(
@@ -267,11 +291,12 @@ class Template:
         given = {"messages": messages, "tools": tools, "add_generation_prompt": generation_prompt}
         defaults = {"documents": None, "<deadline>": _Deadline(len(messages))}
         try:
-            return self._compiled.render(defaults | self.named_tokens | config | given)
+            output = self._compiled.render(defaults | self.named_tokens | config | given)
         except _Overrun:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise refusal(f"rejects this conversation ({type(error).__name__}: {error})") from None
+        return _with_frames(output, images) if (images := _image_parts(messages)) else output
 
 
 def refusal(cause: str) -> BadSample:

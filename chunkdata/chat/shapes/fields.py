@@ -70,10 +70,17 @@ _NAMES = {
     "signal": SIGNAL_NAMES,
     **{name: (name, name.replace("ref", "reference")) for name in REFERENCE_FIELDS},
 }
+# For a task that trains images. They are a field of their own, which leaves "media" the others.
+_WITH_IMAGES = _NAMES | {
+    "images": tuple(name for name in _NAMES["media"] if name.startswith("im")),
+    "media": tuple(name for name in _NAMES["media"] if not name.startswith("im")),
+    "messages": (*_NAMES["messages"], "texts"),
+    "text": (*_NAMES["text"], "caption"),
+}
 # These only qualify a sample, so a table that has nothing else is none that a task can use.
 _QUALIFIERS = frozenset(
     {"documents", "passage", "choices", "media", "target", "kto_tag", "margin", "signal"}
-    | {*WEIGHT_FIELDS, *REFERENCE_FIELDS}
+    | {"images", *WEIGHT_FIELDS, *REFERENCE_FIELDS}
 )
 # A column that the user's own loss reads no longer has these meanings.
 _MAY_BE_CARRIED = _QUALIFIERS - {"margin", *REFERENCE_FIELDS} | {"label"}
@@ -111,12 +118,15 @@ class Fields(dict[str, Any]):
 class FieldFinder:
     """`columns` maps fields to the data's own names for them, or to None to pass them over."""
 
-    def __init__(self, columns: Columns, carried: Collection[str] = ()) -> None:
+    def __init__(
+        self, columns: Columns, carried: Collection[str] = (), takes_images: bool = False
+    ) -> None:
+        all_names = _WITH_IMAGES if takes_images else _NAMES
         for field, name in columns.items():
-            if field not in _NAMES or not isinstance(name, str | None):
+            if field not in all_names or not isinstance(name, str | None):
                 raise ValueError(
                     'columns maps a field to its name in the data, as in {"prompt": "my_column"}, '
-                    f"but has {field!r}: {name!r}. The fields are {', '.join(_NAMES)}."
+                    f"but has {field!r}: {name!r}. The fields are {', '.join(all_names)}."
                 )
         self.named = {field: name for field, name in columns.items() if name is not None}
         off = {*columns, *(rival for field in self.named for rival in _RIVALS.get(field, ()))}
@@ -124,7 +134,7 @@ class FieldFinder:
         taken = {name.lower() for name in given}
         known = [
             (name, field)
-            for field, names in _NAMES.items()
+            for field, names in all_names.items()
             for name in names
             if field not in off and name.lower() not in taken
             if field not in _MAY_BE_CARRIED or name not in map(str.lower, carried)

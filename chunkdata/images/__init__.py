@@ -1,0 +1,1 @@
+"""Images in conversations: packed as references, and made into pixels last."""

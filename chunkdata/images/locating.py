@@ -1,0 +1,167 @@
+"""From what a row says of an image to a reference. A path in a row is data, and is not trusted."""
+
+import base64
+import os
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from chunkdata.chat.shapes.sample import Sample
+from chunkdata.errors import BadSample, check_choice, check_int
+from chunkdata.images.headers import size_of
+from chunkdata.images.reference import Reference, Source, WebImage, unusable
+from chunkdata.images.rows import image_parts, messages_of, source_in
+from chunkdata.readers.pieces import Origin
+from chunkdata.storage.access import Access
+from chunkdata.storage.concurrency import overlapped
+from chunkdata.storage.files import Path
+from chunkdata.storage.listing import is_url, resolve
+from chunkdata.storage.stores import brief
+
+MOST_PIXELS = 64_000_000
+
+# A data URL, or the first bytes of JPEG, PNG, WebP or GIF in base64.
+_BASE64 = re.compile(r"data:[^,]{0,100};base64,|(?=/9j/|iVBORw0KGg|UklGR|R0lGOD)(?=[\w+/]{40})")
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")
+# In the Hub's cache, each file of a snapshot is a link into the folder of blobs.
+_SNAPSHOT = re.compile(r"(.*/datasets--[^/]+)/snapshots/[^/]+")
+_LONGEST_PATH = 4096
+
+
+class ImageOptions(NamedTuple):
+    root: str | None
+    fetch_urls: bool
+    most_pixels: int
+
+    @classmethod
+    def of(cls, root: Path | None, fetch_urls: bool, most_pixels: int) -> "ImageOptions":
+        check_choice("fetch_urls", fetch_urls, (False, True))
+        limit = check_int("max_image_pixels", most_pixels)
+        return cls(None if root is None else resolve(root), fetch_urls, limit)
+
+
+class Locator:
+    """For some rows of one block."""
+
+    def __init__(self, options: ImageOptions, on_error: str, access: Access | None) -> None:
+        root, self.fetch_urls, self.most_pixels = options
+        self.on_error, self.access = on_error, access or Access()
+        self.image_root = root and (resolve(root, self.access.mounts).rstrip("/") or "/")
+        self._real_folders: dict[str, str] = {}
+
+    def refer(self, samples: Sequence[tuple[Sample, Origin]]) -> list[BadSample | None]:
+        """Puts a reference in each image part, and gives each sample's fault."""
+        roots = {self._root(origin) for _, origin in samples}
+        if self.fetch_urls or any(map(is_url, roots)):
+            return overlapped(self._refer, samples)
+        return [*map(self._refer, samples)]
+
+    def _refer(self, pair: tuple[Sample, Origin]) -> BadSample | None:
+        sample, origin = pair
+        try:
+            for number, part in enumerate(image_parts(messages_of(sample)), 1):
+                source, name = self._source(part["image"], f"image {number}", origin)
+                size = size_of(source, name, self.most_pixels)
+                part["image"] = Reference(source, size, name, origin, self.on_error)
+        except BadSample as error:
+            return error
+        return None
+
+    def _root(self, origin: Origin) -> str:
+        if self.image_root is not None:
+            return self.image_root
+        return os.path.dirname(origin.source) if _is_in_file(origin) else os.getcwd()
+
+    def _source(self, given: Any, name: str, origin: Origin) -> tuple[Source, str]:
+        value = source_in(given)
+        if isinstance(value, bytes | bytearray | memoryview):
+            return bytes(value), name
+        if hasattr(value, "getbands"):
+            return value, name
+        if not isinstance(value, str | os.PathLike):
+            raise BadSample(
+                f"{name} must be a path, a data URL, a file's bytes or a Pillow image, not "
+                f"{repr(given)[:80]}. Mend the row with a transform.",
+                "bad_image",
+            )
+        text = os.fspath(value)
+        if encoded := _BASE64.match(text):
+            try:
+                return base64.b64decode(text[encoded.end() :] + "=="), name
+            except ValueError as error:
+                raise unusable(name, f"is not valid base64 ({error})") from None
+        if text.lower().startswith(("http://", "https://")):
+            name = f"{name} ({brief(text)[:200]!r})"
+            if not self.fetch_urls:
+                raise BadSample(
+                    f"{name} is a URL. Download the images, or pass fetch_urls=True to the task if "
+                    "you trust the data to name hosts.",
+                    "image_url",
+                )
+            return WebImage(text), name
+        name = f"{name} ({text[:200]!r})"
+        if len(text) > _LONGEST_PATH or "\0" in text:
+            raise unusable(name, "is neither a path nor an image")
+        if text.lower().startswith("file://"):
+            text = unquote(text[len("file://") :]).removeprefix("localhost")
+        is_feature = isinstance(given, Mapping) and given.keys() == {"bytes", "path"}
+        if is_feature and self.image_root is None and not _is_in_file(origin):
+            # The user's own Dataset opens these files whenever it is indexed.
+            return self._existing(os.path.abspath(text), name, os.getcwd()), name
+        root = self._root(origin)
+        return (self._remote if is_url(root) else self._local)(text, name, root), name
+
+    def _local(self, text: str, name: str, root: str) -> str:
+        if _SCHEME.match(text) or "\0" in text:
+            raise _outside(name, root)
+        folder, last = os.path.split(os.path.join(root, text))
+        path = os.path.normpath(os.path.join(self._real(folder), last))
+        path = os.path.realpath(path) if os.path.islink(path) else path
+        allowed = [self._real(root)]
+        if snapshot := _SNAPSHOT.match(allowed[0]):
+            allowed.append(self._real(os.path.join(snapshot[1], "blobs")))
+        if not path.startswith(tuple(os.path.join(each, "") for each in allowed)):
+            raise _outside(name, root)
+        return self._existing(path, name, root)
+
+    def _real(self, folder: str) -> str:
+        if folder not in self._real_folders:
+            self._real_folders[folder] = os.path.realpath(folder)
+        return self._real_folders[folder]
+
+    @staticmethod
+    def _existing(path: str, name: str, root: str) -> str:
+        if not os.path.isfile(path):
+            raise _missing(name, root)
+        return path
+
+    def _remote(self, text: str, name: str, root: str) -> Source:
+        text = text.removeprefix(f"{root}/")
+        relative = posixpath.normpath(text)
+        if _SCHEME.match(text) or relative.split("/")[0] in ("", ".", ".."):
+            raise _outside(name, root)
+        if (file := self.access.beside(root, relative)) is None:
+            raise _missing(name, root)
+        return file
+
+
+def _is_in_file(origin: Origin) -> bool:
+    return os.path.isabs(origin.source) or is_url(origin.source)
+
+
+def _outside(name: str, root: str) -> BadSample:
+    return BadSample(
+        f"{name} is not under {brief(root)}, or links out of it. Pass a folder that holds the "
+        "images as image_root= to the task.",
+        "image_outside_root",
+    )
+
+
+def _missing(name: str, root: str) -> BadSample:
+    return BadSample(
+        f"{name} is missing. Relative paths start at {brief(root)}; for another folder, pass "
+        "image_root= to the task.",
+        "missing_image",
+    )

@@ -1,0 +1,176 @@
+"""Where a row's images belong in its messages, in each of the ways that people save them."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from chunkdata.chat.shapes.fields import Fields
+from chunkdata.chat.shapes.messages import Message
+from chunkdata.chat.shapes.sample import Sample
+from chunkdata.chat.shapes.values import maybe_parsed, scalar
+from chunkdata.errors import BadSample, Doubtful
+
+MARKER = "<image>"
+
+_PART_TYPES = "image", "image_url", "input_image"
+# Where `datasets`, transformers and the providers' requests keep an image, the surest first.
+_SOURCE_KEYS = "bytes", "image", "image_url", "url", "path", "base64", "source", "data", "value"
+_MEMBER = re.compile(r"(.*\.)?(jpe?g|png|webp|gif|bmp|tiff?|avif)")
+# The newline between a marker and the text belongs to the marker: a template adds its own.
+_MARKED = re.compile(rf"\n{MARKER}\s*\Z|{MARKER}(?:\r?\n)?")
+_STANDS_APART = re.compile(rf"\A\s*{MARKER}(?! [a-z])|\n{MARKER}\s*\Z")
+
+
+def from_members(row: Any) -> Any:
+    """A WebDataset sample as a row: its images, beside what its JSON or its text says."""
+    if not isinstance(row, Mapping) or "__key__" not in row:
+        return row
+    described = row.get("json")
+    described = {"messages": described} if isinstance(described, list) else described
+    fields = dict(described) if isinstance(described, Mapping) else {}
+    members = sorted(filter(_MEMBER.fullmatch, row), key=_in_number_order)
+    if members:
+        named = _listed(fields.get("images"))
+        if all(isinstance(name, str) for name in named) and sorted(named) == sorted(members):
+            members = named
+        fields["images"] = [row[name] for name in members]
+    if "txt" in row:
+        fields["text"] = row["txt"]
+    return fields | dict(row)
+
+
+def _in_number_order(name: str) -> list[Any]:
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def place_images(sample: Sample, rest: Fields) -> bool:
+    """Gives each image a part `{"type": "image", "image": value}`, and says if there are any."""
+    has_column, values = "images" in rest, _listed(rest.pop("images", None))
+    if "media" in rest:
+        raise Doubtful(
+            f"this row has media in {rest.names['media']!r}, and only images can be trained. Drop "
+            'such rows in a transform, or pass columns={"media": None} to train them without.',
+            "media",
+        )
+    if values:
+        _as_messages(sample)
+    if parts := [*image_parts(messages_of(sample))]:
+        _fill_parts(parts, values)
+    elif values:
+        _fill_markers(sample, values)
+    elif any(_STANDS_APART.search(each["content"]) for each in _questions(sample.conversation())):
+        cause = f"a message has the marker {MARKER}, and the row has no image."
+        if has_column:
+            raise BadSample(f"{cause} Mend or drop the row.", "image_count")
+        raise Doubtful(
+            f'{cause} Name its field, as in columns={{"images": "my_photo"}}.', "image_count"
+        )
+    if any(image_parts(each for each in messages_of(sample) if each["role"] == "assistant")):
+        raise BadSample(
+            "an assistant's message holds an image, which a model cannot generate. Move it to the "
+            "user's message, or drop the row.",
+            "media",
+        )
+    return bool(parts or values)
+
+
+def messages_of(sample: Sample) -> list[Message]:
+    return [*(sample.messages or ()), *(sample.chosen or ()), *(sample.rejected or ())]
+
+
+def image_parts(messages: Iterable[Message]) -> Iterator[dict[str, Any]]:
+    for message in messages:
+        if not isinstance(message["content"], str):
+            yield from (part for part in message["content"] if part["type"] in _PART_TYPES)
+
+
+def source_in(value: Any) -> Any:
+    """What an image's object holds, at any depth. None if it holds nothing."""
+    while isinstance(value, Mapping):
+        held = (value.get(key) for key in _SOURCE_KEYS)
+        value = next((each for each in held if not _is_absent(each)), None)
+    return value
+
+
+def _is_absent(value: Any) -> bool:
+    return scalar(value) is None or (isinstance(value, str | bytes) and not value)
+
+
+def _listed(given: Any) -> list[Any]:
+    given = maybe_parsed(given)
+    values = given if isinstance(given, list | tuple) else [given]
+    return [each for each in values if not _is_absent(source_in(each)) or _is_unknown(each)]
+
+
+def _is_unknown(value: Any) -> bool:
+    """An object with other keys is to be refused, and not passed over."""
+    return isinstance(value, Mapping) and any(each is not None for each in value.values())
+
+
+def _as_messages(sample: Sample) -> None:
+    if sample.text is not None and not sample.chosen and MARKER not in sample.text:  # a caption
+        sample.prompt, sample.response, sample.text = "", sample.text, None
+    if sample.text is not None or sample.input_ids is not None:
+        raise BadSample(
+            "this row has images beside text or token ids that go through no chat template, so it "
+            "is unknown where they belong. Give its messages instead.",
+            "media",
+        )
+    sample.messages, sample.prompt, sample.response = sample.conversation(), None, None
+
+
+def _fill_parts(parts: list[dict[str, Any]], values: list[Any]) -> None:
+    own = [source_in(part) for part in parts]
+    own = [None if isinstance(each, str) and each == MARKER else each for each in own]
+    open_places = [number for number, each in enumerate(own) if each is None]
+    if len(values) == len(parts):
+        order = [part.get("index") for part in parts]
+        is_indexed = set(map(type, order)) == {int} and set(order) == set(range(len(parts)))
+        own = [values[part["index"]] for part in parts] if is_indexed else values
+    elif len(values) == len(open_places):
+        for number, value in zip(open_places, values, strict=True):
+            own[number] = value
+    else:
+        raise _miscounted(f"{len(open_places) or len(parts)} image parts", values)
+    for part, value in zip(parts, own, strict=True):
+        part.clear()
+        part.update(type="image", image=value)
+
+
+def _fill_markers(sample: Sample, values: list[Any]) -> None:
+    questions = [*_questions(sample.messages or ())]
+    found = sum(each["content"].count(MARKER) for each in questions)
+    first = next((each for each in questions if each["role"] == "user"), None)
+    # ShareGPT's form always has markers. The others mean images to open the first question.
+    if not found and first and sample.format != "sharegpt":
+        pieces = {id(first): [""] * len(values) + [first["content"]]}
+    elif found == len(values):
+        pieces = {id(each): _MARKED.split(each["content"]) for each in questions}
+    else:
+        raise _miscounted(f"{found} {MARKER} markers", values)
+    waiting = iter(values)
+    for message in questions:
+        opening, *texts = pieces.get(id(message), [""])
+        parts = _text(opening)
+        for text in texts:
+            parts += [{"type": "image", "image": next(waiting)}, *_text(text)]
+        message["content"] = parts if texts else message["content"]
+
+
+def _questions(messages: Iterable[Message]) -> Iterator[Message]:
+    """Those in which a marker may stand."""
+    for message in messages:
+        if message["role"] != "assistant" and isinstance(message["content"], str):
+            yield message
+
+
+def _text(text: str) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": text}] if text else []
+
+
+def _miscounted(places: str, values: list[Any]) -> BadSample:
+    return BadSample(
+        f"the messages have {places}, and the row has {len(values)} images. Make them agree, or "
+        "drop the row.",
+        "image_count",
+    )
