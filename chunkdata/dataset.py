@@ -17,11 +17,13 @@ from chunkdata.readers.filters import Filters
 from chunkdata.readers.subset import adapted, unsplit
 from chunkdata.sampler import DistributedChunkSampler, chunk_order, refuse_missing_rank
 from chunkdata.stream.builder import Builder
+from chunkdata.stream.excluding import Excluded, Names, names_by_source
 from chunkdata.stream.iteration import StreamIterator
 from chunkdata.stream.position import ALGORITHM
 from chunkdata.stream.selecting import SplitGuard
 from chunkdata.stream.source import Source
 from chunkdata.tasks.custom import AnyTask, as_task
+from chunkdata.tasks.protocol import Task
 
 # Refusing trainers that would lose samples silently.
 #
@@ -152,12 +154,15 @@ class ChunkDataset(EpochDataset):
         transform: Maps a sample before the task, or drops it by returning None. If it has a
             parameter named `rngs`, it gets seeded generators.
         filters: Keeps the rows that meet all conditions, such as `[("score", ">=", 3)]`.
+        exclude: Documents whose tokens become padding, named as `trace` prints them, such as
+            `["a.jsonl:17"]`; or the path of a file with such a name in each line.
         cache_bytes: The cache's size for built-in readers. The next fill is read beside it.
         cache_samples: Its size for custom readers.
         on_error: "raise" or "skip", for bad samples. By default the reader's.
     """
 
     _is_paired = False
+    _excluded: Excluded | None = None
 
     def __init__(
         self,
@@ -168,6 +173,7 @@ class ChunkDataset(EpochDataset):
         task: AnyTask | None = None,
         transform: Callable[..., Any] | None = None,
         filters: Sequence[Any] | None = None,
+        exclude: Any = None,
         cache_bytes: int | str = "68MiB",
         cache_samples: int = 10_000,
         on_error: str | None = None,
@@ -201,6 +207,11 @@ class ChunkDataset(EpochDataset):
         self.on_error: str = on_error or str(getattr(chunk_reader, "on_error", "raise"))
         check_choice("on_error", self.on_error, ("raise", "skip"))
         self._warned = SharedInt()
+        self.exclude = Names()
+        if exclude is not None:
+            shelf = self.source().shelf
+            self.exclude = names_by_source(exclude, {"": shelf}).get("", Names())
+            self._excluded = Excluded([self.exclude], *shelf)
 
     def __repr__(self) -> str:
         reader, chunks = type(self.chunk_reader).__name__, self.chunk_sampler.num_chunks
@@ -270,13 +281,26 @@ class ChunkDataset(EpochDataset):
             SplitGuard(None if self.transform else reader, self.filters),
         )
         cache = self.cache_bytes if reader.weighs_bytes else self.cache_samples
-        return Source(reader, builder, cache, sampler.seed, partial(chunk_order, sampler))
+        order = partial(chunk_order, sampler)
+        return Source(reader, builder, cache, sampler.seed, order, self._excluded)
 
     def paired(self) -> "ChunkDataset":
         """A copy whose row n must be line n, so that it counts blank lines as left out."""
         dataset = copy.copy(self)
         dataset._is_paired = True
         return dataset
+
+    def with_task(self, task: Task) -> "ChunkDataset":
+        """A copy that shares its epoch."""
+        dataset = copy.copy(self)
+        dataset.task = task
+        return dataset
+
+    def at_length(self, seq_len: int) -> "ChunkDataset":
+        """Rows that overlap do so by as many tokens as before."""
+        assert self.task is not None
+        own, stride = self.task.lengths
+        return self.with_task(self.task.at_length(seq_len, stride and seq_len - own + stride))
 
     def data_settings(self) -> dict[str, Any]:
         """What decides which samples a position stands for."""

@@ -1,111 +1,32 @@
-"""Datasets made of several sources, and what a loader needs to know of any dataset to draw from it.
+"""Datasets made of several sources."""
 
-The schedule is a formula, with no state and no coin. The weights divide a line into intervals, and
-each row is taken from the source under one point on it. From row to row the point shifts by the
-golden ratio, which keeps every run of rows close to the weights:
-
-    sources    |------ a ------|--- b ---|- c -|
-    rows        0      2     4     1      3         a b a c a
-"""
-
-import bisect
 import itertools
+import numbers
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
-from chunkdata.arrays import Floats, Ints
+from chunkdata.blend import Blend, Shape, WeightFunction, checked_weights
 from chunkdata.dataset import ChunkDataset, EpochDataset
 from chunkdata.errors import ChunkDataError, check_choice, check_count, check_int, check_keys
-from chunkdata.hashing import Rngs, derive, digest, takes_rngs
+from chunkdata.hashing import Rngs, derive, takes_rngs
 from chunkdata.readers.subset import unsplit
 from chunkdata.reporting import Tally
 from chunkdata.sampler import DistributedChunkSampler
 from chunkdata.stream.iteration import StreamIterator
+from chunkdata.tasks.custom import ArrayAdapter, TokenAdapter
 
 Datasets = Sequence[ChunkDataset] | Mapping[str, ChunkDataset]
-Weights = Sequence[float] | Mapping[str, float]
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _RAN_OUT = object()
-
-
-@dataclass(frozen=True)
-class Blend:
-    sources: dict[str, ChunkDataset]
-    # `[phase, source]`; without phases, one row, and for a `schedule` that of step 0.
-    table: Floats
-    method: Literal["stratified", "per_stream", "parallel"] = "stratified"
-    # The epoch ends when "all" sources have run out, when the "first" has, or "never".
-    until: Literal["all", "first", "never"] = "all"
-    seed: int = 0
-    schedule: Callable[[int], Sequence[float]] | None = None  # by step, counted over all epochs
-    phase_ends: tuple[int, ...] = ()  # in tokens; the epoch ends with the last
-    max_passes: dict[str, int] = field(default_factory=dict)
-    join: Callable[..., Any] | None = None  # of "parallel": makes one sample from one of each
-    is_mixture: bool = True  # False for a plain ChunkDataset
-    is_aligned: bool = False  # of "parallel": row n of each source must meet row n of the others
-    refusal: str = ""  # why no epoch may begin. A loaded state's may still be finished.
-
-    @cached_property
-    def datasets(self) -> list[ChunkDataset]:
-        return list(self.sources.values())
-
-    @property
-    def seq_len(self) -> int:
-        task = self.datasets[0].task
-        return task.seq_len if task else 1
-
-    @cached_property
-    def most_passes(self) -> list[float]:
-        """Over each source in an epoch."""
-        default = np.inf if self.until == "never" else 1
-        return [self.max_passes.get(name, default) for name in self.sources]
-
-    def shares(self) -> list[float]:
-        """Sources share one memory budget, each by the greatest weight that it is known to get."""
-        greatest = (self.table / self.table.sum(1, keepdims=True)).max(0)
-        return list((greatest / greatest.sum() if self.phase_ends else greatest).tolist())
-
-    def shares_at(self, tokens: int, step: int) -> list[float]:
-        """Of the rows, at this point of the run."""
-        phase = bisect.bisect(self.phase_ends[:-1], tokens)
-        weights = np.array(self.schedule(step)) if self.schedule else self.table[phase]
-        return list((weights / (1 if self.method == "parallel" else weights.sum())).tolist())
-
-    def draw(self, numbers: Ints, weights: Floats, which: Ints) -> Ints:
-        """The source of each of these rows of the sequence, under the weights `weights[which]`."""
-        # In whole numbers, so that a row's source does not depend on what is drawn beside it.
-        edges = (_edges(weights) * 2**32).astype(np.int64)
-        edges += np.arange(len(weights))[:, None] << 32
-        points = (self._shifts(numbers) >> np.uint64(32)).astype(np.int64) + (which << 32)
-        return np.asarray(np.searchsorted(edges.ravel(), points, "right") - which * len(edges[0]))
-
-    def _shifts(self, numbers: Ints) -> Any:
-        return numbers.astype(np.uint64) * _GOLDEN + np.uint64(derive(self.seed, "schedule"))
-
-    def settings(self) -> dict[str, Any]:
-        """What ranks must agree on. A resume may change all of it."""
-        return {
-            "weights": self.table.tolist(),
-            "the way of mixing": [self.method, self.until, self.phase_ends, self.max_passes],
-            "the mixture's seed": self.seed,
-        }
-
-    def fingerprint(self) -> str:
-        """Of all that decides each row's source, but for sizes, which follow from the data."""
-        shares = (self.table / self.table.sum(1, keepdims=True)).round(9).tolist()
-        own = {"sources": list(self.sources), "weights": self.until != "all" and shares}
-        return digest(self.settings() | own)
-
-
-def _edges(weights: Floats) -> Floats:
-    edges = np.cumsum(weights, axis=1)
-    return edges / edges[:, -1:]
+NO_PARALLEL_EXCLUSIONS = (
+    "A ParallelDataset cannot exclude documents, since its transform needs a sample of every "
+    "source. Let that transform mask them."
+)
 
 
 def empty_source(name: str, where: str = "") -> ChunkDataError:
@@ -181,8 +102,9 @@ class CombinedDataset(MixedDataset):
         cycle: Follow `weights` without end, reshuffling each source as it runs out.
         phases: In place of those three: `[{"tokens": "90B", "weights": {...}}, ...]`. Sources
             cycle, and the epoch ends with the last phase. Tokens are rows times `seq_len`.
-        max_passes: For cycling sources: a number, or one for some of them by name. A source that
-            reaches it drops out, and the others keep their proportions.
+            A phase may have a `global_batch` in rows, and a `seq_len`, of its own.
+        max_passes: For cycling sources: a number such as 2.5, or one for some of them by name. A
+            source that reaches it drops out, and the others keep their proportions.
         batching_method: "stratified" mixes sources in each batch. "per_stream" gives each step to
             one source, so that their shapes may differ.
     """
@@ -195,7 +117,7 @@ class CombinedDataset(MixedDataset):
         iterate_over_all: bool = True,
         cycle: bool = False,
         phases: Sequence[Mapping[str, Any]] | None = None,
-        max_passes: int | Mapping[str, int] | None = None,
+        max_passes: float | Mapping[str, float] | None = None,
         batching_method: Literal["stratified", "per_stream"] = "stratified",
         seed: int = 0,
     ) -> None:
@@ -221,12 +143,14 @@ class CombinedDataset(MixedDataset):
         if max_passes is not None and not cycles:
             raise ValueError("max_passes limits cycling sources. Pass cycle=True or phases too.")
         names = tuple(self.datasets)
-        schedule = partial(_scheduled, weights, names) if callable(weights) else None
+        schedule = WeightFunction(weights, names) if callable(weights) else None
         ends: tuple[int, ...] = ()
+        shapes: tuple[Shape, ...] = ()
         if phases is not None:
             table, ends = self._phases(phases)
+            shapes = self._shapes(phases)
         elif weights is not None:
-            table = [schedule(0) if schedule else _checked(weights, names)]
+            table = [schedule(0) if schedule else checked_weights(weights, names)]
         else:
             table = [self._sizes()]
         if batching_method == "stratified":
@@ -234,11 +158,10 @@ class CombinedDataset(MixedDataset):
         self._check_tokenizers()
         limits = max_passes if isinstance(max_passes, Mapping) else dict.fromkeys(names, max_passes)
         check_keys("max_passes", map(str, limits), names)
-        limits = {str(k): check_int("max_passes", n) for k, n in limits.items() if n is not None}
+        limits = {str(k): _checked_passes(n) for k, n in limits.items() if n is not None}
         seed = check_int("seed", seed, -(2**63))
-        self._blend = Blend(
-            self.datasets, np.array(table), batching_method, until, seed, schedule, ends, limits
-        )
+        how = batching_method, until, seed, schedule
+        self._blend = Blend(self.datasets, np.array(table), *how, ends, limits, shapes)
 
     def blend(self) -> Blend:
         return self._blend
@@ -270,11 +193,40 @@ class CombinedDataset(MixedDataset):
                 raise ValueError(
                     f'Phase {number} must be like {{"tokens": "2B", "weights": {{...}}}}.'
                 )
-            check_keys(f"Phase {number}", phase, ("tokens", "weights"))
+            check_keys(f"Phase {number}", phase, ("tokens", "weights", *Shape._fields))
             check_keys(f"Phase {number}'s weights", map(str, phase["weights"]), names)
             tokens.append(check_count(f"Phase {number}'s tokens", phase.get("tokens")))
-            table.append(_checked(dict.fromkeys(names, 0) | dict(phase["weights"]), names))
+            table.append(checked_weights(dict.fromkeys(names, 0) | dict(phase["weights"]), names))
         return table, tuple(itertools.accumulate(tokens))
+
+    def _shapes(self, phases: Sequence[Mapping[str, Any]]) -> tuple[Shape, ...]:
+        """Of each phase; none if no phase says anything of them."""
+        shapes = []
+        for number, phase in enumerate(phases, 1):
+            rows, length = phase.get("global_batch"), phase.get("seq_len")
+            rows = 0 if rows is None else check_int(f"Phase {number}'s global_batch", rows)
+            if length is not None:
+                length = self._checked_length(f"Phase {number}'s seq_len", length)
+            shapes.append(Shape(rows, length or 0))
+        return tuple(shapes) if any(map(any, shapes)) else ()
+
+    def _checked_length(self, title: str, given: Any) -> int:
+        length = check_int(title, given, 2)
+        for name, dataset in self.datasets.items():
+            assert dataset.task is not None
+            own, stride = dataset.task.lengths
+            if length == own:
+                continue
+            if isinstance(dataset.task, TokenAdapter | ArrayAdapter):
+                cause = "has a task of your own, whose rows may depend on its length"
+            elif dataset.source().reader.is_one_shot:
+                cause = "can be read only once, and its open rows would have to be packed anew"
+            elif stride and length <= own - stride:
+                cause = f"has rows that overlap by {own - stride} tokens"
+            else:
+                continue
+            raise ValueError(f"{title} cannot be {length}: the source {name!r} {cause}.")
+        return length
 
     def _check_layouts(self) -> None:
         layouts = {name: each.task and each.task.layout for name, each in self.datasets.items()}
@@ -342,27 +294,11 @@ class CombinedDataset(MixedDataset):
                 weights[0, source] = 0
 
 
-def _scheduled(function: Any, names: tuple[str, ...], step: int) -> tuple[float, ...]:
-    return _checked(function(step), names)
-
-
-def _checked(weights: Weights, names: tuple[str, ...]) -> tuple[float, ...]:
-    if isinstance(weights, Mapping):
-        by_name = {str(name): weight for name, weight in weights.items()}
-        if set(by_name) != set(names):
-            raise ValueError(f"weights has {sorted(by_name)}, but the sources are {sorted(names)}.")
-        weights = [by_name[name] for name in names]
-    if len(weights) != len(names):
-        raise ValueError(f"There are {len(weights)} weights for the sources {list(names)}.")
-    for name, weight in zip(names, weights, strict=True):
-        if not hasattr(weight, "__float__") or not 0 <= float(weight) < np.inf:
-            raise ValueError(
-                f"The weight of the source {name!r} must be a finite number of at least 0, "
-                f"not {weight!r}."
-            )
-    if not any(weights):
-        raise ValueError(f"The weights of the sources {list(names)} are all 0. Raise one.")
-    return tuple(map(float, weights))
+def _checked_passes(given: Any) -> float:
+    is_number = isinstance(given, numbers.Real) and not isinstance(given, bool)
+    if not is_number or not 0 < given < np.inf:
+        raise ValueError(f"max_passes must be a number above 0, such as 2 or 2.5, not {given!r}.")
+    return float(given) if given % 1 else int(given)
 
 
 class ParallelDataset(MixedDataset):
@@ -383,6 +319,8 @@ class ParallelDataset(MixedDataset):
         random_pairs: bool = False,
     ) -> None:
         super().__init__(datasets)
+        if any(dataset.exclude for dataset in self.datasets.values()):
+            raise ValueError(NO_PARALLEL_EXCLUSIONS)
         self.random_pairs = bool(random_pairs)
         if transform is not None and not callable(transform):
             raise ValueError(f"transform must be a function, not {transform!r}.")

@@ -7,7 +7,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 # Reasons for leaving samples out that the user has asked for, and needs no warning about.
-INTENDED = frozenset({"transform", "filters", "drop_last_rows", "other_split", "skipped_rows"})
+INTENDED = frozenset(
+    {"transform", "filters", "other_split", "excluded", "excluded_tokens"}
+    | {"drop_last_rows", "skipped_rows"}
+)
 # Counts the rows of blocks in which no row has a name that `columns` gives.
 UNKNOWN_COLUMN = "unknown_column"
 # Counts the documents that `fim_rate` has rearranged, which needs no warning either.

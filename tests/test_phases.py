@@ -1,5 +1,6 @@
 """Phases by tokens, `max_passes`, the caches of sources whose weight rises, and `stats`."""
 
+import re
 import time
 from collections import Counter
 from functools import partial
@@ -196,3 +197,71 @@ def test_stats_name_the_rank_that_the_others_wait_for(streams):
     for stats, seconds in on_ranks(3, make, work):
         assert stats.slowest_rank == 1
         assert 0.1 < stats.wait_seconds <= seconds
+
+
+@pytest.mark.parametrize("streams", [None, 4])
+@pytest.mark.parametrize("method", ["stratified", "per_stream"])
+@pytest.mark.parametrize("limit", [0.3, 2.5])
+def test_max_passes_may_end_inside_a_pass_which_goes_on_if_it_is_raised(
+    sources, streams, method, limit
+):
+    how = {"cycle": True, "weights": [1, 1, 1], "streams": streams, "batching_method": method}
+    make, ids = partial(mixture, sources, **how), sources["b"].ids()
+    limits = {"a": 1, "b": limit, "c": 1}
+    with pytest.warns(cd.ChunkDataWarning, match=f"'b' has reached max_passes={limit}"):
+        first = run(make(6, max_passes=limits))
+    seen = first.counted()
+    assert {seen[n] for n in ids} == {int(limit), int(limit) + 1}
+    assert sum(seen[n] for n in ids) / len(ids) == pytest.approx(limit, abs=0.05)
+    own = first.stats.sources["b"]
+    assert own.passes + own.progress == pytest.approx(limit, abs=0.03)
+    assert run(make(2, max_passes=limits), ranks=3).rows() == first.rows()
+    for step in range(3, len(first.steps), 7):
+        assert run(make(6, max_passes=limits), first.states[step]).steps == first.steps[step:]
+    seen += run(make(max_passes=limits | {"b": 3}), first.states[-1]).counted()
+    assert {seen[n] for n in ids} == {3}
+
+
+def test_stats_give_the_passes_of_a_small_source_and_what_a_transform_drops(tmp_path):
+    shards = Shards(tmp_path)
+    shards.write("0.jsonl", [7] * 200)
+
+    def every_other(sample):
+        return sample if int(sample["text"][:6]) % 14 == FIRST_ID % 14 else None
+
+    dataset = cd.open_dataset(tmp_path, pretrain(8), transform=every_other)
+    phases = [{"tokens": 347 * 8, "weights": {"a": 1}}]
+    other = cd.open_dataset([{"text": "1"}], pretrain(8))
+    loader = cd.ChunkLoader(cd.CombinedDataset({"a": dataset, "b": other}, phases=phases), 1)
+    list(loader)
+    assert re.search(r"'a': .* 3\.4[678] passes", str(loader.stats))
+    assert 300 <= loader.stats.left_out["transform"] <= 400
+
+
+@pytest.mark.parametrize("adapt", [False, True])
+def test_a_changed_transform_of_an_idle_source_is_refused_at_the_load(sources, adapt):
+    def make(transform):
+        datasets = {
+            "a": cd.open_dataset(sources["a"].folder, pretrain(), transform=transform),
+            "b": cd.open_dataset(sources["b"].folder, pretrain()),
+            "c": cd.open_dataset(sources["c"].folder, pretrain()),
+        }
+        return cd.ChunkLoader(cd.CombinedDataset(datasets, phases=PHASES), 4)
+
+    state = run(partial(make, dict), steps=20).states[-1]
+    make(dict).load_state_dict(state, adapt=adapt)
+    changed = make(lambda sample: {"text": sample["text"] + " 5"})
+    with pytest.raises(
+        cd.ChunkDataError, match=r"The source 'a': .* transform or task has changed"
+    ):
+        changed.load_state_dict(state, adapt=adapt)
+    assert changed.step == 0
+    changed.load_state_dict(state, force_override_state_dict=True)
+    assert len(list(changed)) == 51
+
+
+def test_adapt_tells_of_other_weights(sources):
+    state = run(mixture(sources, cycle=True, weights=[1, 1, 1]), steps=3).states[-1]
+    for weights, account in ([2, 2, 2], "Nothing has changed"), ([1, 2, 1], "The weights, phases"):
+        loader = mixture(sources, cycle=True, weights=weights)()
+        assert str(loader.load_state_dict(state, adapt=True)).startswith(account)

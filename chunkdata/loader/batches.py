@@ -16,7 +16,7 @@ from chunkdata.hashing import Rngs
 from chunkdata.loader.ledger import PADDING, PASSES, Ledger, Plan, sources_of
 from chunkdata.loader.rules import Rules
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.protocol import Rows, Task, items_of
+from chunkdata.tasks.protocol import FILLED, Rows, Task, items_of
 from chunkdata.tasks.tensors import LateBatches
 
 # What a source's task or the collate_fn has made for its steps.
@@ -109,10 +109,12 @@ class Assembler:
             for maker, rows in tables.items():
                 places = rows.columns["place"]
                 cells = plan.steps[places] * len(tasks) + source_of[plan.streams[places]]
-                tables[maker] = rows.only(np.argsort(places))
+                tables[maker] = rows.only(np.argsort(places)).real()
+                values = [*rows.counts.T]
+                values[FILLED] = values[FILLED].clip(0)
                 # A row's counts lie in the same order, with positions filled in place of padding.
-                for column, values in enumerate([None, *rows.counts.T]):
-                    sums = np.bincount(cells, values, steps * len(tasks)).astype(np.int64)
+                for column, each in enumerate([None, *values]):
+                    sums = np.bincount(cells, each, steps * len(tasks)).astype(np.int64)
                     counts[:, :, column] += sums.reshape(steps, len(tasks))
         if blend.method == "parallel":
             tables, tasks = {0: self._join(tables, tasks, ledger)} if tables else {}, [None]

@@ -5,34 +5,32 @@ made. With `force`, the loader's settings win in any case, and what no longer fi
 
     files added      become a part of the pass, with a share of its streams, paced to end with it
     files removed    stay in their part's listing as holes, so that no other chunk or record moves
-    seq_len          each open block notes what it has delivered, and its rest is packed anew
+    seq_len          is followed as the pass is opened (`dividing.py`), like that of a phase
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from msgspec import structs
 
 from chunkdata.arrays import Ints
+from chunkdata.blend import Blend
 from chunkdata.errors import ChunkDataError, differences, warn
 from chunkdata.hashing import derive, permutation
 from chunkdata.loader.dividing import unopened_chunks
+from chunkdata.loader.edition import Edition
 from chunkdata.loader.ledger import PASSES, ROWS, TOKENS, Ledger, Pass
 from chunkdata.loader.migrate import Unlocated, locate, not_found, of_earlier_release, unnamed_files
 from chunkdata.loader.state import Setup
-from chunkdata.mixing import Blend
 from chunkdata.readers import listings
 from chunkdata.readers.listings import Difference
 from chunkdata.readers.subset import advice_on_key
+from chunkdata.reporting import count
 from chunkdata.stream.geometry import StreamCount
 from chunkdata.stream.position import (
     ALGORITHM,
     COUNT,
     EXTENT_SCALE,
-    LENIENT,
-    MENDED,
     SLOT,
     UNFINISHED,
     Earlier,
@@ -129,11 +127,25 @@ def fit_ledger(
     keyed = dict(zip(enumerate(laps), passes, strict=True))
     ledger = replace(ledger, passes=keyed, laps=tuple(laps), counts=counts)
     ledger = replace(ledger, finished=finished, streams=streams)
-    if saved.mixing not in ("", own.mixing):
-        ledger = replace(ledger, mixed_since=ledger.optimizer_step)
     if force and ledger.step and not any(each.parts for each in passes):
         ledger = replace(ledger.rewound(-1), epoch=ledger.epoch)
     return ledger, changes
+
+
+def fit_steering(ledger: Ledger, saved: Setup, edition: Edition, changes: Changes) -> Ledger:
+    """With what the loader was given that the state lacks. None of it needs `adapt`."""
+    blend, step = edition.blend, ledger.next_step
+    if saved.mixing not in ("", edition.setup.mixing):
+        ledger = replace(ledger, mixed_since=ledger.optimizer_step)
+        changes.lines.append("The weights, phases or other options of the mixture differ.")
+    steering = ledger.steering.resumed(step, blend, blend.phase_at(ledger.tokens_drawn))
+    if steering is not ledger.steering:
+        changes.lines.append("They replace those of the last call of set_weights.")
+    given = {name: dataset.exclude for name, dataset in blend.sources.items()}
+    new = edition.not_excluded(given, steering)
+    if documents := sum(map(len, new.values())):
+        changes.lines.append(f"{count(documents, 'more document')} excluded from step {step:,}.")
+    return replace(ledger, steering=steering.with_excluded(step, new))
 
 
 @dataclass
@@ -155,6 +167,8 @@ class _Fitter:
 
     def fit(self, own: Pass, listing: str, adapt: bool, force: bool) -> Pass:
         reader, files = self.source.reader, None
+        if own.parts and not own.lengths and "seq_len" in self._old:
+            own = replace(own, lengths=(self._old["seq_len"], self._old.get("stride", 0)))
         if not listing and self._differing & _OF_FILES:
             listing = unnamed_files(reader, str(self._old["data"]), self._old["chunks"])
         earlier = [part.files or listing for part in own.parts] or [listing]
@@ -166,7 +180,7 @@ class _Fitter:
             own = replace(own, parts=tuple(_with_entries(*each) for each in found_again))
         if not self._differing:
             own = self._located(own, force)
-            return _each_position(own, _lenient) if force else own
+            return own.with_positions(Position.lenient) if force else own
         obstacle = self._obstacle(own, files)
         if adapt and not obstacle:
             return self._adapt(own, files)
@@ -225,13 +239,13 @@ class _Fitter:
         # The end-of-document token says where a bare token file is cut into records.
         if "eos_token_id" in self._differing or self.unlocated:
             outcome = "Each open window starts over, so up to a cache of samples for each stream"
-            own = _each_position(own, lambda at: Position(*at.window))
+            own = own.with_positions(lambda at: Position(*at.window))
         else:
             outcome = (
                 "Each stream's open block starts over, or its window if that is cut otherwise now, "
                 "so those samples"
             )
-            own = _each_position(own, _restarted)
+            own = own.with_positions(Position.restarted)
         return f"{outcome} will be seen again. None is lost.", replace(own, budget=0)
 
     def _located(self, own: Pass, may_repeat: bool) -> Pass:
@@ -285,26 +299,17 @@ class _Fitter:
             )
         if files:
             own = self._with_added(self._after_removal(own, files), files)
-        if self._differing & {"seq_len", "stride"}:
-            lengths = self._old["seq_len"], self._old.get("stride", 0)
-            own = _each_position(own, lambda at: _repacked(at, *lengths))
         return replace(own, budget=0) if keys else own
 
     def _streams(self, own: Pass) -> list[Streams]:
-        """Those of each stream's part."""
-        assert own.geometry is not None
-        where = own.geometry, *self.epoch_and_lap
-        parts = (
-            self.source.streams(part, *where, number, order_ranks=own.order_ranks)
-            for number, part in enumerate(own.parts)
-        )
-        return [each for each in parts for _ in range(each.deals[-1].lanes)]
+        return own.streams(self.source, *self.epoch_and_lap)
 
     def _after_removal(self, own: Pass, files: Difference) -> Pass:
         if not files.removed:
             return own
+        seq_len = own.lengths[0] if own.lengths else 0
         routes = tuple(
-            (*(self._without_removed(streams, at) for at in route[:-1]), route[-1])
+            (*(self._without_removed(streams, at, seq_len) for at in route[:-1]), route[-1])
             for streams, route in zip(self._streams(own), own.routes, strict=True)
         )
         kept, removed = _size_kept(files), sum(entry.size for entry in files.removed)
@@ -323,15 +328,15 @@ class _Fitter:
         unseen = 1 - own.done / EXTENT_SCALE / max(1, _size_kept(files))
         size, left = max(1, self._guess_rows(files.added)), max(1, self._guess_rows(kept) * unseen)
         part = _with_entries(Part(1, pace=pace * size / left or 1.0), files.added)
-        self.counts[PASSES] -= own.is_over  # It is counted when it ends again.
+        self.counts[PASSES] -= own.is_over and not own.limit  # It is counted when it ends again.
         own = own.with_parts([*own.by_part(), (part, part.unopened())])
-        return replace(own, is_over=False, budget=0)
+        return replace(own, is_over=False, limit=0.0, budget=0)
 
     def _guess_rows(self, entries: list[listings.Entry]) -> float:
         """Stored bytes would not do: the new files may be compressed, and the old ones not."""
         return replace(self.source, reader=self.source.reader.as_listed(entries)).guess_rows()
 
-    def _without_removed(self, streams: Streams, at: Position) -> Position:
+    def _without_removed(self, streams: Streams, at: Position, seq_len: int) -> Position:
         """A block that held records of a removed file is another now, and starts over."""
         gone = _gone(streams, at)
         if not gone.any() or at.start == at.stop:
@@ -343,10 +348,10 @@ class _Fitter:
             lost = lost[permutation(len(lost), derive(streams.key, *at.window, at.fill))]
         if not lost[at.start : at.stop].any():
             return at
-        for each in (*at.earlier, Earlier(self._old.get("seq_len", 0), 0, at.row, 0)):
+        for each in (*at.earlier, Earlier(seq_len, 0, at.row, 0)):
             self.changes.repeated_rows += each.rows
             self.changes.repeated_tokens += each.rows * each.seq_len
-        return _restarted(at)
+        return at.restarted()
 
 
 def _gone(streams: Streams, at: Position) -> Any:
@@ -361,22 +366,3 @@ def _with_entries(part: Part, entries: list[listings.Entry]) -> Part:
 
 def _size_kept(files: Difference) -> int:
     return sum(entry.size for entries in files.kept for entry in entries if entry.kind)
-
-
-def _each_position(own: Pass, change: Callable[[Position], Position]) -> Pass:
-    routes = tuple((*map(change, route[:-1]), route[-1]) for route in own.routes)
-    return replace(own, routes=routes)
-
-
-def _lenient(at: Position) -> Position:
-    check = at.check.lstrip(LENIENT + MENDED)
-    return structs.replace(at, check=LENIENT + check) if check else at
-
-
-def _restarted(at: Position, earlier: tuple[Earlier, ...] = ()) -> Position:
-    return structs.replace(_lenient(at), row=0, earlier=earlier)
-
-
-def _repacked(at: Position, seq_len: int, stride: int) -> Position:
-    delivered = (Earlier(seq_len, stride, at.row, at.phase),) if at.row else ()
-    return _restarted(at, at.earlier + delivered)

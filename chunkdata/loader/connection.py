@@ -56,6 +56,9 @@ class Connection:
                     "pass distributed=False to read all data in this process."
                 )
             self.transport = GlooTransport(self._group, self._timeout)
+        return self.next_leg()
+
+    def next_leg(self) -> Lockstep:
         return Lockstep(self.transport or Transport())
 
     def sum_over_ranks(self, count: Callable[[int, int], Sequence[int]]) -> list[int]:

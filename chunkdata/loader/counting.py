@@ -28,7 +28,7 @@ def stretches(rules: Rules, rows: Sequence[int]) -> Iterator[Stretch]:
     blend = rules.blend
     left = np.array(rows) * blend.most_passes
     ends: Sequence[float] = [-(-end // blend.seq_len) for end in blend.phase_ends] or [np.inf]
-    for phase, (weights, length) in enumerate(zip(blend.table, np.diff([0, *ends]), strict=True)):
+    for phase, (weights, length) in enumerate(zip(blend.weights, np.diff([0, *ends]), strict=True)):
         while length > 0:
             if not (alive := weights * (left > 0)).any():
                 return
@@ -39,9 +39,29 @@ def stretches(rules: Rules, rows: Sequence[int]) -> Iterator[Stretch]:
             left, length = np.where(lasts <= stretch, 0, left - shares * stretch), length - stretch
 
 
+def stages(rules: Rules, rows: Sequence[int] = (), tokens: int = 0) -> Iterator[tuple[Rules, int]]:
+    """The rules of each stage of phases after so many tokens, and its rows at its own length.
+
+    With the `rows` of each source, it ends where they have all reached their `max_passes`.
+    """
+    blend, dry = rules.blend, np.inf
+    if rows and blend.max_passes:
+        drawn = round(sum(each.rows for each in stretches(rules, rows))) * blend.seq_len
+        dry = drawn if drawn < blend.phase_ends[-1] else dry
+    while tokens < min(dry, blend.phase_ends[-1]):
+        own = rules.in_stage(tokens)
+        length = own.shape.seq_len or blend.seq_len
+        count = -((tokens - own.end) // (length * own.global_batch)) * own.global_batch
+        count = int(min(count, np.ceil((dry - tokens) / length)))
+        yield own, count
+        tokens += count * length
+
+
 def count_steps(rules: Rules, rows: Sequence[int], ledger: Ledger) -> int:
     """Each rank's batches in the epoch that `ledger` begins."""
     blend, unit = rules.blend, rules.global_batch
+    if blend.shapes:
+        return sum(_batches(own, count) for own, count in stages(rules, rows))
     if blend.until == "never":
         drawn = round(sum(each.rows for each in stretches(rules, rows)))
         is_whole = blend.phase_ends and drawn * blend.seq_len >= blend.phase_ends[-1]
@@ -57,12 +77,13 @@ def count_steps(rules: Rules, rows: Sequence[int], ledger: Ledger) -> int:
 
 def _batches(rules: Rules, rows: int, ends_epoch: bool = True) -> int:
     whole, last = divmod(rows, rules.global_batch)
+    usual = len(rules.batch_sizes(rules.global_batch, False))
     if rules.drop_last or not last:
-        return whole * rules.accumulation_steps
+        return whole * usual
     moved = max(0, rules.least_last - last) if whole else 0
     before = rules.batch_sizes(rules.global_batch - moved, False)
     ending = before + rules.batch_sizes(last + moved, ends_epoch)
-    return (whole - 1) * rules.accumulation_steps + len(ending)
+    return (whole - 1) * usual + len(ending)
 
 
 def _rows_until_one_lacks(rules: Rules, rows: Sequence[int], ledger: Ledger) -> int:

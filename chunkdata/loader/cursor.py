@@ -1,6 +1,6 @@
 """A loader's position: the ledger as of the batch just handed out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from chunkdata.arrays import Ints
 from chunkdata.dataset import Requests
 from chunkdata.errors import ChunkDataError
 from chunkdata.loader.ledger import PASSES, Course, Ledger
+from chunkdata.loader.steering import Steering
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Cursor:
     skipped_counts: Ints | int = 0
     skipped_steps: int = 0
     end_of_run: Ledger | None = None  # what to save in place of the epoch after a finished run
+    steering: Steering | None = None  # if the user has changed that of `start`
 
     def epoch(self, now: Requests) -> int:
         return self.start.epoch if now.choices == self.seen.choices else now.epoch
@@ -46,7 +48,19 @@ class Cursor:
         found = self.start.after(self.course, self.steps) if self.course else self.start
         if self.skipped_steps:
             found = found.without(np.asarray(self.skipped_counts), self.skipped_steps)
+        if self.steering:
+            found = replace(found, steering=self.steering)
         return found if rewound_to is None else found.rewound(rewound_to)
+
+    def settle(self, ledger: Ledger) -> None:
+        """At its own ledger, from which other rounds go on."""
+        self.start, self.course, self.steering = ledger, None, None
+        self.steps = self.skipped_counts = self.skipped_steps = 0
+
+    def steer(self, steering: Steering) -> None:
+        self.steering = steering
+        if self.end_of_run:
+            self.end_of_run = replace(self.end_of_run, steering=steering)
 
     def count_as_skipped(self, before: Ledger) -> None:
         """All that has been handed out since."""

@@ -19,6 +19,15 @@ _GROWTH = 1.5
 _MOST_CACHES = 4
 
 
+def at_lengths(own: Pass, lengths: tuple[int, int] | None) -> Pass:
+    """Each open block notes what it has delivered, and its rest is packed anew."""
+    if (before := own.lengths) and before != lengths:
+        if not own.has_begun:
+            return Pass(lengths=lengths)
+        own = replace(own.with_positions(lambda at: at.repacked(*before)), budget=0)
+    return replace(own, lengths=lengths)
+
+
 def needs_dividing(own: Pass, sizing: Sizing) -> bool:
     return not own.is_over and sizing.budget > _GROWTH * own.budget
 

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError, describe_failure
 from chunkdata.giving_way import small_calls
 from chunkdata.hashing import digest
-from chunkdata.loader.dividing import divided, needs_dividing
+from chunkdata.loader.dividing import at_lengths, divided, needs_dividing
 from chunkdata.loader.ledger import Key, Ledger, Pass, Plan, sources_of
 from chunkdata.loader.plan import rows_beyond
 from chunkdata.loader.ranks import Lockstep
@@ -30,6 +31,13 @@ ROUND_BYTES = 16 << 20
 _PATIENCE_SECONDS = 0.05
 
 
+class _Open(NamedTuple):
+    """This rank's feeds of a pass, by its streams, and what they were made for."""
+
+    terms: tuple[Any, ...]
+    feeds: dict[int, Feed]
+
+
 class Holdings:
     """The streams of all open passes, numbered end to end as in `supply`."""
 
@@ -40,8 +48,14 @@ class Holdings:
         profiles: dict[int, Profile],
         pool: Pool,
         lockstep: Lockstep,
+        shows_samples: bool = False,
     ) -> None:
-        """`profiles` has those of the sources that this rank has probed, in any epoch."""
+        """`profiles` has those of the sources that this rank has probed, in any epoch.
+
+        The user's code may change samples that it is shown, so those cannot be delivered again.
+        """
+        self._may_rewind = [not shows_samples or bool(each.builder.task) for each in sources]
+        self._open: dict[Key, _Open] = {}  # also of passes that only the trainer is still in
         self._rules, self._sources, self._pool, self._lockstep = rules, sources, pool, lockstep
         self._sizings, self._probed = rules.sizings(sources), profiles
         self._profiles: dict[int, Profile] = {}  # as all ranks have them
@@ -55,7 +69,8 @@ class Holdings:
 
     def open(self, ledger: Ledger, keys: Sequence[Key]) -> Ledger:
         """Give this rank its streams of these passes."""
-        passes, spans = ledger.passes | self._divided(ledger, keys), dict(self.supply.spans)
+        passes = {key: self._at_lengths(ledger.passes.get(key, Pass()), key[0]) for key in keys}
+        passes, spans = ledger.passes | passes | self._divided(passes), dict(self.supply.spans)
         ended, holders = self.supply.ended.tolist(), self.supply.holders.tolist()
         lanes = [len(passes[key].routes) for key in enumerate(ledger.laps)]
         for key in keys:
@@ -73,10 +88,13 @@ class Holdings:
         self.supply = Supply(spans, held, np.array(ended), np.array(holders))
         return replace(ledger, passes={key: passes[key] for key in spans})
 
-    def _divided(self, ledger: Ledger, keys: Sequence[Key]) -> dict[Key, Pass]:
+    def _at_lengths(self, own: Pass, source: int) -> Pass:
+        task = self._sources[source].builder.task
+        return at_lengths(own, task.lengths if task else None)
+
+    def _divided(self, passes: dict[Key, Pass]) -> dict[Key, Pass]:
         """Those of the passes that need it. The ranks share the probing."""
-        passes = {key: ledger.passes.get(key, Pass()) for key in keys}
-        due = [key for key in keys if needs_dividing(passes[key], self._sizings[key[0]])]
+        due = [key for key, own in passes.items() if needs_dividing(own, self._sizings[key[0]])]
         if lacking := [number for number, _ in due if number not in self._profiles]:
             mine = lacking[self._lockstep.rank :: self._lockstep.ranks]
             for number in (number for number in mine if number not in self._probed):
@@ -105,20 +123,38 @@ class Holdings:
         return order
 
     def _feed(self, own: Pass, epoch: int, key: Key, first: int, holders: list[int]) -> None:
-        """Start this rank's feeds of a pass, whose streams are numbered from `first` on."""
-        (number, lap), rank, stream = key, self._lockstep.rank, 0
-        assert own.geometry is not None
-        for index, (part, routes) in enumerate(own.by_part()):
-            streams = self._sources[number].streams(
-                part, own.geometry, epoch, lap, index, order_ranks=own.order_ranks
-            )
-            sharers = 1 if streams.by_hands else max(1, holders.count(rank))
-            streams = self._pool.serving(number, streams, sharers)
-            for route in routes:
-                if holders[stream] == rank and not own.is_over:
-                    feed = Feed(streams, route, own.given[stream], self._pool, number)
-                    self._feeds[first + stream] = feed
-                stream += 1
+        """Start or rewind this rank's feeds of a pass, whose streams are numbered from `first`."""
+        (number, lap), source = key, self._sources[key[0]]
+        mine = [n for n, rank in enumerate(holders) if rank == self._lockstep.rank]
+        terms = own.parts, own.geometry, own.budget, own.is_over, mine, source.excluded
+        if (old := self._open.get(key)) and old.terms == terms and self._may_rewind[number]:
+            for stream, feed in old.feeds.items():
+                feed.rewind(own.given[stream])
+        else:
+            self._close([key] if old else [])
+            feeds, every = {}, [] if own.is_over or not mine else own.streams(source, epoch, lap)
+            for stream in mine if every else ():
+                sharers = 1 if every[stream].by_hands else len(mine)
+                streams = self._pool.serving(number, every[stream], sharers)
+                route, given = own.routes[stream], own.given[stream]
+                feeds[stream] = Feed(streams, route, given, self._pool, number)
+            self._open[key] = _Open(terms, feeds)
+        self._feeds |= {first + stream: feed for stream, feed in self._open[key].feeds.items()}
+
+    def inherit(self, earlier: "Holdings") -> None:
+        """Take over all that was read and built ahead, before the run was steered."""
+        self._open, earlier._open = earlier._open, {}
+        has_failed = [
+            key for key, own in self._open.items() if any(f.failure for f in own.feeds.values())
+        ]
+        self._close(has_failed)
+
+    def confirm(self, ledger: Ledger) -> None:
+        """The trainer has come this far."""
+        self._close([key for key in self._open if key[1] < ledger.laps[key[0]]])
+        for key, own in ledger.passes.items():
+            for stream, feed in self._open[key].feeds.items() if key in self._open else ():
+                feed.forget(own.given[stream])
 
     def keep_only(self, ledger: Ledger) -> None:
         """Forget the passes that the ledger is past."""
@@ -173,7 +209,8 @@ class Holdings:
     def _demands(self, ledger: Ledger, steps: int, needs: Ints) -> list[tuple[int, Feed, Demand]]:
         """On this rank's streams, the most urgent first. Unweighed rows are not read ahead."""
         rules, feeds = self._rules, self._feeds
-        mine = np.array([n for n in feeds if not (feeds[n].ended or feeds[n].failure)], np.int64)
+        ended = self.supply.ended.tolist()
+        mine = np.array([n for n in feeds if not (ended[n] or n in self._failures)], np.int64)
         soon = later = needs[mine]
         if self.row_bytes and len(mine):
             rows = max(steps * rules.step_rows, rules.global_batch) + rows_beyond(rules)
@@ -223,6 +260,10 @@ class Holdings:
                 parts[maker].append(rows)
         return {maker: Rows.concatenate(parts[maker]) for maker in sorted(parts)}
 
+    def _close(self, keys: Sequence[Key]) -> None:
+        for key in keys:
+            for feed in self._open.pop(key).feeds.values():
+                feed.close()
+
     def close(self) -> None:
-        for feed in self._feeds.values():
-            feed.close()
+        self._close([*self._open])

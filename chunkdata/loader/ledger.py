@@ -1,6 +1,6 @@
 """The ledger: where every stream of every source stands. All ranks keep the same one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -8,10 +8,13 @@ import numpy as np
 from msgspec import structs
 
 from chunkdata.arrays import Ints
+from chunkdata.blend import Shape
+from chunkdata.loader.steering import Steering
 from chunkdata.reporting import Tally
 from chunkdata.stream.geometry import Geometry, StreamCount
-from chunkdata.stream.position import Mark, Route, advance
-from chunkdata.stream.source import Part
+from chunkdata.stream.position import Mark, Position, Route, advance
+from chunkdata.stream.source import Part, Source
+from chunkdata.stream.stream import Streams
 
 # The columns of `Ledger.counts`.
 ROWS, SAMPLES, TOKENS, PADDING, TARGETS, PASSES = range(6)
@@ -38,6 +41,8 @@ class Pass:
     order_ranks: int = 1  # and the ranks that it made it for
     done: int = 0  # in the unit of `Mark.extent`
     is_over: bool = False  # and no other follows in this epoch
+    limit: float = 0.0  # the `max_passes` that has ended it early, if one has
+    lengths: tuple[int, int] | None = None  # of the task that its open blocks were built by
     # Each stream's blocks that are built but not wholly delivered. Never saved.
     offered: tuple[tuple[Mark, ...], ...] = ()
 
@@ -55,6 +60,20 @@ class Pass:
         given = (0,) * len(routes)
         return replace(self, parts=tuple(part for part, _ in parts), routes=routes, given=given)
 
+    def with_positions(self, change: Callable[[Position], Position]) -> "Pass":
+        """For those of its open windows."""
+        routes = tuple((*map(change, route[:-1]), route[-1]) for route in self.routes)
+        return replace(self, routes=routes)
+
+    def streams(self, source: Source, epoch: int, lap: int) -> list[Streams]:
+        """Those of each stream's part."""
+        assert self.geometry is not None
+        parts = (
+            source.streams(part, self.geometry, epoch, lap, number, order_ranks=self.order_ranks)
+            for number, part in enumerate(self.parts)
+        )
+        return [each for each in parts for _ in range(each.deals[-1].lanes)]
+
     def after(self, taken: Ints | None, tally: Tally) -> "Pass":
         """After each stream's next `taken` rows; with None, after all that they have offered."""
         routes, offered, done = list(self.routes), list(self.offered), self.done
@@ -68,8 +87,8 @@ class Pass:
             for used, mark in enumerate(marks, 1):  # noqa: B007
                 rows = min(count, left := mark.left)
                 done += mark.extent_of(rows)
-                if mark.tally:
-                    tally.add(mark.tally)
+                if mark.tally or mark.blanks:
+                    mark.count_into(tally, rows)
                 if not (count := count - rows):
                     break
             routes[stream], offered[stream] = advance(routes[stream], mark, rows), marks[used:]
@@ -84,6 +103,7 @@ class PassEnd(NamedTuple):
     key: Key
     follows: bool  # whether the source goes on with another lap
     dropped: int = 0  # rows, under drop_last
+    limit: float = 0.0  # as in `Pass`
 
 
 class Plan(NamedTuple):
@@ -102,6 +122,7 @@ class Plan(NamedTuple):
     ends_epoch: bool
     dropped: int = 0  # rows at the end of the epoch, under drop_last
     unfinished: Sequence[int] = ()  # sources that the end of the epoch leaves rows in
+    ends_stage: bool = False  # and the epoch goes on in another shape
 
 
 class Course(NamedTuple):
@@ -132,6 +153,7 @@ class Ledger:
     first_group: int = 0
     # Of the last step, so that a group of accumulated steps is not resumed in another shape.
     shape: tuple[int, int, int] = (0, 0, 1)  # ranks, batch size, accumulation steps
+    stage: Shape = field(default_factory=Shape)  # as its phase has it
     into_group: int = 0  # batches of an unfinished group that were handed out
     into_rows: int = 0  # in those batches
     group_targets: int = 0  # of that whole group
@@ -140,6 +162,7 @@ class Ledger:
     mixed_since: int = 0  # the optimizer step at which weights or phases last changed
     shuffled_since: int = 0  # and that from which today's algorithm has made the order
     streams: StreamCount | None = None  # None until the user or the first iteration has chosen
+    steering: Steering = field(default_factory=Steering)
 
     @classmethod
     def fresh(cls, sources: int, epoch: int, streams: StreamCount | None = None) -> "Ledger":
@@ -151,24 +174,42 @@ class Ledger:
     def optimizer_step(self) -> int:
         return self.first_group + self.group
 
+    @property
+    def next_step(self) -> int:
+        """The first optimizer step that has not begun."""
+        return self.optimizer_step + bool(self.into_group)
+
+    @property
+    def tokens_before_step(self) -> int:
+        """Where phases have shapes: as the current optimizer step began."""
+        return self.tokens_drawn - self.into_rows * self.stage.seq_len
+
     def current(self) -> list[Pass]:
         return [self.passes[key] for key in enumerate(self.laps)]
 
     def reopened(self, max_passes: Sequence[float]) -> "Ledger":
         """A cycling source that had run out goes on if it may have more passes now."""
-        states = zip(self.laps, self.current(), max_passes, strict=True)
-        laps = tuple(lap + (own.is_over and lap + 1 < most) for lap, own, most in states)
-        passes = {key: self.passes.get(key, Pass()) for key in enumerate(laps)}
+        passes = {}
+        for (source, lap), own in zip(enumerate(self.laps), self.current(), strict=True):
+            if 0 < own.limit < max_passes[source]:
+                passes[source, lap] = replace(own, is_over=False, limit=0.0)
+            elif own.is_over and not own.limit and lap + 1 < max_passes[source]:
+                passes[source, lap + 1] = Pass()
+            else:
+                passes[source, lap] = own
+        laps = tuple(lap for _, lap in passes)
         return replace(self, laps=laps, passes=passes)
 
     def rewound(self, epoch: int) -> "Ledger":
         """The start of an epoch. The counts go on."""
         moves_on = epoch != self.epoch
+        first_group = self.first_group + self.group * moves_on
         return replace(
             Ledger.fresh(len(self.laps), epoch, self.streams),
             counts=self.counts,
             first_step=self.first_step + self.step * moves_on,
-            first_group=self.first_group + self.group * moves_on,
+            first_group=first_group,
+            steering=self.steering.rewound(first_group),
             steps=self.steps,
             tally=self.tally,
             mixed_since=self.mixed_since,
@@ -193,8 +234,9 @@ class Ledger:
         dropped = plan.dropped * finished
         for end in plan.ends:
             if end.row < rows or finished:
-                passes[end.key] = replace(passes[end.key].after(None, tally), is_over=True)
-                totals[end.key[0], PASSES] += 1
+                own = passes[end.key] if end.limit else passes[end.key].after(None, tally)
+                passes[end.key] = replace(own, is_over=True, limit=end.limit)
+                totals[end.key[0], PASSES] += not end.limit
                 dropped += end.dropped
                 if end.follows:
                     del passes[end.key]

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from chunkdata.blend import Blend, Shape, Weights, checked_weights
 from chunkdata.dataset import EpochDataset, is_lightning_evaluating, refuse_lightning_fit
 from chunkdata.errors import ChunkDataError, check_choice, check_int, differences, warn
-from chunkdata.hashing import digest
+from chunkdata.loader.agreement import agreed
 from chunkdata.loader.batches import Assembler, Provenance
-from chunkdata.loader.changes import Changes, fit_ledger
+from chunkdata.loader.changes import Changes, fit_ledger, fit_steering
 from chunkdata.loader.connection import Connection
 from chunkdata.loader.counting import count_steps
 from chunkdata.loader.cursor import Cursor
@@ -24,12 +25,14 @@ from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.ranks import Lockstep
 from chunkdata.loader.rounds import make_rounds
 from chunkdata.loader.rules import Rules
-from chunkdata.loader.run import Run
-from chunkdata.loader.state import Setup, decode_state, encode_position, encode_state
+from chunkdata.loader.run import Leg, Run
+from chunkdata.loader.state import Setup, decode_state, encode_state
 from chunkdata.loader.stats import Stats, epoch_progress
-from chunkdata.mixing import Blend, blend_of
-from chunkdata.processes import end_processes, usable_cores
-from chunkdata.sampler import chunk_order, has_own_order
+from chunkdata.loader.steering import Steering
+from chunkdata.loader.verifying import judge_idle_sources, verify_open_blocks
+from chunkdata.mixing import NO_PARALLEL_EXCLUSIONS, blend_of
+from chunkdata.processes import WorkerProcess, end_processes, usable_cores
+from chunkdata.stream.excluding import names_by_source
 from chunkdata.stream.geometry import USUAL_STREAMS, StreamCount
 from chunkdata.stream.pool import Pool, start_processes
 from chunkdata.stream.source import Source
@@ -51,7 +54,8 @@ class ChunkLoader:
         num_workers: Processes for readers and transforms in pure Python. With 0, threads prefetch.
         num_threads: How many of those. None follows the cores that this rank may use.
         drop_last: Leave out, and count, the rows that do not fill a last step on all ranks.
-        accumulation_steps: Batches to an optimizer step, for `num_items_in_batch`.
+        accumulation_steps: Batches to an optimizer step, for `num_items_in_batch`. A phase's
+            `global_batch` takes its place.
         prefetch_factor: Rounds of batches (up to 16 MB of rows each) to keep ready.
         pin_memory: None pins where CUDA is available.
         group: The data-parallel process group, if it is not all processes.
@@ -112,7 +116,9 @@ class ChunkLoader:
         self._connection = Connection(group, distributed, timeout)
         weakref.finalize(self, self._connection.close)
 
-        self._place(replace(fresh, streams=self._fixed_streams))
+        given = {name: each.exclude for name, each in self._blend.sources.items()}
+        steering = Steering().with_excluded(0, given)
+        self._place(replace(fresh, streams=self._fixed_streams, steering=steering))
         self._last_batch = Provenance.of_no_batch(True), 0
         self._said: set[str] = set()
         self._waited, self._slowest_rank = 0.0, 0
@@ -160,6 +166,22 @@ class ChunkLoader:
         """Whether the batch just handed out is the last of its accumulation group."""
         provenance, step = self._last_batch
         return provenance.closes[step]
+
+    @property
+    def sets_accumulation(self) -> bool:
+        """Whether phases decide the batches in an optimizer step, and not `accumulation_steps`."""
+        return bool(self._blend.shapes)
+
+    @property
+    def batches_left_in_step(self) -> int:
+        """Those of its optimizer step that follow the batch just handed out."""
+        provenance, step = self._last_batch
+        if provenance.closes[-1]:
+            return provenance.closes.index(True, step) - step
+        ledger = self._ledger()  # which was loaded inside a step
+        rules = self._stage(self._rules(ledger), ledger)
+        rows = rules.global_batch - ledger.into_rows
+        return len(rules.batch_sizes(rows, False, ledger.into_group))
 
     @property
     def origins(self) -> list[list[Any]]:
@@ -234,17 +256,19 @@ class ChunkLoader:
         changed: nothing unseen is lost, and the result says what changed and what repeats. With
         `force_override_state_dict` anything may, and a warning says which samples will repeat.
         """
-        changes = self._restore(*decode_state(state), adapt, force_override_state_dict)
+        changes = self._restore(*decode_state(state), adapt, force_override_state_dict, True)
         return changes if adapt else None
 
-    def _restore(self, ledger: Ledger, saved: Setup, adapt: bool, force: bool) -> Changes:
+    def _restore(
+        self, ledger: Ledger, saved: Setup, adapt: bool, force: bool, verifies: bool = False
+    ) -> Changes:
         edition, streams = self._given.as_saved(saved), self._fixed_streams
         ledger, changes = fit_ledger(
             ledger, saved, edition.setup, edition.blend, streams, adapt, force
         )
         if edition is not self._given and not ledger.step:  # Nothing of this epoch was made so.
             edition, ledger = self._given, ledger.rewound(ledger.epoch)
-        if force and ledger.shape != self._shape():
+        if force and self._misfit(ledger):
             ledger = replace(ledger, into_group=0, into_rows=0)
         if changes.lines and adapt and ledger.into_group and not force:
             raise ChunkDataError(
@@ -252,7 +276,10 @@ class ChunkLoader:
                 "cannot adapt. Save only when loader.ends_optimizer_step is true."
             )
         self._check_group(ledger)
+        ledger = fit_steering(ledger, saved, edition, changes)
         self._connection.stop()
+        if verifies:
+            verify_open_blocks(edition, self._rules(ledger, edition.blend), ledger, adapt)
         self.dataset.follow(ledger.epoch)
         self._place(ledger, is_kept=True, is_resumed=True)
         self._loaded = ledger.epoch, edition
@@ -298,6 +325,53 @@ class ChunkLoader:
         if left:
             warn(f"The epoch ended after {steps - left} of the {steps} steps to skip.")
 
+    def set_weights(self, weights: Weights) -> None:
+        """Mix by these from the next optimizer step to the end of its phase. Call it on all ranks.
+
+        Args:
+            weights: A list, or a dict by name, in which sources that are paused may be left out.
+        """
+        ledger, blend = self._ledger(), self._blend
+        if not blend.is_mixture or blend.method == "parallel" or blend.until == "all":
+            raise ChunkDataError(
+                "set_weights needs a mixture that follows weights, and this loader delivers all of "
+                "its data once. Give a CombinedDataset phases, or weights and cycle=True."
+            )
+        rules = self._stage(self._rules(ledger), ledger)
+        rest = -ledger.into_rows % rules.global_batch
+        tokens, names = ledger.tokens_drawn + rest * rules.blend.seq_len, tuple(blend.sources)
+        if isinstance(weights, Mapping):
+            now = zip(names, rules.blend.shares_at(tokens, ledger.next_step), strict=True)
+            weights = {name: 0 for name, share in now if not share} | dict(weights)
+        own = checked_weights(weights, names)
+        passes = zip(own, ledger.reopened(blend.most_passes).current(), strict=True)
+        if not ledger.finished and all(each.is_over for weight, each in passes if weight):
+            raise ChunkDataError(
+                "Every source with a weight has reached its max_passes, so the run would end. "
+                "Give another source a weight too."
+            )
+        phase = blend.phase_at(tokens)
+        self._steer(ledger.steering.with_weights(ledger.next_step, blend, phase, own))
+
+    def exclude(self, documents: Any) -> None:
+        """Make padding of these documents from the next optimizer step on. Call it on all ranks.
+
+        Args:
+            documents: Their names as `trace` prints them, such as `["a.jsonl:17"]`; or the path of
+                a file with such a name in each line.
+        """
+        if self._blend.method == "parallel":
+            raise ChunkDataError(NO_PARALLEL_EXCLUSIONS)
+        shelves = {name: each.source().shelf for name, each in self._blend.sources.items()}
+        ledger, names = self._ledger(), names_by_source(documents, shelves)
+        names = self._edition.not_excluded(names, ledger.steering)
+        self._steer(ledger.steering.with_excluded(ledger.next_step, names))
+
+    def _steer(self, steering: Steering) -> None:
+        self._cursor.steer(steering)
+        if run := self._connection.run:
+            run.is_outdated = True
+
     def close(self) -> None:
         """Stop all threads and workers. The position stays, and the loader can be used again."""
         self._connection.close()
@@ -339,7 +413,9 @@ class ChunkLoader:
         return self._cursor.ledger(self.epoch if self._was_rewound else None)
 
     def _begun(self, ledger: Ledger) -> Ledger:
-        return replace(ledger, shape=self._shape(), streams=self._rules(ledger).streams)
+        rules = self._rules(ledger)
+        stage = rules.in_stage(ledger.tokens_before_step).shape
+        return replace(ledger, shape=self._shape(), stage=stage, streams=rules.streams)
 
     def _first_ledger(self, warns: bool) -> Ledger:
         """Where a new iteration begins."""
@@ -362,11 +438,14 @@ class ChunkLoader:
         return run if run and not run.is_stopped and not self._was_rewound else None
 
     def _has_next(self, run: Run) -> bool:
-        if run.handed_out < run.steps:
+        if run.handed_out < run.steps and not run.is_outdated:
             return True
         start = time.monotonic()
         try:
-            has_next = run.has_next()
+            if run.is_outdated and self._is_between_steps():
+                self._turn(run)
+            while not (has_next := run.has_next()) and not self._is_over(run):
+                self._turn(run)
         except BaseException:
             run.stop()
             raise
@@ -377,6 +456,14 @@ class ChunkLoader:
             self._said.add(kind)
             warn(run.round.notices[kind])
         return has_next
+
+    def _is_between_steps(self) -> bool:
+        ledger = self._cursor.ledger()
+        return not ledger.into_group and not ledger.finished
+
+    @staticmethod
+    def _is_over(run: Run) -> bool:
+        return run.round is not None and run.round.course.plan.ends_epoch
 
     def _pass_batch(self, run: Run) -> bool:
         """Move past the next batch, or else past the end of the epoch."""
@@ -406,30 +493,12 @@ class ChunkLoader:
             rules = self._agree(ledger, lockstep)
             if ledger.finished:
                 return None
-            sources = [each.source(self._track_origins) for each in self._blend.datasets]
-            if not ledger.optimizer_step:  # The others are judged as their first blocks are built.
-                for source, share in zip(sources, rules.blend.shares_at(0, 0), strict=True):
-                    if not share:
-                        source.judge.check()
-            if len(connection.processes) != self.num_workers:
-                end_processes(connection.processes)
-                connection.processes += start_processes(self.num_workers, self._start_method)
-            pool = Pool(sources, self._threads, connection.processes)
+            if not ledger.optimizer_step:
+                judge_idle_sources(self._edition, rules)
             pins = may_pin and self._pin_memory is not False and torch.cuda.is_available()
-            assembler = Assembler(rules, self.collate_fn, pins, pool.go_on)
-            holdings = Holdings(rules, sources, self._edition.profiles, pool, lockstep)
-            ledger = self._begun(ledger).reopened(rules.blend.most_passes)
-            orders = {
-                f"the sampler's order ({name})": holdings.order_hash(own, ledger.epoch, key)
-                for name, own, key in zip(
-                    rules.blend.sources, ledger.current(), enumerate(ledger.laps), strict=True
-                )
-            }
-            lockstep.agree(orders)
-            rounds = make_rounds(rules, ledger, holdings, assembler, lockstep)
-            limits = self._prefetch_factor, self._timeout
-            device = torch.cuda.current_device() if pins else None
-            run = Run(rounds, holdings, pool, lockstep, connection.processes, *limits, device)
+            leg = self._leg(rules, ledger, lockstep, torch.cuda.current_device() if pins else None)
+            run = Run(leg, connection.processes, self._prefetch_factor, self._timeout)
+            run.is_outdated = ledger.steering.until(ledger.optimizer_step) is not ledger.steering
             connection.run = run  # first, so that close() finds whatever has started
             run.thread.start()
             return run
@@ -441,37 +510,69 @@ class ChunkLoader:
                 lockstep.leave(error)
             raise
 
+    def _turn(self, run: Run) -> None:
+        """Collective. Go on from the batch just handed out, in a new leg."""
+        run.halt()
+        ledger, lockstep = self._cursor.ledger(), self._connection.next_leg()
+        self._cursor.settle(ledger)
+        try:
+            rules = self._agree(ledger, lockstep)
+            run.prepare(self._leg(rules, ledger, lockstep, run.leg.cuda_device, run.leg))
+        except Exception as error:
+            lockstep.leave(error)
+            raise
+        run.thread.start()
+
+    def _leg(
+        self,
+        rules: Rules,
+        ledger: Ledger,
+        lockstep: Lockstep,
+        cuda_device: int | None,
+        before: Leg | None = None,
+    ) -> Leg:
+        rules, edition = self._stage(rules, ledger), self._edition
+        blend, steering = rules.blend, ledger.steering.until(ledger.optimizer_step)
+        sources = [
+            edition.source(name, dataset, steering, self._track_origins)
+            for name, dataset in blend.sources.items()
+        ]
+        if before and before.seq_len != blend.seq_len:  # What it has built is of no use.
+            before.pool.stop()
+            before.holdings.close()
+            before.pool.join(time.monotonic() + self._timeout)
+            before = None
+        pool = before.pool if before else Pool(sources, self._threads, self._workers())
+        profiles = edition.at_length(rules.shape.seq_len).profiles
+        shows_samples = bool(self.collate_fn or blend.join)
+        holdings = Holdings(rules, sources, profiles, pool, lockstep, shows_samples)
+        if before:
+            holdings.inherit(before.holdings)
+        ledger = self._begun(ledger).reopened(blend.most_passes)
+        passes = zip(blend.sources, ledger.current(), enumerate(ledger.laps), strict=True)
+        orders = {
+            f"the sampler's order ({name})": holdings.order_hash(own, ledger.epoch, key)
+            for name, own, key in passes
+        }
+        lockstep.agree(orders)
+        assembler = Assembler(rules, self.collate_fn, cuda_device is not None, pool.go_on)
+        rounds = make_rounds(rules, ledger, holdings, assembler, lockstep)
+        return Leg(rounds, holdings, pool, lockstep, blend.seq_len, blend.schedule, cuda_device)
+
+    def _workers(self) -> list[WorkerProcess]:
+        processes = self._connection.processes
+        if len(processes) != self.num_workers:
+            end_processes(processes)
+            processes += start_processes(self.num_workers, self._start_method)
+        return processes
+
     def _agree(self, ledger: Ledger, lockstep: Lockstep) -> Rules:
-        """Raise on all ranks unless they would plan alike."""
-        place, setup, blend = (lockstep.rank, lockstep.ranks), self._edition.setup, self._blend
-        for sampler in (dataset.chunk_sampler for dataset in blend.sources.values()):
-            if sampler.follows_group:
-                sampler.rank, sampler.num_replicas = place
-            if (sampler.rank, sampler.num_replicas) != place:
-                raise ChunkDataError(
-                    f"The sampler has rank={sampler.rank} and num_replicas={sampler.num_replicas}, "
-                    f"but the loader is rank {place[0]} of {place[1]}: samples would repeat or be "
-                    "lost. Give the sampler the same numbers and start the process group; pass "
-                    "group= if not all processes are data-parallel, or distributed=False to run "
-                    "alone."
-                )
-            if has_own_order(sampler) and lockstep.ranks > 1:  # for its check of the shares
-                chunk_order(sampler, ledger.epoch, lockstep.ranks, sampler.num_chunks)
-        if lockstep.ranks == 1:
-            return self._rules(ledger)
-        if blend.until == "all":  # Sizes may be guessed, through a transform that is random.
-            blend = replace(blend, table=lockstep.exchange(blend.table)[0])
-        mine: dict[str, Any] = {"sources": setup.names}
-        for name, kinds in zip(setup.names, setup.settings, strict=True):
-            suffix = f" of source {name!r}" if blend.is_mixture else ""
-            mine |= {key + suffix: value for each in kinds.values() for key, value in each.items()}
-        options = "batch_size", "drop_last", "accumulation_steps", "streams"
-        mine |= blend.settings() | {name: getattr(self, name) for name in options}
-        mine |= {"having a collate_fn": bool(self.collate_fn)}
-        mine |= {"track_origins": self._track_origins, "epoch": ledger.epoch, "step": ledger.step}
-        lockstep.agree(mine)
-        lockstep.agree({"the loaded state": digest(encode_position(ledger, setup))})
-        return self._rules(ledger)._replace(blend=blend)
+        names = "batch_size", "drop_last", "accumulation_steps", "streams"
+        options = {name: getattr(self, name) for name in names}
+        options |= {"having a collate_fn": bool(self.collate_fn)}
+        options |= {"track_origins": self._track_origins}
+        blend = agreed(self._blend, self._edition.setup, options, ledger, lockstep)
+        return self._rules(ledger, blend)
 
     @property
     def _edition(self) -> Edition:
@@ -486,21 +587,34 @@ class ChunkLoader:
     def _fixed_streams(self) -> StreamCount | None:
         return StreamCount(self.streams, True) if self.streams else None
 
-    def _rules(self, ledger: Ledger) -> Rules:
+    def _rules(self, ledger: Ledger, blend: Blend | None = None) -> Rules:
+        """With the weights that hold at this ledger, and with the loader's own shape."""
         streams = ledger.streams or StreamCount(max(USUAL_STREAMS, self.num_replicas))
-        return Rules(self._blend, *self._shape(), self.drop_last, streams, self._adds_filler)
+        steering = ledger.steering.until(ledger.optimizer_step)
+        blend = steering.applied(blend or self._blend, ledger.first_group)
+        return Rules(blend, *self._shape(), self.drop_last, streams, self._adds_filler)
+
+    def _stage(self, rules: Rules, ledger: Ledger) -> Rules:
+        """With the shape of the ledger's phase."""
+        rules = rules.in_stage(ledger.tokens_before_step)
+        sources = self._edition.at_length(rules.shape.seq_len).blend.sources
+        return rules._replace(blend=replace(rules.blend, sources=sources))
 
     def _shape(self) -> tuple[int, int, int]:
         return self.num_replicas, self.batch_size, self.accumulation_steps
 
+    def _misfit(self, ledger: Ledger) -> str:
+        """How the shape of the ledger's last step differs from that of a step there now."""
+        names = "ranks", "batch_size", "accumulation_steps", *Shape._fields
+        shapes = ((*each.shape, *each.stage) for each in (ledger, self._begun(ledger)))
+        saved, own = (dict(zip(names, each, strict=True)) for each in shapes)
+        return differences(saved, own, ("in the state", "here"))
+
     def _check_group(self, ledger: Ledger) -> None:
-        names = "ranks", "batch_size", "accumulation_steps"
-        saved, own = (dict(zip(names, each, strict=True)) for each in (ledger.shape, self._shape()))
-        if ledger.into_group and saved != own:
+        if ledger.into_group and (found := self._misfit(ledger)):
             raise ChunkDataError(
                 f"The state was saved inside an optimizer step, after {ledger.into_group} of its "
-                "batches, and that step can be finished only as it began: "
-                f"{differences(saved, own, ('in the state', 'here'))}. "
+                f"batches, and that step can be finished only as it began: {found}. "
                 "Save only when loader.ends_optimizer_step is true."
             )
 
@@ -529,6 +643,9 @@ class _Epoch(Iterator[Any]):
             refuse_lightning_fit()
         if run and loader._has_next(run) and run.round:
             batches, step = run.round.batches, run.handed_out
+            if schedule := run.leg.schedule:  # It raises if its answers have changed since.
+                schedule(0)
+                schedule(run.round.before.optimizer_step + int(run.round.course.plan.groups[step]))
             batch = batches[step]  # before the position moves, since making it can be interrupted
             loader._pass_batch(run)
             loader._last_batch = batches.provenance, step

@@ -17,7 +17,7 @@ import numpy as np
 from chunkdata.arrays import Ints, offsets_of
 from chunkdata.loader.ledger import Ledger, Plan
 from chunkdata.loader.rules import Rules
-from chunkdata.loader.sequence import HOLE, Shortfall, Supply, draw
+from chunkdata.loader.sequence import HOLE, Shortfall, Supply, draw, rows_left
 
 
 def rows_beyond(rules: Rules) -> int:
@@ -36,8 +36,13 @@ def plan_steps(rules: Rules, ledger: Ledger, supply: Supply, most: int) -> Plan 
     wanted = first + max(0, most // rules.accumulation_steps - 1) * unit + beyond
     drawn = draw(rules, ledger, supply, wanted * width, (first + beyond) * width)
     rows, dropped, unfinished = len(drawn.streams) // width, 0, list[int]()
-    ends_epoch = drawn.is_all and rows < wanted
-    if not ends_epoch:
+    is_last = drawn.is_all and rows < wanted
+    goes_on = bool(blend.shapes) and rules.end < blend.phase_ends[-1]
+    ends_stage = is_last and goes_on and rows == rows_left(rules, ledger)
+    # The step that ends a stage may reach beyond all later phases.
+    ends_stage = ends_stage and ledger.tokens_drawn + rows * blend.seq_len < blend.phase_ends[-1]
+    ends_epoch = is_last and not ends_stage
+    if not is_last:
         if rows < first + beyond:
             assert drawn.shortfall is not None
             return drawn.shortfall
@@ -70,16 +75,18 @@ def plan_steps(rules: Rules, ledger: Ledger, supply: Supply, most: int) -> Plan 
     reached = np.cumsum(sizes + (places - counts)[groups] * closes)
     by_row = row_steps.repeat(width), streams, ranks.repeat(width)
     by_step = makers, groups, reached
-    return Plan(*by_row, *by_step, supply.spans, ends, ends_epoch, dropped, unfinished)
+    return Plan(*by_row, *by_step, supply.spans, ends, ends_epoch, dropped, unfinished, ends_stage)
 
 
 def _batches(rules: Rules, ledger: Ledger, counts: Ints, ends_short: bool) -> tuple[Ints, Ints]:
     """For optimizer steps of so many rows: the one that each batch is of, and its rows."""
-    table = np.full((len(counts), rules.accumulation_steps), rules.step_rows)
+    width, usual = rules.accumulation_steps, rules.batch_sizes(rules.global_batch, False)
+    table = np.full((len(counts), width), -1)
+    table[:, : len(usual)] = usual
     for group in np.flatnonzero(counts != rules.global_batch).tolist():
         is_last, done = ends_short and group == len(counts) - 1, 0 if group else ledger.into_group
         sizes = rules.batch_sizes(int(counts[group]), is_last, done)
-        table[group] = sizes + [-1] * (rules.accumulation_steps - len(sizes))
+        table[group] = sizes + [-1] * (width - len(sizes))
     return np.nonzero(table >= 0)[0], table[table >= 0]
 
 

@@ -3,6 +3,7 @@
 They go over a gloo group of the loader's own, so that the trainer's collectives never wait. All
 exchanges are the same all-gather, so any of them can carry an error or a farewell in place of its
 message. That is how one rank's failure reaches the others, and how `break` leaves none unmatched.
+A rank with nothing to do says so now and then, and thereby hears of one that has been steered.
 """
 
 import contextlib
@@ -22,12 +23,25 @@ from chunkdata.hashing import digest
 from chunkdata.processes import dumps, process_group_started
 
 _FRAME_BYTES = 2048
+# In place of a problem: this rank waits for its trainer; or it has left off making rounds.
+_IDLE, _HALTING = 1, 2
+_SAME_SETTINGS = (
+    "Give all ranks the same files, seed and settings, and load the same state on all of them."
+)
+
+
+class Interrupted(Exception):
+    """Another rank has been steered, and makes no more of these rounds."""
+
+
+class Disagreement(ChunkDataError):
+    """Not all ranks were steered at the same step."""
 
 
 class Transport:
     """That of a rank that is alone."""
 
-    rank, ranks = 0, 1
+    rank, ranks, timeout = 0, 1, math.inf
 
     def gather(self, message: Any) -> list[Any]:
         """Every rank's message, in rank order."""
@@ -45,7 +59,7 @@ class GlooTransport(Transport):
     """Creating one is collective over all processes, also those outside `group`."""
 
     def __init__(self, group: "dist.ProcessGroup | None", timeout: float) -> None:
-        self._timeout = timeout
+        self.timeout = timeout
         limit = timedelta(seconds=timeout)
         self._members = dist.get_process_group_ranks(group or dist.group.WORLD)
         self.rank, self.ranks = self._members.index(dist.get_rank()), len(self._members)
@@ -117,7 +131,7 @@ class GlooTransport(Transport):
         except (RuntimeError, ValueError) as error:
             raise ChunkDataError(
                 f"Rank {self.rank} lost contact with another rank's loader, which died or did not "
-                f"answer within {self._timeout:g} s. Look at the other ranks' logs. Every rank "
+                f"answer within {self.timeout:g} s. Look at the other ranks' logs. Every rank "
                 "must iterate the loader; to run on one rank alone, pass distributed=False. "
                 f"({error})"
             ) from error
@@ -139,13 +153,47 @@ class Lockstep:
         yield
         self.over, self.last_contact = False, time.monotonic()
 
-    def exchange(self, message: Any) -> list[Any]:
+    def _gather(self, sign: int | None, message: Any) -> tuple[list[Any], list[Any]]:
+        """Each rank's sign, and its message."""
         with self._waiting():
-            replies = self._transport.gather((None, message))
-            for rank, (problem, _) in enumerate(replies):
-                if problem:
+            signs, replies = zip(*self._transport.gather((sign, message)), strict=True)
+            for rank, problem in enumerate(signs):
+                if isinstance(problem, str):
                     raise ChunkDataError(f"Rank {rank} {problem}")
-        return [reply for _, reply in replies]
+        if sign != _HALTING and _HALTING in signs:
+            raise Interrupted
+        return list(signs), list(replies)
+
+    def exchange(self, message: Any) -> list[Any]:
+        deadline = time.monotonic() + self._transport.timeout
+        while _IDLE in (answer := self._gather(None, message))[0]:
+            if time.monotonic() > deadline:
+                raise ChunkDataError(
+                    f"Rank {answer[0].index(_IDLE)} has taken no batch for "
+                    f"{self._transport.timeout:g} s. Every rank must iterate the loader. If it is "
+                    "only slow, raise the loader's timeout."
+                )
+        return answer[1]
+
+    def say_idle(self) -> None:
+        self._gather(_IDLE, None)
+
+    def has_halted(self, is_steered: bool, step: int) -> bool:
+        """Whether all ranks have been steered. Raises if one has gone past the others' `step`."""
+        signs, replies = self._gather(_HALTING, (is_steered, step))
+        if set(signs) != {_HALTING}:
+            return False
+        steered = {rank: own for rank, (has, own) in enumerate(replies) if has}
+        for rank, (_, own) in enumerate(replies):
+            if own > min(steered.values(), default=own):
+                self.over = True
+                raise Disagreement(
+                    f"Rank {min(steered, key=steered.__getitem__)} has called set_weights or "
+                    f"exclude, and rank {rank} went on without that call. Make it on all ranks, at "
+                    "the same step."
+                )
+        self.over = len(steered) == self.ranks
+        return self.over
 
     def hand_over(self, outgoing: Mapping[int, Any], senders: Collection[int]) -> list[Any]:
         """Send each rank its rows, and return those that the `senders` have for this one."""
@@ -166,7 +214,7 @@ class Lockstep:
             raise failure
         return list(received.values())
 
-    def agree(self, settings: dict[str, Any]) -> None:
+    def agree(self, settings: dict[str, Any], remedy: str = _SAME_SETTINGS) -> None:
         """Raise on every rank unless all have the same settings."""
         if len(set(self.exchange(digest(settings)))) == 1:
             return
@@ -175,8 +223,7 @@ class Lockstep:
         self.over = True
         raise ChunkDataError(
             "The ranks' loaders differ, so samples would repeat or be lost: "
-            f"{differences(first, other, ('on rank 0', f'on rank {rank}'))}. Give all ranks "
-            "the same files, seed and settings, and load the same state on all of them."
+            f"{differences(first, other, ('on rank 0', f'on rank {rank}'))}. {remedy}"
         )
 
     def leave(self, error: BaseException | None) -> None:

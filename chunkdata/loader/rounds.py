@@ -1,4 +1,4 @@
-"""One epoch's batches, made a round of steps at a time.
+"""Batches, made a round of steps at a time.
 
     offer rows -> plan steps -> hand rows over -> prepare batches -> add up counts
     (exchange)                  (if needed)                          (exchange)
@@ -38,6 +38,10 @@ class Round(NamedTuple):
     notices: dict[str, str]  # by kind, so that each kind is said once
     slowest_rank: int
 
+    @property
+    def is_last(self) -> bool:
+        return self.course.plan.ends_epoch or self.course.plan.ends_stage
+
 
 def make_rounds(
     rules: Rules, ledger: Ledger, holdings: Holdings, assembler: Assembler, lockstep: Lockstep
@@ -49,7 +53,7 @@ def make_rounds(
     is_weighed = all(each.source().reader.weighs_bytes for each in blend.datasets)
     limit = _MOST_STEPS if is_weighed else _MOST_UNWEIGHED_STEPS
     most, moved, last = 1, np.zeros(2, np.int64), time.monotonic()
-    while not ledger.finished:
+    while True:
         ledger, plan = _plan(rules, ledger, holdings, most)
         moved += len(plan.ranks), (holdings.supply.holders[plan.streams] != plan.ranks).sum()
         tables = holdings.take(plan)
@@ -58,7 +62,7 @@ def make_rounds(
         now = time.monotonic()
         holdings.busy += now - start
         counts, slowest, seconds = _add_up(mine, holdings.busy, now - last, lockstep)
-        lockstep.over, last = plan.ends_epoch, now
+        lockstep.over, last = plan.ends_epoch or plan.ends_stage, now
 
         # The first batches should not wait for many more.
         timely = max(_FEWEST_STEPS, int(len(batches) * _ROUND_SECONDS / max(seconds, 1e-6)))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from chunkdata.mixing import Blend
+from chunkdata.blend import Blend, Shape
 from chunkdata.stream.geometry import Sizing, StreamCount
 from chunkdata.stream.source import Source
 
@@ -17,6 +17,9 @@ class Rules(NamedTuple):
     drop_last: bool
     streams: StreamCount
     adds_filler: bool = True  # to short batches. If not, a rank that gets no row has no batch.
+    # In a stage, which is a run of phases of one shape: that, and the last of those phases.
+    shape: Shape = Shape()
+    last_phase: int = -1
 
     @property
     def step_rows(self) -> int:
@@ -25,7 +28,31 @@ class Rules(NamedTuple):
 
     @property
     def global_batch(self) -> int:
-        return self.step_rows * self.accumulation_steps
+        return self.shape.global_batch or self.step_rows * self.accumulation_steps
+
+    @property
+    def end(self) -> int:
+        """With phases: the stage ends with the optimizer step that reaches so many tokens."""
+        return self.blend.phase_ends[self.last_phase]
+
+    def in_stage(self, tokens: int) -> "Rules":
+        """For the optimizer step that begins after so many tokens. The blend keeps its length."""
+        blend, last = self.blend, self.blend.phase_at(tokens)
+        if not blend.shapes:
+            return self
+
+        def filled(shape: Shape) -> Shape:
+            return Shape(shape.global_batch or self.global_batch, shape.seq_len or blend.seq_len)
+
+        shape = filled(blend.shapes[last])
+        while last + 1 < len(blend.shapes) and filled(blend.shapes[last + 1]) == shape:
+            last += 1
+        most = max(1, min(self.batch_size, self.batch_size * blend.seq_len // shape.seq_len))
+        batches = -(-shape.global_batch // (self.ranks * most))
+        size = -(-shape.global_batch // (self.ranks * batches))  # with the least filler
+        return self._replace(
+            batch_size=size, accumulation_steps=batches, shape=shape, last_phase=last
+        )
 
     @property
     def least_last(self) -> int:
@@ -42,7 +69,7 @@ class Rules(NamedTuple):
     def batch_sizes(self, rows: int, is_last: bool, done: int = 0) -> list[int]:
         """Over all ranks, of an optimizer step that has `rows` left after `done` batches."""
         fewest = -(-rows // self.step_rows)
-        count = fewest if is_last else self.accumulation_steps - done
+        count = fewest if is_last else max(fewest, self.accumulation_steps - done)
         if not self.adds_filler:
             count = max(fewest, min(count, rows // self.ranks))
         kept = self.ranks if rows >= self.ranks * count else 0  # for each later batch

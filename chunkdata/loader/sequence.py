@@ -6,16 +6,18 @@ The schedule names the source of each place, and that source's streams take turn
     sequence    a0   x0   b0   a1   y0       web has the streams a and b, and code has x and y
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.arrays import Ints
+from chunkdata.arrays import Ints, offsets_of
 from chunkdata.loader.ledger import Key, Ledger, PassEnd
 from chunkdata.loader.rules import Rules
 from chunkdata.loader.turns import Turns
 from chunkdata.mixing import empty_source
+from chunkdata.stream.position import EXTENT_SCALE, Mark
 
 # A place that stays empty: in the rest of a "per_stream" step whose source runs out.
 HOLE = -1
@@ -58,11 +60,15 @@ def draw(rules: Rules, ledger: Ledger, supply: Supply, count: int, least: int) -
         scheduled = schedule(rules, ledger, alive, done, count)
         sources[done : done + len(scheduled)] = scheduled
         stop = known = done + len(scheduled)
-        asked_ahead, cut_short = [], set()
+        asked_ahead, cut_short, at_limit = [], set(), set()
         for source, places in _places_by_source(scheduled, done):
             key = source, laps[source]
             span, ahead = supply.spans[key], _rows_kept_back(rules, key)
             turns, sure = _turns(rules, ledger, supply, key).after(taken[span], len(places) + ahead)
+            allowed = _within_limit(rules, ledger, key, taken[span], turns[:sure])
+            if allowed is not None:
+                turns, sure = turns[:allowed], allowed
+                at_limit.add(source)
             turns = turns + span.start
             if ahead and sure < len(turns):
                 sure = max(0, sure - ahead)
@@ -104,7 +110,32 @@ def draw(rules: Rules, ledger: Ledger, supply: Supply, count: int, least: int) -
             dropped = min(done, into_unit)
             alive[source], done = False, done - dropped
             ends = [end._replace(row=min(end.row, done)) for end in ends]
-            ends.append(PassEnd(done, key, False, dropped))
+            limit = float(blend.most_passes[source] if source in at_limit else 0)
+            ends.append(PassEnd(done, key, False, dropped, limit))
+
+
+def _within_limit(rules: Rules, ledger: Ledger, key: Key, taken: Ints, turns: Ints) -> int | None:
+    """How many of these turns complete the part of a pass that `max_passes` allows, if they do."""
+    source, lap = key
+    if not 0 < (part := rules.blend.most_passes[source] - lap) < 1:
+        return None
+    own, size = ledger.passes[key], rules.blend.datasets[source].source().reader.size
+    done, gains = own.done, np.zeros(len(turns), np.int64)
+    for stream, marks in enumerate(own.offered):
+        reached, places = _extents(marks), np.flatnonzero(turns == stream)
+        done += reached[taken[stream]]
+        gains[places] = np.diff(reached[taken[stream] :][: len(places) + 1])
+    allowed = int((done + offsets_of(gains)).searchsorted(part * size * EXTENT_SCALE))
+    return allowed if allowed <= len(turns) else None
+
+
+def _extents(marks: Sequence[Mark]) -> Ints:
+    """What a stream's next 0, 1, 2 and more rows add to its pass's progress."""
+    parts, before = [np.zeros(1, np.int64)], 0
+    for mark in marks:
+        parts += [before + mark.extents()] if mark.left else []
+        before += mark.extent_of(mark.left)
+    return np.concatenate(parts)
 
 
 def _rows_kept_back(rules: Rules, key: Key) -> int:
@@ -147,24 +178,29 @@ def forecast(rules: Rules, ledger: Ledger, supply: Supply, rows: int, hands: int
     return expected
 
 
+def rows_left(rules: Rules, ledger: Ledger) -> int:
+    """In a stage of phases. The optimizer step that reaches its end is finished."""
+    left = max(0, -((ledger.tokens_drawn - rules.end) // rules.blend.seq_len))
+    return left + -(ledger.into_rows + left) % rules.global_batch
+
+
 def schedule(rules: Rules, ledger: Ledger, alive: NDArray[np.bool_], start: int, stop: int) -> Ints:
     """The sources of these places after the ledger's. It is short where the epoch ends."""
     blend, unit, begun = rules.blend, rules.global_batch, ledger.into_rows
     if blend.method == "parallel":
         return np.arange(start, stop) % len(alive)
     if blend.phase_ends:
-        left = max(0, -((ledger.tokens_drawn - blend.phase_ends[-1]) // blend.seq_len))
-        stop = min(stop, left + -(begun + left) % unit)  # The step that gets there is finished.
+        stop = min(stop, rows_left(rules, ledger))
     places = np.arange(start, stop)
     if not len(places) or (len(alive) == 1 and alive[0]):
         return 0 * places
     units = (begun + places) // unit
     if blend.method == "per_stream":
         places = units * unit - begun
-    weights, which = blend.table, 0 * places
+    weights, which = blend.weights, 0 * places
     if blend.phase_ends:
         tokens = ledger.tokens_drawn + places * blend.seq_len
-        which = np.searchsorted(blend.phase_ends[:-1], tokens, "right")
+        which = np.searchsorted(blend.phase_ends[: rules.last_phase], tokens, "right")
     elif blend.schedule:
         numbers = ledger.optimizer_step + np.arange(units[0], units[-1] + 1)
         weights, which = np.array([*map(blend.schedule, numbers.tolist())]), units - units[0]

@@ -14,10 +14,12 @@ import msgspec
 import numpy as np
 from msgspec import Struct, structs
 
+from chunkdata.blend import Shape
 from chunkdata.errors import ChunkDataError
 from chunkdata.hashing import digest
 from chunkdata.loader.ledger import Ledger, Pass
 from chunkdata.loader.migrate import Unlocated, migrate_state
+from chunkdata.loader.steering import SavedSteering, Steering
 from chunkdata.reporting import Tally
 from chunkdata.stream.geometry import Geometry, StreamCount
 from chunkdata.stream.order import Dealt
@@ -63,6 +65,8 @@ class _SavedSource(Struct):
     order_ranks: int
     done: int
     is_over: bool
+    limit: float = 0.0
+    lengths: tuple[int, int] | None = None
 
 
 class _Saved(Struct):
@@ -87,10 +91,12 @@ class _Saved(Struct):
     mixed_since: int
     shuffled_since: int
     streams: StreamCount | None
+    stage: Shape = Shape()
+    steered: SavedSteering = msgspec.field(default_factory=SavedSteering)
 
 
 _OF_LEDGER = [n for n in _Saved.__struct_fields__ if n in Ledger.__annotations__ and n != "counts"]
-_OF_PASS = "given", "geometry", "budget", "order", "order_ranks", "done", "is_over"
+_OF_PASS = [*(Pass.__annotations__.keys() & _SavedSource.__struct_fields__) - {"parts"}]
 
 
 def encode_state(ledger: Ledger, setup: Setup) -> dict[str, Any]:
@@ -110,6 +116,7 @@ def encode_position(ledger: Ledger, setup: Setup) -> str:
     sources = map(_saved_source, setup.names, setup.settings, ledger.laps, ledger.current())
     tally = dict(+ledger.tally.left_out), dict(+ledger.tally.changed)
     fields = {name: getattr(ledger, name) for name in _OF_LEDGER}
+    fields["steered"] = ledger.steering.saved()
     saved = _Saved([*sources], ALGORITHM, setup.mixing, ledger.counts.tolist(), *tally, **fields)
     return json.dumps(msgspec.to_builtins(saved), sort_keys=True, separators=(",", ":"))
 
@@ -137,6 +144,7 @@ def decode_state(state: Mapping[str, Any]) -> tuple[Ledger, Setup]:
         state["epoch"],
         state["step"],
         tally=Tally(Counter(saved.left_out), Counter(saved.changed)),
+        steering=Steering.of(saved.steered),
         **{name: getattr(saved, name) for name in _OF_LEDGER},
     )
     names, settings = [s.name for s in saved.sources], [s.settings for s in saved.sources]

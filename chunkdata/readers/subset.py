@@ -95,6 +95,13 @@ def unsplit(reader: Reader) -> Reader:
     return unsplit(reader.whole) if isinstance(reader, CustomSubset | _PieceSubset) else reader
 
 
+def needs_of_whole(reader: PieceReader, needs: Needs) -> Needs:
+    """Records must be the same whatever columns and EOS a task needs, or sides could overlap."""
+    if not isinstance(reader, _PieceSubset):
+        return needs
+    return replace(needs, columns=None, eos_token_id=None, passage_bytes=_PASSAGE_BYTES)
+
+
 def advice_on_key(saved: object, own: object) -> str:
     """For two fingerprints that differ: a sentence, if the cause is a new split or its rule."""
     if str(own).startswith(f"{saved}, part ") and _BY_TEXT in str(own):
@@ -215,9 +222,7 @@ class _PieceSubset(PieceReader):
         return f"{self.whole.fingerprint()}, {self.sieve}"
 
     def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
-        # Records must be the same whatever columns and EOS a task needs, or sides could overlap.
-        needs = replace(needs, columns=None, eos_token_id=None, passage_bytes=_PASSAGE_BYTES)
-        return map(self.sieve.apply, self.whole.pieces(index, needs))
+        return map(self.sieve.apply, self.whole.pieces(index, needs_of_whole(self, needs)))
 
 
 class CustomSubset(ChunkDataReader):

@@ -30,6 +30,7 @@ class Job(NamedTuple):
     fill_key: int
     made_bytes: int = 0
     pass_key: int = 0  # the same for all blocks of a pass, however it is divided
+    excluded: frozenset[Origin] = frozenset()
 
     @classmethod
     def of(cls, piece: Piece, key: int) -> "Job":
@@ -50,8 +51,10 @@ class Job(NamedTuple):
         """For the block at this position, whose records are among these."""
         own = slice(*self.places.searchsorted((at.start, at.stop)).tolist())
         mark = replace(self.mark, position=at, tally=None if at.start else self.mark.tally)
-        columns = self.records[own], self.places[own], self.pieces[own], self.positions[own]
-        return Job(mark, *columns, self.headers, self.fill_key, self.made_bytes, self.pass_key)
+        places, pieces, positions = self.places[own], self.pieces[own], self.positions[own]
+        return self._replace(
+            mark=mark, records=self.records[own], places=places, pieces=pieces, positions=positions
+        )
 
     def ending_after(self, records: int) -> "Job":
         """The others follow in blocks of half the size, which seldom have to end early again."""

@@ -22,7 +22,7 @@ from chunkdata.readers.base import PieceReader, lock_for
 from chunkdata.readers.filters import Filters
 from chunkdata.readers.held_out import SPLIT_COLUMN
 from chunkdata.readers.ids import IdDecoder
-from chunkdata.readers.pieces import Needs, Piece, reject
+from chunkdata.readers.pieces import Needs, Origin, Piece
 from chunkdata.reporting import Tally
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.geometry import weight_of
@@ -30,7 +30,7 @@ from chunkdata.stream.mended import counted_block
 from chunkdata.stream.position import LENIENT, MENDED, Earlier, Mark, Position
 from chunkdata.stream.selecting import SplitGuard, filtered
 from chunkdata.tasks.pretrain import Pretrain
-from chunkdata.tasks.protocol import BlockContext, Rows, Task
+from chunkdata.tasks.protocol import SAMPLES, TOKENS, BlockContext, Rows, Task
 
 _CHECKED_SAMPLES = 4
 _RUN = 8
@@ -42,7 +42,9 @@ PiecesOf = Callable[[int, Needs], Iterator[Piece]]
 class Block(NamedTuple):
     mark: Mark
     rows: Rows
-    check: str = ""  # as found; only until `finish`
+    # Only until `finish`:
+    check: str = ""  # as found
+    excluded: frozenset[Origin] = frozenset()
 
 
 class Samples(NamedTuple):
@@ -130,7 +132,7 @@ class Builder:
         if job.mark.tally and not at.earlier:
             tally.add(job.mark.tally)
         mark = replace(job.mark, tally=tally or None, end=len(rows), row_bytes=row_bytes)
-        return Block(mark, rows, f"{len(rows)}-{check}")
+        return Block(mark, rows, f"{len(rows)}-{check}", job.excluded)
 
     def samples(self, job: Job, go_on: Callable[[], None] = lambda: None) -> Samples:
         """A job's records, parsed and transformed."""
@@ -150,18 +152,17 @@ class Builder:
             tally.add(dropped)
         if self.guard:
             self.guard.check(*read, kept, job)
-        context = BlockContext(
-            lambda index: job.origin(kept[index]),
-            tally,
-            self.on_error,
-            self.track_origins,
-            job.pass_key,
-        )
+        context = self._context(job, tally).among(kept)
         return Samples(samples, context, job, checks[0 if job.mark.position.splits else -1])
+
+    def _context(self, job: Job, tally: Tally) -> BlockContext:
+        """Its indices are those of the job's records."""
+        tracks = self.track_origins or bool(job.excluded)
+        return BlockContext(job.origin, tally, self.on_error, tracks, job.pass_key, job.excluded)
 
     def finish(self, block: Block, rows_before: int) -> Block:
         """Leave out what was delivered before a resume. `rows_before` counts its stream's rows."""
-        mark, rows, check = block
+        mark, rows, check, excluded = block
         at = mark.position
         if at.check and (at.row or not at.earlier):
             mark = replace(mark, tally=None)
@@ -177,7 +178,29 @@ class Builder:
             at = at if at.row else replace(at, phase=rows_before % at.wave)
             rows = rows[_in_waves(self.task.row_widths(rows), at.phase, at.wave)]
         mark = replace(mark, position=replace(at, check=check))
+        if excluded:
+            rows, blanks = self._without(excluded, rows)
+            mark = replace(mark, blanks=blanks)
         return Block(mark, rows[at.row :] if at.row else rows)
+
+    def _without(self, excluded: frozenset[Origin], rows: Rows) -> tuple[Rows, Any]:
+        """The rows with padding in place of these documents, and `Mark.blanks` for them."""
+        columns = dict(rows.columns)
+        origins, before = columns.pop("origins").tolist(), rows.counts[:, TOKENS]
+        are_gone = [[each in excluded for each in row] for row in origins]
+        last_rows = {each: n for n, row in enumerate(origins) for each in row if each in excluded}
+        if self.track_origins:
+            kept = ([each for each in row if each not in excluded] for row in origins)
+            columns["origins"] = objects(list(kept))
+        rows = dataclasses.replace(rows, columns=columns)
+        if not last_rows:
+            return rows, ()
+        task = self.task
+        rows = task.blanked(rows, are_gone) if task else rows.voided([*map(any, are_gone)])
+        documents = np.bincount([*last_rows.values()], minlength=len(rows))
+        rows.counts[:, SAMPLES] -= documents
+        table = np.column_stack([range(len(rows)), before - rows.counts[:, TOKENS], documents])
+        return rows, tuple(map(tuple, table[table[:, 1:].any(1)].tolist()))
 
     def is_mended(self, at: Position, check: str) -> bool:
         """Whether a mended rule can be why a block has another check value than in the state."""
@@ -229,7 +252,7 @@ class Builder:
                 samples.append(decoder.decode(record, tally) if decoder else record)
                 kept.append(index)
             except BadSample as error:
-                reject(error, job.origin(index), self.on_error, tally)
+                self._context(job, tally).reject(index, error)
         return samples, kept
 
     def _transform(
@@ -258,6 +281,9 @@ class Builder:
                     # A reader may keep its samples, and transforms often edit a dict in place.
                     result = transform(sample.copy() if type(sample) is dict else sample, **options)
                 except Exception as error:
+                    if job.origin(index) in job.excluded:
+                        tally.left_out["excluded"] += 1
+                        continue
                     raise ChunkDataError(
                         f"{job.origin(index).with_line()}: the transform failed with "
                         f"{type(error).__name__}: {error}. To drop a sample, return None."

@@ -26,6 +26,9 @@ class Demand(NamedTuple):
 class Feed:
     """Holds at most two fills, the blocks that are in demand, and the rows that it has offered.
 
+    It keeps a block until the trainer is past it, so that a run that is steered can go back to
+    the trainer's step at no cost.
+
     Nothing is read until rows are asked for. One thread asks; the pool's threads answer.
     """
 
@@ -41,6 +44,8 @@ class Feed:
         self._asked: deque[Future[Built] | Job] = deque()  # the next blocks, begun or not
         self._rows: deque[Rows] = deque()
         self._taken = 0  # of the first of those
+        self._kept: deque[tuple[int, Mark, Rows]] = deque()  # each with the rows before it
+        self._unoffered: list[Mark] = []
         self.held = 0
         self.ended = False
         self.failure: Exception | None = None
@@ -75,7 +80,7 @@ class Feed:
 
     def offer(self, demand: Demand, deadline: float) -> list[Mark]:
         """Wait for the rows that are needed, and until `deadline` for those that are due soon."""
-        marks = []
+        marks, self._unoffered = self._unoffered, []
         while self._asked and self.held < self._bounded(demand, demand.soon):
             future, is_needed = self._asked[0], self.held < demand.needed
             assert isinstance(future, Future)
@@ -84,7 +89,7 @@ class Feed:
             self._asked.popleft()
             try:
                 block, rest = future.result()
-                mark, rows, _ = self._finish(block, self._rows_before)
+                mark, rows, *_ = self._finish(block, self._rows_before)
             except Exception as error:  # raised on every rank, at the step that needs these rows
                 # A user's tokenizer may raise StopIteration too.
                 self.ended = error is self._end and isinstance(error, StopIteration)
@@ -92,6 +97,7 @@ class Feed:
                 self._asked.clear()
                 break
             marks.append(mark)
+            self._kept.append((self._rows_before, mark, rows))
             self._asked.extendleft(reversed(rest))
             if len(rows):
                 self._rows.append(rows)
@@ -112,6 +118,22 @@ class Feed:
                 self._rows.popleft()
                 self._taken = 0
         return parts
+
+    def forget(self, given: int) -> None:
+        """The blocks that the stream's first so many rows have used up."""
+        kept = self._kept
+        while kept and kept[0][0] < given and kept[0][0] + len(kept[0][2]) <= given:
+            kept.popleft()
+
+    def rewind(self, given: int) -> None:
+        """Hold all rows after the stream's first so many, and offer them again."""
+        self.forget(given)
+        if self._kept and (used := given - self._kept[0][0]):
+            _, mark, rows = self._kept[0]
+            self._kept[0] = given, mark.after(used), rows[used:]
+        self._unoffered = [mark for _, mark, _ in self._kept]
+        self._rows = deque(rows for *_, rows in self._kept if len(rows))
+        self._taken, self.held = 0, self._rows_before - given
 
     def _start_work(self) -> None:
         """Give each block that is asked for its job, and read on if jobs run short."""
@@ -148,5 +170,5 @@ class Feed:
         """Let go of all memory now, since an error's traceback may still refer to this object."""
         with self._lock:
             self._stream, self._end = iter(()), Cancelled()
-            for queue in (self._jobs, self._jobless, self._asked, self._rows):
+            for queue in (self._jobs, self._jobless, self._asked, self._rows, self._kept):
                 queue.clear()

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 import msgspec
+import numpy as np
 
 from chunkdata.errors import ChunkDataError, differences, warn
 from chunkdata.loader.migrate import migrate_iterator
@@ -15,7 +16,7 @@ from chunkdata.stream.geometry import Geometry
 from chunkdata.stream.position import Mark, Position, Route, advance
 from chunkdata.stream.source import Part, Source
 from chunkdata.stream.stream import Streams
-from chunkdata.tasks.protocol import items_of
+from chunkdata.tasks.protocol import FILLED, VOID, items_of
 
 FORMAT_VERSION = 3
 _ROWS_AT_ONCE = 16
@@ -84,16 +85,20 @@ class StreamIterator(Iterator[Any]):
     def _generate(self) -> Iterator[Any]:
         place, total = self._place, self.tally
         streams = self._streams(place.geometry, place.epoch, place.lap)
-        for mark, rows, _ in streams.blocks(place.route, place.rows):
+        for mark, rows, *_ in streams.blocks(place.route, place.rows):
             self._place, self._mark, self._taken = self._now(), mark, 0
             known = set(total.doubts)
             total.add(mark.tally or Tally())
             for reason in total.doubts.keys() - known:
                 warn(total.warnings()[reason])
             for start in range(0, len(rows), _ROWS_AT_ONCE):
-                for item in items_of(streams.builder.task, rows[start : start + _ROWS_AT_ONCE]):
-                    self._taken += 1
+                some = rows[start : start + _ROWS_AT_ONCE]
+                places = start + np.flatnonzero(some.counts[:, FILLED] != VOID)
+                items = items_of(streams.builder.task, some)
+                for row, item in zip(places.tolist(), items, strict=True):
+                    self._taken = row + 1
                     yield item
+            self._taken = len(rows)
         if total.left_out and not self._now().rows and self._is_all_empty():
             raise ChunkDataError(total.no_rows(place.epoch))
         # There is no `stats` here to hold the counts.

@@ -69,6 +69,23 @@ class Position(Struct, frozen=True):
     def window(self) -> tuple[int, int, int, int]:
         return self.deal, self.lane, self.first, self.size
 
+    @property
+    def is_checked(self) -> bool:
+        """Whether its block is open, and must come out as it did."""
+        return self.start < self.stop and bool(self.check) and self.check[0] not in LENIENT + MENDED
+
+    def lenient(self) -> "Position":
+        check = self.check.lstrip(LENIENT + MENDED)
+        return replace(self, check=LENIENT + check) if check else self
+
+    def restarted(self, earlier: tuple[Earlier, ...] = ()) -> "Position":
+        return replace(self.lenient(), row=0, earlier=earlier)
+
+    def repacked(self, seq_len: int, stride: int) -> "Position":
+        """For what is left of its block, which had these lengths so far."""
+        delivered = (Earlier(seq_len, stride, self.row, self.phase),) if self.row else ()
+        return self.restarted(self.earlier + delivered)
+
 
 # A stream finishes its open windows in order. Its last position is the rest of its own share.
 Route = tuple[Position, ...]
@@ -86,10 +103,31 @@ class Mark(Struct, frozen=True):
     tally: Tally | None = None  # None once counted
     end: int = 0  # its number of rows
     row_bytes: int = 0
+    # For each row that has lost tokens to an exclusion: its number, those, and the documents that
+    # have no later row. They are counted as it is delivered, so a resume counts none again.
+    blanks: tuple[tuple[int, int, int], ...] = ()
 
     @property
     def left(self) -> int:
         return self.end - self.position.row
+
+    def after(self, rows: int) -> "Mark":
+        """Once so many more of its rows have been delivered, and its tally counted."""
+        at = replace(self.position, row=self.position.row + rows)
+        return replace(self, position=at, tally=None)
+
+    def count_into(self, tally: Tally, rows: int) -> None:
+        """What is due with so many more of its rows."""
+        if self.tally:
+            tally.add(self.tally)
+        for row, tokens, documents in self.blanks:
+            if 0 <= row - self.position.row < rows:
+                tally.left_out.update(excluded=documents, excluded_tokens=tokens)
+
+    def extents(self) -> Ints:
+        """For each of the rows that are left, `extent_of` the rows up to and including it."""
+        whole, row = replace(self, end=0).extent_of(0), self.position.row
+        return whole * np.arange(row + 1, self.end + 1) // self.end - whole * row // self.end
 
     def extent_of(self, rows: int) -> int:
         """Of so many more of its rows."""
@@ -124,12 +162,21 @@ UNFINISHED = -1
 
 
 def encode_ranges(rows: Sequence[Sequence[int]]) -> str:
-    steps = np.array(rows, "<i8").reshape(-1, 3)
-    steps[1:] -= steps[:-1].copy()
+    return encode_table(np.array(rows, np.int64).reshape(-1, 3))
+
+
+def decode_ranges(ranges: str) -> Ints:
+    return decode_table(ranges, 3)
+
+
+def encode_table(table: Ints) -> str:
+    """For columns whose numbers lie close to their neighbours."""
+    steps = table.astype("<i8", order="C")
+    steps[1:] -= table[:-1]
     planes = steps.view(np.uint8).T  # Bytes of one significance lie together, and most are equal.
     return base64.b64encode(zlib.compress(planes.tobytes())).decode()
 
 
-def decode_ranges(ranges: str) -> Ints:
-    planes = np.frombuffer(zlib.decompress(base64.b64decode(ranges)), np.uint8).reshape(24, -1)
-    return np.cumsum(planes.T.copy().view("<i8"), axis=0)
+def decode_table(text: str, columns: int) -> Ints:
+    data = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
+    return np.cumsum(data.reshape(8 * columns, -1).T.copy().view("<i8"), axis=0)

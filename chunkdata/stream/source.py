@@ -10,9 +10,11 @@ import numpy as np
 from chunkdata.hashing import derive
 from chunkdata.readers.base import PieceReader, probe
 from chunkdata.readers.listings import Entry
-from chunkdata.readers.pieces import Piece
+from chunkdata.readers.names import Shelf
+from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.stream.blocks import cut_blocks
 from chunkdata.stream.builder import Builder, PiecesOf
+from chunkdata.stream.excluding import Excluded
 from chunkdata.stream.geometry import (
     ONE_STREAM,
     Division,
@@ -78,10 +80,16 @@ class Source:
     seed: int
     # The sampler's order for an epoch, a number of ranks and a number of chunks.
     order: Callable[[int, int, int], Order]
+    excluded: Excluded | None = None
 
     @cached_property
     def judge(self) -> Judge:
         return Judge(self.reader, self.builder)
+
+    @property
+    def shelf(self) -> tuple[Shelf, Needs]:
+        """Where its documents are found by their names."""
+        return Shelf(self.reader), self.builder.needs(Needs.piece_bytes)
 
     def sizing(self, share: float = 1, count: StreamCount = ONE_STREAM) -> Sizing:
         task, transform, shuffle = self.builder.task, self.builder.transform, self.builder.shuffle
@@ -134,7 +142,8 @@ class Source:
         deals = replay_deals(order, part.history, part.lanes, part.hand)
         by_hands = not shuffle and not is_alone
         watch = partial(self.judge.watch, not (epoch or lap or number))
-        return Streams(reader, self.builder, deals, geometry, key, self.cache, by_hands, watch)
+        options = self.cache, by_hands, watch, self.excluded
+        return Streams(reader, self.builder, deals, geometry, key, *options)
 
     def order_of(self, part: Part, epoch: int, lap: int, ranks: int) -> Order:
         """The sampler's, for the first part of a pass."""
@@ -225,7 +234,8 @@ class Source:
         jobs = cut_blocks(Position(0, 0), pieces, True, geometry, True, 0)
         sizes = []
         while jobs:
-            block = self.builder.build(job := jobs.pop())
+            job = self.excluded.marked(jobs.pop()) if self.excluded else jobs.pop()
+            block = self.builder.build(job)
             jobs += job.after(block.mark.position)
             sizes.append(Size.of(block.rows))
         return Size.total(sizes)

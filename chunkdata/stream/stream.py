@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -10,6 +10,7 @@ from chunkdata.errors import warn
 from chunkdata.readers.base import PieceReader
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.builder import Block, Builder, PiecesOf, changed
+from chunkdata.stream.excluding import Excluded
 from chunkdata.stream.geometry import Geometry, StartRead
 from chunkdata.stream.mended import SAME_RECORDS, counted_fill, window_again
 from chunkdata.stream.order import NO_CHUNK, Deal
@@ -33,6 +34,7 @@ class Streams:
     whole_cache: int  # of all of them together
     by_hands: bool  # whether they take turns by whole hands, which a window then keeps within
     watch: Callable[[Mark], None]  # raises if a block shows that the source must be refused
+    excluded: Excluded | None = None
     start_read: StartRead = lambda read: read
     ahead: int = 1  # reads under way
     pieces_of: PiecesOf | None = None
@@ -56,17 +58,20 @@ class Streams:
                     yield from self.fills((self._start_over(at),))
                     break
                 counted = counted_fill if at.check == MENDED else lambda jobs: jobs
-                first = [counted(window.jobs())]  # a list, to let go of them as they are yielded
+                first = [counted(self._jobs(window))]  # a list, to let go of them once yielded
                 if self._may_be_renumbered(at, first[0]):
                     first.clear()
                     yield from self.fills((window_again(at),))
                     break
                 yield first.pop()
                 while window.next_fill():
-                    yield counted(window.jobs())
+                    yield counted(self._jobs(window))
                 at = Position(at.deal, at.lane, at.first + window.at.size)
 
-    def blocks(self, route: Route, rows_before: int = 0) -> Iterator[Block]:
+    def _jobs(self, window: Window) -> deque[Job]:
+        return deque(map(self.excluded.marked, window.jobs())) if self.excluded else window.jobs()
+
+    def blocks(self, route: Route, rows_before: int = 0) -> Generator[Block, None, None]:
         """The stream built block by block, with no prefetch: only remote reads overlap."""
         ahead = self.reader.concurrency
         pool = ThreadPoolExecutor(ahead, "chunkdata-read")

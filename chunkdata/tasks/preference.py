@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
+from operator import not_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from chunkdata.tasks.chat import ChatTask, Ids, has_target, shared_length
 from chunkdata.tasks.excerpts import newest_that_fit, trained_turns
 from chunkdata.tasks.fields import NO_VALUES, Values
 from chunkdata.tasks.packing import tight_fit
-from chunkdata.tasks.protocol import BlockContext, Rows
+from chunkdata.tasks.protocol import SAMPLES, BlockContext, Rows
 from chunkdata.tasks.samples import Portion
 from chunkdata.tasks.segments import IGNORE, Flags, Segments
 from chunkdata.tasks.tensors import LateBatches
@@ -116,6 +117,19 @@ class Preference(ChatTask):
         """What each unpacked row needs of a batch's width: its sides stand in separate rows."""
         pairs = (row[0] for row in rows.columns["pairs"])
         return np.array([max(len(p.chosen.ids), len(p.rejected.ids)) for p in pairs], np.int64)
+
+    def blanked(self, rows: Rows, are_gone: Sequence[Sequence[bool]]) -> Rows:
+        """The other pairs of a packed row close up."""
+        if not self.pack:
+            return super().blanked(rows, are_gone)
+        marked = zip(rows.columns["pairs"], are_gone, strict=True)
+        kept = [list(compress(pairs, map(not_, gone))) for pairs, gone in marked]
+        return Rows.of(
+            rows.columns | {"pairs": objects(kept)},
+            samples=rows.counts[:, SAMPLES],
+            tokens=[sum(pair.length for pair in row) for row in kept],
+            targets=list(map(len, kept)),
+        )
 
     def _check(self, sample: Sample) -> None:
         if not sample.chosen or not sample.rejected:

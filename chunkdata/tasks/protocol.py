@@ -14,11 +14,14 @@ from chunkdata.errors import BadSample
 from chunkdata.readers.pieces import Needs, Origin, reject
 from chunkdata.reporting import Tally
 from chunkdata.tasks.batch import Batch
+from chunkdata.tasks.blanking import blanked
 from chunkdata.tasks.segments import Segments
 from chunkdata.tasks.tensors import LateBatches
 
 # The columns of `Rows.counts`.
 SAMPLES, TOKENS, FILLED, TARGETS = range(4)
+# As FILLED: nothing is left of the row. It keeps its place in a step, and is in no batch.
+VOID = -1
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,16 @@ class Rows:
         """Copies nothing if that is all of them, in order."""
         return self if np.array_equal(chosen, np.arange(len(self))) else self[chosen]
 
+    def voided(self, is_void: ArrayLike) -> "Rows":
+        counts = self.counts.copy()
+        counts[np.asarray(is_void), TOKENS:] = 0
+        counts[np.asarray(is_void), FILLED] = VOID
+        return replace(self, counts=counts)
+
+    def real(self) -> "Rows":
+        """Without those that are void."""
+        return self.only(np.flatnonzero(self.counts[:, FILLED] != VOID))
+
     def __len__(self) -> int:
         return len(self.counts)
 
@@ -106,6 +119,7 @@ class BlockContext:
     on_error: str = "raise"
     track_origins: bool = False
     pass_key: int = 0  # from the seed and the pass, for random choices about a sample
+    excluded: frozenset[Origin] = frozenset()
 
     @classmethod
     def unheeded(cls) -> "BlockContext":
@@ -123,7 +137,10 @@ class BlockContext:
 
     def reject(self, index: int, error: BadSample) -> None:
         """Raise with the sample's file and position, or count it under `on_error="skip"`."""
-        reject(error, self.origin(index), self.on_error, self.tally)
+        if (origin := self.origin(index)) in self.excluded:
+            self.tally.left_out["excluded"] += 1
+        else:
+            reject(error, origin, self.on_error, self.tally)
 
     def origin_column(self, members: Iterable[Iterable[int]]) -> dict[str, NDArray[Any]]:
         """The origins of each row's samples. `members` is walked only if the user asked."""
@@ -136,6 +153,7 @@ class Task(ABC):
     """Makes rows from samples, and batches from rows. It must be thread-safe and must pickle."""
 
     seq_len: int
+    pad_token_id: Any
     group_by_length = False
     # Of rows, where that is known and may be far more than the record that they are made of.
     bytes_per_sample = 0
@@ -177,6 +195,11 @@ class Task(ABC):
         vars(task).update(values)
         return task
 
+    @property
+    def lengths(self) -> tuple[int, int]:
+        """As `at_length` takes them. The stride is 0 where rows cannot overlap."""
+        return self.seq_len, getattr(self, "stride", 0)
+
     def at_length(self: _Task, seq_len: int, stride: int) -> _Task:
         task = copy.copy(self)
         vars(task).update(seq_len=seq_len, stride=stride)
@@ -196,6 +219,16 @@ class Task(ABC):
             )
             left = [index for place, index in enumerate(left) if place not in done]
         return self.build([samples[index] for index in left], context.among(left))
+
+    def blanked(self, rows: Rows, are_gone: Sequence[Sequence[bool]]) -> Rows:
+        """With padding in place of some documents. `are_gone` follows each row's `origins`."""
+        if rows.segments is None:
+            return rows.voided([*map(any, are_gone)])
+        is_gone, counts = np.array([each for row in are_gone for each in row]), rows.counts.copy()
+        overlaps = counts[:, FILLED] - counts[:, TOKENS]
+        segments, lost = blanked(rows.segments, is_gone, overlaps, self.pad_token_id)
+        counts[:, [TOKENS, FILLED, TARGETS]] -= lost
+        return replace(rows, counts=counts, segments=segments)
 
     def row_widths(self, rows: Rows) -> Ints:
         """What each row needs of a padded batch, for `group_by_length`."""
@@ -230,4 +263,5 @@ class Task(ABC):
 
 
 def items_of(task: Task | None, rows: Rows) -> list[Any]:
+    rows = rows.real()
     return task.items(rows) if task else list(rows.columns["sample"].tolist())

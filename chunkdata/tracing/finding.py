@@ -8,22 +8,18 @@ import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from chunkdata.dataset import ChunkDataset
-from chunkdata.errors import ChunkDataError, check_int, suggest, warn
+from chunkdata.blend import Blend
+from chunkdata.errors import check_int, warn
 from chunkdata.loader.ledger import PASSES, Ledger
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.loader.sequence import schedule
-from chunkdata.mixing import Blend
-from chunkdata.readers.files import FileReader
-from chunkdata.readers.pieces import LineCounter, Origin
-from chunkdata.readers.subset import unsplit
-from chunkdata.storage.listing import resolve
+from chunkdata.readers.names import Shelf, find_file, no_document
+from chunkdata.readers.pieces import Needs, Origin
 from chunkdata.tracing.replay import Replay, States, alone, ledger_of, progress, read_states
-from chunkdata.tracing.steps import files_of
 
 _ROWS_AT_ONCE = 64
 _PLACES_AT_ONCE = 1 << 16
@@ -71,10 +67,12 @@ def find_steps(
     stop = None if stop is None else check_int("stop", stop, start + 1)
     replay = Replay(loader, states, start, global_batch, adapt)
     blend = replay.blend
-    path, holders = _named(blend, os.fspath(file))
-    datasets = list(blend.sources.values())
-    drawn = [source for source in holders if blend.schedule or blend.table[:, source].any()]
-    documents = [None if line is None else _at_line(datasets[n], path, line) for n in drawn]
+    shelves = {name: dataset.source().shelf for name, dataset in blend.sources.items()}
+    path, names = find_file(os.fspath(file), {name: own[0] for name, own in shelves.items()})
+    holders, own_shelves = [*map(list(shelves).index, names)], list(shelves.values())
+    is_steered = bool(len(replay.steering.weights.steps))
+    drawn = [n for n in holders if blend.schedule or is_steered or blend.table[:, n].any()]
+    documents = [None if line is None else _at_line(*own_shelves[n], path, line) for n in drawn]
     steps, ends = set[int](), list[int]()
     for source, wanted in zip(drawn, documents, strict=True):
         own = Replay(loader, states, start, global_batch, adapt) if ends else replay
@@ -92,6 +90,7 @@ def _search(
     """The steps found, and the first that was not searched."""
     blend, steps = replay.blend, set[int]()
     can_part = blend.until == "never" and blend.method == "stratified" and len(blend.sources) > 1
+    can_part = can_part and not blend.shapes and not replay.steering.steps
     first = drawn = end = replay.start.optimizer_step
     last_pass, pending = None, None
     visits = (_apart if can_part else _together)(replay, source)
@@ -145,8 +144,7 @@ def _apart(replay: Replay, source: int) -> Generator[_Visit, None, None]:
     limits = blend.most_passes
     first, place = ledger.optimizer_step, 0
     # A source that had dropped out goes on if it may have more passes now.
-    is_over = np.array([each.is_over for each in ledger.current()])
-    alive = ~is_over | (np.add(ledger.laps, 1) < limits)
+    alive = np.array([not each.is_over for each in ledger.reopened(limits).current()])
     with ExitStack() as stack:
         loaders = {
             number: stack.enter_context(_only(replay, number))
@@ -202,40 +200,15 @@ def _rows(loader: ChunkLoader) -> Iterator[tuple[list[Origin], bool]]:
             yield origins, number == len(loader.origins)
 
 
-def _named(blend: Blend, name: str) -> tuple[str, list[int]]:
-    """The file that is meant, and the sources that have it."""
-    files = [files_of(dataset) for dataset in blend.sources.values()]
-    paths, ending = {path for own in files for path in own}, "/" + os.path.normpath(name)
-    close = sorted({resolve(name)} & paths or {path for path in paths if path.endswith(ending)})
-    if len(close) > 1:
-        raise ChunkDataError(f"{name} could be {close[0]} or {close[1]}. Give more of its path.")
-    if not close:
-        names = {os.path.basename(path) for path in paths}
-        advice = suggest(os.path.basename(name), names) if names else ""
-        advice = advice if advice.startswith("Did") else "Check it against the sources' paths."
-        raise ChunkDataError(f"No source has the file {name}. {advice}")
-    return close[0], [number for number, own in enumerate(files) if close[0] in own]
-
-
-def _at_line(dataset: ChunkDataset, path: str, line: int) -> set[Origin]:
+def _at_line(shelf: Shelf, needs: Needs, path: str, line: int) -> set[Origin]:
     """Reads the file up to there, and tokenizes nothing."""
-    line, (file, form) = check_int("line", line, 0), files_of(dataset)[path]
-    whole: Any = unsplit(dataset.chunk_reader)
-    reader, counter = FileReader([(file, form)], whole.chunk_bytes), LineCounter(file)
-    needs = dataset.source().builder.needs(1 << 20)
-    pieces = (piece for index in range(len(reader)) for piece in reader.pieces(index, needs))
-    origins = (piece.origin(n) for piece in pieces for n in range(len(piece.records)))
-    found, before, unit = set(), None, "line"
-    for row, origin in enumerate(origins):
-        _, unit, position = counter.locate(origin)
-        if unit.endswith("row"):  # Arrow files count them from each chunk's start.
-            unit, position = "row", row
-        if position > line:
+    line, found, before, noun = check_int("line", line, 0), set[Origin](), None, ""
+    for stretch in shelf.scan(path, needs) if shelf.files else ():
+        numbers, noun = stretch.numbers, stretch.noun
+        found |= {Origin(path, stretch.unit, int(n)) for n in stretch.positions[numbers == line]}
+        before = [before, *numbers[numbers < line][-1:].tolist()][-1]
+        if numbers.max(initial=-1) > line:
             break
-        if position == line:
-            found.add(origin)
-        before = position
     if not found:
-        nearest = "" if before is None else f" The last before it begins at {unit} {before}."
-        raise ChunkDataError(f"No document begins at {unit or 'line'} {line} of {path}.{nearest}")
+        raise no_document(path, noun, line, before)
     return found

@@ -12,7 +12,7 @@ import pickle
 import time
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,15 +20,19 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm  # type: ignore[import-untyped]
 
+from chunkdata.blend import Blend
 from chunkdata.errors import ChunkDataError, check_int, warn
+from chunkdata.loader.counting import stages
 from chunkdata.loader.ledger import Ledger, Pass
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.loader.state import Setup, decode_state
-from chunkdata.mixing import Blend, MixedDataset, blend_of
+from chunkdata.loader.steering import Steering
+from chunkdata.mixing import MixedDataset, blend_of
 from chunkdata.processes import SharedInt
 from chunkdata.stream.geometry import Division
 from chunkdata.stream.position import ALGORITHM
 from chunkdata.stream.source import Part
+from chunkdata.tasks.protocol import Task
 
 State = Mapping[str, Any] | str | os.PathLike[str]
 States = State | Sequence[State] | None
@@ -48,7 +52,7 @@ class _Saved(NamedTuple):
     @property
     def step(self) -> int:
         """The first optimizer step that lies wholly after it."""
-        return self.ledger.optimizer_step + bool(self.ledger.into_group)
+        return self.ledger.next_step
 
 
 class Replay:
@@ -68,13 +72,20 @@ class Replay:
             global_batch = loader.num_replicas * loader.batch_size * loader.accumulation_steps
         self.rows = check_int("global_batch", global_batch)
         self.blend, self._streams = blend_of(loader.dataset), loader.streams
+        if (named := [each.global_batch for each in self.blend.shapes]) and all(named):
+            self.rows = max(named)
         own = _Saved("the loader's own state", *decode_state(loader.state_dict()))
         states = _of_this_run(states, own)
         states = [*states, own] if own.step else states
+        # A state holds all that was steered before it. Those in a folder may be of a run that was
+        # given up, so the loader's own comes first.
+        latest = max(states or [own], key=lambda each: (each.step, len(each.ledger.steering.steps)))
+        latest = own if own.step > step or own.step == latest.step else latest
+        self.steering = latest.ledger.steering
         # A run that chose its own streams did so by its first number of ranks.
         chosen = next((each.ledger for each in states if each.ledger.streams), own.ledger)
         chosen = own.ledger if loader.streams else chosen
-        rules = loader._rules(chosen)
+        rules = loader._rules(replace(chosen, steering=Steering()))
         self.rules = rules._replace(ranks=1, batch_size=self.rows, accumulation_steps=1)
         own = own._replace(ledger=replace(own.ledger, streams=self.rules.streams))
         # A loop may have cut an epoch short, so only a state can say where its own began.
@@ -84,13 +95,16 @@ class Replay:
         self._states = sorted([*states, *starts], key=lambda each: each.step)
         self._before = [each for each in self._states if each.step <= step]
         self._refuse_earlier_release(step, adapt)
+        with suppress(ChunkDataError):  # `check` reports a state that does not fit.
+            self.steering = ledger_of(self._restored(latest)[0]).steering
         if self._before:
-            latest = self._before[-1].step
-            self._begin_at([each for each in self._before if each.step == latest], adapt)
+            nearest = self._before[-1].step
+            self._begin_at([each for each in self._before if each.step == nearest], adapt)
         else:
             epoch = 0 if own.ledger.first_group else own.ledger.epoch
             fresh = Ledger.fresh(len(own.setup.names), epoch, self.rules.streams)
             self.loader, self.origin = self._restored(own._replace(ledger=fresh))[0], "the start"
+        self._steer()
         self.start = ledger_of(self.loader)
 
     def _refuse_earlier_release(self, step: int, adapt: bool) -> None:
@@ -113,6 +127,15 @@ class Replay:
                 "release. If it was resumed from this very state under this one, pass adapt=True."
             )
 
+    def _steer(self) -> None:
+        """Make the changes that the run made before the loader's next step."""
+        self.loader._steer(self.steering.until(self.loader._ledger().next_step))
+
+    def task_of(self, source: int) -> Task | None:
+        """At the length of the step that was replayed last."""
+        edition = self.loader._edition.at_length(self.loader._ledger().stage.seq_len)
+        return edition.blend.datasets[source].task
+
     def _twin(self, parts: int) -> ChunkLoader:
         options = {"streams": self._streams, "drop_last": self.rules.drop_last}
         rows, adds_filler = max(1, self.rows // parts), self.rules.adds_filler
@@ -121,17 +144,15 @@ class Replay:
     def _restored(self, saved: _Saved) -> tuple[ChunkLoader, str]:
         """A loader at that state, and what has changed since."""
         ranks, batch_size, parts = saved.ledger.shape
-        loader = self._twin(parts if saved.ledger.into_group else 1)
-        ledger = replace(saved.ledger, shape=(1, ranks * batch_size, parts))
+        loader = self._twin(parts if saved.ledger.into_group and not self.blend.shapes else 1)
+        shape = loader._shape() if self.blend.shapes else (1, ranks * batch_size, parts)
+        ledger = replace(saved.ledger, shape=shape)
         try:
             changes = loader._restore(ledger, saved.setup, adapt=True, force=False)
         except ChunkDataError as error:
             cause = str(error).partition(", or pass force_override")[0].rstrip(".")
             raise ChunkDataError(f"{saved.name}: {cause}.") from error
-        lines = changes.lines
-        if saved.setup.mixing not in ("", self.blend.fingerprint()):
-            lines.append("The weights, phases or other options of the mixture differ.")
-        return loader, " ".join(lines)
+        return loader, " ".join(changes.lines)
 
     def _changes(self, saved: _Saved) -> str:
         try:
@@ -162,7 +183,7 @@ class Replay:
         later = self._states[len(self._before) :]
         if not later:
             ranks, batch_size, parts = self._before[-1].ledger.shape if self._before else (0, 0, 0)
-            if (rows := ranks * batch_size * parts) not in (0, self.rows):
+            if (rows := ranks * batch_size * parts) not in (0, self.rows) and not self.blend.shapes:
                 warn(
                     f"The step before {self.origin} had {rows} rows, not {self.rows}. The result "
                     "holds only if the run changed its global batch there."
@@ -191,7 +212,10 @@ class Replay:
         start = self.start
         if later.mixed_since > start.optimizer_step:
             return f"its weights or phases changed at step {later.mixed_since:,}"
-        if not self._before or (not start.step and later.epoch == start.epoch):
+        if self.blend.shapes:
+            return self._other_shapes(later)
+        is_first = not self._before or (not start.step and later.epoch == start.epoch)
+        if is_first and not len(later.steering.weights.steps):
             sources = [dataset.source() for dataset in self.blend.datasets]
             sizings = self.rules.sizings(sources)
             for own, source, sizing in zip(later.current(), sources, sizings, strict=True):
@@ -209,13 +233,27 @@ class Replay:
             return "some of its steps had another seq_len"
         return ""
 
+    def _other_shapes(self, later: Ledger) -> str:
+        start, rows = self.start, 0
+        if later.epoch != start.epoch or later.finished or later.into_group:
+            return ""
+        steps = left = later.group - start.group
+        for rules, count in stages(self.rules, tokens=start.tokens_drawn):
+            own = min(left, count // rules.global_batch)
+            rows, left = rows + own * rules.global_batch, left - own
+        if (found := later.drawn - start.drawn) != rows:
+            return f"its {steps:,} steps had {found:,} rows, and not {rows:,}"
+        return ""
+
     def _steps(self) -> Iterator[tuple[int, list[Row]]]:
-        loader, rows = self.loader, list[Row]()
+        loader, rows, steered = self.loader, list[Row](), set(self.steering.steps)
         for batch in loader:
             rows += zip(loader.source_ids, batch, loader.origins, strict=True)
             if loader.ends_optimizer_step:
                 yield loader.optimizer_step - 1, rows
                 rows = []
+                if loader.optimizer_step in steered:
+                    self._steer()
 
     def steps(self) -> Iterator[tuple[int, list[Row]]]:
         """Each optimizer step and its rows. A run with phases is one epoch; others go on."""
@@ -242,6 +280,7 @@ def _is_as_begun(own: Pass, division: Division) -> bool:
 def _start_of_epoch(of: Ledger, own: _Saved) -> _Saved:
     fresh = Ledger.fresh(len(own.setup.names), of.epoch, own.ledger.streams)
     ledger = replace(fresh, first_step=of.first_step, first_group=of.first_group)
+    ledger = replace(ledger, steering=own.ledger.steering)
     return _Saved(f"the start of epoch {of.epoch}", ledger, own.setup)
 
 

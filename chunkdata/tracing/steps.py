@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from chunkdata.dataset import ChunkDataset
+from chunkdata.blend import Blend
 from chunkdata.errors import ChunkDataError, check_int
+from chunkdata.loader.counting import stages
 from chunkdata.loader.loader import ChunkLoader
-from chunkdata.mixing import Blend
+from chunkdata.readers.names import Shelf
 from chunkdata.readers.pieces import LineCounter, Origin
-from chunkdata.readers.subset import unsplit
 from chunkdata.storage.listing import is_url
 from chunkdata.tasks.batch import LEGEND, Shown, describe_rows
 from chunkdata.tasks.custom import ArrayAdapter
@@ -64,31 +64,26 @@ def trace(
     blend, start = replay.blend, replay.start
     end = first = start.optimizer_step
     if blend.phase_ends:
-        left = max(0, blend.phase_ends[-1] - start.tokens_drawn)
-        end += -(-left // (replay.rows * blend.seq_len))
+        ahead = stages(replay.rules, tokens=start.tokens_drawn)
+        end += sum(rows // rules.global_batch for rules, rows in ahead)
     if step < end or not blend.phase_ends:
         with replay.loader, progress(step + 1 - first) as reach:
             for number, rows in replay.steps():
                 if number == step:
                     lines = _lines(blend, (origin for *_, origins in rows for origin in origins))
-                    described = [_describe(blend, row, lines) for row in rows]
+                    described = [_describe(replay, row, lines) for row in rows]
                     return Trace(step, replay.loader.epoch, described)
                 reach(number + 1 - first)
         end = replay.loader.optimizer_step
+    given = "" if blend.shapes else f"with {replay.rows} rows a step, "
     raise ChunkDataError(
-        f"There is no step {step}: with {replay.rows} rows a step, the run ends after {end:,} "
-        "steps, which count from 0."
+        f"There is no step {step}: {given}the run ends after {end:,} steps, which count from 0."
     )
 
 
-def files_of(dataset: ChunkDataset) -> dict[str, tuple[Any, Any]]:
-    """Each file and its format, by path."""
-    files = getattr(unsplit(dataset.chunk_reader), "files", ())
-    return {file.path: (file, form) for file, form in files}
-
-
 def _lines(blend: Blend, origins: Iterable[Origin]) -> dict[Origin, Origin]:
-    files = {path: each for data in blend.sources.values() for path, each in files_of(data).items()}
+    shelves = (Shelf(dataset.source().reader) for dataset in blend.datasets)
+    files = {path: each for shelf in shelves for path, each in shelf.files.items()}
     by_file = defaultdict[str, list[Origin]](list)
     for origin in sorted(set(origins)):
         if origin.unit == "byte" and origin.source in files:
@@ -102,10 +97,10 @@ def _lines(blend: Blend, origins: Iterable[Origin]) -> dict[Origin, Origin]:
     return lines
 
 
-def _describe(blend: Blend, row: Row, lines: dict[Origin, Origin]) -> dict[str, Any]:
-    source, item, origins = row
+def _describe(replay: Replay, row: Row, lines: dict[Origin, Origin]) -> dict[str, Any]:
+    (source, item, origins), blend = row, replay.blend
     origins = [lines.get(origin, origin) for origin in origins]
-    name, dataset = list(blend.sources.items())[source]
+    name = list(blend.sources)[source]
     is_joined = blend.method == "parallel"
     named = {"source": name} if blend.is_mixture and not is_joined else {}
     places = [
@@ -113,7 +108,7 @@ def _describe(blend: Blend, row: Row, lines: dict[Origin, Origin]) -> dict[str, 
         for each in origins
     ]
     labels = [f"{name}: {each}" if named else str(each) for each in origins]
-    if is_joined or not (task := dataset.task) or isinstance(task, ArrayAdapter):
+    if is_joined or not (task := replay.task_of(source)) or isinstance(task, ArrayAdapter):
         run = {"trained": False, "tokens": 0, "text": repr(item)}
         label = "; ".join(labels)
         document = {"origin": label, "input_ids": [], "trained_tokens": 0, "runs": [run]}

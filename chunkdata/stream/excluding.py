@@ -1,0 +1,184 @@
+"""Excluded documents. They are read and packed like any other, and then become padding.
+
+So no other token moves, and a block's check value does not depend on what is excluded.
+"""
+
+import base64
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chunkdata.arrays import Ints, distinct
+from chunkdata.errors import ChunkDataError, CorruptFile
+from chunkdata.hashing import digest
+from chunkdata.readers.base import lock_for
+from chunkdata.readers.names import (
+    NUMBER,
+    WHOLE,
+    Shelf,
+    Stretch,
+    find_file,
+    needs_counting,
+    no_document,
+    read_names,
+)
+from chunkdata.readers.pieces import Needs
+from chunkdata.stream.blocks import Job
+from chunkdata.stream.position import decode_table, encode_table
+
+# Names are held against their files as they are given, as far as this much reading goes.
+_CHECKED_BYTES, _CHECKED_PIECE_BYTES = 8 << 20, 128 << 10
+_NOTHING = np.zeros(0, np.int64)
+
+
+class Place(NamedTuple):
+    file: str  # its lasting name
+    size: int
+    unit: str
+
+
+@dataclass(frozen=True, eq=False)
+class Names:
+    """Documents of one source, in a form that outlasts a move of its folder."""
+
+    positions: Mapping[Place, Ints] = field(default_factory=dict)  # rising
+
+    @classmethod
+    def union(cls, parts: Iterable[tuple[Place, Any]]) -> "Names":
+        found = defaultdict[Place, list[Any]](list)
+        for place, positions in parts:
+            found[place].append(positions)
+        return cls({place: distinct(np.concatenate(found[place])) for place in sorted(found)})
+
+    def __len__(self) -> int:
+        return sum(map(len, self.positions.values()))
+
+    @cached_property
+    def encoded(self) -> tuple[str, str]:
+        places = [(*place, len(own)) for place, own in self.positions.items()]
+        text = zlib.compress(json.dumps(places, separators=(",", ":")).encode())
+        positions = np.concatenate([_NOTHING, *self.positions.values()])
+        return base64.b64encode(text).decode(), encode_table(positions[:, None])
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.encoded)
+
+    @classmethod
+    def decode(cls, places: str, positions: str) -> "Names":
+        rows = json.loads(zlib.decompress(base64.b64decode(places)))
+        parts = np.split(decode_table(positions, 1)[:, 0], np.cumsum([row[3] for row in rows]))
+        names = cls({Place(*row[:3]): own for row, own in zip(rows, parts, strict=False)})
+        vars(names)["encoded"] = places, positions
+        return names
+
+
+def names_by_source(given: Any, sources: Mapping[str, tuple[Shelf, Needs]]) -> dict[str, Names]:
+    """What the user's names stand for. Raises for one that stands for nothing."""
+    shelves = {source: shelf for source, (shelf, _) in sources.items()}
+    found, room = defaultdict[str, list[tuple[Place, Ints]]](list), _CHECKED_BYTES
+    names = read_names(given)
+    for (file, unit), listed in names.items():
+        path, holders = find_file(file, shelves)
+        positions = distinct(np.array(listed, np.int64))
+        shelf, needs = sources[holders[0]]
+        if room > 0 and unit != WHOLE and shelf.files:
+            stretches = shelf.scan(path, replace(needs, piece_bytes=_CHECKED_PIECE_BYTES))
+            room -= _check(path, unit, positions, stretches, _CHECKED_BYTES // len(names))
+        for source in holders:
+            found[source].append((Place(*shelves[source].lasting_name(path), unit), positions))
+    return {source: Names.union(parts) for source, parts in found.items()}
+
+
+def _check(path: str, unit: str, wanted: Ints, stretches: Iterator[Stretch], room: int) -> int:
+    """Raises unless each position is that of one document. Returns how much it has read."""
+    parts, read, noun, is_all = [_NOTHING], 0, "", True
+    try:
+        for stretch in stretches:
+            noun = unit or stretch.noun
+            if not unit or unit == stretch.unit:
+                parts.append(stretch.positions if unit else stretch.numbers)
+            read += stretch.size
+            if read > room or parts[-1].max(initial=-1) > wanted[-1]:
+                is_all = False
+                break
+    except CorruptFile:  # That is for the run to report, or to skip.
+        is_all = False
+    there = np.sort(np.concatenate(parts))
+    wanted = wanted if is_all else wanted[wanted <= there.max(initial=-1)]
+    firsts = there.searchsorted(wanted)
+    counts = there.searchsorted(wanted, "right") - firsts
+    for number in np.flatnonzero(counts != 1)[:1].tolist():
+        if counts[number]:
+            raise ChunkDataError(
+                f"Several documents begin at {noun} {wanted[number]} of {path}, so that name does "
+                "not tell which is meant. Drop the document with filters= or a transform."
+            )
+        before = int(there[firsts[number] - 1]) if firsts[number] else None
+        raise no_document(path, noun, int(wanted[number]), before)
+    return read
+
+
+class Excluded:
+    """Finds the documents of these names among a source's records. Any thread may ask."""
+
+    def __init__(self, names: Iterable[Names], shelf: Shelf, needs: Needs) -> None:
+        self._shelf, self._needs = shelf, needs
+        found = defaultdict[str, list[tuple[Place, Ints]]](list)
+        for place, positions in (pair for each in names for pair in each.positions.items()):
+            for path in shelf.known_as(place.file, place.size):
+                found[path].append((Place("", 0, place.unit), positions))
+        self._named = {
+            path: {place.unit: own for place, own in Names.union(parts).positions.items()}
+            for path, parts in found.items()
+        }
+        self._counted: dict[str, dict[str, Ints]] = {}
+
+    def lacking(self, names: Names) -> Names:
+        """Those of the names that are not among its own."""
+        left = {}
+        for place, positions in names.positions.items():
+            for path in self._shelf.known_as(place.file, place.size):
+                known = self._named.get(path, {}).get(place.unit, _NOTHING)
+                if len(new := positions[~np.isin(positions, known)]):
+                    left[place] = new
+        return Names(left)
+
+    def marked(self, job: Job) -> Job:
+        pieces = defaultdict[tuple[str, str], list[int]](list)
+        for number, (path, unit, _) in enumerate(job.headers):
+            if path in self._named:
+                pieces[path, unit].append(number)
+        is_excluded = np.zeros(len(job.pieces), bool)
+        for (path, unit), numbers in pieces.items():
+            own = np.flatnonzero(np.isin(job.pieces, numbers))
+            is_whole = WHOLE in self._named[path]
+            is_excluded[own] = is_whole or np.isin(job.positions[own], self._positions(path, unit))
+        return job._replace(excluded=frozenset(map(job.origin, is_excluded.nonzero()[0].tolist())))
+
+    def _positions(self, path: str, unit: str) -> Ints:
+        named = self._named[path]
+        numbers = named.get(NUMBER, _NOTHING)
+        if len(numbers) and needs_counting(unit):
+            with lock_for(numbers):
+                if path not in self._counted:
+                    self._counted[path] = self._count(path, numbers)
+            numbers = self._counted[path].get(unit, _NOTHING)
+        return np.append(named.get(unit, _NOTHING), numbers)
+
+    def _count(self, path: str, numbers: Ints) -> dict[str, Ints]:
+        """By unit, the positions of the documents at these lines or rows."""
+        found = defaultdict[str, list[Ints]](list)
+        for stretch in self._shelf.scan(path, self._needs):
+            places = numbers.searchsorted(stretch.numbers)
+            is_named = numbers.take(places, mode="clip") == stretch.numbers
+            found[stretch.unit].append(stretch.positions[is_named])
+            if stretch.numbers.max(initial=-1) >= numbers[-1]:
+                break
+        return {unit: np.concatenate(parts) for unit, parts in found.items()}
