@@ -16,6 +16,10 @@ IGNORE_INDEX = -100
 _LARGER_THAN_A_BLOCK = 16 << 20
 
 
+class ListArray(np.ndarray[Any, Any]):
+    """What a table stores as a list of numbers. It has the hash of that list."""
+
+
 def objects(values: Sequence[Any]) -> NDArray[Any]:
     """A column of arbitrary values, such as arrays of unequal length."""
     return np.fromiter(values, object, len(values))

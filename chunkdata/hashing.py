@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from chunkdata.arrays import Ints
+from chunkdata.arrays import Ints, ListArray
 
 
 def digest(value: Any, *, outline: bool = False) -> str:
@@ -41,8 +41,8 @@ def best_digest(value: Any) -> str:
 
 
 def _parts(value: Any, outline: bool) -> Iterator[bytes]:
-    if isinstance(value, np.generic):
-        value = value.item()
+    if isinstance(value, np.generic | ListArray):
+        value = value.tolist()
     if isinstance(value, os.PathLike):
         value = os.path.basename(value)
     if isinstance(value, str):

@@ -68,6 +68,11 @@ def tokenize(
             "fim_rate cuts texts anew in each pass and for each seq_len, which stored ids cannot "
             "follow. Give the texts to the loader as they are, or tokenize without fim_rate."
         )
+    if isinstance(task, Pretrain) and task.carried:
+        raise ValueError(
+            "Megatron files hold only ids, so fields and weights would be lost. Give the rows to "
+            "the loader as they are, or store them with optimize."
+        )
     check_int("num_workers", num_workers, 0)
     most_bytes = check_bytes("file_bytes", file_bytes)
     folder = open_folder(output_dir, storage_options)

@@ -14,6 +14,7 @@ import numpy as np
 from chunkdata.errors import BadSample, require
 from chunkdata.readers.files import Format, Limits, count_ranges, damaged, part_range
 from chunkdata.readers.json import JsonDecoder
+from chunkdata.readers.number_lists import NumberLists, number_lists
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 from chunkdata.readers.streams import Stream, StreamedFormat
 from chunkdata.reporting import Tally
@@ -143,10 +144,14 @@ def table_pieces(
             continue
         names = batch.schema.names
         dropped = needs.only_present(names)
-        counted = [batch.column(n) for n, name in enumerate(names) if name not in dropped]
+        arrays = _as_arrays(batch, needs)
+        counted = [
+            batch.column(n) for n, name in enumerate(names) if name not in {*dropped, *arrays}
+        ]
         decoder = json_columns(batch.schema, needs, limits)
         # Rows count as equals within a batch, which is near enough for the cache.
-        row_bytes = sum(map(_python_bytes, counted)) // batch.num_rows + RECORD_OVERHEAD
+        size_of_all = sum(map(_python_bytes, counted)) + sum(each.size for each in arrays.values())
+        row_bytes = size_of_all // batch.num_rows + RECORD_OVERHEAD
         own_bytes = row_bytes - RECORD_OVERHEAD - _VALUE_BYTES * len(counted)
         limits.check_record(own_bytes, f"{file.path}, near row {row}")
         step = -(-batch.num_rows // max(1, round(batch.num_rows * row_bytes / size)))
@@ -171,12 +176,33 @@ def table_pieces(
 
 
 def plain_rows(batch: Any, needs: Needs) -> list[dict[str, Any]]:
-    names = batch.schema.names
-    rows: list[dict[str, Any]] = batch.rename_columns(needs.respell(names)).to_pylist()
+    names, arrays = batch.schema.names, _as_arrays(batch, needs)
+    spelled = dict(zip(names, needs.respell(names), strict=True))
+    others = batch.rename_columns(needs.respell(names))
+    if arrays:
+        others = others.select([n for n, name in enumerate(names) if name not in arrays])
+    rows: list[dict[str, Any]] = others.to_pylist()
+    for name, column in arrays.items():
+        for row, array in zip(rows, column.rows(), strict=True):
+            row[spelled[name]] = array
     for name in needs.only_present(names):
         for row in rows:
             row[name] = True if row[name] else None
     return rows
+
+
+def _as_arrays(batch: Any, needs: Needs) -> dict[str, NumberLists]:
+    """The columns that stay arrays. A transform gets lists, on which + means something else."""
+    if not needs.arrays or needs.is_transformed:
+        return {}
+    names = batch.schema.names
+    pairs = enumerate(zip(names, needs.respell(names), strict=True))
+    found = {
+        name: number_lists(arrow(), batch.column(n))
+        for n, (name, own) in pairs
+        if own in needs.arrays
+    }
+    return {name: lists for name, lists in found.items() if lists}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What a pretraining row's other fields say: bounds, masks, a weight, or more that it means."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,9 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from chunkdata.arrays import IGNORE_INDEX
+from chunkdata.chat.shapes.fields import SIGNAL_NAMES, TOKEN_WEIGHT_NAMES
 from chunkdata.chat.shapes.sample import BOUND_NAMES, MASK_NAMES, read_bounds
-from chunkdata.chat.shapes.values import read_flag, scalar
+from chunkdata.chat.shapes.values import read_flag, read_weight, scalar
 from chunkdata.errors import BadSample, Doubtful
+from chunkdata.tasks.fields import NO_VALUES, WEIGHTS, Carried, Field, Values
 
 # Beside a text, these hold what a model is to make of it.
 ANSWER_NAMES = (
@@ -19,8 +22,10 @@ ANSWER_NAMES = (
 )
 _CLASS_NAMES = ("output", "answer", "target")  # or else a class, which is one word
 _TOKEN_MASKS = (*MASK_NAMES, "label_mask", "labels")
-_WEIGHT_NAMES = ("weight", "sample_weight", "loss_weight")
-HEEDED_NAMES = frozenset({*ANSWER_NAMES, *_TOKEN_MASKS, *_WEIGHT_NAMES})
+_WEIGHT_NAMES = ("weight", "sample_weight", "loss_weight", *TOKEN_WEIGHT_NAMES)
+# One that the user's own loss reads, as one of `fields`, no longer has these meanings.
+MAY_BE_CARRIED = frozenset({*ANSWER_NAMES, *_WEIGHT_NAMES, *SIGNAL_NAMES})
+HEEDED_NAMES = frozenset({*MAY_BE_CARRIED, *_TOKEN_MASKS})
 FURTHER_NAMES = frozenset({*BOUND_NAMES, *HEEDED_NAMES})
 
 _LISTS = (list, tuple, np.ndarray, torch.Tensor)
@@ -32,6 +37,7 @@ class Stored(NamedTuple):
     ids: NDArray[Any]
     ignored: NDArray[np.bool_] | None  # which are no targets
     width: int  # of the row with its padding; 0 if the row says where its documents are
+    values: Values = NO_VALUES
 
 
 def further_fields(row: Mapping[Any, Any], names: frozenset[str]) -> dict[str, Any]:
@@ -43,8 +49,18 @@ def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def has_token_mask(fields: dict[str, Any]) -> bool:
-    return any(_masks_some(name, fields[name]) for name in _TOKEN_MASKS if name in fields)
+def goes_with_ids(row: Mapping[Any, Any], fields: dict[str, Any], carried: Carried) -> bool:
+    """Whether a row that has both a text and ids says something of each token."""
+    if any(_masks_some(name, fields[name]) for name in _TOKEN_MASKS if name in fields):
+        return True
+    if any(_weighs_tokens(fields[name]) for name in _WEIGHT_NAMES if name in fields):
+        return True
+    values = (row.get(each.name) for each in carried.fields if each.per != "sample")
+    return any(isinstance(scalar(value), _LISTS) for value in values)
+
+
+def _weighs_tokens(value: Any) -> bool:
+    return isinstance(value, _LISTS) and bool((_array(value) != 1).any())
 
 
 def _masks_some(name: str, value: Any) -> bool:
@@ -71,26 +87,58 @@ def refuse_doubtful(fields: dict[str, Any], content: Any) -> None:
             if isinstance(content, str) and _is_unsaid(name, value, content):
                 cause = "would not be trained. Use SFT with columns=, or join it to the text"
                 raise _doubt(name, cause, f"ignored_{name}")
+        elif name in SIGNAL_NAMES:
+            if isinstance(value, _LISTS) or not math.isnan(_weight(value, math.nan)):
+                cause = "would not reach the batch. Name it in the task's fields"
+                raise _doubt(name, cause, f"ignored_{name}")
         elif isinstance(value, _LISTS):
             if isinstance(content, str) and name in _TOKEN_MASKS and _masks_some(name, value):
                 cause = "masks tokens, but the row has no input_ids that it belongs to. Add them"
                 raise _doubt(name, cause, f"ignored_{name}")
-            if name in _WEIGHT_NAMES and (_array(value) != 1).any():
-                raise _doubt(name, "would not be applied. Give a loss_mask", f"ignored_{name}")
+            if isinstance(content, str) and name in _WEIGHT_NAMES and _weighs_tokens(value):
+                raise _doubt(name, "has no input_ids to weigh. Add them", f"ignored_{name}")
         elif name in HEEDED_NAMES and name != "labels" and (weight := _weight(value)) != 1:
             if weight <= 0:
                 raise _doubt(name, f"is {value!r}, which says not to train this row", "zero_weight")
-            cause = f"is {value!r}, which would not be applied. Weigh sources in a mixture"
-            raise _doubt(name, cause, f"ignored_{name}")
+            if name not in _WEIGHT_NAMES or read_weight(weight) is None:
+                raise _doubt(name, f"is {value!r}, which would not be applied", f"ignored_{name}")
 
 
-def _weight(value: Any) -> float:
-    """1 for what is no weight of a sample, such as "3 kg"."""
+def read_values(row: Any, fields: dict[str, Any], content: Any, carried: Carried) -> Values:
+    """The row's fields and weights. Weights that the task would not apply are a bad sample."""
+    tokens = None if isinstance(content, str) else len(content)
+    values, product = carried.read(row, tokens), np.ones((), np.float32)
+    for name in filter(fields.__contains__, _WEIGHT_NAMES):
+        if not isinstance(value := fields[name], _LISTS):
+            weights = np.array(_weight(value), np.float32)
+        elif not _weighs_tokens(value):
+            continue
+        else:
+            weights, _ = Field(name, "token", "float32", ()).read(value, tokens)
+            if not (np.isfinite(weights) & (weights >= 0)).all():
+                raise BadSample(f"all of {name} must be finite and at least 0. Mend the row.")
+        if not carried.weighs and ((weights != 0) & (weights != 1)).any():
+            raise BadSample(
+                f"the field {name!r} weighs this row, and would not be applied. To train so, pass "
+                "weighted=True. For a loss of your own, name it in fields=. If it means something "
+                f"else, pass ignore_fields=[{name!r}].",
+                "ignored_weight",
+            )
+        product = product * weights.astype(np.float32)
+    if (product == 1).all():
+        return values
+    if product.ndim:
+        return values._replace(of_tokens={**values.of_tokens, WEIGHTS: product})
+    return values._replace(of_sample={**values.of_sample, WEIGHTS: np.asarray(product)})
+
+
+def _weight(value: Any, otherwise: float = 1) -> float:
+    """`otherwise` for what is no number, such as "3 kg"."""
     flag = read_flag(value)
     try:
         return float(value if flag is None else flag)
     except (TypeError, ValueError):
-        return 1
+        return otherwise
 
 
 def _is_unsaid(name: str, value: Any, text: str) -> bool:
@@ -101,18 +149,22 @@ def _is_unsaid(name: str, value: Any, text: str) -> bool:
     return value.strip() not in text
 
 
-def stored_documents(ids: NDArray[Any], fields: dict[str, Any]) -> list[Stored]:
+def stored_documents(ids: NDArray[Any], fields: dict[str, Any], values: Values) -> list[Stored]:
     masks = [
         _ignored(name, _array(fields[name]), ids)
         for name in _TOKEN_MASKS
         if name in fields and _masks_some(name, fields[name])
     ]
+    if WEIGHTS in values.of_tokens and not (weights := values.of_tokens[WEIGHTS]).all():
+        masks.append(weights == 0)
     real, starts = read_bounds(fields, len(ids))
-    parts = np.split(ids[real], starts)
-    if not masks:
-        return [Stored(part, None, 0 if starts else len(ids)) for part in parts]
-    pairs = zip(parts, np.split(np.logical_or.reduce(masks)[real], starts), strict=True)
-    return [Stored(*pair, 0 if starts else len(ids)) for pair in pairs]
+    own, values, width = ids[real], values.part(real), 0 if starts else len(ids)
+    ignored = np.logical_or.reduce(masks)[real] if masks else None
+    spans = map(slice, [0, *starts], [*starts, len(own)])
+    return [
+        Stored(own[span], None if ignored is None else ignored[span], width, values.part(span))
+        for span in spans
+    ]
 
 
 def _ignored(name: str, marks: NDArray[Any], ids: NDArray[Any]) -> NDArray[np.bool_]:

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from chunkdata.arrays import Ints, distinct, join_arrays, keep_runs, offsets_of, ranges_of
+from chunkdata.arrays import Ints, distinct, join_arrays, offsets_of, ranges_of
 from chunkdata.chat.shapes.values import scalar
 from chunkdata.errors import BadSample, Doubtful
 from chunkdata.readers.ids import PickedIds, TokenSpan
@@ -17,14 +16,26 @@ from chunkdata.readers.pieces import OFFSETS
 from chunkdata.readers.prose import END_MARKS, Passage
 from chunkdata.tasks.document_fields import (
     FURTHER_NAMES,
+    MAY_BE_CARRIED,
     Stored,
     further_fields,
-    has_token_mask,
+    goes_with_ids,
+    read_values,
     refuse_doubtful,
     stored_documents,
 )
+from chunkdata.tasks.fields import NOTHING, Carried, Values
 from chunkdata.tasks.framing import Framed, Framing
+from chunkdata.tasks.id_runs import (
+    Ids,
+    SampleRuns,
+    ignored_in_frames,
+    payload_in_frames,
+    run_at,
+)
+from chunkdata.tasks.id_runs import framed as framed
 from chunkdata.tasks.protocol import BlockContext
+from chunkdata.tasks.segments import NO_PAYLOAD, Payload
 from chunkdata.tasks.stored_rows import Flags, shape_of
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
@@ -34,8 +45,6 @@ FURTHER_FIELDS = frozenset(
     each for name in FURTHER_NAMES for each in (name, name.upper(), name.title(), name.capitalize())
 )
 _ID_LIMIT = 2**31
-
-Ids = NDArray[Any]
 
 
 class Documents(NamedTuple):
@@ -47,37 +56,13 @@ class Documents(NamedTuple):
     # For each, whether it is a text's start and its end, which get the BOS and the EOS.
     edges: tuple[Flags, Flags] | None = None
     begins: Flags | None = None  # whether each counts as a sample, or is the rest of one
+    payload: Payload = NO_PAYLOAD  # for each id of the one array
 
     def only(self, kept: Flags) -> "Documents":
         begins = None if self.begins is None else self.begins[kept]
         offsets, samples = offsets_of(np.diff(self.offsets)[kept]), self.samples[kept]
         own = self._replace(starts=self.starts[kept], offsets=offsets, samples=samples)
         return own._replace(edges=None, begins=begins)
-
-
-class _Runs(NamedTuple):
-    """A run of ids for each usable sample."""
-
-    ids: Ids
-    offsets: Ints
-    samples: Ints
-    opens: Flags  # a document, so that it gets the BOS
-    closes: Flags
-    is_span: Flags  # each EOS in it ends a document
-    widths: Ints | None = None  # as in `Stored`. None if all ids come from the tokenizer.
-    ignored: Flags | None = None
-
-    @classmethod
-    def of_texts(cls, encoded: tuple[Ids, Ints], samples: Ints) -> "_Runs":
-        is_whole = np.ones(len(samples), bool)
-        return cls(*encoded, samples, is_whole, is_whole, ~is_whole)
-
-    def only(self, kept: Flags) -> "_Runs":
-        ids, offsets = keep_runs(self.ids, self.offsets, kept)
-        widths = None if self.widths is None else self.widths[kept]
-        ignored = None if self.ignored is None else keep_runs(self.ignored, self.offsets, kept)[0]
-        kinds = self.opens[kept], self.closes[kept], self.is_span[kept]
-        return _Runs(ids, offsets, self.samples[kept], *kinds, widths, ignored)
 
 
 @dataclass(frozen=True)
@@ -91,8 +76,10 @@ class DocumentEncoder:
     control: bool | None  # None for the control tokens that frame a text
     heeded: frozenset[str]  # of FURTHER_NAMES and OFFSETS
     id_rows: str | None
+    carried: Carried = NOTHING
 
     def encode(self, samples: Sequence[Any], context: BlockContext) -> Documents:
+        samples = list(samples) if self.carried.fields else samples
         if isinstance(samples, PickedIds) and (found := self._in_place(samples)):
             return found
         return self._documents(
@@ -101,23 +88,22 @@ class DocumentEncoder:
 
     def texts(self, samples: Sequence[Any], context: BlockContext) -> tuple[list[Framed], Ints]:
         """The documents, not yet tokenized, and the sample of each. Ids are a bad sample."""
-        texts, owners = _in_parts(self._text, enumerate(samples), context)
-        return _in_parts(self._parts, zip(owners.tolist(), texts, strict=True), context)
+        return _in_parts(self._texts, enumerate(samples), context)
 
     def encode_texts(self, texts: list[Framed], samples: Ints, context: BlockContext) -> Documents:
         return self._documents(self._joined_runs(texts, samples, context), False, context)
 
-    def _text(self, sample: Any) -> list[str]:
-        contents = self._contents(sample)
-        if contents and isinstance(contents[0], str):
-            return contents
+    def _texts(self, sample: Any) -> list[Any]:
+        parts = [part for content in self._contents(sample) for part in self._parts(content)]
+        if type(parts[0]) is Framed:
+            return parts
         raise BadSample(
             "fim_rate cuts a text at its characters, but this sample is trained as token ids. "
             "Give only its text, or leave out fim_rate for this source.",
             "already_tokenized",
         )
 
-    def _documents(self, runs: _Runs, indexed: bool, context: BlockContext) -> Documents:
+    def _documents(self, runs: SampleRuns, indexed: bool, context: BlockContext) -> Documents:
         if runs.widths is not None:
             runs = self._reshaped(runs, runs.widths, indexed, context)
             runs = self._without_wrong_ids(runs, context)
@@ -128,17 +114,22 @@ class DocumentEncoder:
         eos_id = self.eos_id if self.add_eos else None
         ids, offsets = framed(runs.ids, runs.offsets, self.bos_id, eos_id, runs.opens, runs.closes)
         own: Ints | slice = slice(None)
-        ignored = _ignored_in_frames(runs, ids, offsets)
+        ignored = ignored_in_frames(runs, ids, offsets)
+        payload = payload_in_frames(runs, ids, offsets) if runs.values else NO_PAYLOAD
         if runs.is_span.any() and self.eos_id is not None:
             ends = np.flatnonzero(ids == self.eos_id)
-            own = _run_at(offsets, ends)
+            own = run_at(offsets, ends)
             is_bos = runs.opens[own] & (ends == offsets[own])
             cuts = distinct(np.append(offsets, ends[runs.is_span[own] & ~is_bos] + 1))
-            offsets, own = cuts, _run_at(offsets, cuts[:-1])
+            offsets, own = cuts, run_at(offsets, cuts[:-1])
         edges = runs.opens[own], runs.closes[own]
-        return Documents([ids], offsets[:-1], offsets, runs.samples[own], ignored, edges)
+        return Documents(
+            [ids], offsets[:-1], offsets, runs.samples[own], ignored, edges, None, payload
+        )
 
-    def _reshaped(self, runs: _Runs, widths: Ints, indexed: bool, context: BlockContext) -> _Runs:
+    def _reshaped(
+        self, runs: SampleRuns, widths: Ints, indexed: bool, context: BlockContext
+    ) -> SampleRuns:
         """Without padding, and with the rows marked that are no single documents."""
         marks = self.eos_id, self.pad_id
         shape = shape_of(runs.ids, runs.offsets, widths, *marks, indexed, self.id_rows)
@@ -151,7 +142,11 @@ class DocumentEncoder:
             context.tally.changed["stripped_padding"] += padded
             kept, offsets = ranges_of(shape.lows, shape.highs - shape.lows)
             ignored = None if runs.ignored is None else runs.ignored[kept]
-            runs = runs._replace(ids=runs.ids[kept], offsets=offsets, ignored=ignored)
+            spans = map(slice, shape.lows - runs.offsets[:-1], shape.highs - runs.offsets[:-1])
+            values = [*map(Values.part, runs.values, spans)]
+            runs = runs._replace(
+                ids=runs.ids[kept], offsets=offsets, ignored=ignored, values=values
+            )
         if shape.is_unclear.any() and (self.add_eos or self.bos_id is not None):
             doubt = Doubtful(
                 f"this row and those around it all have {widths[shape.is_unclear][0]} ids and no "
@@ -199,31 +194,32 @@ class DocumentEncoder:
         starts, owners = cuts[chosen], np.arange(len(counts)).repeat(counts)
         return Documents(arrays, starts, offsets_of(cuts[1:][chosen] - starts), owners)
 
-    def _runs(self, samples: Sequence[Any], context: BlockContext) -> _Runs:
+    def _runs(self, samples: Sequence[Any], context: BlockContext) -> SampleRuns:
         if isinstance(samples, PickedIds):
             runs = samples.joined()
             is_span = np.full(len(samples), runs.are_spans)
             owners, widths = np.arange(len(samples)), np.diff(runs.offsets) * ~is_span
-            return _Runs(runs.ids, runs.offsets, owners, ~is_span, ~is_span, is_span, widths)
-        if self.tokenizer and (plain := _plain_texts(samples, self.text_field)):
+            return SampleRuns(runs.ids, runs.offsets, owners, ~is_span, ~is_span, is_span, widths)
+        reads_only_texts = self.tokenizer and not self.carried.fields
+        if reads_only_texts and (plain := _plain_texts(samples, self.text_field)):
             return self._text_runs(plain, np.arange(len(plain)), context)
         parts, owners = _in_parts(self._contents, enumerate(samples), context)
         if parts and all(isinstance(part, str) for part in parts):
             return self._text_runs(parts, owners, context)
         return self._any_runs(parts, owners, context)
 
-    def _text_runs(self, texts: list[str], owners: Ints, context: BlockContext) -> _Runs:
+    def _text_runs(self, texts: list[str], owners: Ints, context: BlockContext) -> SampleRuns:
         if Passage in set(map(type, texts)) or (self._framing and self._framing.is_in(texts)):
             return self._any_runs(texts, owners, context)
         assert self.tokenizer
         encoded = self.tokenizer.encode(texts, context.tally, control=bool(self.control))
-        return _Runs.of_texts(encoded, owners)
+        return SampleRuns.of_texts(encoded, owners)
 
-    def _any_runs(self, contents: list[Any], owners: Ints, context: BlockContext) -> _Runs:
+    def _any_runs(self, contents: list[Any], owners: Ints, context: BlockContext) -> SampleRuns:
         numbered = zip(owners.tolist(), contents, strict=True)
         return self._joined_runs(*_in_parts(self._parts, numbered, context), context)
 
-    def _joined_runs(self, parts: list[Any], owners: Ints, context: BlockContext) -> _Runs:
+    def _joined_runs(self, parts: list[Any], owners: Ints, context: BlockContext) -> SampleRuns:
         texts = iter(self._encoded([each for each in parts if type(each) is Framed], context))
         stored = [
             each if isinstance(each, Stored) else Stored(next(texts), None, 0) for each in parts
@@ -238,17 +234,24 @@ class DocumentEncoder:
         widths = np.array([each.width for each in stored], np.int64) * ~is_span
         ignored = None
         if any(each.ignored is not None for each in stored):
-            masks = [np.zeros(len(own), bool) if mask is None else mask for own, mask, _ in stored]
+            masks = [np.zeros(len(own), bool) if mask is None else mask for own, mask, *_ in stored]
             ignored = join_arrays(masks, np.bool_)
         offsets = offsets_of([*map(len, arrays)])
-        return _Runs(ids, offsets, owners, opens, closes, is_span, widths, ignored)
+        values = [each.values for each in parts] if self.carried else []
+        values = values if any(values) else []
+        return SampleRuns(ids, offsets, owners, opens, closes, is_span, widths, ignored, values)
 
     def _parts(self, content: Any) -> Sequence[Framed | Stored]:
+        if type(content) is Stored or type(content) is Framed:
+            return [content]
         if not isinstance(content, str):
-            return [content if type(content) is Stored else Stored(content, None, len(content))]
+            return [Stored(content, None, len(content))]
+        return self._framed(content)
+
+    def _framed(self, content: str) -> list[Framed]:
         if self._framing and self._framing.is_in([content]):
             return self._framing.documents(content)
-        edges = (content.opens, content.closes) if type(content) is Passage else ()
+        edges = (content.opens, content.closes) if type(content) is Passage else (True, True)
         return [Framed([(content[:], bool(self.control))], *edges)]
 
     def _encoded(self, texts: list[Framed], context: BlockContext) -> list[Ids]:
@@ -262,7 +265,7 @@ class DocumentEncoder:
                 encoded = self.tokenizer.encode(own, context.tally, control=control)
                 rows[control] = map(encoded.row, range(len(own)))
         arrays = []
-        for stretches, _, _, spells_end in texts:
+        for stretches, _, _, spells_end, _ in texts:
             ids = join_arrays([next(rows[control]) for _, control in stretches], np.int32)
             if spells_end and self.eos_id is not None and ids[-1:].tolist() != [self.eos_id]:
                 ids = np.insert(ids, len(ids), self.eos_id)
@@ -271,17 +274,35 @@ class DocumentEncoder:
 
     def _contents(self, sample: Any) -> list[Any]:
         """A sample's text, or the ids of each document in it."""
+        fields: dict[str, Any] = {}
         if type(sample) is not dict and not isinstance(sample, Mapping):
-            return [self._content(sample)]
-        name = field_of(sample, self.text_field, bool(self.tokenizer))
-        content = self._content(sample[name])
-        if FURTHER_FIELDS.isdisjoint(sample):
+            content = self._content(sample)
+        else:
+            name = field_of(sample, self.text_field, bool(self.tokenizer))
+            content = self._content(sample[name])
+            if not FURTHER_FIELDS.isdisjoint(sample):
+                fields = further_fields(sample, self._further_names - {name.lower()})
+            has_both = isinstance(content, str) and sample.get(IDS_FIELD) is not None
+            if has_both and goes_with_ids(sample, fields, self.carried):
+                content = self._content(sample[IDS_FIELD])
+        if not fields and not self.carried.fields:
             return [content]
-        fields = further_fields(sample, self.heeded - {name.lower(), OFFSETS})
-        if isinstance(content, str) and IDS_FIELD in sample and has_token_mask(fields):
-            content = self._content(sample[IDS_FIELD])
         refuse_doubtful(fields, content)
-        return [content] if isinstance(content, str) else stored_documents(content, fields)
+        values = read_values(sample, fields, content, self.carried)
+        if not isinstance(content, str):
+            return stored_documents(content, fields, values)
+        return (
+            [each._replace(values=values) for each in self._framed(content)]
+            if values
+            else [content]
+        )
+
+    @cached_property
+    def _further_names(self) -> frozenset[str]:
+        return self.heeded - {
+            OFFSETS,
+            *MAY_BE_CARRIED.intersection(map(str.lower, self.carried.names)),
+        }
 
     def _content(self, value: Any) -> str | Ids:
         if isinstance(value, str):
@@ -307,12 +328,12 @@ class DocumentEncoder:
         cannot_be_wrong = ids.dtype == np.uint16 and self._id_limit >= 2**16
         return cannot_be_wrong or 0 <= ids.min(initial=0) <= ids.max(initial=0) < self._id_limit
 
-    def _without_wrong_ids(self, runs: _Runs, context: BlockContext) -> _Runs:
+    def _without_wrong_ids(self, runs: SampleRuns, context: BlockContext) -> SampleRuns:
         ids, limit = runs.ids, self._id_limit
         if self._are_valid(ids):
             return runs
         places = np.flatnonzero((ids < 0) | (ids >= limit))
-        faulty, firsts = np.unique(runs.samples[_run_at(runs.offsets, places)], return_index=True)
+        faulty, firsts = np.unique(runs.samples[run_at(runs.offsets, places)], return_index=True)
         for index, wrong in zip(faulty.tolist(), ids[places[firsts]], strict=True):
             cause = f"the token id {int(wrong)} is not between 0 and {limit - 1}."
             context.reject(index, BadSample(f"{cause} Check dtype and tokenizer."))
@@ -371,58 +392,8 @@ def field_of(row: Mapping[str, Any], text_field: str, reads_text: bool) -> str:
     return name
 
 
-def _only(runs: _Runs, kept: Flags, reason: str, context: BlockContext) -> _Runs:
+def _only(runs: SampleRuns, kept: Flags, reason: str, context: BlockContext) -> SampleRuns:
     if kept.all():
         return runs
     context.tally.left_out[reason] += int((~kept).sum())
     return runs.only(kept)
-
-
-def _ignored_in_frames(runs: _Runs, ids: Ids, offsets: Ints) -> Flags | None:
-    """The mask of the runs, for the ids that `framed` made. An added EOS is as the token before."""
-    if runs.ignored is None or len(ids) == len(runs.ids):
-        return runs.ignored
-    firsts, lasts = runs.offsets[:-1], runs.offsets[1:] - 1
-    copies = np.ones(len(runs.ids), np.int64)
-    has_bos = ids[offsets[:-1]] != runs.ids[firsts]
-    copies[firsts] += has_bos
-    copies[lasts] += np.diff(offsets) - np.diff(runs.offsets) - has_bos
-    return runs.ignored.repeat(copies)
-
-
-def framed(
-    ids: Ids,
-    offsets: Ints,
-    bos_id: int | None,
-    eos_id: int | None,
-    opens: Flags | bool = True,
-    closes: Flags | bool = True,
-) -> tuple[Ids, Ints]:
-    """In the narrowest type, with BOS and EOS on the runs that open or close and lack them."""
-    largest = max(0 if ids.dtype == np.uint16 else ids.max(initial=0), bos_id or 0, eos_id or 0)
-    ids = ids.astype(narrowest(largest), copy=False)
-    if not len(ids):
-        return ids, offsets
-    has_ids, firsts = np.diff(offsets) > 0, ids.take(offsets[:-1], mode="clip")
-    opened = has_ids & opens & (bos_id is not None) & (firsts != (bos_id or 0))
-    closed = has_ids & closes & (eos_id is not None) & (ids[offsets[1:] - 1] != (eos_id or 0))
-    if not opened.any() and not closed.any():
-        return ids, offsets
-    bos, eos = (np.array(each or 0, ids.dtype).tobytes() for each in (bos_id, eos_id))
-    view, ends = np.ascontiguousarray(ids).data, offsets.tolist()
-    # A mask over all tokens would cost more than a part for each document.
-    parts: list[Any] = [b""] * (3 * len(opened))
-    parts[0::3] = map((b"", bos).__getitem__, opened.tolist())
-    parts[1::3] = map(view.__getitem__, map(slice, ends, ends[1:]))
-    parts[2::3] = map((b"", eos).__getitem__, closed.tolist())
-    added = offsets_of(opened.astype(np.int64) + closed)
-    return np.frombuffer(bytearray().join(parts), ids.dtype), offsets + added
-
-
-def _run_at(offsets: Ints, places: Ints) -> Ints:
-    return np.searchsorted(offsets, places, "right") - 1
-
-
-def narrowest(largest: int) -> type[np.integer[Any]]:
-    """With 16 bits, blocks that wait take half the memory."""
-    return np.uint16 if largest < 2**16 else np.int32

@@ -234,7 +234,7 @@ class Carried:
     def needs(self, needs: Needs) -> Needs:
         """A task's needs, with the columns of its fields."""
         columns = None if needs.columns is None else needs.columns | self.names
-        return replace(needs, columns=columns, named=needs.named | self.names)
+        return replace(needs, columns=columns, named=needs.named | self.names, arrays=self.names)
 
     def read(self, row: Any, tokens: int | None) -> Values:
         """`tokens` counts the row's input_ids as they are stored; None for a row of text."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from chunkdata.errors import Doubtful
 from chunkdata.readers.prose import END_MARKS, Passage
+from chunkdata.tasks.fields import NO_VALUES, Values
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 Mark = re.Match[str]
@@ -37,6 +38,7 @@ class Framed(NamedTuple):
     opens: bool = True
     closes: bool = True
     spells_end: bool = False
+    values: Values = NO_VALUES
 
 
 class Framing:

@@ -16,15 +16,16 @@ from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints, join_arrays
 from chunkdata.errors import ChunkDataError
 from chunkdata.hashing import derive
 from chunkdata.readers.text import replace_surrogates
 from chunkdata.reporting import FILLED_IN
+from chunkdata.tasks.fields import Values
 from chunkdata.tasks.fim_tokens import FimTokens
 from chunkdata.tasks.framing import Framed
+from chunkdata.tasks.id_runs import Ids
 from chunkdata.tasks.protocol import BlockContext
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
@@ -35,7 +36,6 @@ _FIRST_GUESS = 6  # characters a token: more than most texts have, so one that f
 _ATTEMPTS = 6  # at filling a row, each of which tokenizes an excerpt
 _SLACK = 64  # An excerpt that leaves a 64th of its row free is long enough.
 
-Ids = NDArray[Any]
 _Result = TypeVar("_Result")
 # Yields texts and is sent their ids, so that all texts of a block share calls of the tokenizer.
 _Work = Generator[list[str], list[Ids], _Result]
@@ -58,6 +58,7 @@ class Text(NamedTuple):
     start: int  # after any BOS that it spells
     literals: list[_Literal]
     sample: int
+    values: Values
     key: int
     before: list[int]  # ids for each of its excerpts, such as a BOS
     after: list[int]
@@ -173,7 +174,7 @@ class Infiller:
                 context.tally.changed["lone_surrogate"] += 1
         end = eos if self.tokens.end is None else self.tokens.end
         before, after = ([] if each is None else [each] for each in (bos, end))
-        text = Text(characters, start, literals, sample, key, before, after)
+        text = Text(characters, start, literals, sample, framed.values, key, before, after)
         return Excerpt(text, start, stop)
 
     def _spelled_out(self, framed: Framed) -> Framed:

@@ -13,12 +13,14 @@ from chunkdata.errors import check_choice, check_int, check_keys
 from chunkdata.readers.pieces import OFFSETS, Needs
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.document_fields import ANSWER_NAMES, FURTHER_NAMES, HEEDED_NAMES
-from chunkdata.tasks.documents import IDS_FIELD, DocumentEncoder, Documents, Ids, narrowest
+from chunkdata.tasks.documents import IDS_FIELD, DocumentEncoder, Documents
+from chunkdata.tasks.fields import Carried
 from chunkdata.tasks.fim_tokens import find_fim_tokens
+from chunkdata.tasks.id_runs import Ids, narrowest
 from chunkdata.tasks.infilling import LEAST_SEQ_LEN, Excerpt, Infiller, check_rate, rejoined
 from chunkdata.tasks.packing import Packing, around_whole, end_to_end, whole_where_they_fit
 from chunkdata.tasks.protocol import BlockContext, Earlier, Rows, Task
-from chunkdata.tasks.segments import IGNORE, Buffer, Segments, entries
+from chunkdata.tasks.segments import IGNORE, Buffer, Segments, entries, joined_payload
 from chunkdata.tasks.tensors import LateBatches, cut_items, stack_items
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
@@ -44,6 +46,10 @@ class Pretrain(Task):
         fim_rate: The share of documents that are trained as fill-in-the-middle.
         fim_tokens: Those before the prefix, the suffix and the middle, as texts or ids, and maybe
             one that ends the middle. By default the tokenizer's.
+        fields: Columns of numbers for the batch, such as ["teacher"], as `[B, T, ...]`. A mapping
+            declares what the data does not show, as in {"scores": "sample float32 optional"}.
+        weighted: Whether rows and tokens may have weights other than 0 and 1. Batches then have
+            `target_weights` in place of `labels`, for `batch.weighted_loss`.
     """
 
     released_defaults: ClassVar[Mapping[str, Any]] = {
@@ -71,6 +77,8 @@ class Pretrain(Task):
         allow_control_tokens: bool | None = None,
         fim_rate: float = 0.0,
         fim_tokens: Sequence[int | str] | None = None,
+        fields: Any = None,
+        weighted: bool = False,
     ) -> None:
         self.seq_len = check_int("seq_len", seq_len, 2)
         self.stride = self.seq_len if stride is None else check_int("stride", stride)
@@ -102,7 +110,7 @@ class Pretrain(Task):
         ignored = [name.lower() for name in ([ignored] if isinstance(ignored, str) else ignored)]
         check_keys("ignore_fields", ignored, _IGNORABLE)
         check_choice("id_rows", id_rows, (None, "documents", "cut"))
-        self.encoder = DocumentEncoder(
+        self._encoder = DocumentEncoder(
             self.tokenizer,
             text_field or "text",
             bos_id if add_bos else None,
@@ -113,6 +121,8 @@ class Pretrain(Task):
             _IGNORABLE.difference(ignored, ANSWER_NAMES if text_field else ()),
             self.or_default("id_rows", id_rows, None),
         )
+        check_choice("weighted", weighted, (True, False))
+        self.carried = Carried.of(fields, weighted)
         self.infiller = self._infiller(fim_rate, fim_tokens) if check_rate(fim_rate) else None
 
     def _infiller(self, rate: float, given: Sequence[int | str] | None) -> Infiller:
@@ -130,7 +140,7 @@ class Pretrain(Task):
         control, heeded = own["allow_control_tokens"], _IGNORABLE - {*own["ignore_fields"]}
         encoder = replace(self.encoder, control=control, heeded=heeded, id_rows=own["id_rows"])
         others = {name: values[name] for name in values.keys() - Pretrain.released_defaults.keys()}
-        return super().with_settings(others | {"encoder": encoder})
+        return super().with_settings(others | {"_encoder": encoder})
 
     def __repr__(self) -> str:
         shown = {name: repr(value) for name, value in self.settings().items() if name != "task"}
@@ -138,7 +148,7 @@ class Pretrain(Task):
         return f"{type(self).__name__}({', '.join(map('='.join, shown.items()))})"
 
     def settings(self) -> dict[str, Any]:
-        own = {
+        own: dict[str, Any] = {
             "task": "Pretrain",
             "tokenizer": self.tokenizer and self.tokenizer.fingerprint,
             "seq_len": self.seq_len,
@@ -156,7 +166,7 @@ class Pretrain(Task):
         }
         if self.infiller:
             own |= {"fim_rate": self.infiller.rate, "fim_tokens": self.infiller.tokens.ids}
-        return own
+        return own | self.carried.settings()
 
     @property
     def layout(self) -> Hashable:
@@ -165,7 +175,7 @@ class Pretrain(Task):
     @property
     def needs(self) -> Needs:
         columns = frozenset({self.encoder.text_field, IDS_FIELD})
-        return Needs(
+        needs = Needs(
             columns=columns,
             eos_token_id=self.encoder.eos_id,
             optional=self.encoder.heeded - {OFFSETS},
@@ -173,6 +183,14 @@ class Pretrain(Task):
             documents=True,
             side_files=self.encoder.heeded,
         )
+        return self.carried.needs(needs)
+
+    @property
+    def encoder(self) -> DocumentEncoder:
+        """With the fields as they are known now. They are learned from a source's first rows."""
+        if self._encoder.carried is not self.carried:
+            self._encoder = replace(self._encoder, carried=self.carried)
+        return self._encoder
 
     def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
         return self.rebuild(samples, context, ())
@@ -180,8 +198,9 @@ class Pretrain(Task):
     def rebuild(self, samples: Sequence[Any], context: BlockContext, earlier: Earlier) -> Rows:
         excerpts: list[Excerpt] = []
         if self.infiller:
-            excerpts, *others = self.infiller.choose(*self.encoder.texts(samples, context), context)
-            plain = self.encoder.encode_texts(*others, context)
+            texts, owners = self.encoder.texts(samples, context)
+            excerpts, texts, owners = self.infiller.choose(texts, owners, context)
+            plain = self.encoder.encode_texts(texts, owners, context)
         else:
             plain = self.encoder.encode(samples, context)
         for seq_len, stride, delivered in earlier:
@@ -228,7 +247,7 @@ class Pretrain(Task):
         if documents.ignored is not None:
             flags, ignored = documents.ignored * np.uint8(IGNORE), offsets_of(documents.ignored)
             targets -= ignored[places + lengths] - ignored[places + untrained]
-        buffers = objects([Buffer(ids, flags) for ids in documents.arrays])
+        buffers = objects([Buffer(ids, flags, documents.payload) for ids in documents.arrays])
         segments = Segments(table, buffers[owners], bounds)
 
         def by_row(values: Any) -> Ints:
@@ -253,7 +272,9 @@ class Pretrain(Task):
         assert rows.segments is not None
         shape = sizes, batch_size, self.seq_len
         mask = not self.isolate_documents
-        return LateBatches(rows.segments, *shape, self.pad_token_id, attention_mask=mask)
+        return LateBatches(
+            rows.segments, *shape, self.pad_token_id, attention_mask=mask, carried=self.carried
+        )
 
     def items(self, rows: Rows) -> list[Any]:
         if not len(rows):
@@ -269,12 +290,15 @@ def _followed_by(plain: Documents, parts: list[tuple[Excerpt, Ids]]) -> Document
     ids = join_arrays([own, *(ids for _, ids in parts)], np.int32)
     offsets = offsets_of([len(ids) for _, ids in parts])
     begins = np.ones(len(plain.starts), bool) if plain.begins is None else plain.begins
+    payloads = [plain.payload, *(each.text.values.payload(len(its)) for each, its in parts)]
+    spans = [slice(0, len(own)), *(slice(0, len(its)) for _, its in parts)]
     return Documents(
         [ids.astype(narrowest(ids.max()), copy=False)],
         np.append(plain.starts, len(own) + offsets[:-1]),
         np.append(plain.offsets, plain.offsets[-1] + offsets[1:]),
         np.append(plain.samples, [each.text.sample for each in excerpts]),
         begins=np.append(begins, [each.start == each.text.start for each in excerpts]),
+        payload=joined_payload(payloads, spans),
     )
 
 

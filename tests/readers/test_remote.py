@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 
 import chunkdata as cd
@@ -20,3 +21,13 @@ def test_each_format_divides_alike_on_disk_and_in_a_bucket(bucket, tmp_path, cop
     for ours, theirs in zip(local, remote, strict=True):
         assert ours.sizes.tolist() == theirs.sizes.tolist()
         assert (ours.extent, ours.held, ours.last) == (theirs.extent, theirs.held, theirs.last)
+
+
+def test_side_files_are_found_beside_a_token_file_that_is_named_in_full(bucket, tmp_path):  # noqa: F811
+    np.save(tmp_path / "tokens.npy", np.arange(1, 7))
+    np.save(tmp_path / "offsets.npy", np.array([0, 3, 6]))
+    np.save(tmp_path / "mask.npy", np.arange(1, 7) != 2)
+    url, task = bucket.upload(tmp_path).rstrip("/"), cd.Pretrain(None, 8, eos_token_id=0)
+    options = {"batch_size": 1, "shuffle": False, "storage_options": bucket.options}
+    (batch,) = cd.load(f"{url}/tokens.npy", task, **options)
+    assert batch["labels"].tolist() == [[-100, -100, 3, 0, -100, 5, 6, 0]]

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from functools import cache
 from itertools import islice
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -259,6 +260,40 @@ def test_tokenized_rows_are_refused(row):
 def test_wrong_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         cd.Pretrain(**{"tokenizer": ours("starcoder"), "seq_len": 64, "fim_rate": 0.5} | options)
+
+
+def test_a_sample_s_field_covers_its_excerpts_and_a_token_s_is_refused():
+    rows = [{"text": text, "score": n} for n, text in enumerate(code(30))]
+    for batch in loaded(rows, task={"fields": ["score"]}):
+        for row, origins in enumerate(batch.origins):
+            numbers = batch["segment_ids"][row]
+            wanted = [[0, *(each.position for each in origins)][n] for n in numbers]
+            assert batch["score"][row].tolist() == wanted
+    with pytest.raises(cd.ChunkDataError, match="trained as token ids"):
+        list(loaded([{"text": "x x", "input_ids": [1, 2], "p": [3, 4]}], task={"fields": ["p"]}))
+
+
+def test_a_source_of_a_recipe_mixes_with_others_and_can_be_traced(tmp_path):
+    stock().save(str(tmp_path / "tokenizer.json"))
+    texts = {"web": code(40, seed=1), "code": code(40, seed=2)}
+    write_jsonl(tmp_path / "web.jsonl", [{"text": text} for text in texts["web"]])
+    write_jsonl(tmp_path / "code.jsonl", [{"content": text} for text in texts["code"]])
+    (tmp_path / "run.yaml").write_text(
+        """
+        task: {name: pretrain, tokenizer: ./tokenizer.json, seq_len: 64}
+        sources:
+          web: web.jsonl
+          code: {paths: code.jsonl, text_field: content, fim_rate: 0.5}
+        """
+    )
+    loader = cd.load_recipe(tmp_path / "run.yaml", batch_size=4, track_origins=True)
+    batches = list(loader)
+    kinds = Counter((Path(o.source).stem, bool(parts_of(ids))) for o, ids, _ in segments(batches))
+    assert kinds.keys() == {("web", False), ("code", False), ("code", True)}
+    assert any(len({o.source for row in batch.origins for o in row}) == 2 for batch in batches)
+    for step in 0, len(batches) // 2:
+        traced = [row["input_ids"] for row in cd.trace(loader, step).rows]
+        assert traced == batches[step]["input_ids"].tolist()
 
 
 def test_tokenize_is_refused(tmp_path):
