@@ -10,6 +10,7 @@ import contextlib
 import math
 import pickle
 import time
+import weakref
 from collections.abc import Collection, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -23,6 +24,7 @@ from chunkdata.hashing import digest
 from chunkdata.processes import dumps, process_group_started
 
 _FRAME_BYTES = 2048
+_RELEASE_SECONDS = 5
 # In place of a problem: this rank waits for its trainer; or it has left off making rounds.
 _IDLE, _HALTING = 1, 2
 _SAME_SETTINGS = (
@@ -64,6 +66,8 @@ class GlooTransport(Transport):
         self._members = dist.get_process_group_ranks(group or dist.group.WORLD)
         self.rank, self.ranks = self._members.index(dist.get_rank()), len(self._members)
         self._parent = dist.group.WORLD
+        self._latest: Any = None  # gather, as its work and its buffer
+        self._earlier = weakref.WeakValueDictionary[int, Any]()  # buffers that gloo has not freed
         with self._watching():
             self._group: Any = dist.new_group(backend="gloo", timeout=limit)
             if self.ranks < dist.get_world_size():
@@ -87,15 +91,15 @@ class GlooTransport(Transport):
 
     def _gather_bytes(self, data: bytes, size: int) -> list[bytes]:
         """Each rank's data, cut or padded to `size`. Unpickling stops before the padding."""
-        mine = torch.frombuffer(bytearray(data[:size].ljust(size, b"\0")), dtype=torch.uint8)
-        frames = np.empty((self.ranks, size), np.uint8)
+        frames = np.empty((self.ranks + 1, size), np.uint8)
+        frames[-1] = np.frombuffer(data[:size].ljust(size, b"\0"), np.uint8)
+        *everyone, mine = map(torch.from_numpy, frames)
         with self._watching():
-            # Kept until the group is gone. Else gloo's thread may be the one to free the tensors,
-            # and need the GIL while torch 2.6 holds it to join that thread in `close`.
-            self._latest: Any = dist.all_gather(
-                list(map(torch.from_numpy, frames)), mine, self._group, async_op=True
-            )
-            self._latest.wait()
+            work: Any = dist.all_gather(everyone, mine, self._group, async_op=True)
+            earlier, self._latest = self._latest, (work, frames)
+            work.wait()
+        if earlier:
+            self._earlier[id(earlier[1])] = earlier[1]
         return [frames[place].tobytes() for place in self._sorted_places]
 
     def swap(self, outgoing: Mapping[int, bytes], senders: Collection[int]) -> dict[int, bytes]:
@@ -120,6 +124,11 @@ class GlooTransport(Transport):
         return received
 
     def close(self) -> None:
+        # A thread of gloo's needs the GIL to free a gather's tensors, and torch 2.6 holds it while
+        # it joins those threads. So the latest outlive the group, and the others must go first.
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        while self._earlier and time.monotonic() < deadline:
+            time.sleep(0.001)
         if process_group_started() and dist.group.WORLD is self._parent:
             dist.destroy_process_group(self._group)
         self._group = self._parent = self._latest = None
