@@ -1,6 +1,7 @@
 """What the tasks on conversations share: reading samples, rendering them, and counting."""
 
 import json
+import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
@@ -10,12 +11,16 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation, ConversationRenderer, Rendered
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.rows import Shapes
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample, ChunkDataError, Doubtful, check_choice, check_int
+from chunkdata.images.locating import MOST_PIXELS, ImageOptions
+from chunkdata.images.processor import Processor, is_processor
+from chunkdata.images.rendering import render_with_images
 from chunkdata.readers.pieces import Needs
 from chunkdata.reporting import Tally
 from chunkdata.tasks.documents import framed
@@ -51,6 +56,8 @@ class ChatTask(Task):
     # Which of a sample's answer, labels, rejected and desirable the task uses.
     reads: ClassVar[frozenset[str]] = frozenset()
 
+    takes_images: ClassVar[bool] = False
+
     overflows: ClassVar[tuple[str, ...]] = ("auto", "truncate", "drop", "drop_oldest", "error")
     released_defaults: ClassVar[Mapping[str, Any]] = {"overflow": "truncate", "keep_doubtful": True}
 
@@ -68,6 +75,9 @@ class ChatTask(Task):
     allow_control_tokens: bool = False
     keep_doubtful: bool | None = None
     fields: Any = None  # names, or a mapping from names to declarations
+    image_root: str | os.PathLike[str] | None = None
+    fetch_urls: bool = False
+    max_image_pixels: int = MOST_PIXELS
 
     def __post_init__(self) -> None:
         self.overflow = self.or_default("overflow", self.overflow, "auto")
@@ -83,7 +93,9 @@ class ChatTask(Task):
         self.seq_len = check_int("seq_len", self.seq_len, 2)
         self.pad_to_multiple_of = check_int("pad_to_multiple_of", self.pad_to_multiple_of)
         self.carried = Carried.of(self.fields, getattr(self, "weighted", False))
-        self.shapes = Shapes(self.columns, self.carried.names, "desirable" in self.reads)
+        self._take_processor()
+        wanted = "desirable" in self.reads, self.processor is not None
+        self.shapes = Shapes(self.columns, self.carried.names, *wanted)
         self.columns = self.shapes.columns or None
         self._choose_renderer()
         self.chat_template_kwargs = _checked_kwargs(self.chat_template_kwargs, self.renderer)
@@ -93,6 +105,18 @@ class ChatTask(Task):
             known = (self.tokenizer.pad_id, self.tokenizer.eos_id) if self.tokenizer else ()
             self.pad_token_id = next((number for number in known if number is not None), 0)
         self.pad_token_id = check_int("pad_token_id", self.pad_token_id, 0)
+
+    def _take_processor(self) -> None:
+        self.processor = self._image_options = None
+        if self.takes_images and is_processor(self.tokenizer) and self.renderer in (None, "jinja"):
+            given = self.image_root, self.fetch_urls, self.max_image_pixels
+            self._image_options = ImageOptions.of(*given)
+            self.processor = Processor(self.tokenizer)
+        elif options := self._options("image_root", "fetch_urls", "max_image_pixels"):
+            raise ValueError(
+                f"{', '.join(options)} is for images, which SFT, Preference and Prompts read if "
+                "they get the model's processor in place of its tokenizer, and no renderer=."
+            )
 
     def _sample_reader(self) -> SampleReader:
         keep, reasoning = bool(self.keep_doubtful), getattr(self, "train_reasoning", True)
@@ -105,6 +129,7 @@ class ChatTask(Task):
             reasoning,
             self.carried,
             ignores_weights=keep and "keep_doubtful" in self.unset,
+            images=self._image_options,
         )
 
     def with_settings(self: _Task, values: Mapping[str, Any]) -> _Task:
@@ -113,6 +138,10 @@ class ChatTask(Task):
         return task
 
     def _choose_renderer(self) -> None:
+        if self.processor:
+            self.renderer = JinjaRenderer(self.tokenizer, self.chat_template, self.processor.tokens)
+            self.tokenizer = self.renderer.tokenizer
+            return
         chosen = self.renderer is not None or self.chat_template is not None
         if self.tokenizer is not None and not chosen:
             self.tokenizer = Tokenizer.of(self.tokenizer, background=True)
@@ -148,6 +177,8 @@ class ChatTask(Task):
             "keep_doubtful": self.keep_doubtful,
             **self._options("chat_template_kwargs", "group_by_length"),
             **self.carried.settings(),
+            **self._options("fetch_urls", "max_image_pixels"),
+            **({"processor": self.processor.settings()} if self.processor else {}),
         }
 
     @property
@@ -168,6 +199,12 @@ class ChatTask(Task):
                 raise BadSample(
                     f"the token id {largest} is not below {limit}, the tokenizer's size. "
                     "Use the tokenizer that made the data."
+                )
+            if self.processor and self.processor.placeholder_id in sample.input_ids:
+                raise BadSample(
+                    "these token ids hold an image's tokens, and there is no image for them. Give "
+                    "the messages and the images instead.",
+                    "media",
                 )
         elif self.tokenizer is None:
             name = type(self).__name__
@@ -229,6 +266,9 @@ class ChatTask(Task):
             return []
         # Without one, this says what is missing.
         renderer: ConversationRenderer = self.renderer or make_renderer(self.tokenizer)
+        if self.processor:
+            given = conversations, tally, generation_prompt
+            return render_with_images(self.processor, renderer, *given)
         return renderer.render_all(conversations, tally, generation_prompt=generation_prompt)
 
     def _encode_texts(self, texts: list[str], tally: Tally, *, add_eos: bool) -> list[Ids]:

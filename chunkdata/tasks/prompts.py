@@ -1,6 +1,6 @@
 """Prompts to generate from, for GRPO and evaluation."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, ClassVar
@@ -9,15 +9,18 @@ import numpy as np
 import torch
 
 from chunkdata.arrays import objects, slices_of
+from chunkdata.chat.renderer import Rendered
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample
+from chunkdata.images.reference import Placed, Reference
 from chunkdata.readers.pieces import Needs
 from chunkdata.reporting import Tally
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.chat import ChatTask, Ids
 from chunkdata.tasks.excerpts import newest_that_fit
 from chunkdata.tasks.fields import Values
+from chunkdata.tasks.image_batches import finished
 from chunkdata.tasks.protocol import BlockContext, Rows
 from chunkdata.tasks.segments import Payload, joined_payload
 
@@ -34,7 +37,11 @@ class PromptBatch(Batch):
     def for_model(self, model: torch.nn.Module) -> dict[str, Any]:
         """Keyword arguments for `forward` or `generate`. Nothing is packed, so a cache is safe."""
         inputs = super().for_model(model)
-        return {name: inputs[name] for name in ("input_ids", "attention_mask", "position_ids")}
+        names = "input_ids", "attention_mask", "position_ids", *self.image_keys
+        return {name: inputs[name] for name in names if name in inputs}
+
+    def train_nothing_of(self, row: int, column: int) -> None:
+        self["prompt_weight"][row] = 0
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -52,6 +59,7 @@ class Prompts(ChatTask):
     """
 
     reads = frozenset({"answer", "labels"})
+    takes_images = True
     overflows = ("auto", "drop", "drop_oldest", "error")
     released_defaults: ClassVar[Mapping[str, Any]] = {"overflow": "drop", "keep_doubtful": True}
     # Set by a trainer whose reward functions get all of a row's columns.
@@ -93,10 +101,12 @@ class Prompts(ChatTask):
         for (index, sample), result in zip(chats.items(), results, strict=True):
             if isinstance(result, BadSample):
                 prompts[index] = result
-            elif len(result.ids) > self.seq_len and self.overflow == "drop_oldest":
-                prompts[index] = self._shorten(sample, references[index], result.ids, context.tally)
-            else:
-                prompts[index] = result.ids
+                continue
+            if len(result.ids) > self.seq_len and self.overflow == "drop_oldest":
+                result = self._shorten(sample, references[index], result, context.tally)
+            prompts[index] = result.ids
+            if result.images:
+                references[index]["images"] = result.images
 
         kept: dict[int, Ids] = {}
         for index in references:
@@ -126,21 +136,26 @@ class Prompts(ChatTask):
             targets=1,
         )
 
-    def _shorten(self, sample: Sample, reference: dict[str, Any], whole: Ids, tally: Tally) -> Ids:
+    def _shorten(
+        self, sample: Sample, reference: dict[str, Any], whole: Rendered, tally: Tally
+    ) -> Rendered:
         """The newest exchanges that fit, which the reference then holds too; else the whole."""
 
-        def attempt(messages: list[Message]) -> tuple[list[Message], Ids] | None:
+        def attempt(messages: list[Message]) -> tuple[list[Message], Rendered] | None:
             result = self._try(sample, messages, prompt=True)
             if isinstance(result, BadSample) or len(result.ids) > self.seq_len:
                 return None
-            return messages, result.ids
+            return messages, result
 
         found = newest_that_fit(reference["messages"], attempt)
         if found is None:
             return whole
-        reference["messages"], ids = found
-        tally.changed.update(truncated=1, truncated_tokens=len(whole) - len(ids))
-        return ids
+        reference["messages"], newest = found
+        tally.changed.update(truncated=1, truncated_tokens=len(whole.ids) - len(newest.ids))
+        return newest
+
+    def images_in(self, rows: Rows) -> Iterable[Reference]:
+        return (image for each in rows.columns["reference"] for _, image in each.get("images", ()))
 
     def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> list[Batch]:
         items = self.items(rows)
@@ -149,10 +164,11 @@ class Prompts(ChatTask):
     def _batch(self, items: list[dict[str, Any]], batch_size: int) -> Batch:
         width = self._width(len(item["input_ids"]) for item in items)
         ids = torch.full((batch_size, width), self.pad_token_id)
-        mask = torch.zeros_like(ids)
+        mask, images = torch.zeros_like(ids), []
         for row, item in enumerate(items):
             start = width - len(item["input_ids"])
             ids[row, start:], mask[row, start:] = item["input_ids"], 1
+            images += [Placed(row, start + at, image) for at, image in item.get("images", ())]
         batch = PromptBatch(
             input_ids=ids,
             attention_mask=mask,
@@ -162,6 +178,8 @@ class Prompts(ChatTask):
         )
         for name, array in self._fields(items, batch_size, width).items():
             batch[name] = torch.from_numpy(array)
+        if images:
+            batch.images = images
         batch.answers, batch.reasoning, batch.labels, batch.messages, batch.columns = (
             [item.get(name) for item in items] + [None] * (batch_size - len(items))
             for name in ("answer", "reasoning", "labels", "messages", "columns")
@@ -187,7 +205,7 @@ class Prompts(ChatTask):
     def collate(self, items: list[Any]) -> Batch:
         batch = self._batch(items, len(items))
         batch["num_items_in_batch"] = batch["prompt_weight"].sum().clamp(min=1)
-        return batch
+        return finished(batch, self.processor)
 
 
 def _reference(sample: Sample) -> dict[str, Any]:

@@ -25,6 +25,8 @@ from chunkdata.chat.shapes.rows import Shapes, packed_already
 from chunkdata.chat.shapes.sample import Sample, unpacked
 from chunkdata.chat.shapes.values import texts_in, without_nulls
 from chunkdata.errors import BadSample, Doubtful
+from chunkdata.images.locating import ImageOptions, Locator
+from chunkdata.images.rows import from_members, place_images
 from chunkdata.reporting import UNKNOWN_COLUMN, Tally
 from chunkdata.tasks.fields import NO_VALUES, NOTHING, Carried
 from chunkdata.tasks.protocol import BlockContext
@@ -55,6 +57,7 @@ class SampleReader:
     trains_reasoning: bool = True
     carried: Carried = NOTHING
     ignores_weights: bool = False  # as the release did that saved the state of this epoch
+    images: ImageOptions | None = None  # if the task has a processor
 
     def portions(
         self,
@@ -76,14 +79,16 @@ class SampleReader:
         wants_answer &= self.shapes.columns.get("answer", "") is not None
         unanswered = []
         for start in range(0, len(rows), _PORTION_ROWS):
-            portion = []
+            portion, with_images = [], {}
             for index, row in enumerate(rows[start : start + _PORTION_ROWS], start):
                 if index in done:
                     continue
                 try:
+                    row = from_members(row) if self.images else row
                     sample, rest = self.shapes.read(row)
                     if rest.starts and self.reads:
                         raise packed_already()
+                    has_images = self.images and place_images(sample, rest)
                     self._carry(row, sample, rest, context, index)
                     found = self.settle(sample, rest, context.tally)
                     check(sample)
@@ -94,6 +99,8 @@ class SampleReader:
                         error.args = (f"{error} {misnamed}",)
                     self.reject(context, index, error)
                     continue
+                if has_images:
+                    with_images[index] = sample
                 if wants_answer:
                     unanswered.append(index)
                     wants_answer = not _has_reference(sample)
@@ -101,7 +108,8 @@ class SampleReader:
                     portion += [(index, part) for part in _parts(sample, rest.starts)]
                 else:
                     portion.append((index, sample))
-            yield portion
+            lost = self._refer(with_images, context) if with_images else ()
+            yield [each for each in portion if each[0] not in lost] if lost else portion
         for index in unanswered if wants_answer else ():
             context.tally.note(
                 "no_answer",
@@ -109,6 +117,16 @@ class SampleReader:
                 'field, as in columns={"answer": "my_field.my_key"}, or confirm that with '
                 'columns={"answer": None}.',
             )
+
+    def _refer(self, samples: dict[int, Sample], context: BlockContext) -> set[int]:
+        """Reads the headers of their images. Gives the indices of those that are rejected."""
+        assert self.images is not None
+        locator = Locator(self.images, context.on_error, None)
+        faults = locator.refer([(each, context.origin(index)) for index, each in samples.items()])
+        lost = {index: fault for index, fault in zip(samples, faults, strict=True) if fault}
+        for index, fault in lost.items():
+            context.reject(index, fault)
+        return set(lost)
 
     def _carry(
         self, row: Any, sample: Sample, rest: Fields, context: BlockContext, index: int
@@ -228,7 +246,10 @@ class SampleReader:
 
     def account(self, row: Any) -> tuple[Sample, list[str]]:
         """A row's sample, and the names of all that the row holds and the task does not use."""
+        row = from_members(row) if self.images else row
         sample, rest = self.shapes.read(row)
+        if self.images:
+            place_images(sample, rest)
         self._carry(row, sample, rest, BlockContext.unheeded(), 0)
         self.settle(sample, rest, Tally())
         for field in {"answer", "labels", "rejected"} - self.reads:

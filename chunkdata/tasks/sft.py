@@ -1,7 +1,7 @@
 """Supervised fine-tuning: conversations to rows in which only the assistant is trained."""
 
 import copy
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from operator import attrgetter
@@ -16,7 +16,9 @@ from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.chat.renderer import TOKEN_TYPES, Rendered, Span
 from chunkdata.chat.shapes.messages import Message, is_trained
 from chunkdata.chat.shapes.sample import Sample
-from chunkdata.errors import BadSample, check_choice, warn
+from chunkdata.errors import BadSample, ChunkDataError, check_choice, warn
+from chunkdata.images.reference import Reference
+from chunkdata.images.rendering import Images, before_cut, mark_images
 from chunkdata.reporting import Tally
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.chat import ChatTask, Ids, has_target, shared_length
@@ -29,10 +31,11 @@ from chunkdata.tasks.excerpts import (
     with_other_reasoning,
 )
 from chunkdata.tasks.fields import NO_VALUES, WEIGHTS, Values
+from chunkdata.tasks.image_batches import IMAGES, finished, image_payload, placed_by_row
 from chunkdata.tasks.packing import tight_fit
 from chunkdata.tasks.protocol import FILLED, BlockContext, Earlier, Rows
 from chunkdata.tasks.samples import Portion
-from chunkdata.tasks.segments import IGNORE, TYPE_SHIFT, Flags, Segments
+from chunkdata.tasks.segments import IGNORE, TYPE_SHIFT, Flags, Payload, Segments
 from chunkdata.tasks.tensors import LateBatches, cut_items, stack_items
 from chunkdata.tasks.weights import with_turn_weights
 
@@ -49,9 +52,23 @@ class Example(NamedTuple):
     flags: Flags
     part: int = 0  # tells those of one sample apart, at any `seq_len`
     values: Values = NO_VALUES  # may go on beyond the ids, if those are cut
+    images: Images = ()
+
+    def cut(self, length: int) -> "Example":
+        """At this length, or before the image that stands there."""
+        images, length = before_cut(self.images, length)
+        return self._replace(ids=self.ids[:length], flags=self.flags[:length], images=images)
+
+    def payload(self) -> Payload:
+        return {**self.values.payload(len(self.ids)), **image_payload(self.images, len(self.ids))}
 
     def as_row(self) -> dict[str, Any]:
         """The tokenized row from which SFT makes this example again."""
+        if self.images:
+            raise ChunkDataError(
+                f"{self.images[0][1].origin}: this row has images, which a tokenized row cannot "
+                "hold. Train on the data as it is: its pixels would be made late in any case."
+            )
         return {
             "input_ids": self.ids,
             "labels": np.where(self.flags & IGNORE, np.int32(IGNORE_INDEX), self.ids),
@@ -67,6 +84,7 @@ class SFT(ChatTask):
 
     Args:
         tokenizer: A hub name, a path or an object; None for data that is tokenized already.
+            For conversations with images, the model's processor.
         pack: Whether rows of `seq_len` tokens hold several conversations. If not, a row holds one,
             and a batch is padded to its longest row, rounded up to `pad_to_multiple_of`.
         turns: "auto" (the default) trains every assistant turn as it is served, and splits a
@@ -90,9 +108,15 @@ class SFT(ChatTask):
         columns: The data's own names for fields, such as {"prompt": "my_question"}.
         allow_control_tokens: Whether literals of control tokens in rows of bare text become those
             tokens. In messages, those that frame turns never do.
+        image_root: Where the images' paths start, and what they must stay under. By default,
+            the folder of the data file.
+        fetch_urls: Whether images are fetched from the http(s) URLs that rows name.
+        max_image_pixels: An image with more is a bad sample.
     """
 
     released_defaults: ClassVar[Mapping[str, Any]] = {**ChatTask.released_defaults, "turns": "all"}
+
+    takes_images = True
 
     pack: bool = True
     turns: str | None = None
@@ -142,7 +166,8 @@ class SFT(ChatTask):
 
         That makes a dozen objects for each row, under the GIL. This works on the whole block.
         """
-        if type(self.renderer) is not JinjaRenderer or self.turns == "each" or self.carried.fields:
+        is_usual = type(self.renderer) is JinjaRenderer and not self.processor
+        if not is_usual or self.turns == "each" or self.carried.fields:
             return [], set()
         chats = self.samples.answered_chats(rows)
         rendered = self.renderer.render_plain(
@@ -302,6 +327,7 @@ class SFT(ChatTask):
         if length > self.seq_len and self.overflow == "drop_oldest":
             messages, rendered = self._shorten(sample, excerpt) or (messages, rendered)
         flags = self._turn_flags(rendered, messages)
+        mark_images(rendered.images, flags, IGNORE)
         if not self.train_reasoning and (others := with_other_reasoning(messages)) != messages:
             _ignore_differences(flags, rendered, self._try(sample, others, last=excerpt.is_last))
         if not rendered.exact and self.turns == "all":
@@ -311,7 +337,9 @@ class SFT(ChatTask):
         values = sample.carried
         if self.weighted:
             values = with_turn_weights(values, len(flags), rendered.spans, messages)
-        example = Example(index, rendered.ids, flags, len(excerpt.messages), values)
+        example = Example(
+            index, rendered.ids, flags, len(excerpt.messages), values, rendered.images
+        )
         return example, max(excerpt.whole_length, length) - len(rendered.ids)
 
     def _shorten(self, sample: Sample, excerpt: Excerpt) -> tuple[list[Message], Rendered] | None:
@@ -370,8 +398,8 @@ class SFT(ChatTask):
                 context.reject(index, self._too_long(length))
                 return []
             elif end := self._cut(example.flags):
-                cut += length - end
-                kept.append(example._replace(ids=example.ids[:end], flags=example.flags[:end]))
+                kept.append(example.cut(end))
+                cut += length - len(kept[-1].ids)
             else:
                 cut += length
                 reason = "prompt_too_long" if self.overflow == "truncate" else "too_long"
@@ -432,7 +460,7 @@ class SFT(ChatTask):
         # A sample with several examples counts where its first one is.
         firsts = [before != owner for before, owner in pairwise([-1, *owners])]
         members = tight_fit(lengths, self.seq_len) if self.pack else [[n] for n in range(len(ids))]
-        payloads = [each.values.payload(len(each.ids)) for each in examples] if self.carried else ()
+        payloads = [each.payload() for each in examples] if self.carried or self.processor else ()
         segments = Segments.of_sequences(members, ids, flags, payloads)
         used = [sum(map(lengths.__getitem__, row)) for row in members]
         targets: ArrayLike = 0
@@ -446,6 +474,12 @@ class SFT(ChatTask):
             tokens=used,
             targets=targets,
         )
+
+    def images_in(self, rows: Rows) -> Iterable[Reference]:
+        assert rows.segments is not None
+        for buffer in set(rows.segments.buffers.tolist()):
+            if (references := buffer.payload.get(IMAGES)) is not None:
+                yield from references[references.nonzero()]
 
     def row_ids(self, rows: Rows, row: int) -> ArrayLike:
         assert rows.segments is not None
@@ -470,13 +504,25 @@ class SFT(ChatTask):
     def items(self, rows: Rows) -> list[Any]:
         widths = self.seq_len if self.pack else rows.counts[:, FILLED].tolist()
         each = self._late(rows, [1] * len(rows), 1, widths)
-        return [cut_items(each.named_arrays(row))[0] for row in range(len(rows))]
+        items: list[Any] = [cut_items(each.named_arrays(row))[0] for row in range(len(rows))]
+        for row, item in enumerate(items) if self.processor else ():
+            if images := each.images(row):
+                item["images"] = [(column, image) for _, column, image in images]
+        return items
 
     def collate(self, items: list[Any]) -> Batch:
         width = self._width(len(item["input_ids"]) for item in items)
-        return stack_items([self._pad_item(item, width) for item in items])
+        if self.processor is None:
+            return stack_items([self._pad_item(item, width) for item in items])
+        items = [dict(item) for item in items]
+        images = placed_by_row([item.pop("images", ()) for item in items])
+        batch = stack_items([self._pad_item(item, width) for item in items])
+        batch.images = images
+        return finished(batch, self.processor)
 
     def _pad_item(self, item: dict[str, torch.Tensor], width: int) -> dict[str, torch.Tensor]:
+        if "images" in item:
+            return item  # to be refused
         missing = width - len(item["input_ids"])
         tails = {
             name: tensor.new_zeros(missing, *tensor.shape[1:]) for name, tensor in item.items()
@@ -493,7 +539,8 @@ def _joined(turns: list[Example]) -> list[Example]:
     kept: list[Example] = []
     for turn in reversed(turns):
         targets = np.flatnonzero((turn.flags & IGNORE) == 0)
-        host = next((e for e in kept if shared_length(turn.ids, e.ids) > targets[-1]), None)
+        hosts = (each for each in kept if shared_length(turn.ids, each.ids) > targets[-1])
+        host = next((each for each in hosts if _begins_with_images(each, turn)), None)
         if host is None:
             kept.append(turn)
         else:
@@ -501,6 +548,12 @@ def _joined(turns: list[Example]) -> list[Example]:
             if WEIGHTS in host.values.of_tokens:
                 host.values.of_tokens[WEIGHTS][targets] = turn.values.of_tokens[WEIGHTS][targets]
     return kept[::-1]
+
+
+def _begins_with_images(host: Example, turn: Example) -> bool:
+    """Different images may have the same tokens."""
+    pairs = zip(host.images, turn.images, strict=False)
+    return all(ours.source is theirs.source for (_, ours), (_, theirs) in pairs)
 
 
 def _ignore_differences(flags: Flags, ours: Rendered, theirs: Rendered | BadSample) -> None:

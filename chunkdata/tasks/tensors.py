@@ -14,9 +14,12 @@ import torch
 from numpy.typing import NDArray
 
 from chunkdata.arrays import IGNORE_INDEX, Ints, objects, offsets_of
+from chunkdata.errors import ChunkDataError
 from chunkdata.giving_way import small_calls
+from chunkdata.images.reference import Placed
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.fields import NOTHING, WEIGHTS, Carried
+from chunkdata.tasks.image_batches import IMAGES, placed_in
 from chunkdata.tasks.segments import (
     CONTEXT,
     CONTINUES,
@@ -100,6 +103,16 @@ class LateBatches:
         return len(self._widths)
 
     def __getitem__(self, index: int) -> Batch:
+        batch = self._batch(index)
+        if self._runs.has_payload and (images := self.images(index)):
+            batch.images = images
+        return batch
+
+    def images(self, index: int) -> list[Placed]:
+        references = self._runs.payload(index, [IMAGES]).get(IMAGES)
+        return [] if references is None else placed_in(references, self._widths[index])
+
+    def _batch(self, index: int) -> Batch:
         tensors = self._tensors(index)
         if not self._has_mask:
             own = slice(self._cuts[index] + index, self._cuts[index + 1] + index + 1)
@@ -203,6 +216,10 @@ def cut_items(arrays: dict[str, Ints]) -> list[dict[str, torch.Tensor]]:
 
 def stack_items(items: list[dict[str, torch.Tensor]]) -> Batch:
     """With no lockstep, `num_items_in_batch` can count only this batch's targets."""
+    if any("images" in item for item in items):
+        raise ChunkDataError(
+            "These rows have images. Pass the collate method of the task that has the processor."
+        )
     batch = Batch({name: torch.stack([item[name] for item in items]) for name in items[0]})
     count = (batch[WEIGHTS] if WEIGHTS in batch else batch["labels"] != IGNORE_INDEX).sum().float()
     batch["num_items_in_batch"] = count.where(count > 0, 1)

@@ -260,8 +260,8 @@ def write_rows(path, rows):
 def alone(processor, messages, folder, *, prompt=False):
     """The processor's inputs for one conversation, with labels on what the assistant says."""
 
-    def run(count, prompt):
-        located = json.loads(json.dumps(messages[:count]))
+    def run(messages, prompt):
+        located = json.loads(json.dumps(messages))
         for message in located:
             if isinstance(message["content"], str):
                 message["content"] = [{"type": "text", "text": message["content"]}]
@@ -270,13 +270,14 @@ def alone(processor, messages, folder, *, prompt=False):
         options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
         return dict(processor.apply_chat_template(located, add_generation_prompt=prompt, **options))
 
-    inputs = run(len(messages), prompt)
-    ids = inputs["input_ids"][0]
-    labels, stop = torch.full_like(ids, -100), ids[-2]  # A newline follows the stop token.
-    for turn in (n for n, message in enumerate(messages) if message["role"] == "assistant"):
-        start = run(turn, True)["input_ids"].shape[1]
-        end = start + int((ids[start:] == stop).nonzero()[0]) + 1
-        labels[start:end] = ids[start:end]
+    inputs = run(messages, prompt)
+    asked, opened = (run(chat("A"), each)["input_ids"][0] for each in (False, True))
+    ids, header, stop = inputs["input_ids"][0], opened[len(asked) :], asked[-2]
+    labels = torch.full_like(ids, -100)
+    for start in range(len(header), len(ids)):
+        if torch.equal(ids[start - len(header) : start], header):
+            end = start + int((ids[start:] == stop).nonzero()[0]) + 1
+            labels[start:end] = ids[start:end]
     return inputs if prompt else inputs | {"labels": labels[None]}
 
 

@@ -76,9 +76,11 @@ class Shapes:
         columns: Columns | None = None,
         carried: Collection[str] = (),
         takes_verdicts: bool = False,
+        takes_images: bool = False,
     ) -> None:
         self.columns, self._takes_verdicts = dict(columns or {}), takes_verdicts
-        self.finder = FieldFinder(self.columns, {*carried} - {*_VERDICTS * takes_verdicts})
+        carried = {*carried} - {*_VERDICTS * takes_verdicts}
+        self.finder = FieldFinder(self.columns, carried, takes_images)
 
     def read(self, row: Any) -> tuple[Sample, Fields]:
         """The sample, and the fields that did not go into it."""
@@ -341,8 +343,8 @@ def _refuse_media(sample: Sample, fields: Fields) -> None:
     if names:
         raise Doubtful(
             f"this row has media in {names[0]!r}, and would be trained without them. Drop such "
-            "rows in a transform, or give the media as parts of messages to a renderer= that "
-            "handles them.",
+            "rows in a transform, or give the media as parts of messages: images to a task that "
+            "has the model's processor, and others to a renderer= that handles them.",
             "media",
         )
 
