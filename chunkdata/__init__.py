@@ -19,6 +19,7 @@ from chunkdata.readers.memory import IterableReader, SequenceReader, TokenArrayR
 from chunkdata.readers.opening import JsonlReader, TextReader, TokenReader, open_reader
 from chunkdata.readers.subset import split, subsample
 from chunkdata.recipe.loading import load_recipe, load_validation
+from chunkdata.recipe.planning import plan
 from chunkdata.sampler import DistributedChunkSampler
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.custom import ArrayTask, TokenTask
@@ -74,6 +75,7 @@ __all__ = [
     "open_dataset",
     "open_reader",
     "optimize",
+    "plan",
     "register_renderer",
     "split",
     "subsample",

@@ -209,9 +209,12 @@ class ChunkDataset(EpochDataset):
         self._warned = SharedInt()
         self.exclude = Names()
         if exclude is not None:
-            shelf = self.source().shelf
-            self.exclude = names_by_source(exclude, {"": shelf}).get("", Names())
-            self._excluded = Excluded([self.exclude], *shelf)
+            self._exclude(exclude)
+
+    def _exclude(self, documents: Any, folder: str = "") -> None:
+        shelf = self.source().shelf
+        self.exclude = names_by_source(documents, {"": shelf}, folder).get("", Names())
+        self._excluded = Excluded([self.exclude], *shelf)
 
     def __repr__(self) -> str:
         reader, chunks = type(self.chunk_reader).__name__, self.chunk_sampler.num_chunks

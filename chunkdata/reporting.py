@@ -111,3 +111,12 @@ def say(line: str = "", *, highlight: bool = False) -> None:
 
 def count(number: float, noun: str) -> str:
     return f"{number:,.0f} {noun}{'s' * (round(number) != 1)}"
+
+
+def abbreviated(tokens: float) -> str:
+    """As a recipe writes them: 90B."""
+    for suffix in ("", "K", "M", "B", "T"):
+        if tokens < 999.5 or suffix == "T":
+            break
+        tokens /= 1000
+    return f"{tokens:.3g}{suffix}" if tokens < 999.5 else f"{tokens:,.0f}{suffix}"

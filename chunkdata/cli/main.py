@@ -110,9 +110,8 @@ def _make_parser() -> argparse.ArgumentParser:
             option(
                 "--global-batch",
                 type=_at_least(1),
-                required=module is trace,
                 metavar="ROWS",
-                help="of an optimizer step: ranks times batch size times accumulation steps",
+                help="of an optimizer step, where the phases do not say",
             )
         else:
             _add_data(command, needs_tokenizer=module is tokenize)
@@ -142,6 +141,8 @@ def _make_parser() -> argparse.ArgumentParser:
     option("--overwrite", action="store_true", help="replace earlier output in OUT")
 
     option = add("plan", plan, "RECIPE", "a recipe's tokens, passes and steps, before it runs")
+    option("--batch-size", type=_at_least(1), metavar="ROWS", help="of a rank; adds accumulation")
+    option("--ranks", type=_at_least(1), metavar="N", help="data-parallel ones (default: 1)")
     option("--exact", action="store_true", help="count all tokens, in place of a sample")
     option("--svg", metavar="FILE", help="also write the chart of the mixture to this file")
 

@@ -17,7 +17,13 @@ def run(args: Namespace) -> int:
         raise UsageError("Give --step N, or --find FILE[:LINE]. --until goes with --find.")
     if args.until is not None and args.until <= (args.step or 0):
         raise UsageError("--until must be greater than --step.")
-    loader = load_recipe(args.recipe, batch_size=args.global_batch, distributed=False)
+    loader = load_recipe(args.recipe, batch_size=args.global_batch or 1, distributed=False)
+    named = [shape.global_batch for shape in loader._blend.shapes]
+    if not args.global_batch and not (named and all(named)):
+        raise UsageError(
+            "Give --global-batch ROWS: ranks times batch size times accumulation steps. Only a "
+            "recipe whose phases all have a global_batch needs none."
+        )
     options = {"state": args.state, "adapt": args.adapt}
     if not args.find:
         step = trace(loader, args.step, **options)

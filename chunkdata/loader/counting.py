@@ -1,12 +1,14 @@
-"""How many steps an epoch has, once the rows of its sources are counted or estimated."""
+"""An epoch's course and steps, once the rows of its sources are counted or estimated."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from chunkdata.arrays import Floats
+from chunkdata.errors import ChunkDataError
 from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.rules import Rules
 from chunkdata.loader.sequence import schedule
@@ -14,58 +16,98 @@ from chunkdata.loader.sequence import schedule
 _AT_ONCE = 1 << 20
 
 
-class Stretch(NamedTuple):
-    """A part of a run in which the sources keep their proportions."""
+class Change(NamedTuple):
+    """Of `set_weights`. Shares that are all 0 stand for the phase's own."""
 
+    step: int
     phase: int
+    shares: Floats
+
+
+class Stretch(NamedTuple):
+    """A part of a run in which the sources keep their proportions, and the steps their shape."""
+
+    stage: Rules
+    phase: int
+    # Before its stage:
+    steps_before: int
+    tokens_before: int
+    first_row: float  # in its stage
     rows: float
     shares: Floats
+    passes: Floats  # that it makes over each source
     runs_dry: list[int]  # the sources that reach their max_passes at its end
 
+    @property
+    def start(self) -> int:
+        """In the run's tokens."""
+        return self.tokens_before + round(self.first_row) * self.stage.seq_len
 
-def stretches(rules: Rules, rows: Sequence[int]) -> Iterator[Stretch]:
-    """The course of a cycling mixture whose sources have so many rows."""
-    blend = rules.blend
-    left = np.array(rows) * blend.most_passes
-    ends: Sequence[float] = [-(-end // blend.seq_len) for end in blend.phase_ends] or [np.inf]
-    for phase, (weights, length) in enumerate(zip(blend.weights, np.diff([0, *ends]), strict=True)):
-        while length > 0:
+    @property
+    def stop(self) -> int:
+        return self.tokens_before + self.stage_rows * self.stage.seq_len
+
+    @property
+    def stage_rows(self) -> int:
+        """Up to its end."""
+        return round(self.first_row + self.rows)
+
+    def step_at(self, row: float) -> int:
+        return self.steps_before + round(self.first_row + row) // self.stage.global_batch
+
+    @property
+    def steps_so_far(self) -> int:
+        """The optimizer steps of a run that ends with it."""
+        return self.step_at(self.rows + (self.stage.global_batch - 1) * (not self.stage.drop_last))
+
+
+def stages(rules: Rules, tokens: int = 0) -> Iterator[tuple[Rules, int]]:
+    """The rules of each stage of phases after so many tokens, and its rows at its own length."""
+    while tokens < rules.blend.phase_ends[-1]:
+        own = rules.in_stage(tokens)
+        count = -((tokens - own.end) // (own.seq_len * own.global_batch)) * own.global_batch
+        yield own, count
+        tokens += count * own.seq_len
+
+
+def stretches(
+    rules: Rules, rows_at: Callable[[int], Sequence[float]], changes: Sequence[Change] = ()
+) -> Iterator[Stretch]:
+    """The course of a mixture. `rows_at` gives the rows of each source's pass at a `seq_len`."""
+    blend, steps, tokens = rules.blend, 0, 0
+    left, changed = np.array(blend.most_passes, np.float64), [each.step for each in changes]
+    for stage, count in stages(rules) if blend.phase_ends else [(rules, np.inf)]:
+        sizes, unit = np.maximum(rows_at(stage.seq_len), 1e-9), stage.global_batch
+        ends = [-((tokens - end) // stage.seq_len) for end in blend.phase_ends[: stage.last_phase]]
+        turns, row = [(step - steps) * unit for step in changed], 0.0
+        while row < count:
+            phase, turn = bisect(ends, row), bisect(turns, row)
+            weights = blend.weights[phase]
+            if turn and changes[turn - 1].phase == phase and changes[turn - 1].shares.any():
+                weights = changes[turn - 1].shares
             if not (alive := weights * (left > 0)).any():
                 return
             shares = alive / alive.sum()
-            lasts = np.divide(left, shares, out=np.full(len(left), np.inf), where=shares > 0)
-            stretch = min(length, lasts.min())
-            yield Stretch(phase, stretch, shares, np.flatnonzero(lasts <= stretch).tolist())
-            left, length = np.where(lasts <= stretch, 0, left - shares * stretch), length - stretch
-
-
-def stages(rules: Rules, rows: Sequence[int] = (), tokens: int = 0) -> Iterator[tuple[Rules, int]]:
-    """The rules of each stage of phases after so many tokens, and its rows at its own length.
-
-    With the `rows` of each source, it ends where they have all reached their `max_passes`.
-    """
-    blend, dry = rules.blend, np.inf
-    if rows and blend.max_passes:
-        drawn = round(sum(each.rows for each in stretches(rules, rows))) * blend.seq_len
-        dry = drawn if drawn < blend.phase_ends[-1] else dry
-    while tokens < min(dry, blend.phase_ends[-1]):
-        own = rules.in_stage(tokens)
-        length = own.shape.seq_len or blend.seq_len
-        count = -((tokens - own.end) // (length * own.global_batch)) * own.global_batch
-        count = int(min(count, np.ceil((dry - tokens) / length)))
-        yield own, count
-        tokens += count * length
+            lasts = np.divide(left * sizes, shares, np.full(len(left), np.inf), where=shares > 0)
+            stop = min(count, row + lasts.min(), *ends[phase:][:1], *turns[turn:][:1])
+            if stop == np.inf:
+                raise ChunkDataError(
+                    "With cycle=True an epoch has no end. Give the mixture phases."
+                )
+            passes, is_dry = shares * (stop - row) / sizes, row + lasts <= stop
+            dry = np.flatnonzero(is_dry).tolist()
+            yield Stretch(stage, phase, steps, tokens, row, stop - row, shares, passes, dry)
+            left, row = np.where(is_dry, 0, left - passes), stop
+        steps, tokens = steps + int(count) // unit, tokens + int(count) * stage.seq_len
 
 
 def count_steps(rules: Rules, rows: Sequence[int], ledger: Ledger) -> int:
     """Each rank's batches in the epoch that `ledger` begins."""
-    blend, unit = rules.blend, rules.global_batch
-    if blend.shapes:
-        return sum(_batches(own, count) for own, count in stages(rules, rows))
+    blend = rules.blend
     if blend.until == "never":
-        drawn = round(sum(each.rows for each in stretches(rules, rows)))
-        is_whole = blend.phase_ends and drawn * blend.seq_len >= blend.phase_ends[-1]
-        return _batches(rules, drawn + -drawn % unit * bool(is_whole))
+        course = stretches(rules, lambda length: [n * blend.seq_len / length for n in rows])
+        lasts = {each.steps_before: each for each in course}  # of each stage
+        return sum(_batches(each.stage, each.stage_rows) for each in lasts.values())
     if blend.method == "parallel":
         return _batches(rules, min(rows))
     if blend.until == "first":

@@ -31,6 +31,10 @@ class Rules(NamedTuple):
         return self.shape.global_batch or self.step_rows * self.accumulation_steps
 
     @property
+    def seq_len(self) -> int:
+        return self.shape.seq_len or self.blend.seq_len
+
+    @property
     def end(self) -> int:
         """With phases: the stage ends with the optimizer step that reaches so many tokens."""
         return self.blend.phase_ends[self.last_phase]

@@ -47,6 +47,10 @@ class WeightLog:
     def steps(self) -> Ints:
         return self.table[:, _STEP]
 
+    @property
+    def phases(self) -> Ints:
+        return self.table[:, _PHASE]
+
     def with_change(self, step: int, phase: int, weights: Mapping[str, float]) -> "WeightLog":
         sources = tuple(dict.fromkeys([*self.sources, *weights]))
         shares = np.array([weights.get(name, 0) for name in sources], np.float64)

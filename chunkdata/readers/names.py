@@ -21,7 +21,7 @@ from chunkdata.readers.files import FileReader, Format
 from chunkdata.readers.pieces import Needs, Origin
 from chunkdata.readers.subset import needs_of_whole, unsplit
 from chunkdata.storage.files import File
-from chunkdata.storage.listing import resolve
+from chunkdata.storage.listing import is_url, resolve
 
 # In place of a unit: a line or row, whichever the file has; and every document of the file.
 NUMBER, WHOLE = "", "all"
@@ -44,11 +44,10 @@ class Given(NamedTuple):
     unit: str
 
 
-def read_names(given: Any) -> dict[Given, list[int]]:
+def read_names(given: Any, folder: str = "") -> dict[Given, list[int]]:
     """From a list of names or origins, from one of them, or from the path of a file of names."""
-    is_path = isinstance(given, os.PathLike) or (isinstance(given, str) and _is_no_name(given))
-    if is_path:
-        given = _lines_of(Path(given).expanduser())
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and _is_no_name(given, folder)):
+        given = _lines_of(Path(_within(folder, os.fspath(given))))
     elif isinstance(given, str | Origin | Mapping) or not isinstance(given, Iterable):
         given = [given]
     found = defaultdict[Any, list[int]](list)
@@ -61,9 +60,13 @@ def read_names(given: Any) -> dict[Given, list[int]]:
     return {Given(*key): positions for key, positions in found.items()}
 
 
-def _is_no_name(text: str) -> bool:
+def _is_no_name(text: str, folder: str) -> bool:
     match = _NAME.fullmatch(text)
-    return os.path.exists(text) or not (match and (match["number"] or match["at"]))
+    return os.path.exists(_within(folder, text)) or not (match and (match["number"] or match["at"]))
+
+
+def _within(folder: str, path: str) -> str:
+    return path if is_url(path) else os.path.join(folder, os.path.expanduser(path))
 
 
 def _lines_of(path: Path) -> Iterator[str]:
@@ -209,13 +212,13 @@ class _Lines:
         return lines
 
 
-def find_file(name: str, shelves: Mapping[str, Shelf]) -> tuple[str, list[str]]:
+def find_file(name: str, shelves: Mapping[str, Shelf], folder: str = "") -> tuple[str, list[str]]:
     """The file that is meant, and the sources that have it. The end of its path is enough."""
     source, colon, rest = name.partition(": ")
     among: Sequence[Shelf] = [*shelves.values()]
-    if colon and not _matches(name, among):
+    if colon and not _matches(name, among, folder):
         name, among = rest, [shelves[source]] if source in shelves else among
-    paths = _matches(name, among)
+    paths = _matches(name, among, folder)
     if len(paths) > 1:
         raise ChunkDataError(f"{name} could be {paths[0]} or {paths[1]}. Give more of its path.")
     if not paths:
@@ -232,8 +235,8 @@ def find_file(name: str, shelves: Mapping[str, Shelf]) -> tuple[str, list[str]]:
     return paths[0], list(holders)
 
 
-def _matches(name: str, shelves: Sequence[Shelf]) -> list[str]:
-    if any((path := resolve(name)) in shelf.files for shelf in shelves):
+def _matches(name: str, shelves: Sequence[Shelf], folder: str) -> list[str]:
+    if any((path := resolve(_within(folder, name))) in shelf.files for shelf in shelves):
         return [path]
     return sorted({path for shelf in shelves for path in shelf.ending_in(name)})
 

@@ -102,6 +102,13 @@ def needs_of_whole(reader: PieceReader, needs: Needs) -> Needs:
     return replace(needs, columns=None, eos_token_id=None, passage_bytes=_PASSAGE_BYTES)
 
 
+def held_out_share(reader: Reader) -> float:
+    """What the other sides have, if this is a side of a split by prompt or text."""
+    if not isinstance(reader, CustomSubset | _PieceSubset) or reader.sieve.key:
+        return 0.0
+    return round(1 - reader.sieve.high + reader.sieve.low, 12)
+
+
 def advice_on_key(saved: object, own: object) -> str:
     """For two fingerprints that differ: a sentence, if the cause is a new split or its rule."""
     if str(own).startswith(f"{saved}, part ") and _BY_TEXT in str(own):

@@ -81,16 +81,16 @@ class _Recipe:
         self._seed, tasks = values_of(top, {"seed": "int"}), Tasks(top["task"], folder)
         nodes = top["sources"].entries()
         self.sources = {name: RecipeSource(node, tasks, folder) for name, node in nodes.items()}
-        limits = {
-            name: node for name, each in self.sources.items() if (node := each.given("max_passes"))
-        }
+        limits = {name: each.max_passes for name, each in self.sources.items() if each.max_passes}
         self._of_mixture = self._seed | values_of(top, {"batching_method": "str"})
         if "phases" in top:
             self._of_mixture["phases"] = read_phases(top["phases"], nodes)
-            self._of_mixture["max_passes"] = {name: node.whole(1) for name, node in limits.items()}
+            self._of_mixture["max_passes"] = limits
         elif limits:
-            raise next(iter(limits.values())).error(
-                "max_passes needs phases. Without them, every source is delivered once."
+            raise (
+                self.sources[next(iter(limits))]
+                .nodes["max_passes"]
+                .error("max_passes needs phases. Without them, every source is delivered once.")
             )
 
     def open(self, access: dict[str, Any]) -> dict[str, dict[str, ChunkDataset]]:
@@ -109,5 +109,7 @@ class _Recipe:
         others = dict(self.top)
         sources = others.pop("sources")
         named = {repr(name): node for name, node in sources.entries().items()}
+        for number, phase in enumerate(others["phases"].items() if "phases" in others else (), 1):
+            named |= {f"Phase {number}'s {key}": node for key, node in phase.entries().items()}
         with blaming(sources, named | others):
             return CombinedDataset(datasets, **self._of_mixture)

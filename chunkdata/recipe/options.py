@@ -17,7 +17,8 @@ _NEVER = {
     ),
     **dict.fromkeys(
         ["batch_size", "accumulation_steps", "num_workers"],
-        "A recipe says nothing about the hardware. Pass {} to load_recipe.",
+        "A recipe says nothing about the hardware. Pass {} to load_recipe. A phase may have a "
+        "global_batch.",
     ),
 }
 
@@ -49,6 +50,6 @@ def blaming(whole: Node, parts: Mapping[str, Node]) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, ChunkDataError) as error:
-        words = re.findall(r"'[^']*'|[\w/]+", str(error))
+        words = re.findall(r"Phase \d+'s \w+|'[^']*'|[\w/]+", str(error))
         node = next((parts[word] for word in words if word in parts), whole)
         raise node.error(str(error)) from error

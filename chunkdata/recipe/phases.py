@@ -5,19 +5,23 @@ from typing import Any
 
 from chunkdata.errors import check_count
 from chunkdata.recipe.nodes import Node
-from chunkdata.recipe.options import blaming
+from chunkdata.recipe.options import blaming, entries_of
+
+_LEAST = {"global_batch": 1, "seq_len": 2}
 
 
 def read_phases(node: Node, sources: dict[str, Node]) -> list[dict[str, Any]]:
     phases: list[dict[str, Any]] = []
     for each in node.items():
-        entries = each.entries(("tokens", "weights"), ("tokens", "weights"))
+        entries = entries_of(each, ("tokens", "weights", *_LEAST), ("tokens", "weights"))
         tokens = entries["tokens"]
         if re.fullmatch(r"[0-9]+\.[0-9]{3}", text := tokens.text()):
             raise tokens.expected("written with no point between its thousands")
         with blaming(tokens, {}):
             count = check_count("tokens", text)
-        phases.append({"tokens": count, "weights": _weights(entries["weights"], sources)})
+        given = [key for key in _LEAST if key in entries and not entries[key].is_nothing]
+        shape = {key: entries[key].whole(_LEAST[key]) for key in given}
+        phases.append({"tokens": count, "weights": _weights(entries["weights"], sources)} | shape)
     used = {name for phase in phases for name, weight in phase["weights"].items() if weight}
     for name, source in sources.items():
         if name not in used:

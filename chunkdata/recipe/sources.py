@@ -9,7 +9,7 @@ from chunkdata.readers.files import Options
 from chunkdata.readers.filters import Filters
 from chunkdata.readers.opening import open_for
 from chunkdata.readers.subset import split
-from chunkdata.recipe.nodes import Node
+from chunkdata.recipe.nodes import Node, YamlError
 from chunkdata.recipe.options import beside, blaming, entries_of, hints_of, values_of
 from chunkdata.recipe.tasks import Tasks
 from chunkdata.storage.listing import list_files
@@ -24,15 +24,16 @@ _OF_DATASET = {
     "seed": "int",
     "filters": "Any",
 }
-_OWN_KEYS = "paths", "max_passes", "validation", "task"
+_OWN_KEYS = "paths", "max_passes", "validation", "exclude", "task"
 _SHARE = "the share to hold out, below 1, such as 0.05 or 5%"
+_PASSES = "a number above 0, such as 4 or 2.5"
 
 
 class RecipeSource:
     """Making one checks its keys. No tokenizer is loaded and no data listed before `open`."""
 
     def __init__(self, node: Node, tasks: Tasks, folder: str) -> None:
-        self._tasks = tasks
+        self._tasks, self._folder = tasks, folder
         if not isinstance(node.content, dict):
             node = replace(node, content={"paths": node})
         self._kind, inherited = tasks.of_source(node.entries().get("task"))
@@ -54,6 +55,9 @@ class RecipeSource:
         self.held_out_share = share.number(_SHARE) if (share := self.given("validation")) else 0.0
         if share and self.held_out_share >= 1:
             raise share.expected(_SHARE)
+        self.max_passes = limit.number(_PASSES) if (limit := self.given("max_passes")) else None
+        if limit and not self.max_passes:
+            raise limit.expected(_PASSES)
 
     def given(self, key: str) -> Node | None:
         node = self.nodes.get(key)
@@ -69,4 +73,32 @@ class RecipeSource:
                 # Not by the run's seed: runs that are compared need the same held-out rows.
                 sides = split(reader, {"train": 1 - share, "validation": share})
             options = seed | self._of_dataset
-            return {name: open_dataset(side, task, **options) for name, side in sides.items()}
+            datasets = {name: open_dataset(side, task, **options) for name, side in sides.items()}
+        if (node := self.given("exclude")) and node.content != []:
+            for dataset in datasets.values():
+                self._exclude(dataset, node)
+        return datasets
+
+    def _exclude(self, dataset: ChunkDataset, node: Node) -> None:
+        """A list has names. A single text may also be the path of a file of names."""
+        entries = node.items()
+        names = [_name_in(each) for each in entries]
+        try:
+            with blaming(node, {}):
+                dataset._exclude(
+                    names if isinstance(node.content, list) else names[0], self._folder
+                )
+        except YamlError:
+            for entry, name in zip(entries, names, strict=True) if entries[1:] else ():
+                with blaming(entry, {}):  # to find its line
+                    dataset._exclude([name], self._folder)
+            raise
+
+
+def _name_in(node: Node) -> Any:
+    if not isinstance(node.content, dict):
+        return node.text()
+    if len(node.content) == 1 and "file" not in node.content:  # as in web: a.jsonl, line 3
+        ((source, name),) = node.content.items()
+        return f"{source}: {name.text()}"
+    return node.value("Any")  # an origin, as in {file: a.jsonl, line: 3}

@@ -79,13 +79,15 @@ class Names:
         return names
 
 
-def names_by_source(given: Any, sources: Mapping[str, tuple[Shelf, Needs]]) -> dict[str, Names]:
-    """What the user's names stand for. Raises for one that stands for nothing."""
+def names_by_source(
+    given: Any, sources: Mapping[str, tuple[Shelf, Needs]], folder: str = ""
+) -> dict[str, Names]:
+    """What the user's names, relative to `folder`, stand for. Raises if one stands for nothing."""
     shelves = {source: shelf for source, (shelf, _) in sources.items()}
     found, room = defaultdict[str, list[tuple[Place, Ints]]](list), _CHECKED_BYTES
-    names = read_names(given)
+    names = read_names(given, folder)
     for (file, unit), listed in names.items():
-        path, holders = find_file(file, shelves)
+        path, holders = find_file(file, shelves, folder)
         positions = distinct(np.array(listed, np.int64))
         shelf, needs = sources[holders[0]]
         if room > 0 and unit != WHOLE and shelf.files:

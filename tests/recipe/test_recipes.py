@@ -1,14 +1,12 @@
-"""Recipes, and `chunkdata plan`."""
+"""Recipes."""
 
-import gzip
 import json
 import os
 import re
 from collections import Counter
-from xml.etree import ElementTree
 
-import numpy as np
 import pytest
+import zstandard as zstd
 
 import chunkdata as cd
 from chunkdata.tokenizing import tokenizer as tokenizing
@@ -20,27 +18,9 @@ from tests.support.recipes import (
     rows_of,
     run_cli,
     save_bytewise,
-    write_corpus,
-    write_shard,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*max_passes")
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = write_corpus(tmp_path_factory.mktemp("run [1]"))
-    save_bytewise(folder / "tokenizer")
-    return folder
-
-
-@pytest.fixture
-def write(folder):
-    def write(text, encoding="utf-8"):
-        (folder / "recipe.yaml").write_bytes(text.encode(encoding))
-        return folder / "recipe.yaml"
-
-    return write
 
 
 def all_rows(path):
@@ -116,7 +96,17 @@ def test_a_recipe_means_the_same_however_it_is_typed_and_saved(write):
         ("0.8, code: 0.2", "80%, code: 30%", 8, "add up to 100%"),
         ("0.8, code: 0.2", "0, code: 0", 8, "all 0"),
         *(("0.8", each, 8, "a weight such as") for each in ["-1", ".nan", ".inf", "yes", "1:30"]),
-        ("max_passes: 2", "max_passes: 1.5", 6, "whole number of at least 1"),
+        *(("passes: 2", f"passes: {each}", 6, "above 0, such as") for each in ["0", "-1", "two"]),
+        ("max_passes: 2", "fim_rate: half", 6, "a number such as 0.5"),
+        ("max_passes: 2", "\n    fim_rate: 50", 7, "from 0 to 1"),
+        ("max_passes: 2", "exclude: cod.jsonl:1", 6, "Did you mean 'code.jsonl'"),
+        ("max_passes: 2", "exclude: [code.jsonl:1,\n  code.jsonl:61]", 7, "No document begins"),
+        ("max_passes: 2", "\n    exclude: gone.txt", 7, "gone.txt cannot be read"),
+        ("6K", "6K, global_batch: 0", 9, "whole number of at least 1"),
+        ("6K", "6K, global_batch: 4M", 9, "written out in digits, not '4M'"),
+        ("6K", "6K, seq_len: 1", 9, "whole number of at least 2"),
+        ("6K", "6K, batch_size: 4", 9, "Pass batch_size to load_recipe"),
+        ("2}\nphases:\n  - {", "2, stride: 4}\nphases:\n  - {seq_len: 8, ", 8, "overlap by 12"),
         ("max_passes: 2", "shuffle: nope", 6, "true or false"),
         ("max_passes: 2", "\n    packing: tight", 7, "packing must be one of"),
         ("max_passes: 2", "\n    format: xml", 7, "format must be one of"),
@@ -229,73 +219,78 @@ def test_any_task_can_be_named_planned_and_traced(folder, write, name):
     assert traced["origins"] == [{"source": "a", "file": str(folder / "one.json"), "line": 1}]
 
 
-@pytest.mark.parametrize("flags", [[], ["--exact"]])
-def test_the_plan_says_what_the_run_then_does(write, flags):
-    path = write(RECIPE)
-    plan = run_cli("plan", path, "--global-batch=8", "--json", *flags).json
-    loader, last_of_code = cd.load_recipe(path, batch_size=8), 0
-    for batch in loader:
-        last_of_code = loader.optimizer_step - 1 if batch["source_ids"].any() else last_of_code
-    assert plan["steps"] == loader.optimizer_step
-    web, code = plan["sources"].values()
-    assert (code["passes"], code["runs_dry"]["phase"], web["runs_dry"]) == (2, 2, None)
-    assert 2 * code["tokens"] == loader.stats.sources["code"].tokens
-    assert abs(code["runs_dry"]["step"] - last_of_code) <= 1
-    assert abs(web["drawn"] / 16 - loader.stats.sources["web"].rows) < 8
-    assert [phase["first_step"] for phase in plan["phases"]] == [0, 31]
-    assert plan["phases"][0]["sources"]["web"]["drawn"] == 3200
+WHOLE_RUN = """\
+task: {name: pretrain, tokenizer: HuggingFaceTB/SmolLM2-135M, seq_len: 2048}
+sources:
+  web: {paths: "web/*.jsonl.zst", filters: [[score, ">=", 3]], validation: 0.001, exclude: ["web/07.jsonl.zst:1812"]}
+  code: {paths: code/, text_field: content, fim_rate: 0.5, max_passes: 2.5}
+phases:
+  - {tokens: 5B, global_batch: 256, weights: {web: 0.8, code: 0.2}}
+  - {tokens: 85B, global_batch: 1024, weights: {web: 0.8, code: 0.2}}
+  - {tokens: 10B, global_batch: 128, seq_len: 16384, weights: {web: 0.5, code: 0.5}}
+"""  # noqa: E501
 
 
-def test_the_plan_warns_of_an_early_end_and_draws_names_as_text(write, tmp_path):
-    text = RECIPE.replace("6K", "1M").replace("chunk_bytes", "max_passes: 1, chunk_bytes")
-    path = write(text.replace("code:", '"<b>&\\e":'))
-    result = run_cli("plan", path, "--svg", tmp_path / "chart.svg")
-    assert re.search(r"warning: The run ends after about [\d.]+K of its 1M tokens", result.err)
-    assert "# web   o <b>&\\x1b" in result.out
-    chart = [line[6:] for line in result.out.splitlines() if line[5:6] == "|"]
-    assert "".join(line[0] for line in chart) == "oo########"
-    assert "".join(line[-1] for line in chart) == "##########"
-    picture = ElementTree.parse(tmp_path / "chart.svg").getroot()
-    assert "<b>&\\x1b" in [each.text for each in picture]
-    assert [each.get("height") for each in picture if each.get("x") == "56.00"] == [
-        "192.00",
-        "48.00",
+def test_a_recipe_with_every_feature_loads_and_is_planned(tmp_path):
+    for name in ("web", "code", "HuggingFaceTB"):
+        (tmp_path / name).mkdir()
+    rows = [{"text": f"This is page {n}.", "score": 2 + n % 4} for n in range(8000)]
+    write_jsonl(tmp_path / "web/07.jsonl.zst", rows, zstd.open)
+    write_jsonl(tmp_path / "code/a.jsonl", [{"content": f"x = {n}"} for n in range(2000)])
+    (path := tmp_path / "recipe.yaml").write_text(WHOLE_RUN)
+
+    tokenizer = save_bytewise(tmp_path / "HuggingFaceTB/SmolLM2-135M")
+    with pytest.raises(cd.ChunkDataError, match=r"line 4: fim_rate needs tokens.*fim_tokens="):
+        cd.load_recipe(path, batch_size=8)
+    save_bytewise(tokenizer, "<fim_prefix>", "<fim_suffix>", "<fim_middle>")
+    assert cd.load_recipe(path, batch_size=8).peek()["input_ids"].shape == (8, 2048)
+    assert list(cd.load_validation(path, batch_size=8)) == ["web"]
+
+    plan = cd.plan(path, batch_size=8, ranks=16)
+    shapes = [(each.steps, each.accumulation_steps, each.batch_size) for each in plan.phases]
+    assert shapes == [(9537, 2, 8), (40532, 8, 8), (4768, 8, 1)]
+    web, code = plan.sources.values()
+    assert (web.validation, web.excluded, code.fim_rate, code.passes) == (0.001, 1, 0.5, 2.5)
+
+
+def test_phases_with_shapes_and_a_part_of_a_pass_are_those_of_python(folder, write):
+    text = RECIPE.replace("4K,", "4K, global_batch: 5,").replace("passes: 2", "passes: 1.5")
+    path = write(text.replace("6K,", "6K, global_batch: 3, seq_len: 32,"))
+    loader = cd.load_recipe(path, batch_size=2)
+    phases = [
+        {"tokens": 4000, "global_batch": 5, "weights": {"web": 0.8, "code": 0.2}},
+        {"tokens": 6000, "global_batch": 3, "seq_len": 32, "weights": {"web": 0.5, "code": 0.5}},
     ]
+    options = {"phases": phases, "max_passes": {"code": 1.5}, "seed": 7}
+    mixture = cd.CombinedDataset(loader.dataset.datasets, **options)
+    rows = rows_of(cd.load_recipe(path, batch_size=2))
+    assert rows == rows_of(cd.ChunkLoader(mixture, 2, streams=5))
+    traced = run_cli("trace", path, "--step=51", "--json").json["rows"]
+    assert [row["input_ids"] for row in traced] == rows[253:256]
+    result = run_cli("trace", write(text), "--step=51")
+    assert result.code == 2 and "Give --global-batch" in result.err
 
 
-def test_the_plan_of_many_sources_without_phases(tmp_path):
-    for number in range(12):
-        write_jsonl(tmp_path / f"{number}.jsonl", [{"input_ids": [1] * 15}] * (number + 1))
-    sources = {str(number): f"{number}.jsonl" for number in range(12)}
-    task = {"name": "pretrain", "seq_len": 16, "eos_token_id": 0}
-    (tmp_path / "recipe.json").write_text(json.dumps({"task": task, "sources": sources}))
-    result = run_cli("plan", tmp_path / "recipe.json", "--global-batch=10")
-    assert result.out.startswith("1.25K tokens in rows of 16, 8 steps of 10 rows")
-    assert "3 others" in result.out
-
-
-def test_the_plan_scales_up_a_sample_of_a_large_source(tmp_path, monkeypatch):
-    monkeypatch.setattr("chunkdata.stream.source._PROBES", 8)  # 1 MB in place of 50
-    write_shard(tmp_path / "a.jsonl", 10**6, 12_000)
-    tokens = (tmp_path / "a.jsonl").read_text().count(",") + 2 * 12_000
-    task = "task: {name: pretrain, seq_len: 16, eos_token_id: 0}"
-    (tmp_path / "recipe.yaml").write_text(f"{task}\nsources: {{a: a.jsonl}}")
-    sampled, exact = (
-        run_cli("plan", tmp_path / "recipe.yaml", "--json", *flags).json["sources"]["a"]["tokens"]
-        for flags in ([], ["--exact"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        "[../data/a.jsonl:2, b/a.jsonl:3]",
+        "['data/a.jsonl, line 2', {file: b/a.jsonl, line: 3}]",
+        "\n      - web: ../data/a.jsonl, line 2\n      - b/a.jsonl:3",
+        "names.txt",
+    ],
+)
+def test_excluded_names_and_files_of_names_are_relative_to_the_recipe(names, tmp_path, monkeypatch):
+    for name in ("data/b", "run"):
+        (tmp_path / name).mkdir(parents=True)
+    write_jsonl(tmp_path / "data/a.jsonl", [{"input_ids": [n, n]} for n in range(1, 11)])
+    write_jsonl(tmp_path / "data/b/a.jsonl", [{"input_ids": [n, n]} for n in range(11, 21)])
+    (tmp_path / "run/names.txt").write_text("# spam\n../data/a.jsonl:2\n../data/b/a.jsonl:3\n")
+    (path := tmp_path / "run/recipe.yaml").write_text(
+        "task: {name: pretrain, seq_len: 16, eos_token_id: 0}\n"
+        f"sources:\n  web:\n    paths: ../data\n    validation: 0.5\n    exclude: {names}"
     )
-    assert sampled != exact == tokens
-    assert sampled == pytest.approx(tokens, rel=0.03)
-
-
-def test_the_plan_samples_all_along_a_sorted_compressed_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("chunkdata.stream.source._PROBES", 64)
-    monkeypatch.setattr("chunkdata.stream.source._PROBE_BYTES", 4096)
-    draw = np.random.default_rng(0).integers
-    rows = [draw(1, top, 50).tolist() for top in (50_000, 100) for _ in range(8000)]
-    text = "".join(f'{{"input_ids": {ids}}}\n' for ids in rows)
-    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(text.encode(), 1))
-    task = "task: {name: pretrain, seq_len: 16, eos_token_id: 0}"
-    (tmp_path / "recipe.yaml").write_text(f"{task}\nsources: {{a: a.jsonl.gz}}")
-    sampled = run_cli("plan", tmp_path / "recipe.yaml", "--json").json["sources"]["a"]["tokens"]
-    assert 51 * len(rows) != sampled == pytest.approx(51 * len(rows), rel=0.03)
+    monkeypatch.chdir(tmp_path / "data/b")
+    sides = cd.load_recipe(path, batch_size=2), cd.load_validation(path, batch_size=2)["web"]
+    seen = {token for loader in sides for batch in loader for token in real_tokens(batch)}
+    assert seen == set(range(21)) - {2, 13}

@@ -45,7 +45,7 @@ def write_corpus(folder):
     return folder
 
 
-def save_bytewise(folder):
+def save_bytewise(folder, *more_tokens):
     """A chat tokenizer with one token a byte, so that every count can be worked out by hand."""
     folder.mkdir(exist_ok=True)
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
@@ -53,7 +53,7 @@ def save_bytewise(folder):
     tokenizer = tokenizers.Tokenizer(model)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.add_special_tokens(["<s>", "</s>", *more_tokens])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"eos_token": "</s>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
