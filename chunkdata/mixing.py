@@ -1,5 +1,6 @@
 """Datasets made of several sources."""
 
+import copy
 import itertools
 import numbers
 from abc import abstractmethod
@@ -19,6 +20,7 @@ from chunkdata.reporting import Tally
 from chunkdata.sampler import DistributedChunkSampler
 from chunkdata.stream.iteration import StreamIterator
 from chunkdata.tasks.custom import ArrayAdapter, TokenAdapter
+from chunkdata.tasks.fields import Carried
 
 Datasets = Sequence[ChunkDataset] | Mapping[str, ChunkDataset]
 
@@ -155,6 +157,7 @@ class CombinedDataset(MixedDataset):
             table = [self._sizes()]
         if batching_method == "stratified":
             self._check_layouts()
+            self._share_fields()
         self._check_tokenizers()
         limits = max_passes if isinstance(max_passes, Mapping) else dict.fromkeys(names, max_passes)
         check_keys("max_passes", map(str, limits), names)
@@ -227,6 +230,15 @@ class CombinedDataset(MixedDataset):
                 continue
             raise ValueError(f"{title} cannot be {length}: the source {name!r} {cause}.")
         return length
+
+    def _share_fields(self) -> None:
+        """Any source's task may make the batches, which then hold the fields of all."""
+        tasks = {name: each.task for name, each in self.datasets.items() if each.task}
+        if any(task.carried for task in tasks.values()):
+            shared = Carried.merged({name: task.carried for name, task in tasks.items()})
+            for name, task in tasks.items():
+                self.datasets[name] = own = copy.copy(self.datasets[name])
+                own.task = task.with_settings({"carried": replace(task.carried, shared=shared)})
 
     def _check_layouts(self) -> None:
         layouts = {name: each.task and each.task.layout for name, each in self.datasets.items()}

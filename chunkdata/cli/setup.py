@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from chunkdata.chat.shapes.rows import Shapes
 from chunkdata.cli.findings import Findings, Found
 from chunkdata.errors import BadSample, ChunkDataError, Doubtful, require
+from chunkdata.load import open_dataset
 from chunkdata.readers.base import probe
 from chunkdata.readers.files import FileReader, Options
 from chunkdata.readers.opening import open_reader
@@ -54,6 +55,7 @@ _TOKENS = _Shape("tokens", _TEXT.tasks)
 class Setup:
     def __init__(self, args: Namespace) -> None:
         self.args = args
+        self._readers: list[FileReader] = []
         with _as_usage_error():
             self.fields = dict(each.partition("=")[::2] for each in args.fields or ())
             self.shapes = Shapes(dict(args.columns or ()), self.fields, args.task == "unpaired")
@@ -101,7 +103,8 @@ class Setup:
             )
         with _as_usage_error():
             task: Task = kind(tokenizer, seq_len, **options)
-        return task
+        # A dataset learns the types of the fields, as it would for training.
+        return open_dataset(self._readers[0], task).task if args.fields and self._readers else task
 
     def needed_task(self, reader: FileReader) -> tuple[str, Task]:
         name, tokenized = self.choose([reader])
@@ -114,6 +117,7 @@ class Setup:
 
     def choose(self, readers: list[FileReader]) -> tuple[str | None, bool]:
         """The task, asked for or fitting most rows; and whether the rows need no tokenizer."""
+        self._readers = readers
         shapes: list[_Shape] = []
         for row in _some_rows(readers):
             with suppress(BadSample):

@@ -18,7 +18,6 @@ from chunkdata.readers.subset import unsplit
 from chunkdata.storage.files import File
 from chunkdata.stream.beginning import first_blocks
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.fields import NOTHING
 
 _END = object()
 
@@ -41,7 +40,7 @@ def sources_of(loader: ChunkLoader) -> list[Any]:
 def fields_of(loader: ChunkLoader) -> frozenset[str]:
     """The names in its tasks' `fields`."""
     tasks = (each.task for each in sources_of(loader))
-    return frozenset().union(*(getattr(task, "carried", NOTHING).names for task in tasks))
+    return frozenset().union(*(task.carried.names for task in tasks if task))
 
 
 def first_items(loader: ChunkLoader) -> Iterator[tuple[Any, list[Origin]]]:

@@ -9,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
-from chunkdata.arrays import Ints, objects, offsets_of, slices_of
+from chunkdata.arrays import Floats, Ints, objects, offsets_of, slices_of
 from chunkdata.errors import ChunkDataError
 from chunkdata.giving_way import small_calls
 from chunkdata.hashing import Rngs
 from chunkdata.loader.ledger import PADDING, PASSES, Ledger, Plan, sources_of
 from chunkdata.loader.rules import Rules
 from chunkdata.tasks.batch import Batch
+from chunkdata.tasks.fields import WEIGHTS
 from chunkdata.tasks.protocol import FILLED, Rows, Task, items_of
 from chunkdata.tasks.tensors import LateBatches
 
@@ -82,9 +83,17 @@ class Batches:
                 batch["source_ids"] = ids.pin_memory() if self._pins else ids
         return batch
 
-    def set_targets(self, targets: Ints, ranks: int) -> None:
+    def weigh(self, targets: Ints) -> Floats:
+        """Each batch's sum of weights, or its number of `targets` if they have none."""
+        sums = targets.astype(np.float64)
+        for step, (made, index, _) in enumerate(self._places):
+            if isinstance(made, LateBatches) and WEIGHTS in (arrays := made.named_arrays(index)):
+                sums[step] = arrays[WEIGHTS].sum(dtype=np.float64)
+        return sums
+
+    def set_targets(self, targets: Ints | Floats, ranks: int) -> None:
         """What only all ranks together know: the targets of each batch's optimizer step."""
-        self._counts = (np.maximum(targets, 1) / ranks).astype(np.float32)
+        self._counts = (np.where(targets > 0, targets, 1) / ranks).astype(np.float32)
 
     @property
     def has_empty_list(self) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
-from chunkdata.arrays import Ints
+from chunkdata.arrays import Floats, Ints
 from chunkdata.blend import Shape
 from chunkdata.loader.steering import Steering
 from chunkdata.reporting import Tally
@@ -130,7 +130,7 @@ class Course(NamedTuple):
 
     plan: Plan
     counts: Ints  # `[step, source, count]`
-    targets: Ints  # of each step's whole optimizer step
+    targets: Ints | Floats  # of each step's whole optimizer step, or the sum of their weights
     seq_len: int
 
 
@@ -156,7 +156,7 @@ class Ledger:
     stage: Shape = field(default_factory=Shape)  # as its phase has it
     into_group: int = 0  # batches of an unfinished group that were handed out
     into_rows: int = 0  # in those batches
-    group_targets: int = 0  # of that whole group
+    group_targets: float = 0  # of that whole group
     steps: int = 0  # handed out, over all epochs
     tally: Tally = field(default_factory=Tally)
     mixed_since: int = 0  # the optimizer step at which weights or phases last changed
@@ -264,7 +264,7 @@ class Ledger:
             finished=finished,
             into_group=into_group,
             into_rows=into_rows,
-            group_targets=int(targets[steps]) if into_group else 0,
+            group_targets=targets[steps].item() if into_group else 0,
             steps=self.steps + steps,
             tally=tally,
         )

@@ -8,7 +8,9 @@ import torch.distributed as dist
 from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.processes import process_group_started
+from chunkdata.tasks.fields import WEIGHTS
 from chunkdata.tasks.forms import move
+from chunkdata.tasks.weights import labels_of
 
 
 class LossBySource:
@@ -43,7 +45,7 @@ class LossBySource:
             sources = torch.zeros(1, dtype=torch.int64, device=device)
         wide = torch.float32 if device.type == "mps" else torch.float64  # It has no doubles.
         is_target = move(labels, device) != IGNORE_INDEX
-        if "shift_labels" not in batch:
+        if not (is_shifted := _is_shifted(batch)):
             is_target[:, 0] = False
         cells = torch.stack([losses.where(is_target, 0), is_target])
         by_row = cells.view(2, len(sources), -1).sum(2, dtype=wide)
@@ -51,7 +53,7 @@ class LossBySource:
         is_of = sources == torch.arange(len(self._names), device=device)[:, None]
         sums = by_row[:, None].where(is_of, 0).sum(2)
         self._sums = sums if self._sums is None else self._sums + sums
-        self._has_shards |= getattr(batch, "_is_shard", "shift_labels" in batch)
+        self._has_shards |= getattr(batch, "_is_shard", is_shifted)
 
     def compute(self) -> dict[str, float]:
         """Of all batches since `reset`, for the sources that had targets. All ranks call it."""
@@ -79,11 +81,18 @@ class LossBySource:
         return torch.device(kinds[0])
 
 
+def _is_shifted(batch: Mapping[str, torch.Tensor]) -> bool:
+    return "shift_labels" in batch or "shift_ids" in batch
+
+
 def _aligned(
     batch: Mapping[str, torch.Tensor], losses: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Losses and labels of one shape, with each loss in the place of the label that it is for."""
-    name = "shift_labels" if "shift_labels" in batch else "labels"
+    name = "shift_labels" if _is_shifted(batch) else "labels"
+    if WEIGHTS in batch and name not in batch:
+        keys = ("shift_ids", "shift_weights") if _is_shifted(batch) else ("input_ids", WEIGHTS)
+        batch = {name: labels_of(*(batch[key] for key in keys))}
     if name not in batch:
         raise ValueError(f"The batch has no labels to tell its targets by, only {list(batch)}.")
     labels, first = batch[name], int(name == "labels")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkdata.arrays import Ints
+from chunkdata.arrays import Floats, Ints
 from chunkdata.loader.batches import Assembler, Batches
 from chunkdata.loader.holdings import ROUND_BYTES, Holdings
 from chunkdata.loader.ledger import PASSES, TARGETS, Course, Ledger, Plan
@@ -52,6 +52,7 @@ def make_rounds(
     tensor_bytes = blend.seq_len * TENSOR_BYTES_PER_POSITION if is_eager else 1
     is_weighed = all(each.source().reader.weighs_bytes for each in blend.datasets)
     limit = _MOST_STEPS if is_weighed else _MOST_UNWEIGHED_STEPS
+    has_weights = any(each.task and each.task.carried.weighs for each in blend.datasets)
     most, moved, last = 1, np.zeros(2, np.int64), time.monotonic()
     while True:
         ledger, plan = _plan(rules, ledger, holdings, most)
@@ -59,9 +60,12 @@ def make_rounds(
         tables = holdings.take(plan)
         start = time.monotonic()
         batches, mine = assembler.assemble(plan, tables, ledger)
+        weights = batches.weigh(mine[:, :, TARGETS].sum(1)) if has_weights else None
         now = time.monotonic()
         holdings.busy += now - start
-        counts, slowest, seconds = _add_up(mine, holdings.busy, now - last, lockstep)
+        counts, weights, slowest, seconds = _add_up(
+            mine, weights, holdings.busy, now - last, lockstep
+        )
         lockstep.over, last = plan.ends_epoch or plan.ends_stage, now
 
         # The first batches should not wait for many more.
@@ -69,7 +73,8 @@ def make_rounds(
         light = ROUND_BYTES // (max(holdings.row_bytes, tensor_bytes) * rules.batch_size)
         most = max(1, min(4 * most, timely, light, limit))
 
-        targets = np.bincount(plan.groups, counts[:, :, TARGETS].sum(1), 1).astype(np.int64)
+        each = counts[:, :, TARGETS].sum(1) if weights is None else weights
+        targets = np.bincount(plan.groups, each, 1).astype(each.dtype)
         if ledger.into_group:
             targets[0] = ledger.group_targets
         course = Course(plan, counts, targets[plan.groups], blend.seq_len)
@@ -94,15 +99,23 @@ def _plan(rules: Rules, ledger: Ledger, holdings: Holdings, most: int) -> tuple[
     return ledger, plan
 
 
-def _add_up(mine: Ints, busy: float, seconds: float, lockstep: Lockstep) -> tuple[Ints, int, float]:
-    """All ranks' counts, the rank that was waited for longest, and how long the round took."""
+def _add_up(
+    mine: Ints, weights: Floats | None, busy: float, seconds: float, lockstep: Lockstep
+) -> tuple[Ints, Floats | None, int, float]:
+    """All ranks' counts and weights, the rank that was waited for longest, and the round's time."""
     if lockstep.ranks == 1:
-        return mine, 0, seconds
+        return mine, weights, 0, seconds
     flat = mine.reshape(-1, PASSES)
     cells = np.flatnonzero(flat.any(1))
     message = np.column_stack([cells, flat[cells]]).astype(np.int32).tobytes()
-    data, times, durations = zip(*lockstep.exchange((message, busy, seconds)), strict=True)
+    replies = lockstep.exchange((message, weights, busy, seconds))
+    data, sums, times, durations = zip(*replies, strict=True)
     table = np.frombuffer(b"".join(data), np.int32).reshape(-1, 1 + PASSES)
     columns = [np.bincount(table[:, 0], column, len(flat)) for column in table.T[1:]]
     counts = np.stack(columns, 1).astype(np.int64).reshape(mine.shape)
-    return counts, int(np.argmax(times)), max(durations)
+    return (
+        counts,
+        None if weights is None else np.sum(sums, 0),
+        int(np.argmax(times)),
+        max(durations),
+    )

@@ -86,7 +86,7 @@ class _Saved(Struct):
     shape: tuple[int, int, int]
     into_group: int
     into_rows: int
-    group_targets: int
+    group_targets: int | float
     steps: int
     mixed_since: int
     shuffled_since: int

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,7 +99,8 @@ def tokenize(
         work = _DocumentWork(source, task)
     else:
         require("pyarrow", "arrow", "Tokenizing conversations")
-        work = _ConversationWork(source, task)
+        # The dataset's copy knows the types of the fields.
+        work = _ConversationWork(source, cast(SFT, dataset.task))
     job = task.settings() | describe_function(transform)
     fingerprint = getattr(reader, "fingerprint", None)
     job |= {"data": fingerprint and str(fingerprint()), "chunks": chunks}
@@ -199,4 +200,4 @@ class _ConversationWork(Work):
     def items(self, source: int, tally: Tally) -> Iterator[Item]:
         for samples, context in _blocks(self.source, source, tally):
             for example in self.task.encode(samples, context):
-                yield store(example.as_row())._replace(tokens=len(example.ids))
+                yield store(example.as_row(self.task.carried))._replace(tokens=len(example.ids))

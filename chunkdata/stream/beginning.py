@@ -4,11 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from chunkdata.readers.base import PieceReader
+from chunkdata.reporting import Tally, count
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.builder import Block, Builder
+from chunkdata.tasks.protocol import Task
 
 FIRST_RECORDS = 1000
 _PIECE_BYTES = 256 << 10
+# Of values that have been seen for all fields. A row of logits may take a megabyte.
+_ENOUGH_BYTES = 8 << 20
 
 
 def first_blocks(reader: PieceReader, builder: Builder) -> Iterator[tuple[Block, Job]]:
@@ -22,3 +26,18 @@ def first_blocks(reader: PieceReader, builder: Builder) -> Iterator[tuple[Block,
             yield builder.build(job), job
             if not (room := room - len(job.records)):
                 return
+
+
+def with_settled_fields(task: Task, reader: PieceReader, builder: Builder) -> Task:
+    """The task, knowing the dtype and shape that each of its fields has in this source."""
+    watching, tally, records = task.carried.watching(), Tally(), 0
+    watcher = replace(builder, task=task.with_settings({"carried": watching}))
+    for block, job in first_blocks(reader, watcher):
+        tally.add(block.mark.tally or Tally())
+        records += len(job.records)
+        if watching.has_seen(_ENOUGH_BYTES):
+            break
+    why = f"none of this source's first {count(records, 'row')} gave it. {tally.describe()}"
+    if reader.is_one_shot:
+        why = "this source can be read only once."
+    return task.with_settings({"carried": watching.settled(why.strip())})

@@ -317,7 +317,9 @@ def _in_waves(widths: Ints, phase: int, wave: int) -> Ints:
 
 
 def _checksum(task: Task, rows: Rows) -> int:
-    """Covers every row's counts, and the token ids of a few rows."""
+    """Covers every row's counts, and the token ids and fields of a few rows."""
     some = range(0, len(rows), max(1, len(rows) // _CHECKED_SAMPLES))
-    ids = (np.asarray(task.row_ids(rows, row), "<i4").tobytes() for row in some)
-    return zlib.crc32(b"".join([rows.counts.astype("<i8", copy=False).tobytes(), *ids]))
+    parts = [np.asarray(task.row_ids(rows, row), "<i4").tobytes() for row in some]
+    if task.carried and rows.segments is not None:
+        parts += [task.carried.outline(rows.segments.payload(row)) for row in some]
+    return zlib.crc32(b"".join([rows.counts.astype("<i8", copy=False).tobytes(), *parts]))

@@ -5,18 +5,15 @@ records in file order, so it is the same for any seed and any ranks. They are re
 a stream's first block has a doubtful row, so clean data pays nothing.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.base import PieceReader
 from chunkdata.reporting import UNKNOWN_COLUMN, Tally, count
-from chunkdata.stream.blocks import Job
+from chunkdata.stream.beginning import FIRST_RECORDS, first_blocks
 from chunkdata.stream.builder import Builder
 from chunkdata.stream.position import Mark
-
-_JUDGED_ROWS = 1000
-_PIECE_BYTES = 256 << 10
 
 
 @dataclass
@@ -44,19 +41,13 @@ class Judge:
 
     @cached_property
     def _verdict(self) -> str | None:
-        # A bad sample is for the run to report, when it gets there.
-        builder = replace(self.builder, on_error="skip", shuffle=False)
-        needs = builder.needs(_PIECE_BYTES if self.reader.weighs_bytes else _JUDGED_ROWS)
         tally, rows = Tally(), 0
-        for chunk in range(len(self.reader)):
-            for piece in builder.pieces(self.reader, needs, chunk):
-                room = _JUDGED_ROWS - rows
-                job = Job.of(piece.split(room)[0] if len(piece.records) > room else piece, 0)
-                tally.add(builder.build(job).mark.tally or Tally())
-                rows += len(job.records)
-                sound = rows - tally.left_out.total() - tally.changed[UNKNOWN_COLUMN]
-                if rows == _JUDGED_ROWS or 2 * sound >= _JUDGED_ROWS:
-                    return refusal(tally, rows)
+        for block, job in first_blocks(self.reader, self.builder):
+            tally.add(block.mark.tally or Tally())
+            rows += len(job.records)
+            sound = rows - tally.left_out.total() - tally.changed[UNKNOWN_COLUMN]
+            if 2 * sound >= FIRST_RECORDS:
+                break
         return refusal(tally, rows)
 
 

@@ -21,10 +21,12 @@ from chunkdata.images.reference import Placed
 from chunkdata.processes import process_group_started
 from chunkdata.reporting import count, printable, say
 from chunkdata.tasks.causal_loss import mend_loss
+from chunkdata.tasks.fields import WEIGHTS
 from chunkdata.tasks.forms import Form, arrange, move, segment_bounds
 from chunkdata.tasks.image_forms import arrange_images
 from chunkdata.tasks.image_models import image_form_for, refuse_blind
 from chunkdata.tasks.models import core_of, form_for, is_vouched_for
+from chunkdata.tasks.weights import UNWEIGHED, labels_of, of_next_tokens, weighted_sum
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 LEGEND = "Lines with + are trained. \\n is a newline in the data."
@@ -54,10 +56,12 @@ def describe_rows(batch: Mapping[str, torch.Tensor], tokenizer: Any) -> list[dic
 
 
 def targets_of(batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """The batch's labels, or what they would be: pairs and prompts have none."""
+    """The batch's labels, or what they would be: pairs, prompts and weighted rows have none."""
     if "labels" in batch:
         return batch["labels"]
     ids = batch["input_ids"]
+    if WEIGHTS in batch:
+        return labels_of(ids, batch[WEIGHTS])
     return ids.where(batch.get("completion_mask", torch.zeros_like(ids)) != 0, IGNORE_INDEX)
 
 
@@ -203,7 +207,9 @@ class Batch(OrderedDict[str, torch.Tensor]):
             self.__dict__.update(source.__dict__)
         if not (torch.is_tensor(tensor) and torch.is_tensor(before := source[name])):
             return tensor
-        if name == _COUNT and tensor.itemsize < 4:  # float16 overflows, and bfloat16 rounds.
+        if (
+            name in (_COUNT, WEIGHTS, "shift_weights") and tensor.itemsize < 4
+        ):  # float16 overflows, and bfloat16 rounds.
             return before.to(tensor.device)
         if name == "position_ids" and self._is_shard and tensor.shape == before.shape:
             # The bounds are those of the whole rows, which a shard's own positions do not tell.
@@ -240,6 +246,8 @@ class Batch(OrderedDict[str, torch.Tensor]):
 
     def for_model(self, model: torch.nn.Module) -> dict[str, Any]:
         """Keyword arguments for a transformers model, wrapped or not, that keep documents apart."""
+        if WEIGHTS in self:
+            raise ChunkDataError(UNWEIGHED)
         names = *_MODEL_INPUTS, *self.image_keys
         inputs: dict[str, Any] = {name: self[name] for name in names if name in self}
         if "attention_mask" in self and not self._is_shard:
@@ -275,6 +283,22 @@ class Batch(OrderedDict[str, torch.Tensor]):
         # With a cache, transformers no longer looks for packed documents.
         return inputs | {"use_cache": False}
 
+    def weighted_loss(self, model: torch.nn.Module) -> torch.Tensor:
+        """For a task that is `weighted`: runs the model, and gives this batch's share of the loss.
+
+        That is the targets' cross-entropy times their weights, over `num_items_in_batch`.
+        """
+        plain = self.map(lambda tensor: tensor)
+        if (weights := plain.pop(WEIGHTS, None)) is None:
+            raise ValueError("This batch has no target_weights. Give its task weighted=True.")
+        if "shift_ids" in self:
+            targets = self["shift_ids"], self["shift_weights"]
+        else:
+            targets = of_next_tokens(self["input_ids"]), of_next_tokens(weights)
+        output = model(**plain.for_model(model))
+        logits = output if torch.is_tensor(output) else output["logits"]
+        return weighted_sum(logits, *targets) / float(self._source(_COUNT))
+
     def _with_images(self, inputs: dict[str, Any], model: torch.nn.Module) -> dict[str, Any]:
         if self.handle is None:
             raise ChunkDataError(
@@ -291,7 +315,7 @@ class Batch(OrderedDict[str, torch.Tensor]):
     def train_nothing_of(self, row: int, column: int) -> None:
         """Takes the targets from the sample that has this token."""
         own = self["segment_ids"][row] == self["segment_ids"][row, column]
-        for name, nothing in (("labels", IGNORE_INDEX), ("target_weights", 0)):
+        for name, nothing in (("labels", IGNORE_INDEX), (WEIGHTS, 0)):
             if name in self:
                 self[name][row, own] = nothing
 
@@ -359,8 +383,13 @@ class Batch(OrderedDict[str, torch.Tensor]):
             return torch.cat([tensor.chunk(parts, 1)[part] for part in chosen], 1)
 
         tensors = {name: self[name] for name in self if name not in _BOUNDS}
+        if WEIGHTS in self:
+            tensors["shift_ids"] = of_next_tokens(self["input_ids"])
+            tensors["shift_weights"] = of_next_tokens(self[WEIGHTS])
+        else:
+            tensors["shift_labels"] = _shifted(targets_of(self))
         # Not of this batch's own class, whose methods take whole rows.
-        shard = Batch(tensors, shift_labels=_shifted(targets_of(self))).map(cut)
+        shard = Batch(tensors).map(cut)
         shard.origins, shard._is_shard = self.origins, size > 1
         return shard._made_from(self)
 

@@ -202,7 +202,8 @@ class TokenAdapter(SFT):
         self.unset = frozenset(["task.overflow"] if user.overflow == "auto" else [])
 
     def with_settings(self, values: Mapping[str, Any]) -> "TokenAdapter":
-        overflow = values["task.overflow"]
+        if (overflow := values.get("task.overflow")) is None:
+            return super().with_settings(values)
         return super().with_settings({"overflow": overflow, "keep_doubtful": overflow != "auto"})
 
     def __repr__(self) -> str:

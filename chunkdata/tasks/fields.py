@@ -36,7 +36,8 @@ _BATCH_KEYS = frozenset(
     {"input_ids", "labels", "shift_labels", "position_ids", "segment_ids", "attention_mask"}
     | {"token_types", "use_cache", "num_items_in_batch", "source_ids", "completion_mask"}
     | {"side_ids", "pair_weight", "prompt_weight", "answer_weight", "is_desirable", "pixel_values"}
-    | {WEIGHTS, "shift_ids", "shift_weights"}
+    | {WEIGHTS, "shift_ids", "shift_weights", "seq_idx"}
+    | {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
 )
 _DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 _DTYPE_OF_KIND = {"b": "bool", "i": "int64", "u": "int64", "f": "float32"}
@@ -200,7 +201,6 @@ class Carried:
 
     fields: tuple[Field, ...] = ()
     weighs: bool = False
-    declaration: tuple[tuple[str, str], ...] = ()
     # Of batches that are shared with other sources, which may have more.
     shared: "Carried | None" = None
     seen: list[_Seen] | None = None
@@ -212,9 +212,8 @@ class Carried:
         if not isinstance(given, Iterable):
             raise ValueError(f'fields must be a list of columns, as ["advantage"], not {given!r}.')
         pairs = given.items() if isinstance(given, Mapping) else [(name, "") for name in given]
-        found = {Field.declared(name, words): str(words or "") for name, words in pairs}
-        fields = tuple(sorted(found, key=lambda field: field.name))
-        return cls(fields, weighs, tuple((field.name, found[field]) for field in fields))
+        fields = {Field.declared(name, words) for name, words in pairs}
+        return cls(tuple(sorted(fields, key=lambda field: field.name)), weighs)
 
     def __bool__(self) -> bool:
         return bool(self.fields or self.weighs or self.shared)
@@ -228,7 +227,8 @@ class Carried:
         return self.shared or self
 
     def settings(self) -> dict[str, Any]:
-        fields = {"fields": dict(self.declaration)} if self.fields else {}
+        """Not the declarations, so that a run can go on after an error that asked for one."""
+        fields = {"fields": sorted(self.names)} if self.fields else {}
         return fields | ({"weighted": True} if self.weighs else {})
 
     def needs(self, needs: Needs) -> Needs:
@@ -265,6 +265,12 @@ class Carried:
         """A copy whose `read` gives no values, but takes note of them for `settled`."""
         return replace(self, seen=[])
 
+    def has_seen(self, size: int) -> bool:
+        """Whether it has seen all fields, and about so many bytes of them."""
+        seen = self.seen or []
+        numbers = sum((each.tokens or 1) * math.prod(each.shape) for each in seen)
+        return 4 * numbers >= size and {each.name for each in seen} == self.names
+
     def settled(self, why_unseen: str) -> "Carried":
         """With the dtype and shape of each field, as it was declared or has been seen."""
         seen = self.seen or []
@@ -294,6 +300,21 @@ class Carried:
     def bytes_per_token(self) -> int:
         sizes = (np.dtype(f.dtype).itemsize * math.prod(f.shape or ()) for f in self.fields)
         return sum(sizes) + 4 * self.weighs
+
+    def stored(self, values: Values) -> dict[str, Any]:
+        """The columns from which `read` gets these values again, of one type in all rows."""
+        row: dict[str, Any] = dict.fromkeys(sorted(self.names))
+        for field in self.fields:
+            if field.name in values.of_tokens:
+                row[field.name] = values.of_tokens[field.name].astype(field.dtype)
+            elif field.name in values.of_sample:
+                row[field.name] = values.of_sample[field.name].astype(field.dtype).tolist()
+        return row
+
+    def outline(self, payload: Payload) -> bytes:
+        """For a check value. Only leading bits, since a transform may round otherwise elsewhere."""
+        own = (payload[name] for name in sorted(self.names | {WEIGHTS}) if name in payload)
+        return b"".join((each.astype("<f4").view("<u4") >> 16).tobytes() for each in own)
 
     def arrays(self, payload: Payload, shape: tuple[int, ...]) -> dict[str, NDArray[Any]]:
         """The fields of a batch whose tokens have this `shape`, from a payload of its own."""

@@ -15,6 +15,7 @@ from chunkdata.readers.pieces import Needs, Origin, reject
 from chunkdata.reporting import Tally
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.blanking import blanked
+from chunkdata.tasks.fields import NOTHING, Carried
 from chunkdata.tasks.segments import Segments
 from chunkdata.tasks.tensors import LateBatches
 
@@ -155,6 +156,7 @@ class Task(ABC):
     seq_len: int
     pad_token_id: Any
     group_by_length = False
+    carried: Carried = NOTHING  # its fields and weights
     # Of rows, where that is known and may be far more than the record that they are made of.
     bytes_per_sample = 0
     # Each setting whose default has changed, with the value that it has where a state lacks it.
@@ -241,9 +243,10 @@ class Task(ABC):
 
     def row_bytes(self, rows: Rows) -> int:
         """What a row holds until it is handed out, which limits how far loaders look ahead."""
+        fields = self.seq_len * self.carried.bytes_per_token
         if rows.segments is None:
-            return max(self.bytes_per_sample, self.seq_len * TENSOR_BYTES_PER_POSITION)
-        return self.seq_len * (rows.segments.buffers[0].ids.itemsize if len(rows) else 1)
+            return max(self.bytes_per_sample, self.seq_len * TENSOR_BYTES_PER_POSITION) + fields
+        return self.seq_len * (rows.segments.buffers[0].ids.itemsize if len(rows) else 1) + fields
 
     def no_rows(self) -> Rows:
         return self.build([], BlockContext(lambda index: Origin("", "", index), Tally()))

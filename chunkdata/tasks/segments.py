@@ -129,6 +129,10 @@ class Segments:
         missing = width - len(ids)
         return ids if missing <= 0 else np.append(ids, np.full(missing, pad_id, np.int32))
 
+    def payload(self, row: int) -> Payload:
+        own = self[row : row + 1].trimmed()
+        return Runs(own, own.bounds, np.dtype(np.int32)).payload(0)
+
     def __reduce__(self) -> tuple[Any, ...]:
         own = self.trimmed()
         dtype = np.result_type(np.uint16, *{each.ids.dtype for each in set(own.buffers.tolist())})

@@ -30,14 +30,14 @@ from chunkdata.tasks.excerpts import (
     turns_that_may_fit,
     with_other_reasoning,
 )
-from chunkdata.tasks.fields import NO_VALUES, WEIGHTS, Values
+from chunkdata.tasks.fields import NO_VALUES, NOTHING, WEIGHTS, Carried, Values
 from chunkdata.tasks.image_batches import IMAGES, finished, image_payload, placed_by_row
 from chunkdata.tasks.packing import tight_fit
 from chunkdata.tasks.protocol import FILLED, BlockContext, Earlier, Rows
 from chunkdata.tasks.samples import Portion
 from chunkdata.tasks.segments import IGNORE, TYPE_SHIFT, Flags, Payload, Segments
 from chunkdata.tasks.tensors import LateBatches, cut_items, stack_items
-from chunkdata.tasks.weights import with_turn_weights
+from chunkdata.tasks.weights import target_weights, with_turn_weights
 
 _ROLES = ("system", "user", "assistant", "tool")
 _EVERY_TURN = ("auto", "all")
@@ -62,20 +62,22 @@ class Example(NamedTuple):
     def payload(self) -> Payload:
         return {**self.values.payload(len(self.ids)), **image_payload(self.images, len(self.ids))}
 
-    def as_row(self) -> dict[str, Any]:
+    def as_row(self, carried: Carried = NOTHING) -> dict[str, Any]:
         """The tokenized row from which SFT makes this example again."""
         if self.images:
             raise ChunkDataError(
                 f"{self.images[0][1].origin}: this row has images, which a tokenized row cannot "
                 "hold. Train on the data as it is: its pixels would be made late in any case."
             )
-        return {
+        row = {
             "input_ids": self.ids,
             "labels": np.where(self.flags & IGNORE, np.int32(IGNORE_INDEX), self.ids),
             "token_types": self.flags >> TYPE_SHIFT,
-            **self.values.part(slice(len(self.ids))).of_tokens,
-            **{name: value.tolist() for name, value in self.values.of_sample.items()},
         }
+        if carried.weighs:
+            stored = self.values.payload(len(self.ids)).get(WEIGHTS)
+            row[WEIGHTS] = target_weights(stored, (self.flags & IGNORE) == 0)
+        return row | carried.stored(self.values.part(slice(len(self.ids))))
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

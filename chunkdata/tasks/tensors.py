@@ -33,10 +33,25 @@ from chunkdata.tasks.segments import (
     Segments,
     entries,
 )
-from chunkdata.tasks.weights import target_weights
+from chunkdata.tasks.weights import UNWEIGHED, target_weights
 
 _NAMES = "input_ids", "labels", "position_ids", "segment_ids"
 _NO_CACHE = torch.tensor(False)
+
+
+class _NotForModel(torch.Tensor):
+    """The `use_cache` of a batch with weights, which a model looks at before all else.
+
+    `model(**batch)` would give no loss, and Lightning takes that for a step to skip.
+    """
+
+    def __bool__(self) -> bool:
+        raise ChunkDataError(UNWEIGHED)
+
+
+def _refuse_plain_call(tensors: dict[str, torch.Tensor]) -> None:
+    if WEIGHTS in tensors:
+        tensors["use_cache"] = _NO_CACHE.clone().as_subclass(_NotForModel)
 
 
 class LateBatches:
@@ -120,6 +135,7 @@ class LateBatches:
             bounds = bounds.pin_memory() if self.pins else bounds
             longest = torch.from_numpy(self._longest[index, ...].copy())
             tensors |= _isolating(tensors["segment_ids"], bounds, longest, _NO_CACHE)
+        _refuse_plain_call(tensors)
         return Batch(tensors)
 
     def _tensors(self, index: int) -> dict[str, torch.Tensor]:
@@ -228,4 +244,5 @@ def stack_items(items: list[dict[str, torch.Tensor]]) -> Batch:
         bounds, longest = found["cu_seq_lens_q"], torch.tensor(found["max_length_q"])
         false = _NO_CACHE.clone()  # A worker would move its memory.
         batch.update(_isolating(batch["segment_ids"], bounds, longest, false))
+    _refuse_plain_call(batch)
     return batch

@@ -17,6 +17,11 @@ from chunkdata.chat.shapes.values import read_weight, unexpected
 from chunkdata.errors import BadSample
 from chunkdata.tasks.fields import WEIGHTS, Field, Values
 
+UNWEIGHED = (
+    "This batch has target_weights, and a model's own loss would train all targets alike. Call "
+    "batch.weighted_loss(model). For a loss of your own, take the weights out with "
+    'batch.pop("target_weights"), and then call model(**batch.for_model(model)) for the logits.'
+)
 _LISTS = (list, tuple, np.ndarray, torch.Tensor)
 _LEAST = np.finfo(np.float32).tiny  # A product must not round to 0, which stands for 1.
 

@@ -57,6 +57,11 @@ class MeanTrainer(TrlTrainer):
             count, places = self._places(batch)
             inputs = self._example_inputs(batch, places)
             for name in names & batch.keys():
+                if name in inputs or name == "examples":
+                    raise ValueError(
+                        f"The task's field {name!r} has the name of one of {type(self).__name__}'s "
+                        "own inputs. Copy the column to another name in a transform."
+                    )
                 inputs[name] = batch[name].flatten(0, 1)[places]
                 inputs[name][places < 0] = 0
             yield inputs | {"examples": count}
