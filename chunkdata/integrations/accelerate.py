@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from chunkdata.integrations.accumulation import with_step_sizes
 from chunkdata.integrations.feeding import (
     Feed,
     Position,
@@ -44,10 +45,12 @@ def prepare_loader(
 
     def batches(loader: ChunkLoader) -> Iterator[Any]:
         _step_schedulers_once(accelerator)
-        for batch in () if is_spent(loader) else loader:
-            # `accumulate` counts to `steps` from here, and would miss an epoch's short last group.
-            accelerator.step = steps - 1 if loader.ends_optimizer_step else 0
-            batch = for_averaging(batch, steps)
+        for batch, size in with_step_sizes(loader, () if is_spent(loader) else loader):
+            accelerator.gradient_accumulation_steps = size
+            # `accumulate` counts to `size` from here, and would miss an epoch's short last group.
+            accelerator.step = size - 1 if loader.ends_optimizer_step else 0
+            # DeepSpeed divides the loss by its own setting.
+            batch = for_averaging(batch, steps if accelerator.deepspeed_plugin else size)
             if accelerator.device_placement:
                 batch = send_to_device(batch, accelerator.device, accelerator.non_blocking)
             yield batch

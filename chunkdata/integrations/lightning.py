@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from chunkdata.errors import require
+from chunkdata.integrations.accumulation import refuse_varying_steps
 from chunkdata.integrations.feeding import (
     Feed,
     Position,
@@ -18,7 +19,7 @@ from chunkdata.integrations.feeding import (
     unfinished_epoch,
 )
 from chunkdata.integrations.hooks import check_hooks
-from chunkdata.loader.adapting import is_spent
+from chunkdata.loader.adapting import has_phases, is_spent, phase_steps_left
 from chunkdata.loader.loader import ChunkLoader
 
 require("lightning", "lightning", "ChunkDataModule")
@@ -51,6 +52,7 @@ class ChunkDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         check_loader("train", train)
+        refuse_varying_steps(train, "Lightning")
         if val is not None:
             for each in val.values() if isinstance(val, Mapping) else [val]:
                 check_loader("val", each)
@@ -93,6 +95,8 @@ class ChunkDataModule(LightningDataModule):
             _accumulate_as_ddp_does(self.trainer)
         if self._first_request and self.trainer.ckpt_path:
             self._resume()
+        if self._first_request and has_phases(self._train):
+            self._refuse_steps_beyond_phases()
         self._first_request, self._loaded = False, None
         return Feed(self._train, self._training_batches)
 
@@ -116,6 +120,17 @@ class ChunkDataModule(LightningDataModule):
         if self._loaded and (position := self._loaded["position"]):
             self._position.load_state_dict(position)
         _align_counters(self.trainer.fit_loop, self._train.accumulation_steps)
+
+    def _refuse_steps_beyond_phases(self) -> None:
+        """The module has made its schedule by now, so a shorter run would not finish that."""
+        trainer = self.trainer
+        end = trainer.global_step + phase_steps_left(self._train)
+        if trainer.max_epochs in (None, -1) and trainer.max_steps > end:
+            raise ValueError(
+                f"The loader's phases end at step {end}, so max_steps={trainer.max_steps} would "
+                f"start them over. Set max_steps={end}, or say with max_epochs how often to train "
+                "them."
+            )
 
     def _training_batches(self, loader: ChunkLoader) -> Iterator[Any]:
         # Lightning would read a batch ahead, only to see where the epoch ends. A callback's change

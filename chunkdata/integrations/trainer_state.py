@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 
 from chunkdata.errors import require
 from chunkdata.integrations.feeding import Feed, Position
-from chunkdata.loader.adapting import is_spent, rows_taken
+from chunkdata.loader.adapting import (
+    has_max_passes,
+    has_phases,
+    is_spent,
+    phase_steps_left,
+    phase_steps_of,
+    rows_taken,
+)
 
 require("transformers", "transformers", "ChunkTrainer")
 from transformers import TrainerCallback, TrainerState  # noqa: E402
@@ -66,10 +73,16 @@ class Course(Feed):
             return
         layout = [epochs, loader.num_replicas, loader.batch_size, steps_of(_MANY_BATCHES)]
         same_layout = saved is not None and _decisive(saved.layout) == _decisive(layout)
-        if not same_layout or self.position.force or self.position.adapt:
-            each = steps_of(loader.estimate_steps(exact=True))
-            rows = rows_taken(loader)
-            taken = int(min(each, rows / _decisive(layout)[1]))
+        # Phases may have been added, and tell their length with no count.
+        is_known = has_phases(loader) and not has_max_passes(loader)
+        if is_known or not same_layout or self.position.force or self.position.adapt:
+            batches, rows = loader.estimate_steps(exact=True), rows_taken(loader)
+            if loader.sets_accumulation:
+                each = phase_steps_of(loader, batches)
+                taken = min(each, phase_steps_of(loader) - phase_steps_left(loader))
+            else:
+                each = steps_of(batches)
+                taken = int(min(each, rows / _decisive(layout)[1]))
             if not (saved and same_layout and saved.epoch_steps == each):
                 own = loader.epoch + math.isinf(rows)
                 first = saved.first_epoch if saved else 0 if state else own

@@ -2,15 +2,17 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import fields
+from itertools import chain, islice
 from typing import Any
 
 import torch
 
 from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.errors import ChunkDataError, require, warn
+from chunkdata.integrations.accumulation import EndOfStep, StepSize
 from chunkdata.integrations.carrying import (
     carried_inputs,
     scale_weights,
@@ -33,7 +35,7 @@ from chunkdata.integrations.feeding import (
 )
 from chunkdata.integrations.hooks import check_hooks, release_of
 from chunkdata.integrations.training_losses import TrainingLosses
-from chunkdata.loader.adapting import has_max_passes, has_phases, is_mixture
+from chunkdata.loader.adapting import has_max_passes, has_phases, is_mixture, phase_steps_left
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.fields import WEIGHTS
@@ -67,7 +69,7 @@ class ChunkTrainer(Trainer):
     model: Any
     train_dataset: Any
     eval_dataset: Any
-    _epoch_end: "_EndOfGroup | None" = None
+    _step_end: EndOfStep | None = None
     _by_source: TrainingLosses | None = None
     _fields: frozenset[str] = frozenset()  # of the loaders that have been read
 
@@ -179,6 +181,10 @@ class ChunkTrainer(Trainer):
         """The optimizer steps of an epoch of so many batches."""
         return math.ceil(batches / self.args.gradient_accumulation_steps)
 
+    def _steps_left(self) -> int:
+        """To the end of the loader's phases."""
+        return phase_steps_left(self.train_dataset)
+
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
         folder = resume_from_checkpoint
         if folder is True:
@@ -188,7 +194,10 @@ class ChunkTrainer(Trainer):
         saved = TrainerState.load_from_json(f"{folder}/{TRAINER_STATE_NAME}") if folder else None
         course = self._current_course()
         self._resume(folder, saved)
-        _follow_recipe(course.loader, self.args, self._steps_of)
+        if self.args.max_steps <= 0:
+            _follow_epochs(course.loader, self.args)
+        elif has_phases(course.loader):
+            _end_with_phases(self.args, (saved.global_step if saved else 0) + self._steps_left())
         course.limit(self.args, saved, self._steps_of)
         is_logged = self.args.logging_strategy != "no"
         self._by_source = TrainingLosses(course.loader) if is_logged else None
@@ -217,14 +226,24 @@ class ChunkTrainer(Trainer):
         return endless, endless, rows * length.epoch_steps, rows * steps, rows, endless, steps
 
     def _run_epoch(self, *args: Any, **options: Any) -> Any:
-        if release_of("transformers") < (5, 27):
-            options["steps_in_epoch"] = self._epoch_end = _EndOfGroup(options["steps_in_epoch"])
-        return super()._run_epoch(*args, **options)  # type: ignore[no-untyped-call]
+        self._step_end, usual = None, self.args.gradient_accumulation_steps
+        if release_of("transformers") < (5, 27) or self.train_dataset.sets_accumulation:
+            options["steps_in_epoch"] = self._step_end = EndOfStep(options["steps_in_epoch"])
+        try:
+            return super()._run_epoch(*args, **options)  # type: ignore[no-untyped-call]
+        finally:
+            self.args.gradient_accumulation_steps = usual
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        loader, end = self.train_dataset, self._step_end
+        if end is not None and loader.sets_accumulation and (first := [*islice(epoch_iterator, 1)]):
+            epoch_iterator = chain(first, epoch_iterator)
+            num_batches = 1 + loader.batches_left_in_step
+            self.args.gradient_accumulation_steps = size = StepSize(num_batches)
+            size.before = end.fetched
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
-        if self._epoch_end is not None:
-            self._epoch_end.fetched += len(batches)
+        if end is not None:
+            end.fetched += len(batches)
         if not batches:  # Trainer would go on asking until it had counted to its bound.
             self.control.should_epoch_stop = True
         if batches and _has_targets(batches[0]) and WEIGHTS in batches[0]:
@@ -420,19 +439,6 @@ class _Inputs(dict[str, Any]):
     batch: Mapping[str, Any] | None = None
 
 
-class _EndOfGroup(int):
-    """Before 5.27, Trainer ends a short step only at a batch whose number equals `steps_in_epoch`.
-
-    An epoch's length is not known ahead, so this one equals the number of the last fetched batch.
-    """
-
-    fetched = 0
-    __hash__ = int.__hash__
-
-    def __eq__(self, number: object) -> bool:
-        return number == self.fetched
-
-
 def _has_targets(inputs: Any) -> bool:
     """Only a task's rows, which came through `for_model`, are known to have a label a token."""
     return isinstance(inputs, Mapping) and "labels" in inputs and inputs.get("use_cache") is False
@@ -488,20 +494,24 @@ def set_batch_size(args: Any, size: int) -> None:
         filled.trainer_config_process(args)
 
 
-def _follow_recipe(loader: ChunkLoader, args: Any, steps_of: Callable[[int], int]) -> None:
+def _end_with_phases(args: Any, end: int) -> None:
+    """More steps would start them over, and stretch the schedule beyond them."""
+    if 0 < end < args.max_steps:
+        tell(
+            f"max_steps is {end} in place of {args.max_steps}, since the loader's phases end "
+            "there. To repeat them, set num_train_epochs instead."
+        )
+        args.max_steps = end
+
+
+def _follow_epochs(loader: ChunkLoader, args: Any) -> None:
     """A recipe's whole run is one epoch, and Trainer's default is three."""
     if has_max_passes(loader):
-        if args.max_steps <= 0 and args.num_train_epochs > 1:
+        if args.num_train_epochs > 1:
             tell(
                 f"num_train_epochs is 1 in place of {args.num_train_epochs:g}, to keep max_passes."
             )
             args.num_train_epochs = 1
-    elif args.max_steps > 0:
-        if has_phases(loader) and args.max_steps > (steps := steps_of(loader.estimate_steps())):
-            warn(
-                f"The loader's phases end after about {steps} steps, so max_steps={args.max_steps} "
-                "starts them over. Leave it out to train them once."
-            )
     elif not is_set(args, "num_train_epochs"):
         if has_phases(loader):
             tell("num_train_epochs is 1 in place of 3, since the loader's phases are a whole run.")

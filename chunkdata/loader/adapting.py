@@ -5,6 +5,7 @@ Adapters use nothing else of it. CONTRIBUTING.md lists these functions, and a te
 
 import math
 
+from chunkdata.loader.counting import stages
 from chunkdata.loader.loader import ChunkLoader
 
 
@@ -30,6 +31,23 @@ def rows_taken(loader: ChunkLoader) -> float:
     """Of this epoch, by all ranks. Infinite if it is over."""
     ledger = loader._ledger()
     return math.inf if ledger.finished else ledger.tokens_drawn / loader._blend.seq_len
+
+
+def phase_steps_left(loader: ChunkLoader) -> int:
+    """The optimizer steps from here to the end of the phases, unless all sources run dry."""
+    ledger = loader._ledger()
+    ahead = () if ledger.finished else stages(loader._rules(ledger), tokens=ledger.tokens_drawn)
+    return sum(rows // stage.global_batch for stage, rows in ahead)
+
+
+def phase_steps_of(loader: ChunkLoader, batches: float = math.inf) -> int:
+    """The optimizer steps that a rank's first batches make, where phases set the accumulation."""
+    steps = 0
+    for stage, rows in stages(loader._rules(loader._ledger())):
+        size = len(stage.batch_sizes(stage.global_batch, False))
+        own = math.ceil(min(rows // stage.global_batch, max(batches, 0) / size))
+        steps, batches = steps + own, batches - own * size
+    return steps
 
 
 def rewind_alone(loader: ChunkLoader) -> None:

@@ -84,6 +84,13 @@ def around_whole(offsets: Ints, seq_len: int, whole: int) -> Packing:
     )
 
 
+def limited(bounds: Ints, most: int) -> Ints:
+    """The bounds of rows, of which those with over `most` members have become several."""
+    counts = -(-np.diff(bounds) // most)
+    starts = bounds[:-1].repeat(counts) + ranges_of(0 * counts, counts)[0] * most
+    return np.append(starts, bounds[-1])
+
+
 def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     """Best-fit decreasing: for each row, the indices of its sequences. Both are in input order."""
     rows: list[list[int]] = []

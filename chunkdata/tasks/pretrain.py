@@ -18,7 +18,7 @@ from chunkdata.tasks.fields import Carried
 from chunkdata.tasks.fim_tokens import find_fim_tokens
 from chunkdata.tasks.id_runs import Ids, narrowest
 from chunkdata.tasks.infilling import LEAST_SEQ_LEN, Excerpt, Infiller, check_rate, rejoined
-from chunkdata.tasks.packing import Packing, around_whole, end_to_end, whole_where_they_fit
+from chunkdata.tasks.packing import Packing, around_whole, end_to_end, limited, whole_where_they_fit
 from chunkdata.tasks.protocol import BlockContext, Earlier, Rows, Task
 from chunkdata.tasks.segments import IGNORE, Buffer, Segments, entries, joined_payload
 from chunkdata.tasks.tensors import LateBatches, cut_items, stack_items
@@ -39,6 +39,7 @@ class Pretrain(Task):
         packing: "concatenate" joins documents and cuts every `seq_len` tokens. "best_fit" splits
             only documents that are longer than a row, and pads a little.
         isolate_documents: Whether attention and positions stop at the ends of documents.
+        max_documents: A row with more isolated documents becomes several, which are padded.
         stride: Start a row every `stride` tokens. The overlap is context, and is not trained twice.
         add_bos: None adds BOS only if the tokenizer itself does, or `bos_token_id` is given.
         allow_control_tokens: Whether a literal such as "<|endoftext|>" in a document becomes that
@@ -71,6 +72,7 @@ class Pretrain(Task):
         id_rows: str | None = None,
         packing: str = "concatenate",
         isolate_documents: bool = True,
+        max_documents: int | None = None,
         stride: int | None = None,
         add_bos: bool | None = None,
         add_eos: bool = True,
@@ -87,6 +89,9 @@ class Pretrain(Task):
         check_choice("packing", packing, ("concatenate", "best_fit"))
         self.packing = packing
         self.isolate_documents = isolate_documents
+        self.max_documents = None
+        if max_documents is not None:
+            self.max_documents = check_int("max_documents", max_documents)
         self.tokenizer = None if tokenizer is None else Tokenizer.of(tokenizer)
 
         def token_id(role: str, given: int | None) -> int | None:
@@ -164,6 +169,8 @@ class Pretrain(Task):
             "ignore_fields": sorted(_IGNORABLE - self.encoder.heeded),
             "id_rows": self.encoder.id_rows,
         }
+        if self.max_documents:
+            own["max_documents"] = self.max_documents
         if self.infiller:
             own |= {"fim_rate": self.infiller.rate, "fim_tokens": self.infiller.tokens.ids}
         return own | self.carried.settings()
@@ -221,14 +228,19 @@ class Pretrain(Task):
         """All documents, of which the last are the excerpts as they fit in rows of this length."""
         if not excerpts or not self.infiller:
             pack = end_to_end if self.packing == "concatenate" else whole_where_they_fit
-            return plain, [], pack(plain.offsets, self.seq_len, self.stride)
+            return plain, [], self._limited(pack(plain.offsets, self.seq_len, self.stride))
         parts = self.infiller.rearrange(excerpts, self.seq_len)
         documents = _followed_by(plain, parts)
         if self.packing == "concatenate" and self.stride >= self.seq_len:
             packing = around_whole(documents.offsets, self.seq_len, len(parts))
         else:
             packing = whole_where_they_fit(documents.offsets, self.seq_len, self.stride)
-        return documents, [excerpt for excerpt, _ in parts], packing
+        return documents, [excerpt for excerpt, _ in parts], self._limited(packing)
+
+    def _limited(self, packing: Packing) -> Packing:
+        if not (self.max_documents and self.isolate_documents):
+            return packing
+        return packing._replace(bounds=limited(packing.bounds, self.max_documents))
 
     def _rows(self, documents: Documents, packing: Packing, context: BlockContext) -> Rows:
         numbers, starts, lengths, overlaps, bounds = packing

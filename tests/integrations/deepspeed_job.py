@@ -1,14 +1,18 @@
-"""The real DeepSpeed on CPU ranks, under Lightning or Accelerate, for torchrun."""
+"""The real DeepSpeed on CPU ranks, alone or under Lightning or Accelerate, for torchrun."""
 
 import contextlib
+import os
 import sys
 from pathlib import Path
 
+import deepspeed
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
-from chunkdata.integrations.accelerate import prepare_loader
+import chunkdata as cd
+from chunkdata.integrations import accelerate
+from chunkdata.integrations.deepspeed import prepare_loader
 from chunkdata.integrations.lightning import ChunkDataModule
 from tests.integrations.lightning_job import Module, make_trainer
 from tests.integrations.training import RATE, finish_job, make_loader, make_model, recording
@@ -54,7 +58,7 @@ def with_accelerate(folder):
     sizes = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": ACCUMULATION}
     accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(config_of(2) | sizes))
     llama = make_model()
-    batches = prepare_loader(accelerator, make_loader(folder))
+    batches = accelerate.prepare_loader(accelerator, make_loader(folder))
     model, optimizer = accelerator.prepare(llama, torch.optim.SGD(llama.parameters(), RATE))
     with recording(llama) as run:
         for _ in range(2):
@@ -67,11 +71,83 @@ def with_accelerate(folder):
     return run
 
 
-def main(folder):
+def make_engine(stage=0, accumulation=ACCUMULATION, batch_size=2):
+    llama = make_model()
+    sizes = {
+        "train_micro_batch_size_per_gpu": batch_size,
+        "gradient_accumulation_steps": accumulation,
+    }
+    optimizer = torch.optim.SGD(llama.parameters(), RATE)
+    return deepspeed.initialize(model=llama, optimizer=optimizer, config=config_of(stage) | sizes)[
+        0
+    ]
+
+
+def with_engine(folder, stage=0, resume=None, **sizes):
+    """Two epochs. Stage 0 saves after every batch, so also inside optimizer steps."""
+    engine, loader, saved = make_engine(stage, **sizes), make_loader(folder), folder / f"{stage}"
+    batches, losses = prepare_loader(engine, loader), [0]
+    client_state = resume and engine.load_checkpoint(saved, f"batch-{resume}")[1]
+    with recording(engine.module) as run:
+        for _ in range(loader.epoch, 2):
+            for batch in batches:
+                share = engine.backward(engine(**batch.for_model(engine)).loss).detach()
+                engine.step()
+                torch.distributed.all_reduce(share)
+                losses[-1] += share.item() / engine.dp_world_size
+                losses += [0] * loader.ends_optimizer_step
+                if not resume and (loader.ends_optimizer_step or not stage):
+                    engine.save_checkpoint(saved, f"batch-{engine.micro_steps}", {"mine": 7})
+    with deepspeed.zero.GatheredParameters(list(engine.parameters())):
+        run.weights = {name: value.clone() for name, value in engine.module.state_dict().items()}
+    run.notes = {"losses": losses[:-1], "global step": engine.global_steps}
+    run.notes["mine"] = client_state and client_state["mine"]
+    return run
+
+
+def refusals(folder):
+    def loaded_first(**options):
+        engine = make_engine()
+        engine.load_checkpoint(folder / "0")
+        prepare_loader(engine, make_loader(folder), **options)
+
+    def loading(saved, seed=0, weights_only=False, **options):
+        engine, loader = make_engine(), make_loader(folder, seed=seed)
+        prepare_loader(engine, loader, **options)
+        engine.load_checkpoint(folder / saved, load_module_only=weights_only)
+        assert loader.optimizer_step == 0 or options
+
+    def refusal(action, *args, **options):
+        try:
+            action(*args, **options)
+        except (cd.ChunkDataError, ValueError) as error:
+            return str(error)
+
+    make_engine().save_checkpoint(folder / "plain")
+    force = {"force_override_state_dict": True}
+    return {
+        "before engine.load_checkpoint": (refusal(loaded_first), refusal(loaded_first, **force)),
+        "does not hold": (refusal(loading, "plain"), refusal(loading, "plain", **force)),
+        "seed": (refusal(loading, "0", 1), refusal(loading, "0", 1, weights_only=True)),
+        "per_gpu=3": (
+            refusal(prepare_loader, make_engine(batch_size=3), make_loader(folder)),
+            None,
+        ),
+    }
+
+
+def on_two(folder):
     results = {"accelerate": with_accelerate(folder)}
     results |= {stage: with_lightning(folder, stage) for stage in STAGES}
-    finish_job(folder, results)
+    results |= {f"engine {stage}": with_engine(folder, stage) for stage in (0, 2, 3)}
+    return results | {"resumed": with_engine(folder, 2, resume=4)}
+
+
+def on_one(folder):
+    results = {batch: with_engine(folder, 0, batch, accumulation=8) for batch in (4, 5, 6)}
+    return results | {"refusals": refusals(folder)}
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    folder = Path(sys.argv[1])
+    finish_job(folder, (on_one if os.environ["WORLD_SIZE"] == "1" else on_two)(folder))

@@ -391,8 +391,7 @@ def test_the_phases_of_a_recipe_are_trained_once(tmp_path):
     assert made(max_steps=-1).train().global_step == 3
     assert made(max_steps=-1).train(str(tmp_path / "checkpoint-1")).global_step == 3
     assert made(max_steps=-1, num_train_epochs=2).train().global_step == 6
-    with pytest.warns(cd.ChunkDataWarning, match="about 3 steps, so max_steps=4 starts them over"):
-        made(max_steps=4).train()
+    assert made(max_steps=4).train().global_step == 3
 
 
 @pytest.mark.filterwarnings("ignore:.*max_passes")

@@ -23,6 +23,7 @@ from trl.trainer.rloo_trainer import RLOOTrainer
 from trl.trainer.utils import is_async_callable
 
 from chunkdata.errors import ChunkDataError
+from chunkdata.integrations.accumulation import refuse_varying_steps
 from chunkdata.integrations.feeding import (
     check_loader,
     first_epoch,
@@ -97,6 +98,7 @@ class _OnlineTrainer(TrlTrainer):
                 source.task.keep_columns = True
 
     def _fit_together(self, loader: ChunkLoader, args: Any) -> None:
+        refuse_varying_steps(loader, self._stock.__name__)
         self._take_rows(loader)
         spread, per_batch = args.steps_per_generation, loader.batch_size * args.num_generations
         completions = args.per_device_train_batch_size * spread
@@ -121,6 +123,10 @@ class _OnlineTrainer(TrlTrainer):
     def _steps_of(self, batches: int) -> int:
         generations = math.ceil(batches / self.train_dataset.accumulation_steps)
         return super()._steps_of(generations * self._cycle)
+
+    def _steps_left(self) -> int:
+        generations, rest = super()._steps_left(), -self._step % self._cycle
+        return super()._steps_of(generations * self._cycle + rest)
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         self._at_step_start = self._step, self._buffered_inputs
