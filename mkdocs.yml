@@ -43,6 +43,7 @@ nav:
       - pretrain.md
       - fine-tune.md
       - post-training.md
+      - distill.md
       - evaluate.md
       - incidents.md
       - migrating.md
@@ -54,6 +55,7 @@ nav:
       - extending.md
   - Rows and batches:
       - tasks.md
+      - fields.md
       - tokenizers.md
       - chat-masks.md
       - kimi-k3.md

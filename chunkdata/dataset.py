@@ -16,6 +16,7 @@ from chunkdata.readers.base import Reader, as_piece_reader
 from chunkdata.readers.filters import Filters
 from chunkdata.readers.subset import adapted, unsplit
 from chunkdata.sampler import DistributedChunkSampler, chunk_order, refuse_missing_rank
+from chunkdata.stream.beginning import with_settled_fields
 from chunkdata.stream.builder import Builder
 from chunkdata.stream.excluding import Excluded, Names, names_by_source
 from chunkdata.stream.iteration import StreamIterator
@@ -207,6 +208,9 @@ class ChunkDataset(EpochDataset):
         self.on_error: str = on_error or str(getattr(chunk_reader, "on_error", "raise"))
         check_choice("on_error", self.on_error, ("raise", "skip"))
         self._warned = SharedInt()
+        if task and not task.carried.is_settled:
+            source = self.source()
+            self.task = with_settled_fields(task, source.reader, source.builder)
         self.exclude = Names()
         if exclude is not None:
             self._exclude(exclude)

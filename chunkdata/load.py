@@ -13,7 +13,6 @@ from chunkdata.readers.memory import Table
 from chunkdata.readers.opening import open_for, open_reader
 from chunkdata.sampler import DistributedChunkSampler
 from chunkdata.storage.files import Paths
-from chunkdata.stream.beginning import with_settled_fields
 from chunkdata.tasks.custom import AnyTask
 
 
@@ -49,11 +48,7 @@ def open_dataset(
             )
         num_chunks = len(reader)
     sampler = DistributedChunkSampler(None, num_chunks=num_chunks, shuffle=shuffle, seed=seed)
-    dataset = ChunkDataset(sampler, reader, shuffle_cache, task=task, **dataset_options)
-    if dataset.task and not dataset.task.carried.is_settled:
-        source = dataset.source()
-        dataset.task = with_settled_fields(dataset.task, source.reader, source.builder)
-    return dataset
+    return ChunkDataset(sampler, reader, shuffle_cache, task=task, **dataset_options)
 
 
 def load(

@@ -24,6 +24,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
         "README.md",
         "CONTRIBUTING.md",
         *(f"docs/{name}.md" for name in ["api", "changes", "chat-masks", "distributed", "mixing"]),
+        "docs/fields.md",
     ],
 )
 def test_snippets_run(page, tmp_path, monkeypatch):

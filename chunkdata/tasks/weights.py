@@ -41,7 +41,7 @@ def _token_weights(rest: Fields) -> dict[str, NDArray[np.float32]]:
 
 def refuse_weights(sample: Sample, rest: Fields, can_weigh: bool) -> None:
     """For a task that would train all targets alike."""
-    remedy = "To train so, pass weighted=True" if can_weigh else "Only SFT applies weights"
+    remedy = "To train so, pass weighted=True" if can_weigh else "This task cannot weigh"
     for messages in sample.messages, sample.chosen, sample.rejected:
         for message in messages or ():
             if message.get("weight"):

@@ -38,7 +38,9 @@ def test_a_snippet_trains_the_model(snippet, tmp_path, monkeypatch, request):
     assert not torch.equal(before, getattr(after, "full_tensor", after.detach)().cpu())
 
 
-@pytest.mark.parametrize(("guide", "samples"), [("fine-tune", [24]), ("post-training", [9, 9, 5])])
+@pytest.mark.parametrize(
+    ("guide", "samples"), [("fine-tune", [24]), ("post-training", [9, 9, 9, 5])]
+)
 def test_a_guide_trains_and_shows_what_differs_from_stock_trl(
     guide, samples, tmp_path, monkeypatch
 ):

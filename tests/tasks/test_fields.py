@@ -279,3 +279,11 @@ def test_an_excluded_row_takes_its_fields_and_weights_with_it(tmp_path):
     batch, _ = one_batch(tmp_path, task, 1, exclude=["a.jsonl:2"])
     assert sorted(check(batch)) == ROWS[0]["input_ids"] + ROWS[2]["input_ids"]
     assert batch["num_items_in_batch"] == batch["target_weights"].sum() == 3
+
+
+def test_a_source_that_is_read_once_needs_its_fields_declared():
+    with pytest.raises(cd.ChunkDataError, match=r"read only once.*declare it"):
+        load_all(cd.IterableReader(iter(ROWS)), cd.SFT(None, 12, fields=NAMES))
+    fields = {"half": "float32", "top": "int64 [2]", "row": "int64"}
+    batches, _ = load_all(cd.IterableReader(iter(ROWS[:3])), cd.SFT(None, 12, fields=fields))
+    assert len(check(batches[0])) == 12

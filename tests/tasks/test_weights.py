@@ -78,8 +78,8 @@ def test_tokenize_keeps_the_weights_and_a_task_without_them_refuses_its_output(t
         (cd.SFT, {"messages": with_weights(2)}, "a message has the weight 2.0"),
         (cd.SFT, {"input_ids": [1, 2], "loss_weights": [1, 0.5]}, "'loss_weights' weighs"),
         (cd.SFT, cd.Sample(prompt="Q", response="A", weight=0.5), "pass weighted=True"),
-        (cd.Preference, {"prompt": "Q", "chosen": "A", "rejected": "B", "weight": 2}, "Only SFT"),
-        (cd.Unpaired, {"messages": with_weights(0.5), "label": True}, "Only SFT"),
+        (cd.Preference, {"prompt": "Q", "chosen": "A", "rejected": "B", "weight": 2}, "cannot"),
+        (cd.Unpaired, {"messages": with_weights(0.5), "label": True}, "cannot weigh"),
     ],
 )
 def test_one_weight_that_would_be_ignored_is_an_error(task, row, message, options):
