@@ -186,6 +186,13 @@ def _add_data(command: argparse.ArgumentParser, needs_tokenizer: bool) -> None:
     option("--text-field", metavar="NAME", help="the field that holds the text (default: text)")
     option("--packing", choices=("concatenate", "best_fit"), help="default: concatenate")
     option("--eos-token-id", type=_at_least(0), metavar="ID", help="the id that ends a document")
+    option("--id-rows", choices=("documents", "cut"), help="what rows of ids of one length are")
+    option(
+        "--ignore-fields",
+        action="append",
+        metavar="NAME",
+        help="a mask, a weight or offsets to pass over; may be repeated",
+    )
 
     option = command.add_argument_group("chats, pairs and prompts").add_argument
     option(

@@ -35,7 +35,7 @@ _PRETRAIN_SEQ_LEN = 2048
 _TASK_OPTIONS = (
     *("text_field", "packing", "eos_token_id", "allow_control_tokens", "columns"),
     *("chat_template", "renderer", "turns", "overflow", "keep_doubtful", "pack"),
-    *("fields", "weighted"),
+    *("fields", "weighted", "id_rows", "ignore_fields"),
 )
 
 

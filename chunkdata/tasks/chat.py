@@ -23,8 +23,8 @@ from chunkdata.images.processor import Processor, is_processor
 from chunkdata.images.rendering import render_with_images
 from chunkdata.readers.pieces import Needs
 from chunkdata.reporting import Tally
-from chunkdata.tasks.documents import framed
 from chunkdata.tasks.fields import Carried
+from chunkdata.tasks.id_runs import framed
 from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tasks.samples import Portion, SampleReader
 from chunkdata.tasks.segments import IGNORE, Flags

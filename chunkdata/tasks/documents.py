@@ -29,11 +29,11 @@ from chunkdata.tasks.framing import Framed, Framing
 from chunkdata.tasks.id_runs import (
     Ids,
     SampleRuns,
+    framed,
     ignored_in_frames,
     payload_in_frames,
     run_at,
 )
-from chunkdata.tasks.id_runs import framed as framed
 from chunkdata.tasks.protocol import BlockContext
 from chunkdata.tasks.segments import NO_PAYLOAD, Payload
 from chunkdata.tasks.stored_rows import Flags, shape_of

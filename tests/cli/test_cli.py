@@ -508,3 +508,10 @@ def test_check_counts_the_texts_that_a_split_can_leak(run, tmp_path, monkeypatch
     assert "500 rows with the text of another" in run("check", path).out
     monkeypatch.setattr("chunkdata.cli.check._MOST_HASHES", 1200)
     assert 380 < run("check", path, "--json").json["split_leaks"] < 620
+
+
+def test_the_overrides_of_pretrain_are_flags(run, write, bytewise, tmp_path):
+    path = write([{"input_ids": [n, *range(10, 109)], "weight": 0.5} for n in range(1, 5)])
+    flags = "--task=pretrain", "--eos-token-id=0", "--ignore-fields=weight", "--id-rows=documents"
+    run("tokenize", path, tmp_path / "out", bytewise, *flags)
+    assert [ids[-2:].tolist() for ids in cd.open_dataset(tmp_path / "out")] == [[108, 0]] * 4

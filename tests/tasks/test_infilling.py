@@ -269,8 +269,9 @@ def test_a_sample_s_field_covers_its_excerpts_and_a_token_s_is_refused():
             numbers = batch["segment_ids"][row]
             wanted = [[0, *(each.position for each in origins)][n] for n in numbers]
             assert batch["score"][row].tolist() == wanted
+    row = {"text": "x x", "input_ids": [1, 2], "p": [3, 4]}
     with pytest.raises(cd.ChunkDataError, match="trained as token ids"):
-        list(loaded([{"text": "x x", "input_ids": [1, 2], "p": [3, 4]}], task={"fields": ["p"]}))
+        list(loaded([row], task={"fields": {"p": "token"}}))
 
 
 def test_a_source_of_a_recipe_mixes_with_others_and_can_be_traced(tmp_path):
