@@ -29,6 +29,7 @@ from chunkdata.storage.listing import list_files
 from chunkdata.stream.judging import refusal
 from chunkdata.tasks.chat import ChatTask
 from chunkdata.tasks.documents import field_of
+from chunkdata.tasks.fields import Carried
 from chunkdata.tasks.protocol import Task
 from chunkdata.tasks.samples import SampleReader
 
@@ -153,7 +154,10 @@ class _Checker:
             findings.build(self.task, found)
         elif self.name:
             findings.bad += self._setup.misfits(self.name, found)
-            self.survey.note_doubts(found, self.tally)
+            known = {origin for origin, _ in findings.bad}
+            findings.bad += [
+                bad for bad in self.survey.read(found, self.tally) if bad[0] not in known
+            ]
         self.survey.add(found)
         return sorted(findings.bad, key=lambda bad: bad[0].position)
 
@@ -207,16 +211,19 @@ class _Survey:
         if isinstance(task, ChatTask):
             self._chats = task.samples
         elif name and name != "pretrain":
-            self._chats = SampleReader(setup.shapes, TASKS[name].reads)
+            carried = Carried.of(setup.fields, bool(setup.args.weighted))
+            self._chats = SampleReader(setup.shapes, TASKS[name].reads, carried=carried)
         # For one text in `_rarity`, chosen by its hash: that hash, and the hash of its whole row.
         self._hashes, self._rarity = array("q"), 1
 
-    def note_doubts(self, found: list[Found], tally: Tally) -> None:
-        """What a task would warn of, as far as that shows without a tokenizer."""
+    def read(self, found: list[Found], tally: Tally) -> list[tuple[Origin, BadSample]]:
+        """What a task would warn of or refuse, as far as that shows without a tokenizer."""
+        findings = Findings(tally=tally)
         if self._chats:
-            rows, context = [each.sample for each in found], Findings(tally=tally).context(found)
+            rows, context = [each.sample for each in found], findings.context(found)
             graded = "answer" in self._chats.reads
             list(self._chats.portions(rows, context, lambda sample: None, wants_answer=graded))
+        return findings.bad
 
     def add(self, found: list[Found]) -> None:
         for row, _, _ in found:

@@ -43,6 +43,7 @@ _DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float
 _DTYPE_OF_KIND = {"b": "bool", "i": "int64", "u": "int64", "f": "float32"}
 # A sample's value is repeated over its tokens, so a long one would outweigh its record many times.
 MOST_SAMPLE_NUMBERS = 32
+_MOST_TOKEN_NUMBERS = 1 << 20  # more than any vocabulary
 _WORD = re.compile(r"\[[^\]]*\]|[^\s,\[]+|\[")
 _SHAPE = re.compile(r"\[ *([1-9][0-9]{0,5} *(, *[1-9][0-9]{0,5} *)*)?\]")
 
@@ -83,6 +84,11 @@ class Field:
                     f'"sample"; {", ".join(_DTYPES)}; a shape such as [8]; and "optional".'
                 )
             found[key] = value
+        if math.prod(found.get("shape", ())) > _MOST_TOKEN_NUMBERS:
+            raise ValueError(
+                f"fields gives {name!r} over {_MOST_TOKEN_NUMBERS:,} numbers for each token. The "
+                "shape is that of one token's value, so leave out the row's length."
+            )
         return cls(name, **found)
 
     def read(self, value: Any, tokens: int | None) -> tuple[NDArray[Any], bool]:
@@ -126,7 +132,8 @@ class Field:
         is_float = converted.dtype.kind == "f"
         lost = np.isinf(converted) & np.isfinite(array) if is_float else converted != array
         if lost.any():
-            wider = "float32" if array.dtype.kind == "f" and not is_float else array.dtype
+            wider = "float32" if array.dtype.kind == "f" and not is_float else str(array.dtype)
+            wider = wider if wider in _DTYPES else "float64"
             raise self._bad(
                 f"has the value {array[lost].flat[0]}, which {self.dtype} cannot hold. Declare its "
                 f'type, as in fields={{"{self.name}": "{wider}"}}.'

@@ -48,6 +48,9 @@ class _NotForModel(torch.Tensor):
     def __bool__(self) -> bool:
         raise ChunkDataError(UNWEIGHED)
 
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.clone()
+
 
 def _refuse_plain_call(tensors: dict[str, torch.Tensor]) -> None:
     if WEIGHTS in tensors:

@@ -73,12 +73,12 @@ def check_kto(kind, run, folder, before=None, accumulates=False):
     assert not torch.equal(model.lm_head.weight, make_model().lm_head.weight)
 
 
-@pytest.mark.parametrize(("kind", "last"), [("kto", [1, 4]), ("kto short", [1])])
-def test_kto_on_two_ranks_has_the_loss_metrics_and_weights_of_trl(job, tmp_path, kind, last):
+@pytest.mark.parametrize(("kind", "busy"), [("kto", 2), ("kto short", 1)])
+def test_kto_on_two_ranks_has_the_loss_metrics_and_weights_of_trl(job, tmp_path, kind, busy):
     run = job[kind]
     assert sorted(name for step in run.steps for name in step) == list(range(KTO[kind][0]))
     sizes = sorted(map(len, run.notes["batches"][-1]))
-    assert len(sizes) == len(last) and len(set(sizes)) == len(sizes)
+    assert len(set(sizes)) == len(sizes) == busy  # ranks with unlike numbers of rows, or with none
     assert all(log["kl"] > 0 for log in run.notes["logs"])
     check_kto(kind, run, tmp_path)
 

@@ -205,7 +205,17 @@ def test_a_declaration_says_which_is_meant_and_what_may_lack():
 
 
 @pytest.mark.parametrize(
-    "fields", [["labels"], ["seq_idx"], [3], 3, {"a": "tokens"}, {"a": "int8 bool"}, {"a": "[0]"}]
+    "fields",
+    [
+        ["labels"],
+        ["seq_idx"],
+        [3],
+        3,
+        {"a": "tokens"},
+        {"a": "int8 bool"},
+        {"a": "[0]"},
+        {"a": "[4096, 4096]"},
+    ],
 )
 def test_a_wrong_declaration_is_refused(fields):
     with pytest.raises(ValueError, match=r"^fields "):

@@ -1,5 +1,6 @@
 """The oracle for a loss is each conversation by itself, with weights that the test lays out."""
 
+from copy import deepcopy
 from itertools import groupby
 
 import pytest
@@ -11,6 +12,7 @@ from tests.integrations.training import make_model
 from tests.support.chat import stock_renderer
 from tests.support.conversations import STOP, chat, decode, load_all, one_batch, tokenizer
 from tests.support.data import write_jsonl
+from tests.support.recipes import run_cli
 from tests.support.resume import check_restore_at_every_step, run_epoch
 
 pytestmark = pytest.mark.filterwarnings("ignore::chunkdata.ChunkDataWarning")
@@ -88,6 +90,13 @@ def test_one_weight_that_would_be_ignored_is_an_error(task, row, message, option
         load_all([plain] * 5 + [row], task(tokenizer(), 128, **options))
 
 
+def test_check_needs_no_tokenizer_to_know_of_weights(tmp_path):
+    write_jsonl(path := tmp_path / "a.jsonl", [{"messages": with_weights(0.5), "advantage": 1}])
+    assert "pass --weighted" in run_cli("check", path).out
+    result = run_cli("check", path, "--weighted", "--fields", "advantage")
+    assert result.code == 0 and "weight" not in result.out and "advantage" not in result.out
+
+
 def test_weights_that_change_nothing_or_that_are_the_users_need_no_option():
     row = {"input_ids": [1, 2, 3], "labels": [-100, -100, 3], "loss_weights": [0, 0, 1.0]}
     assert "labels" in one_batch([row | {"weight": 1.0}], cd.SFT(None, 4))[0]
@@ -141,7 +150,7 @@ def test_a_loss_that_cannot_weigh_is_refused_whatever_rows_the_batch_has(pack):
     model, task = make_model(), cd.SFT(None, 8, weighted=True, pack=pack)
     rows = [{"input_ids": [5, 6, 7]}]
     collated = task.collate(list(cd.open_dataset(cd.SequenceReader(rows), task)))
-    for batch in one_batch(rows, task)[0].to("cpu"), collated:
+    for batch in one_batch(rows, task)[0].to("cpu"), deepcopy(collated):
         for call in (lambda: model(**batch)), (lambda: batch.for_model(model)):  # noqa: B023
             with pytest.raises(cd.ChunkDataError, match=r"batch.weighted_loss\(model\)"):
                 call()
