@@ -20,6 +20,7 @@ from chunkdata.arrays import Floats, Ints
 from chunkdata.dataset import ChunkDataset
 from chunkdata.errors import ChunkDataError
 from chunkdata.hashing import derive, digest
+from chunkdata.images.processor import Processor
 
 Weights = Sequence[float] | Mapping[str, float]
 
@@ -80,6 +81,10 @@ class Blend:
     @cached_property
     def datasets(self) -> list[ChunkDataset]:
         return list(self.sources.values())
+
+    @property
+    def processors(self) -> list[Processor | None]:
+        return [dataset.task.processor if dataset.task else None for dataset in self.datasets]
 
     @property
     def seq_len(self) -> int:

@@ -157,6 +157,7 @@ class CombinedDataset(MixedDataset):
             table = [self._sizes()]
         if batching_method == "stratified":
             self._check_layouts()
+            self._check_processors()
             self._share_fields()
         self._check_tokenizers()
         limits = max_passes if isinstance(max_passes, Mapping) else dict.fromkeys(names, max_passes)
@@ -250,6 +251,15 @@ class CombinedDataset(MixedDataset):
                     f"({layout} and {other}). Give them the same task settings, or pass "
                     'batching_method="per_stream".'
                 )
+
+    def _check_processors(self) -> None:
+        tasks = {name: each.task for name, each in self.datasets.items() if each.task}
+        used = {task.processor.settings(): name for name, task in tasks.items() if task.processor}
+        if len(used) > 1:
+            raise ValueError(
+                f"The sources {[*used.values()]} have different processors, so their images cannot "
+                'share a batch. Give them one, or pass batching_method="per_stream".'
+            )
 
     def _check_tokenizers(self) -> None:
         used: dict[str, Any] = {

@@ -11,8 +11,8 @@ from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.pieces import in_lines
 from chunkdata.reporting import count
-from chunkdata.tasks.batch import LEGEND, Shown
 from chunkdata.tasks.protocol import Rows, Task
+from chunkdata.tasks.showing import LEGEND, Shown
 from chunkdata.tracing.steps import describe_row
 
 _FIRST_BYTES, _MOST_BYTES = 128 << 10, 64 << 20

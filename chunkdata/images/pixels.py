@@ -161,7 +161,9 @@ def _joined(parts: list[torch.Tensor], order: list[int], axis: int, pins: bool) 
     shape = [*parts[0].shape[:axis], sum(sizes), *parts[0].shape[axis + 1 :]]
     whole = torch.empty(shape, dtype=parts[0].dtype, pin_memory=pins)
     last = {number: place for place, number in enumerate(order)}
-    for place, (number, into) in enumerate(zip(order, whole.split(sizes, axis), strict=True)):
+    for place, (number, into) in enumerate(
+        zip(order, torch.split(whole, sizes, axis), strict=True)
+    ):
         # In NumPy, since torch would start threads of its own from each of ours.
         into.numpy()[...] = parts[number].numpy()
         if last[number] == place:

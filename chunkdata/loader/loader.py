@@ -22,6 +22,7 @@ from chunkdata.loader.cursor import Cursor
 from chunkdata.loader.edition import Edition
 from chunkdata.loader.holdings import Holdings
 from chunkdata.loader.ledger import Ledger
+from chunkdata.loader.pixels import UNDECODABLE, WithPixels, with_images
 from chunkdata.loader.ranks import Lockstep
 from chunkdata.loader.rounds import make_rounds
 from chunkdata.loader.rules import Rules
@@ -121,7 +122,7 @@ class ChunkLoader:
         self._place(replace(fresh, streams=self._fixed_streams, steering=steering))
         self._last_batch = Provenance.of_no_batch(True), 0
         self._said: set[str] = set()
-        self._waited, self._slowest_rank = 0.0, 0
+        self._waited, self._slowest_rank, self._undecodable = 0.0, 0, 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -199,7 +200,10 @@ class ChunkLoader:
     @property
     def stats(self) -> Stats:
         """What was delivered, left out and changed, over all ranks and epochs."""
-        return Stats.of(self._ledger(), self._blend, self._waited, self._slowest_rank)
+        stats = Stats.of(self._ledger(), self._blend, self._waited, self._slowest_rank)
+        if self._undecodable:  # Only this rank knows of these, since they are found after planning.
+            stats.left_out[UNDECODABLE] = self._undecodable
+        return stats
 
     @property
     def progress(self) -> float:
@@ -457,6 +461,24 @@ class ChunkLoader:
             warn(run.round.notices[kind])
         return has_next
 
+    def _await(self, run: Run) -> Any:
+        """The next batch, which may have to wait for its pixels."""
+        assert run.round is not None
+        start = time.monotonic()
+        try:
+            batch = run.round.batches[run.handed_out]
+        except Exception as error:
+            run.fail(error)
+            raise
+        self._waited += time.monotonic() - start
+        if batch.skipped and not self._undecodable:
+            warn(
+                f"Training nothing of samples whose images cannot be decoded, counted in this "
+                f"rank's loader.stats as {UNDECODABLE!r}. The first: {batch.skipped[0]}"
+            )
+        self._undecodable += len(batch.skipped)
+        return batch
+
     def _is_between_steps(self) -> bool:
         ledger = self._cursor.ledger()
         return not ledger.into_group and not ledger.finished
@@ -557,6 +579,8 @@ class ChunkLoader:
         lockstep.agree(orders)
         assembler = Assembler(rules, self.collate_fn, cuda_device is not None, pool.go_on)
         rounds = make_rounds(rules, ledger, holdings, assembler, lockstep)
+        if not self.collate_fn and blend.method != "parallel":
+            rounds = with_images(rounds, blend, pool, cuda_device, self._timeout)
         return Leg(rounds, holdings, pool, lockstep, blend.seq_len, blend.schedule, cuda_device)
 
     def _workers(self) -> list[WorkerProcess]:
@@ -646,7 +670,8 @@ class _Epoch(Iterator[Any]):
             if schedule := run.leg.schedule:  # It raises if its answers have changed since.
                 schedule(0)
                 schedule(run.round.before.optimizer_step + int(run.round.course.plan.groups[step]))
-            batch = batches[step]  # before the position moves, since making it can be interrupted
+            # Before the position moves, since making a batch can be interrupted.
+            batch = loader._await(run) if type(batches) is WithPixels else batches[step]
             loader._pass_batch(run)
             loader._last_batch = batches.provenance, step
             return batch

@@ -50,6 +50,8 @@ def make_rounds(
     ledger = holdings.open(ledger, list(enumerate(ledger.laps)))
     is_eager = assembler.collate_fn or blend.method == "parallel"
     tensor_bytes = blend.seq_len * TENSOR_BYTES_PER_POSITION if is_eager else 1
+    if is_eager and (processor := next(filter(None, blend.processors), None)):
+        tensor_bytes += processor.pixel_bytes(blend.seq_len)  # A collate_fn may make them.
     is_weighed = all(each.source().reader.weighs_bytes for each in blend.datasets)
     limit = _MOST_STEPS if is_weighed else _MOST_UNWEIGHED_STEPS
     has_weights = any(each.task and each.task.carried.weighs for each in blend.datasets)

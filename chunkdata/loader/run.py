@@ -170,6 +170,11 @@ class Run:
         self._room.put(None)
         return result
 
+    def fail(self, reason: Exception) -> None:
+        """Stop, and tell the other ranks why."""
+        self._reason = reason
+        self.stop()
+
     def stop(self, keep_processes: bool = False) -> None:
         """End all threads and free all memory. The processes end too, unless kept and idle."""
         if threading.current_thread().name.startswith(THREAD_PREFIX):

@@ -30,6 +30,7 @@ from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.shards import resolve_shards
 from chunkdata.readers.side_files import SideFiles
 from chunkdata.readers.tokens import without_indexes
+from chunkdata.storage.access import Access
 from chunkdata.storage.concurrency import reads_in_flight
 from chunkdata.storage.files import File, Paths
 from chunkdata.storage.listing import list_files
@@ -86,6 +87,7 @@ class _PathReader(FileReader):
         tokens = tokens if reading.format in (None, "tokens") else []
         self._sides = SideFiles(tokens, self._beside_tokens, reading.limits)
         self._downloads = options.get("max_concurrent_downloads")
+        self.access = Access(storage_options, **options)  # to the files that its rows name
 
     def _detected(
         self, listed: list[File], reading: Options, folders: tuple[str, ...]

@@ -24,6 +24,7 @@ from chunkdata.readers.held_out import SPLIT_COLUMN
 from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.pieces import Needs, Origin, Piece
 from chunkdata.reporting import Tally
+from chunkdata.storage.access import Access
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.geometry import weight_of
 from chunkdata.stream.mended import counted_block
@@ -75,6 +76,7 @@ class Builder:
     notes_gaps: bool = False  # in the tally, where blank lines were passed over
     filters: Filters | None = None
     guard: SplitGuard | None = None
+    access: Access | None = None  # to the images that rows name
 
     def needs(self, piece_size: int) -> Needs:
         needs = self.task.needs if self.task else Needs()
@@ -158,7 +160,8 @@ class Builder:
     def _context(self, job: Job, tally: Tally) -> BlockContext:
         """Its indices are those of the job's records."""
         tracks = self.track_origins or bool(job.excluded)
-        return BlockContext(job.origin, tally, self.on_error, tracks, job.pass_key, job.excluded)
+        own = job.pass_key, job.excluded, self.access
+        return BlockContext(job.origin, tally, self.on_error, tracks, *own)
 
     def finish(self, block: Block, rows_before: int) -> Block:
         """Leave out what was delivered before a resume. `rows_before` counts its stream's rows."""

@@ -12,18 +12,20 @@ from the hardware: a few chunks are probed, and the least of these bounds is tak
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.pieces import Piece
-from chunkdata.tasks.protocol import Task
+from chunkdata.tasks.protocol import TOKENS, Rows, Task
 
 USUAL_STREAMS = 64
 
@@ -41,10 +43,15 @@ _LEAST_GROUPED_BYTES = 2 << 20
 # What a transform or a task may make of one block of each stream, and of any one block.
 _ALL_MADE_BYTES = 64 << 20
 _MOST_MADE_BYTES = 8 << 20
+# A conversation with images has 50 times fewer bytes for a token than text has, if it names them,
+# and 50 times more if it holds them. So its blocks go by rows, and pad about 2%.
+_LEAST_IMAGE_ROWS = 24
+_UNPACKED_ROW = 8  # records
 
 _PROBES = 3
 _PROBE_BYTES = 128 << 10
 _WEIGHED_ITEMS = 8
+_BUILT_RECORDS = 32
 
 # Starts a read, here or in another thread. The result waits for its piece.
 StartRead = Callable[[Callable[[], Piece]], Callable[[], Piece]]
@@ -86,6 +93,8 @@ class Profile(NamedTuple):
     chunks: float = math.inf  # if all were as large as the largest
     unit: int = _BYTES_PER_SAMPLE  # bytes, for a custom reader
     are_ids: bool = False  # which need no parsing, so that their cost lies in the number of reads
+    image_row: float = 0  # the records that fill a row, if they have images
+    image_row_bytes: float = 0  # of the images that such a row keeps in memory
 
 
 @dataclass(frozen=True)
@@ -131,11 +140,16 @@ class Sizing:
         in_bytes, chunks = self.reader.weighs_bytes, max(1, len(self.reader))
         unit = 1 if in_bytes else profile.unit
         least = max(1, min(self._least_bytes // unit, self.cache))
-        lanes = self._most_lanes
+        if profile.image_row:
+            least = max(1, min(int(_LEAST_IMAGE_ROWS * profile.image_row), self.cache))
+        # What a transform loads is in no cache.
+        loaded = int(_LEAST_IMAGE_ROWS * profile.image_row_bytes) * self.has_transform
+        lanes, loaded = self._most_lanes, min(loaded, _ALL_MADE_BYTES)
         if not self.count.is_fixed:
             # Bytes leave the cache as their block is built, so the next fill's room serves too.
             room = self.budget * (2 if in_bytes else 1)
             fitting = min(room // max(least, profile.piece), 2 * room // max(1, profile.held))
+            fitting = min(fitting, 2 * _ALL_MADE_BYTES // loaded) if loaded else fitting
             filled = profile.size / least if self.task else math.inf
             lanes = max(1, int(min(lanes, chunks, 4 * profile.chunks, filled, max(2, fitting))))
         lanes, readers, hand = max(lanes, parts), max(min(lanes, chunks), parts), 1
@@ -143,7 +157,11 @@ class Sizing:
             # A hand makes one block. Without a task nothing pads, so every stream can have a hand.
             hand = max(1, math.ceil(least * chunks / max(1, profile.size)))
             hand = min(hand, chunks if self.task else chunks // readers) if readers > 1 else chunks
-        return Division(lanes, hand, self._geometry(readers, least, unit, profile.are_ids))
+        geometry = self._geometry(readers, least, unit, profile.are_ids)
+        if profile.image_row:
+            made = geometry.made_bytes and max(geometry.made_bytes, 2 * loaded)
+            geometry = replace(geometry, block=min(2 * least, geometry.cache), made_bytes=made)
+        return Division(lanes, hand, geometry)
 
     def _geometry(self, lanes: int, least: int, unit: int, are_ids: bool) -> Geometry:
         task, cache = self.task, max(self.budget // lanes, least)
@@ -161,12 +179,42 @@ class Sizing:
         made = max(made, 2 * self._least_bytes) if self.has_transform else 0
         return Geometry(cache, max(1, piece), block, records, made, wave)
 
+    @property
+    def _probed(self) -> list[int]:
+        return sorted({len(self.reader) * (2 * n + 1) // (2 * _PROBES) for n in range(_PROBES)})
+
+    def with_images(
+        self,
+        profile: Profile,
+        pieces_of: Callable[[int, int], Iterator[Piece]],
+        start_read: StartRead,
+        build: Callable[[Piece], Rows],
+    ) -> Profile:
+        """Builds a few records, if the task has a processor, to see how many fill a row."""
+        task, in_bytes = self.task, self.reader.weighs_bytes
+        # A custom reader's only chunk may not give its samples twice.
+        if not task or not task.processor or len(self.reader) < 2 - in_bytes:
+            return profile
+        size, records, tokens, images = 0, 0, 0, list[int]()
+        for index in self._probed:
+            opening = pieces_of(_PIECE_BYTES if in_bytes else _BUILT_RECORDS, index)
+            piece = start_read(partial(_next_piece, opening))()
+            piece = piece.split(_BUILT_RECORDS)[0] if len(piece.records) > _BUILT_RECORDS else piece
+            with suppress(ChunkDataError):  # It is raised at the step that needs this chunk.
+                rows = build(piece)
+                size, records = size + int(piece.sizes.sum()), records + len(piece.records)
+                tokens += int(rows.counts[:, TOKENS].sum())
+                images += [image.nbytes for image in task.images_in(rows)]
+        if not images:
+            return profile
+        per_row = task.seq_len / tokens if getattr(task, "pack", False) else _UNPACKED_ROW / records
+        return profile._replace(image_row=size * per_row, image_row_bytes=sum(images) * per_row)
+
     def probe(
         self, pieces_of: Callable[[int, int], Iterator[Piece]], start_read: StartRead
     ) -> Profile:
         """Read the start of a few chunks. `pieces_of` takes the size of a piece, and a chunk."""
-        chunks, in_bytes = len(self.reader), self.reader.weighs_bytes
-        indices = sorted({chunks * (2 * n + 1) // (2 * _PROBES) for n in range(_PROBES)})
+        indices, in_bytes = self._probed, self.reader.weighs_bytes
         size = _PROBE_BYTES if in_bytes else max(1, min(_PIECE_SAMPLES, self.cache // 4))
         openings = (pieces_of(size, index) for index in indices)
         if not in_bytes:

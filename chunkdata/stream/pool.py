@@ -146,7 +146,14 @@ class Pool:
         self._readers = Threads("read", reads)
         # One thread for a whole epoch, as an iterator over a database cursor demands.
         self._user_reader = Threads("user-read", 1)
-        self._threads = self._fillers, self._builders, self._readers, self._user_reader
+        self.threads, self._pixels = threads, Threads("pixels", threads)
+        self._threads = (
+            self._fillers,
+            self._builders,
+            self._readers,
+            self._user_reader,
+            self._pixels,
+        )
         self._stopped: Future[None] = Future()
         self.is_stopped = False
         self.last_progress = time.monotonic()
@@ -232,6 +239,10 @@ class Pool:
             finally:
                 self._free.put(number)
         return block, job.after(block.mark.position)
+
+    def make_pixels(self, make: Callable[[], None]) -> None:
+        """In threads also where there are processes, from which pixels would have to be copied."""
+        self._pixels.submit(make)
 
     def go_on(self) -> None:
         """Called between pieces of work: a sign of life, and the place to stop."""

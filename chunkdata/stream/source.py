@@ -12,7 +12,7 @@ from chunkdata.readers.base import PieceReader, probe
 from chunkdata.readers.listings import Entry
 from chunkdata.readers.names import Shelf
 from chunkdata.readers.pieces import Needs, Piece
-from chunkdata.stream.blocks import cut_blocks
+from chunkdata.stream.blocks import Job, cut_blocks
 from chunkdata.stream.builder import Builder, PiecesOf
 from chunkdata.stream.excluding import Excluded
 from chunkdata.stream.geometry import (
@@ -106,7 +106,11 @@ class Source:
         def pieces(size: int, index: int) -> Iterator[Piece]:
             return self.builder.pieces(self.reader, self.builder.needs(size), index, pieces_of)
 
-        return sizing.probe(pieces, start_read) if sizing.needs_profile else Profile()
+        def build(piece: Piece) -> Rows:
+            return replace(self.builder, on_error="skip").build(Job.of(piece, 0)).rows
+
+        found = sizing.probe(pieces, start_read) if sizing.needs_profile else Profile()
+        return sizing.with_images(found, pieces, start_read, build)
 
     def division(self, sizing: Sizing) -> Division:
         """As a new pass gets it."""

@@ -1,7 +1,7 @@
 """Images on their way through rows: as a payload, as places in a batch, and last as its pixels."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +14,6 @@ from chunkdata.images.reference import Placed
 from chunkdata.images.rendering import Images
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.segments import NO_PAYLOAD, Payload
-
-_Batch = TypeVar("_Batch", bound=Batch)
 
 # The payload that has each image's reference at its first token. No column can have this name.
 IMAGES = "\0images"
@@ -43,7 +41,7 @@ def work_for(batch: Batch, processor: Processor) -> PixelWork:
     return PixelWork(processor, batch.images, batch["segment_ids"], "attention_mask" not in batch)
 
 
-def with_pixels(batch: _Batch, processor: Processor, pixels: Pixels) -> _Batch:
+def with_pixels(batch: Batch, processor: Processor, pixels: Pixels) -> Batch:
     """A copy, since whoever made the batch may keep it for long."""
     batch = batch.map(torch.clone if pixels.skipped else lambda tensor: tensor)
     batch.update(pixels.tensors)
@@ -60,7 +58,7 @@ def with_pixels(batch: _Batch, processor: Processor, pixels: Pixels) -> _Batch:
     return batch
 
 
-def finished(batch: _Batch, processor: Processor | None) -> _Batch:
+def finished(batch: Batch, processor: Processor | None) -> Batch:
     """With its pixels, which are made here and now."""
     if processor is None:
         return batch

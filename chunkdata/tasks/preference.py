@@ -1,6 +1,6 @@
 """Preference pairs, for DPO and its relatives."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, compress
@@ -15,11 +15,14 @@ from chunkdata.chat.renderer import Conversation, Rendered, Span
 from chunkdata.chat.shapes.messages import Message, is_trained
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample
+from chunkdata.images.reference import Reference
+from chunkdata.images.rendering import Images, before_cut
 from chunkdata.reporting import Tally
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.chat import ChatTask, Ids, has_target, shared_length
 from chunkdata.tasks.excerpts import newest_that_fit, trained_turns
 from chunkdata.tasks.fields import NO_VALUES, Values
+from chunkdata.tasks.image_batches import finished, image_payload
 from chunkdata.tasks.packing import tight_fit
 from chunkdata.tasks.protocol import SAMPLES, BlockContext, Rows
 from chunkdata.tasks.samples import Portion
@@ -37,9 +40,13 @@ class Side(NamedTuple):
     flags: Flags
     # What the template writes after the last stop token. It is in no row.
     ending: tuple[int, ...] = ()
+    images: Images = ()
 
     def cut(self, length: int) -> "Side":
-        return self if length >= len(self.ids) else Side(self.ids[:length], self.flags[:length])
+        if length >= len(self.ids):
+            return self
+        images, length = before_cut(self.images, length)
+        return Side(self.ids[:length], self.flags[:length], (), images)
 
 
 class Pair(NamedTuple):
@@ -61,6 +68,14 @@ class PreferenceBatch(Batch):
     margins: list[float]  # for each real pair, its row's `margin` or 0
     # For each real pair, its row's `ref_chosen_logps` and `ref_rejected_logps`.
     reference_logps: list[tuple[float, float] | None]
+
+    def train_nothing_of(self, row: int, column: int) -> None:
+        """Nor of the other side of its pair."""
+        pairs = len(self["pair_weight"])
+        rows = torch.arange(len(self["input_ids"]))[:, None].expand_as(self["input_ids"])
+        pair_ids = self.get("side_ids", rows) % pairs
+        self["pair_weight"][pair_ids[row, column]] = 0
+        self["completion_mask"][pair_ids == pair_ids[row, column]] = 0
 
     def sum_per_side(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Each pair's sums over its chosen and its rejected answer, whether packed or not.
@@ -98,6 +113,7 @@ class Preference(ChatTask):
     """
 
     reads = frozenset({"rejected"})
+    takes_images = True
 
     pack: bool = False
 
@@ -130,6 +146,10 @@ class Preference(ChatTask):
             tokens=[sum(pair.length for pair in row) for row in kept],
             targets=list(map(len, kept)),
         )
+
+    def images_in(self, rows: Rows) -> Iterable[Reference]:
+        sides = (side for row in rows.columns["pairs"] for pair in row for side in pair[:2])
+        return (image for side in sides for _, image in side.images)
 
     def _check(self, sample: Sample) -> None:
         if not sample.chosen or not sample.rejected:
@@ -285,8 +305,12 @@ class Preference(ChatTask):
             members = [[n] for n in range(count)] + filler
             members += [[count + n] for n in range(count)] + filler
         width = self.seq_len if self.pack else self._width(map(len, ids))
-        owners = zip(pairs * 2, ids, strict=True) if self.carried else ()
-        payloads = [pair.values.payload(len(own)) for pair, own in owners]
+        has_images = any(side.images for side in sides)
+        owners = zip(pairs * 2, sides, strict=True) if self.carried or has_images else ()
+        payloads = [
+            {**pair.values.payload(len(side.ids)), **image_payload(side.images, len(side.ids))}
+            for pair, side in owners
+        ]
         segments = Segments.of_sequences(members, ids, flags, payloads)
         layout = segments, [len(members)], len(members), width, self.pad_token_id
         late = LateBatches(*layout, attention_mask=not self.pack, carried=self.carried)
@@ -298,6 +322,8 @@ class Preference(ChatTask):
         slots = max(count, 1) if self.pack else batch_size
         arrays["pair_weight"] = (np.arange(slots) < count).astype(np.float32)
         batch = PreferenceBatch({name: torch.from_numpy(array) for name, array in arrays.items()})
+        if has_images:
+            batch.images = late.images(0)
         batch.endings = [side.ending for side in sides]
         batch.margins = [pair.margin for pair in pairs]
         batch.reference_logps = [pair.reference_logps for pair in pairs]
@@ -309,6 +335,9 @@ class Preference(ChatTask):
         return items if self.pack else [item for (item,) in items]
 
     def collate(self, items: list[Any]) -> Batch:
+        return finished(self.without_pixels(items), self.processor)
+
+    def without_pixels(self, items: list[Any]) -> Batch:
         rows = [list(map(_from_item, item if self.pack else [item])) for item in items]
         batch = self._batch(rows, len(rows))
         batch["num_items_in_batch"] = batch["pair_weight"].sum().clamp(min=1)
@@ -356,19 +385,19 @@ def _rendered_pair(
             "different_prompts",
         )
 
-    def side(ids: Ids, spans: list[Span], messages: list[Message]) -> Side:
+    def side(rendered: Rendered, spans: list[Span], messages: list[Message]) -> Side:
         # Both sides are scored from the same position, and nothing follows the last stop token.
         targets = [
             (start if number else prompt_len, stop)
             for number, (message, start, stop) in enumerate(spans)
             if is_trained(messages[message - first])
         ]
-        end = spans[-1].stop
-        return _side(ids[:end], targets, tuple(ids[end:].tolist()))
+        ids, (images, end) = rendered.ids, before_cut(rendered.images, spans[-1].stop)
+        return _side(ids[:end], targets, tuple(ids[end:].tolist()))._replace(images=images)
 
     return Pair(
-        side(chosen.ids, answers[0], sample.chosen or []),
-        side(rejected.ids, answers[1], sample.rejected or []),
+        side(chosen, answers[0], sample.chosen or []),
+        side(rejected, answers[1], sample.rejected or []),
         prompt_len,
     )
 
@@ -384,6 +413,8 @@ def _as_item(pair: Pair) -> dict[str, Any]:
     tensors = {name: torch.from_numpy(array.astype(np.int64)) for name, array in arrays.items()}
     endings = {"chosen_ending": pair.chosen.ending, "rejected_ending": pair.rejected.ending}
     item = {**tensors, "prompt_len": pair.prompt_len, "margin": pair.margin, **endings}
+    if pair.chosen.images or pair.rejected.images:
+        item |= {"chosen_images": pair.chosen.images, "rejected_images": pair.rejected.images}
     if pair.reference_logps:
         item["reference_logps"] = pair.reference_logps
     if pair.values:
@@ -393,9 +424,11 @@ def _as_item(pair: Pair) -> dict[str, Any]:
 
 def _from_item(item: dict[str, Any]) -> Pair:
     def side(name: str) -> Side:
-        ids, flags, _ = _side(item[f"{name}_ids"].numpy(), [])
+        ids, flags = _side(item[f"{name}_ids"].numpy(), [])[:2]
         flags[item[f"{name}_mask"].numpy() != 0] = 0
-        return Side(ids, flags, tuple(item.get(f"{name}_ending", ())))
+        return Side(
+            ids, flags, tuple(item.get(f"{name}_ending", ())), item.get(f"{name}_images", ())
+        )
 
     values = Values(of_sample={name: each.numpy() for name, each in item.get("fields", {}).items()})
     stored = item.get("margin", 0.0), item.get("reference_logps"), values

@@ -203,9 +203,12 @@ class Prompts(ChatTask):
         ]
 
     def collate(self, items: list[Any]) -> Batch:
+        return finished(self.without_pixels(items), self.processor)
+
+    def without_pixels(self, items: list[Any]) -> Batch:
         batch = self._batch(items, len(items))
         batch["num_items_in_batch"] = batch["prompt_weight"].sum().clamp(min=1)
-        return finished(batch, self.processor)
+        return batch
 
 
 def _reference(sample: Sample) -> dict[str, Any]:

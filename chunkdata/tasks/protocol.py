@@ -11,8 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from chunkdata.arrays import Ints, join_arrays, objects
 from chunkdata.errors import BadSample
+from chunkdata.images.processor import Processor
+from chunkdata.images.reference import Reference
 from chunkdata.readers.pieces import Needs, Origin, reject
 from chunkdata.reporting import Tally
+from chunkdata.storage.access import Access
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.blanking import blanked
 from chunkdata.tasks.fields import NOTHING, Carried
@@ -121,11 +124,20 @@ class BlockContext:
     track_origins: bool = False
     pass_key: int = 0  # from the seed and the pass, for random choices about a sample
     excluded: frozenset[Origin] = frozenset()
+    access: Access | None = None  # to the files that samples name
 
     @classmethod
     def unheeded(cls) -> "BlockContext":
         """For building rows only to look at them. An origin's position is its sample's index."""
         return cls(lambda index: Origin("", "", index), Tally(), "skip", True)
+
+    def aside(self) -> "BlockContext":
+        """As `unheeded`, but the samples' images can be found."""
+
+        def origin(index: int) -> Origin:
+            return Origin(self.origin(index).source, "", index)
+
+        return replace(self.unheeded(), origin=origin, access=self.access)
 
     def among(self, indices: Sequence[int]) -> "BlockContext":
         """For only these samples, numbered anew."""
@@ -156,6 +168,7 @@ class Task(ABC):
     seq_len: int
     pad_token_id: Any
     group_by_length = False
+    processor: Processor | None = None  # if its samples may have images
     carried: Carried = NOTHING  # its fields and weights
     # Of rows, where that is known and may be far more than the record that they are made of.
     bytes_per_sample = 0
@@ -185,6 +198,10 @@ class Task(ABC):
     def settings(self) -> dict[str, Any]:
         """Whatever decides the rows, as JSON values. Compared between ranks and on a resume."""
 
+    def without_pixels(self, items: list[Any]) -> Batch:
+        """As `collate`, but images stay references, as they do in `batches`."""
+        return self.collate(items)
+
     def or_default(self, name: str, given: _Value | None, default: _Value) -> _Value:
         """For an option in `released_defaults`. If it is unset, a loaded state decides."""
         if given is None:
@@ -212,7 +229,7 @@ class Task(ABC):
         left = list(range(len(samples)))
         for seq_len, stride, delivered in earlier:
             task = self.at_length(seq_len, stride)
-            rows = task.build([samples[index] for index in left], BlockContext.unheeded())
+            rows = task.build([samples[index] for index in left], context.among(left).aside())
             members = [{origin.position for origin in row} for row in rows.columns["origins"]]
             gone = set(delivered(rows).tolist())
             # A sample with several rows comes again in full, unless its task knows better.
@@ -243,10 +260,17 @@ class Task(ABC):
 
     def row_bytes(self, rows: Rows) -> int:
         """What a row holds until it is handed out, which limits how far loaders look ahead."""
-        fields = self.seq_len * self.carried.bytes_per_token
+        payload = self.seq_len * self.carried.bytes_per_token
+        if self.processor and len(rows):
+            held = {id(image.source): image.nbytes for image in self.images_in(rows)}
+            payload += self.seq_len * np.dtype(object).itemsize + sum(held.values()) // len(rows)
         if rows.segments is None:
-            return max(self.bytes_per_sample, self.seq_len * TENSOR_BYTES_PER_POSITION) + fields
-        return self.seq_len * (rows.segments.buffers[0].ids.itemsize if len(rows) else 1) + fields
+            return max(self.bytes_per_sample, self.seq_len * TENSOR_BYTES_PER_POSITION) + payload
+        return self.seq_len * (rows.segments.buffers[0].ids.itemsize if len(rows) else 1) + payload
+
+    def images_in(self, rows: Rows) -> Iterable[Reference]:
+        """All that these rows keep in memory."""
+        return ()
 
     def no_rows(self) -> Rows:
         return self.build([], BlockContext(lambda index: Origin("", "", index), Tally()))

@@ -121,7 +121,7 @@ class SampleReader:
     def _refer(self, samples: dict[int, Sample], context: BlockContext) -> set[int]:
         """Reads the headers of their images. Gives the indices of those that are rejected."""
         assert self.images is not None
-        locator = Locator(self.images, context.on_error, None)
+        locator = Locator(self.images, context.on_error, context.access)
         faults = locator.refer([(each, context.origin(index)) for index, each in samples.items()])
         lost = {index: fault for index, fault in zip(samples, faults, strict=True) if fault}
         for index, fault in lost.items():

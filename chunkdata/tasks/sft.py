@@ -445,7 +445,7 @@ class SFT(ChatTask):
 
         for seq_len, stride, delivered in earlier:
             task = self.at_length(seq_len, stride)
-            examples = unseen(task, unheeded)
+            examples = unseen(task, context.aside())
             rows = task._rows([e._replace(sample=n) for n, e in enumerate(examples)], unheeded)
             gone = {at.position for row in rows.columns["origins"][delivered(rows)] for at in row}
             done |= {(examples[n].sample, examples[n].part) for n in gone}
@@ -513,6 +513,9 @@ class SFT(ChatTask):
         return items
 
     def collate(self, items: list[Any]) -> Batch:
+        return finished(self.without_pixels(items), self.processor)
+
+    def without_pixels(self, items: list[Any]) -> Batch:
         width = self._width(len(item["input_ids"]) for item in items)
         if self.processor is None:
             return stack_items([self._pad_item(item, width) for item in items])
@@ -520,7 +523,7 @@ class SFT(ChatTask):
         images = placed_by_row([item.pop("images", ()) for item in items])
         batch = stack_items([self._pad_item(item, width) for item in items])
         batch.images = images
-        return finished(batch, self.processor)
+        return batch
 
     def _pad_item(self, item: dict[str, torch.Tensor], width: int) -> dict[str, torch.Tensor]:
         if "images" in item:

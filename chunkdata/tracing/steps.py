@@ -12,10 +12,10 @@ from chunkdata.loader.loader import ChunkLoader
 from chunkdata.readers.names import Shelf
 from chunkdata.readers.pieces import LineCounter, Origin
 from chunkdata.storage.listing import is_url
-from chunkdata.tasks.batch import LEGEND, Shown, describe_rows
 from chunkdata.tasks.custom import ArrayAdapter
 from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.protocol import Task
+from chunkdata.tasks.showing import LEGEND, Shown, describe_rows
 from chunkdata.tracing.replay import Replay, Row, States, progress, read_states
 
 # Lines are counted from the start of each file, which must not take much longer than the replay.
@@ -113,7 +113,7 @@ def _describe(replay: Replay, row: Row, lines: dict[Origin, Origin]) -> dict[str
         label = "; ".join(labels)
         document = {"origin": label, "input_ids": [], "trained_tokens": 0, "runs": [run]}
         return {"sample": item, "origins": places, "documents": [document], "padding": 0}
-    batch = task.collate([item])
+    batch = task.without_pixels([item])
     described, ids = describe_row(task, batch, labels), batch["input_ids"][0]
     if len(batch["input_ids"]) > 1:  # An unpacked pair is shown as one row, with no padding.
         described["padding"], ids = 0, batch["input_ids"][batch["segment_ids"] > 0]

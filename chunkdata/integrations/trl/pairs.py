@@ -27,8 +27,8 @@ from chunkdata.integrations.feeding import first_items, tell
 from chunkdata.integrations.hooks import check_hooks
 from chunkdata.integrations.trl.means import MeanTrainer, sequence_inputs
 from chunkdata.loader.loader import ChunkLoader
-from chunkdata.tasks.batch import targets_of
 from chunkdata.tasks.preference import Preference, PreferenceBatch
+from chunkdata.tasks.targets import targets_of
 
 _UNSTORED = (
     "has no ref_chosen_logps and ref_rejected_logps, and others have, so no reference model is "
