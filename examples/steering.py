@@ -1,205 +1,130 @@
-"""A run in which everything happens, and an account of every token afterwards.
+"""A whole run from one recipe, whose weights follow each source's validation loss.
 
-python examples/steering.py runs/steering
+torchrun --nproc-per-node=2 examples/steering.py runs/steering
 
-It starts on 2 ranks, is killed and resumed on 3, gains a shard, loses a corrupt one, skips 5 steps,
-doubles seq_len, and ends. Every token of the made-up corpus is a number of its own, and in place of
-training a model, the ranks write down what they get. Each change is a new recipe file, so that
-`chunkdata trace` can still rebuild the steps before it.
+steering.yaml has a batch ramp, a longer context, code with fill-in-the-middle, chats in the anneal,
+and an excluded document. Kill the job, and start it again on any number of ranks: it goes on as if
+nothing had happened. Afterwards, look at any step:
+
+chunkdata trace runs/steering/recipe.yaml --step 35 --state runs/steering/checkpoints
 """
 
 import argparse
-import itertools
-import json
-import os
-import random
-import signal
-import subprocess
-import sys
-from collections import Counter, defaultdict
+import shutil
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from common import say, start_ranks, stop_ranks
+from steering_data import SPECIAL_TOKENS, write_data, write_tokenizer
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import chunkdata as cd
 
-RECIPE = """\
-task: {{name: pretrain, seq_len: {seq_len}, eos_token_id: 0}}
-streams: 6
-sources:
-  web: {{paths: "web/{shards}.jsonl", max_passes: 1, cache_bytes: 12kB, chunk_bytes: 6kB}}
-  code: {{paths: code.jsonl}}
-phases:
-  - {{tokens: 46K, weights: {{web: 80%, code: 20%}}}}
-  - {{tokens: 80K, weights: {{web: 50%, code: 50%}}}}
-"""
-# In the order of their use: the shards, seq_len, and the rows of an optimizer step.
-RECIPES = {
-    "first": ("{0..7}", 64, 12),
-    "grown": ("{0..8}", 64, 12),
-    "mended": ("{{0..2},{4..8}}", 64, 12),
-    "longer": ("{{0..2},{4..8}}", 128, 6),
-}
-CORRUPT_SHARD, CORRUPT_LINE = "web/3.jsonl", 80
-SAVE_EVERY = 10
+STEER_EVERY = 8  # optimizer steps
+VOCABULARY, LONGEST, WIDTH = 256 + len(SPECIAL_TOKENS), 128, 32
 
 
-def train(folder, recipe, batch_size, steps=None, *, adapt=False, skip=0, killed_at=None):
-    """Go on from the newest checkpoint, for some optimizer steps or to the end."""
-    accumulation = RECIPES[recipe][2] // (dist.get_world_size() * batch_size)
-    path, rank = folder / f"{recipe}.yaml", dist.get_rank()
-    with cd.load_recipe(path, batch_size=batch_size, accumulation_steps=accumulation) as loader:
-        if checkpoints := sorted((folder / "checkpoints").iterdir()):
-            changes = loader.load_state_dict(json.loads(checkpoints[-1].read_text()), adapt=adapt)
-            say(f"Step {loader.optimizer_step}: resumed on {loader.num_replicas} ranks.")
-            if adapt:
-                say(changes)
-                note(folder, "changes", repeats=changes.repeated_tokens)
-        if skip:
-            skipped = [loader.optimizer_step + step for step in range(skip)]
-            loader.skip(skip)
-            say(f"Skipped the steps {skipped}.")
-            note(folder, "skipped", recipe=recipe, steps=skipped)
-        dist.barrier()  # All ranks have read the checkpoint before the next is written.
-        stop, rows = steps and loader.optimizer_step + steps, []
-        for batch in loader:
-            rows += batch["input_ids"].where(batch["segment_ids"] > 0, -1).tolist()
-            if not loader.ends_optimizer_step:
-                continue
-            if loader.optimizer_step == killed_at and rank == 1:
-                os.kill(os.getpid(), signal.SIGKILL)
-            parts = [None] * dist.get_world_size()
-            dist.all_gather_object(parts, rows)
-            step, rows = loader.optimizer_step, []
-            note(folder, "steps", step=step - 1, recipe=recipe, rows=[*itertools.chain(*parts)])
-            if rank == 0 and (step % SAVE_EVERY == 0 or step == stop):
-                state = json.dumps(loader.state_dict())
-                (folder / "checkpoints" / f"{step:04}.json").write_text(state)
-            if step == stop:
-                break
-        note(folder, "stats", **loader.stats.flat())
-    dist.barrier()
+class Model(nn.Module):
+    """One layer of attention. It gives the loss of each target, and 0 for other tokens."""
 
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(LONGEST, WIDTH)
+        self.layer = nn.TransformerEncoderLayer(WIDTH, 1, 4 * WIDTH, dropout=0, batch_first=True)
+        self.head = nn.Linear(WIDTH, VOCABULARY)
 
-def start(folder):
-    train(folder, "first", batch_size=3, killed_at=16)
-
-
-def resume(folder):
-    train(folder, "first", batch_size=4, steps=10)
-    train(folder, "grown", batch_size=2, adapt=True)  # until it comes to the corrupt line
-
-
-def finish(folder):
-    train(folder, "mended", batch_size=6, steps=10, adapt=True, skip=5)
-    train(folder, "longer", batch_size=3, adapt=True)
-
-
-def note(folder, log, **values):
-    if dist.get_rank() == 0:
-        with (folder / f"{log}.log").open("a") as stream:
-            print(json.dumps(values), file=stream)
-
-
-def notes(folder, log):
-    return [json.loads(line) for line in (folder / f"{log}.log").read_text().splitlines()]
+    def forward(self, batch):
+        hidden = self.tokens(batch["input_ids"]) + self.positions(batch["position_ids"])
+        logits = self.head(self.layer(hidden, batch.additive_mask()[:, 0]))[:, :-1]
+        return nn.functional.cross_entropy(logits.mT, batch["labels"][:, 1:], reduction="none")
 
 
 def prepare(folder):
-    for name in ("web", "checkpoints"):
-        (folder / name).mkdir(parents=True)
-    numbers, lengths = itertools.count(1), random.Random(0)
-    for name in ["code.jsonl", *(f"web/{shard}.jsonl" for shard in range(9))]:
-        documents = [[*itertools.islice(numbers, lengths.randrange(5, 100))] for _ in range(150)]
-        lines = [json.dumps({"input_ids": ids}) for ids in documents]
-        if name == CORRUPT_SHARD:
-            lines[CORRUPT_LINE - 1] = lines[CORRUPT_LINE - 1][:20]
-        (folder / name).write_text("\n".join(lines))
-    for name, (shards, seq_len, _) in RECIPES.items():
-        (folder / f"{name}.yaml").write_text(RECIPE.format(shards=shards, seq_len=seq_len))
+    write_data(folder)
+    write_tokenizer(folder / "tokenizer")
+    (folder / "checkpoints").mkdir(exist_ok=True)
+    shutil.copy(Path(__file__).with_suffix(".yaml"), folder / "recipe.yaml")
 
 
-def launch(folder, job, ranks, failure=None):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", __file__, folder]
-    result = subprocess.run([*command, "--job", job.__name__], capture_output=True, text=True)
-    print(result.stdout, end="")
-    causes = [line for line in result.stderr.splitlines() if failure and failure in line]
-    if bool(result.returncode) != bool(causes) or (failure and not causes):
-        sys.exit(f"The job {job.__name__} did not go as the story has it:\n{result.stderr}")
-    print(f"The job {'failed: ' + causes[0].strip() if causes else 'has ended.'}", flush=True)
+def report(title, losses):
+    say(f"{title}  " + "  ".join(f"{name} {loss:.4f}" for name, loss in losses.items()))
 
 
-def tokens_in(path):
-    lines = path.read_text().splitlines()
-    return {n for line in lines if line.endswith("}") for n in json.loads(line)["input_ids"]}
+@torch.no_grad()
+def validate(model, loaders, device):
+    means = {}
+    for loader in loaders.values():
+        losses = cd.LossBySource(loader)
+        for batch in loader:
+            losses.update(batch, model(batch.to(device)))
+        means |= losses.compute()
+    return means
 
 
-def account(folder):
-    """Holds what the ranks wrote down against the raw files, and against the loader's counts."""
-    attempts = defaultdict(list)
-    for each in notes(folder, "steps"):
-        attempts[each["step"]].append(each)
-    (skip,), stats = notes(folder, "skipped"), notes(folder, "stats")[-1]
-    # What a failed job did after its last checkpoint was done again, or skipped.
-    rows = [
-        r for step, own in attempts.items() if step not in skip["steps"] for r in own[-1]["rows"]
-    ]
-    delivered = Counter(token for row in rows for token in row if token >= 0)
+def steer(loader, plan, losses):
+    """Of the sources in this phase, those that the model knows least get the most rows."""
+    phase = [each for each in plan.phases if each.first_step <= loader.optimizer_step][-1]
+    # The last digits of a loss depend on the number of ranks, and must not decide the rows.
+    loader.set_weights({name: round(losses[name], 1) for name in phase.sources})
 
-    loader = cd.load_recipe(folder / f"{skip['recipe']}.yaml", batch_size=RECIPES["mended"][2])
-    states = [path for path in folder.glob("checkpoints/*") if int(path.stem) == skip["steps"][0]]
-    traces = [cd.trace(loader, step, state=states, adapt=True) for step in skip["steps"]]
-    skipped = Counter(token for each in traces for row in each.rows for token in row["input_ids"])
 
-    corrupt, code = tokens_in(folder / CORRUPT_SHARD), tokens_in(folder / "code.jsonl")
-    web, drawn = set().union(*map(tokens_in, folder.glob("web/*"))), delivered + skipped
-    figures = {
-        "delivered": sum(token in delivered for token in web),
-        "skipped": sum(token in skipped and token not in delivered for token in web),
-        "removed": sum(token not in drawn for token in corrupt),
-        "lost": sum(token not in drawn for token in web - corrupt),
-        "repeated": sum(max(0, drawn[token] - 1) for token in web),
-    }
-    print(f"Of the {len(web):,} tokens of web:")
-    for name, count in figures.items():
-        print(f"  {name}: {count:,}")
-    passes, most = stats["sources/code/passes"], sum(e["repeats"] for e in notes(folder, "changes"))
-    print(f"The loader had said that at most {most:,} repeat. It made {passes} passes over code.")
-    checks = {
-        "none is lost": not figures["lost"],
-        "the repeats are within the loader's bound": figures["repeated"] <= most,
-        "code is drawn once a pass": {drawn[token] for token in code} <= {passes, passes + 1},
-        "no other token arrives": drawn.keys() <= web | code | {0},
-        "the loader counts these rows": stats["rows"] == len(rows),
-        "the loader counts these tokens": stats["tokens"] == delivered.total(),
-        "the loader counts the skipped rows": stats["left_out/skipped_rows"]
-        == sum(len(each.rows) for each in traces),
-    }
-    if failed := [claim for claim, holds in checks.items() if not holds]:
-        sys.exit(f"It is not true that {failed[0]}.")
+def save(folder, step, parts):
+    if dist.get_rank() == 0:
+        torch.save({name: part.state_dict() for name, part in parts.items()}, folder / "unfinished")
+        (folder / "unfinished").replace(folder / f"{step:04}.pt")
+
+
+def train(folder, batch_size, device):
+    recipe, checkpoints = folder / "recipe.yaml", folder / "checkpoints"
+    plan = cd.plan(recipe)
+    loader = cd.load_recipe(recipe, batch_size=batch_size)
+    held_out = cd.load_validation(recipe, batch_size=batch_size)
+
+    torch.manual_seed(0)
+    model = Model().to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    parts = {"model": model, "optimizer": optimizer, "loader": loader}
+    if saved := max(checkpoints.glob("*.pt"), default=None):
+        for name, state in torch.load(saved, device).items():
+            parts[name].load_state_dict(state)
+    say(f"From step {loader.optimizer_step} of {plan.steps}, on {loader.num_replicas} ranks.")
+
+    shared, losses = DistributedDataParallel(model), cd.LossBySource(loader)
+    for batch in loader:  # It sets the accumulation, so that a step has its phase's global_batch.
+        batch = batch.to(device)
+        token_losses = shared(batch)
+        (token_losses.sum() / batch["num_items_in_batch"]).backward()
+        losses.update(batch, token_losses)
+        if not loader.ends_optimizer_step:
+            continue
+        optimizer.step()
+        optimizer.zero_grad()
+        done = loader.optimizer_step
+        report(f"step {done - 1}", losses.compute())
+        losses.reset()
+        if done % STEER_EVERY == 0:
+            report(f"validation {done - 1}", means := validate(model, held_out, device))
+            steer(loader, plan, means)
+            save(checkpoints, done, parts)  # The state remembers the weights.
+    save(checkpoints, loader.optimizer_step, parts)
+    say(f"\n{cd.plan(loader)}\n\n{loader.stats}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path, help="a new one, for data, recipes and checkpoints")
-    jobs = {job.__name__: job for job in (start, resume, finish)}
-    parser.add_argument("--job", choices=jobs, help="what this script runs under torchrun")
+    parser.add_argument("folder", type=Path, help="for the data, the recipe and checkpoints")
+    parser.add_argument("--batch-size", type=int, default=4, help="the most rows that fit a rank")
     args = parser.parse_args()
-    if args.job:
-        start_ranks()
-        jobs[args.job](args.folder)
-        stop_ranks()
-        return
-    if args.folder.exists():
-        parser.error(f"{args.folder} exists. Name a new folder.")
-    prepare(args.folder)
-    launch(args.folder, start, ranks=2, failure="SIGKILL")
-    launch(args.folder, resume, ranks=3, failure=f"{CORRUPT_SHARD}, line {CORRUPT_LINE}")
-    launch(args.folder, finish, ranks=2)
-    account(args.folder)
+
+    device = start_ranks()
+    if dist.get_rank() == 0 and not (args.folder / "recipe.yaml").exists():
+        prepare(args.folder)
+    dist.barrier()
+    train(args.folder, args.batch_size, device)
 
 
 if __name__ == "__main__":
     main()
+    stop_ranks()

@@ -164,6 +164,7 @@ def test_the_plan_of_a_loader_follows_its_weights_and_exclusions_and_moves_nothi
     state, plan = loader.state_dict(), cd.plan(loader)
     assert loader.state_dict() == state
     batches += loader
+    assert cd.plan(loader) == plan
 
     assert plan.steps == len(batches)
     rows = Counter(n for batch in batches for n in batch["source_ids"].tolist())
