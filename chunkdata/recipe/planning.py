@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from chunkdata.errors import check_int, warn
+from chunkdata.errors import check_int, suggest, warn
 from chunkdata.loader.counting import Change, Stretch, count_steps, stretches
 from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.loader import ChunkLoader
@@ -21,12 +21,14 @@ from chunkdata.readers.subset import held_out_share
 from chunkdata.recipe.charts import Span
 from chunkdata.recipe.loading import load_recipe
 from chunkdata.recipe.run_plan import Draw, Moment, PhasePlan, RunPlan, SourcePlan, WeightChange
+from chunkdata.recipe.sources import ACCESS
 from chunkdata.reporting import abbreviated
 from chunkdata.stream.geometry import Division, Sizing
 from chunkdata.stream.source import Size, Source
 
 # Decompressing is cheap next to tokenizing, so the sample is spread over 20 times its size.
 _REACH = 20
+_OPTIONS = "global_batch", "batch_size", "ranks", "exact"
 
 
 def plan(
@@ -49,10 +51,14 @@ def plan(
         exact: Tokenize everything, in place of a sample of each large source.
         access: For a recipe's remote files, such as `storage_options`.
     """
-    if not isinstance(recipe_or_loader, ChunkLoader):
+    is_loader = isinstance(recipe_or_loader, ChunkLoader)
+    if unknown := access.keys() - (() if is_loader else ACCESS):
+        raise TypeError(f"plan has no option {min(unknown)!r}. {suggest(min(unknown), _OPTIONS)}")
+    if isinstance(recipe_or_loader, str | os.PathLike):
         loader = load_recipe(recipe_or_loader, batch_size=1, distributed=False, **access)
-    elif access:
-        raise TypeError(f"plan takes no {min(access)!r} with a loader, whose files are open.")
+    elif not isinstance(recipe_or_loader, ChunkLoader):
+        kind = type(recipe_or_loader).__name__
+        raise ValueError(f"plan takes the path of a recipe or a ChunkLoader, not a {kind}.")
     else:
         loader = recipe_or_loader
         ranks = loader.num_replicas if ranks is None else ranks
@@ -85,8 +91,9 @@ class _Planner:
             raise ValueError("plan cannot know what a function for weights will give. Use phases.")
         self._knows_batch, self._knows_ranks = bool(rows or size), bool(size)
         ranks, size, accumulation = _shape(rows, size, ranks)
-        self._rules = loader._rules(ledger)._replace(
-            blend=replace(blend, peaks=loader._rules(ledger).blend.peaks),
+        steered = loader._rules(ledger)
+        self._rules = steered._replace(
+            blend=replace(blend, peaks=steered.blend.peaks),
             ranks=ranks,
             batch_size=size,
             accumulation_steps=accumulation,

@@ -75,23 +75,24 @@ class RecipeSource:
             options = seed | self._of_dataset
             datasets = {name: open_dataset(side, task, **options) for name, side in sides.items()}
         if (node := self.given("exclude")) and node.content != []:
-            for dataset in datasets.values():
-                self._exclude(dataset, node)
+            trained, *held_out = datasets.values()
+            self._exclude(trained, node)
+            for dataset in held_out:  # It has the same files, and the names may be millions.
+                dataset.exclude, dataset._excluded = trained.exclude, trained._excluded
         return datasets
 
     def _exclude(self, dataset: ChunkDataset, node: Node) -> None:
         """A list has names. A single text may also be the path of a file of names."""
         entries = node.items()
         names = [_name_in(each) for each in entries]
+        given = names if isinstance(node.content, list) else names[0]
         try:
-            with blaming(node, {}):
-                dataset._exclude(
-                    names if isinstance(node.content, list) else names[0], self._folder
-                )
+            with blaming(entries[0], {}):
+                dataset._exclude(given, self._folder)
         except YamlError:
-            for entry, name in zip(entries, names, strict=True) if entries[1:] else ():
-                with blaming(entry, {}):  # to find its line
-                    dataset._exclude([name], self._folder)
+            if middle := len(entries) // 2:  # Halving finds the line of the name at fault.
+                for half in (entries[:middle], entries[middle:]):
+                    self._exclude(dataset, replace(node, content=half))
             raise
 
 

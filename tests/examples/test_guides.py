@@ -1,13 +1,13 @@
 """The guides, followed from top to bottom, print what they show. TRL's are in integrations/."""
 
+import runpy
 from pathlib import Path
 
 import pytest
 
 from tests.examples import preview_picture
-from tests.support.data import write_jsonl
 from tests.support.docs import blocks_of, follow, set_up_for_guides
-from tests.support.recipes import save_bytewise
+from tests.support.torchrun import ROOT
 
 
 @pytest.mark.parametrize("guide", ["pretrain", "evaluate", "incidents", "migrating"])
@@ -20,15 +20,13 @@ def test_a_guide_prints_what_it_shows(guide, tmp_path, monkeypatch):
 
 def test_the_page_on_recipes_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("Qwen").mkdir()
-    save_bytewise(Path("Qwen/Qwen2.5-0.5B"), "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
-    for name in ["code/0", *(f"web/{number}" for number in range(5))]:
-        Path(name).parent.mkdir(exist_ok=True)
-        field = "content" if "code" in name else "text"
-        rows = [{field: f"This is document {number} of {name}. " * 5} for number in range(200)]
-        write_jsonl(f"{name}.jsonl", rows)
+    data = runpy.run_path(ROOT / "examples" / "steering_data.py")
+    data["write_data"](tmp_path)
+    data["write_tokenizer"](tmp_path / "tokenizer")
     assert "chunkdata plan" in "".join(follow("docs/recipes.md", {}))
     assert Path("mixture.svg").is_file()
+    shown, used = Path("recipe.yaml"), ROOT / "examples" / "steering.yaml"
+    assert shown.read_text().splitlines()[1:] == used.read_text().splitlines()[1:]
 
 
 def test_the_picture_in_the_readme_is_what_preview_prints(tmp_path, monkeypatch):

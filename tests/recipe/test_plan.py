@@ -218,3 +218,7 @@ def test_any_loader_with_a_task_and_an_end_has_a_plan(folder):
     ]:
         with pytest.raises((ValueError, cd.ChunkDataError), match=message):
             cd.plan(cd.ChunkLoader(each, 3))
+    with pytest.raises(ValueError, match="not a CombinedDataset"):
+        cd.plan(mixed())
+    with pytest.raises(TypeError, match="Did you mean 'exact'"):
+        cd.plan(folder / "recipe.yaml", exat=True)

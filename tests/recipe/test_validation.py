@@ -10,7 +10,7 @@ import pytest
 import chunkdata as cd
 from tests.support.data import real_tokens, write_jsonl
 from tests.support.ranks import on_ranks
-from tests.support.recipes import rows_of, write_corpus
+from tests.support.recipes import rows_of, save_bytewise, write_corpus
 
 TASK = "task: {name: pretrain, seq_len: 16, eos_token_id: 0}\n"
 SOURCES = """\
@@ -70,6 +70,17 @@ def test_every_iteration_gives_the_same_rows_on_any_ranks(write):
     parts = on_ranks(3, lambda: cd.load_validation(path, batch_size=2)["web"], twice)
     assert sorted(row for start, _ in parts for row in rows_of(start)) == sorted(first[:12])
     assert sorted(row for _, whole in parts for row in rows_of(whole)) == sorted(first)
+
+
+def test_fill_in_the_middle_cuts_held_out_texts_alike_each_time(write, tmp_path):
+    save_bytewise(tmp_path / "bytes", "<fim_prefix>", "<fim_suffix>", "<fim_middle>")
+    write_jsonl(tmp_path / "a.json", [{"text": f"return x + {n}"} for n in range(100)])
+    options = "tokenizer: ./bytes, eos_token_id: null, fim_rate: 0.5, validation: 0.3"
+    path = write(f"sources: {{a: {{paths: a.json, {options}}}}}")
+    loader = cd.load_validation(path, batch_size=4)["a"]
+    first = rows_of(loader)
+    assert 5 < loader.stats.changed["fill_in_the_middle"] < loader.stats.samples
+    assert rows_of(loader) == first
 
 
 def test_token_files_are_split_too(write, tmp_path):
