@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST_PYTHON ?= python3.10
 OLDEST := .venv-oldest
+TRAINERS := .venv-trainers
+SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 
 .PHONY: demo test lint bench gpu docs
 
@@ -34,6 +36,19 @@ $(OLDEST)/installed: setup.cfg
 .PHONY: test-oldest
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/python -m pytest -p tests.oldest -n auto $(ARGS)
+
+$(TRAINERS)/installed: .venv/installed tests/integrations/trainers.txt
+	$(BIN)/python -m venv --clear --without-pip $(TRAINERS)
+	@# It sees .venv's packages, and so needs no second torch.
+	$(BIN)/python -c '$(SITE)' > "$$($(TRAINERS)/bin/python -c '$(SITE)')/main.pth"
+	$(TRAINERS)/bin/python -m pip install --quiet --no-deps -r tests/integrations/trainers.txt
+	touch $@
+
+.PHONY: test-trainers
+test-trainers: $(TRAINERS)/installed
+	@# DeepSpeed compiles its collectives for CPUs, with g++ and this ninja.
+	PATH="$(CURDIR)/$(TRAINERS)/bin:$$PATH" $(TRAINERS)/bin/python -m pytest \
+		tests/integrations/test_deepspeed.py tests/integrations/test_torchtitan.py $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

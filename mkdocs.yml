@@ -41,6 +41,7 @@ nav:
   - Guides:
       - start.md
       - pretrain.md
+      - nanogpt.md
       - fine-tune.md
       - post-training.md
       - distill.md

@@ -16,7 +16,7 @@ from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.chat.renderer import TOKEN_TYPES, Rendered, Span
 from chunkdata.chat.shapes.messages import Message, is_trained
 from chunkdata.chat.shapes.sample import Sample
-from chunkdata.errors import BadSample, ChunkDataError, check_choice, warn
+from chunkdata.errors import BadSample, ChunkDataError, check_choice, check_int, warn
 from chunkdata.images.reference import Reference
 from chunkdata.images.rendering import Images, before_cut, mark_images
 from chunkdata.reporting import Tally
@@ -89,6 +89,7 @@ class SFT(ChatTask):
             For conversations with images, the model's processor.
         pack: Whether rows of `seq_len` tokens hold several conversations. If not, a row holds one,
             and a batch is padded to its longest row, rounded up to `pad_to_multiple_of`.
+        max_documents: A packed row with more conversations becomes several.
         turns: "auto" (the default) trains every assistant turn as it is served, and splits a
             conversation only where the template rewrites earlier turns. Or train "all" in one
             sequence, only the "last", or "each" as a sample of its own.
@@ -121,6 +122,7 @@ class SFT(ChatTask):
     takes_images = True
 
     pack: bool = True
+    max_documents: int | None = None
     turns: str | None = None
     train_roles: Sequence[str] = ("assistant",)
     train_reasoning: bool = True
@@ -129,6 +131,8 @@ class SFT(ChatTask):
     def __post_init__(self) -> None:
         self.turns = self.or_default("turns", self.turns, "auto")
         check_choice("turns", self.turns, ("auto", "all", "last", "each"))
+        if self.max_documents is not None:
+            check_int("max_documents", self.max_documents)
         check_choice("train_reasoning", self.train_reasoning, (True, False))
         check_choice("weighted", self.weighted, (True, False))
         roles = [self.train_roles] if isinstance(self.train_roles, str) else self.train_roles
@@ -145,7 +149,7 @@ class SFT(ChatTask):
         super().__post_init__()
 
     def settings(self) -> dict[str, Any]:
-        options = self._options("train_roles", "train_reasoning")
+        options = self._options("max_documents", "train_roles", "train_reasoning")
         if "train_roles" in options:
             options["train_roles"] = list(self.train_roles)  # as a stored state gives it back
         return super().settings() | {"pack": self.pack, "turns": self.turns, **options}
@@ -462,6 +466,8 @@ class SFT(ChatTask):
         # A sample with several examples counts where its first one is.
         firsts = [before != owner for before, owner in pairwise([-1, *owners])]
         members = tight_fit(lengths, self.seq_len) if self.pack else [[n] for n in range(len(ids))]
+        if most := self.max_documents:
+            members = [row[at : at + most] for row in members for at in range(0, len(row), most)]
         payloads = [each.payload() for each in examples] if self.carried or self.processor else ()
         segments = Segments.of_sequences(members, ids, flags, payloads)
         used = [sum(map(lengths.__getitem__, row)) for row in members]

@@ -15,6 +15,7 @@ from chunkdata.integrations import accelerate
 from chunkdata.integrations.deepspeed import prepare_loader
 from chunkdata.integrations.lightning import ChunkDataModule
 from tests.integrations.lightning_job import Module, make_trainer
+from tests.integrations.phases_job import phased, steer
 from tests.integrations.training import RATE, finish_job, make_loader, make_model, recording
 
 # An epoch has 6 batches, so its second step is short.
@@ -53,7 +54,7 @@ def with_lightning(folder, stage):
     return run
 
 
-def with_accelerate(folder):
+def with_accelerate(folder, make_loader=make_loader, epochs=2):
     PartialState(cpu=True)  # Left to itself, Accelerate joins no CPU ranks for DeepSpeed.
     sizes = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": ACCUMULATION}
     accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(config_of(2) | sizes))
@@ -61,7 +62,7 @@ def with_accelerate(folder):
     batches = accelerate.prepare_loader(accelerator, make_loader(folder))
     model, optimizer = accelerator.prepare(llama, torch.optim.SGD(llama.parameters(), RATE))
     with recording(llama) as run:
-        for _ in range(2):
+        for _ in range(epochs):
             for batch in batches:
                 with accelerator.accumulate(model):
                     accelerator.backward(model(**batch.for_model(model)).loss)
@@ -105,6 +106,22 @@ def with_engine(folder, stage=0, resume=None, **sizes):
     return run
 
 
+def in_phases(folder, stage, resume=False):
+    engine, loader, saved = make_engine(stage, 1), phased(folder), folder / f"phases-{stage}"
+    batches = prepare_loader(engine, loader)
+    if resume:
+        engine.load_checkpoint(saved)
+    with recording(engine.module) as run:
+        for batch in batches:
+            engine.backward(engine(**batch.for_model(engine)).loss)
+            engine.step()
+            if loader.ends_optimizer_step and engine.global_steps == 2:
+                steer(2, loader)
+                engine.save_checkpoint(saved)
+    run.notes["global step"] = engine.global_steps
+    return run
+
+
 def refusals(folder):
     def loaded_first(**options):
         engine = make_engine()
@@ -138,6 +155,8 @@ def refusals(folder):
 
 def on_two(folder):
     results = {"accelerate": with_accelerate(folder)}
+    results["accelerate in phases"] = with_accelerate(folder, phased, 1)
+    results |= {f"phases {stage}": in_phases(folder, stage) for stage in (0, 2)}
     results |= {stage: with_lightning(folder, stage) for stage in STAGES}
     results |= {f"engine {stage}": with_engine(folder, stage) for stage in (0, 2, 3)}
     return results | {"resumed": with_engine(folder, 2, resume=4)}
@@ -145,7 +164,7 @@ def on_two(folder):
 
 def on_one(folder):
     results = {batch: with_engine(folder, 0, batch, accumulation=8) for batch in (4, 5, 6)}
-    return results | {"refusals": refusals(folder)}
+    return results | {"phases": in_phases(folder, 0, resume=True), "refusals": refusals(folder)}
 
 
 if __name__ == "__main__":

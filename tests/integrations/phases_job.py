@@ -50,6 +50,12 @@ def plain_steps(loader, after_step=lambda step, loader: None):
     return steps
 
 
+def steer(step, loader):
+    if step == 2:
+        loader.set_weights({"large": 0, "small": 1})
+        loader.exclude(["small.jsonl:2", "small.jsonl:4"])
+
+
 class Begun(TrainerCallback):
     def __init__(self):
         self.steps = []

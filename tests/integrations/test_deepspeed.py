@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from tests.integrations.phases_job import STEPS, phased, plain_steps, steer
 from tests.integrations.training import check_epochs, check_resumed, check_weights, run_job
 
 pytestmark = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs make test-trainers")
@@ -60,3 +61,17 @@ def test_one_rank_resumes_with_the_losses_of_two_also_from_inside_a_step(job, al
 def test_what_would_repeat_samples_is_refused_unless_overridden(alone):
     for words, (refusal, overridden) in alone["refusals"].items():
         assert words in refusal and overridden is None
+
+
+@pytest.mark.parametrize("name", ["phases 0", "phases 2", "accelerate in phases"])
+def test_phases_set_the_accumulation_and_changes_hold_from_the_next_step(job, name):
+    run, changes = job[name], [] if "accelerate" in name else [steer]
+    assert list(map(sorted, run.steps)) == plain_steps(phased(job["folder"]), *changes)
+    check_weights(run.steps, run.weights)
+
+
+def test_one_rank_finishes_the_phases_under_the_changes_that_two_made(job, alone):
+    whole, resumed = job["phases 0"], alone["phases"]
+    assert list(map(sorted, resumed.steps)) == list(map(sorted, whole.steps[2:]))
+    assert resumed.notes["global step"] == whole.notes["global step"] == STEPS
+    check_weights(whole.steps, resumed.weights)

@@ -17,6 +17,7 @@ from tests.support.torchrun import ROOT
         ("trainer_state", "transformers", "transformers"),
         ("trl", "trl", "trl"),
         ("lightning", "lightning", "lightning"),
+        ("torchtitan", "torchtitan", "torchtitan"),
     ],
 )
 def test_importing_an_adapter_names_the_extra(adapter, missing, extra, monkeypatch):

@@ -18,6 +18,7 @@ from tests.integrations.phases_job import (
     STEPS,
     phased,
     plain_steps,
+    steer,
     with_accelerate,
     with_trainer,
 )
@@ -127,12 +128,6 @@ def test_lightning_repeats_phases_only_if_max_epochs_says_so(folder):
     with pytest.raises(ValueError, match="end at step 6, so max_steps=7 would start them over"):
         steps(max_steps=7)
     assert (steps(max_steps=6), steps(max_steps=7, max_epochs=2)) == (6, 7)
-
-
-def steer(step, loader):
-    if step == 2:
-        loader.set_weights({"large": 0, "small": 1})
-        loader.exclude(["small.jsonl:2", "small.jsonl:4"])
 
 
 def steered_trainer(folder, resume):

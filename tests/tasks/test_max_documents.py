@@ -14,6 +14,7 @@ CHATS = [{"prompt": "2 ", "completion": text} for text in TEXTS]
 KINDS = {
     "concatenate": (cd.Pretrain, ROWS, {}),
     "best_fit": (cd.Pretrain, ROWS, {"packing": "best_fit"}),
+    "sft": (cd.SFT, CHATS, {"renderer": "plain"}),
 }
 
 
