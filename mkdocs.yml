@@ -65,6 +65,7 @@ nav:
       - distributed.md
       - mixing.md
       - recipes.md
+      - steering.md
       - changes.md
       - trace.md
       - trainers.md

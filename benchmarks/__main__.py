@@ -31,6 +31,7 @@ SECTIONS = {
     "scaling": "Scaling and memory",
     "planning": "A thousand ranks",
     "mixing": "Many sources",
+    "steering": "Steering",
     "storage": "Object storage",
     "optimize": "Preparing data ahead of time",
 }

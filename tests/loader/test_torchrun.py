@@ -2,15 +2,18 @@
 
 import json
 import math
+import re
 from collections import Counter
 
 import pytest
 import torch
 
 import chunkdata as cd
+from tests.jobs import steered as steered_job
 from tests.support.data import NumberTokenizer, ids_of, numbered_documents, write_jsonl
 from tests.support.models import mean_loss_one_by_one, tiny_llama
 from tests.support.resume import plain
+from tests.support.steering import steered
 from tests.support.torchrun import finish, free_port, start_torchrun, torchrun
 
 FILES = [
@@ -116,9 +119,24 @@ def test_two_nodes_with_model_parallel_peers_then_a_resize(tmp_path):
     assert sorted(delivered) == list(range(61))
 
 
-def test_a_rank_that_stops_answering_ends_the_job_with_a_clear_error():
-    job = start_torchrun(2, "tests/jobs/lost_rank.py")
+@pytest.mark.parametrize(
+    ("stuck", "message"),
+    [
+        ("process", "Rank 0 lost contact with another rank's loader, .* within 4 s"),
+        ("trainer", "Rank 1 has taken no batch for 4 s"),
+    ],
+)
+def test_a_rank_that_stops_answering_ends_the_job_with_a_clear_error(stuck, message):
+    job = start_torchrun(2, "tests/jobs/lost_rank.py", stuck)
     output = finish(job, check=False)
     assert job.returncode != 0
-    assert "Rank 0 lost contact with another rank's loader" in output
-    assert "within 4 s" in output
+    assert re.search(message, output)
+
+
+def test_real_ranks_steer_alike_and_hear_of_a_call_on_only_one(tmp_path):
+    output = finish(start_torchrun(2, "tests/jobs/steered.py", tmp_path), check=False)
+    assert "rank 0: Rank 0 has called set_weights or exclude, and rank 1 went on" in output
+    saved = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+    expected, _ = steered(steered_job.make(tmp_path / "alone"), steered_job.SCRIPT, until=12)
+    for step, rows in expected.items():
+        assert sorted((n, tuple(ids)) for own in saved for n, ids in own[str(step)]) == rows
