@@ -5,6 +5,7 @@ import itertools
 import numbers
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
@@ -15,6 +16,7 @@ from chunkdata.blend import Blend, Shape, WeightFunction, checked_weights
 from chunkdata.dataset import ChunkDataset, EpochDataset
 from chunkdata.errors import ChunkDataError, check_choice, check_count, check_int, check_keys
 from chunkdata.hashing import Rngs, derive, takes_rngs
+from chunkdata.readers.memory import SequenceReader
 from chunkdata.readers.subset import unsplit
 from chunkdata.reporting import Tally
 from chunkdata.sampler import DistributedChunkSampler
@@ -25,6 +27,7 @@ from chunkdata.tasks.fields import Carried
 Datasets = Sequence[ChunkDataset] | Mapping[str, ChunkDataset]
 
 _RAN_OUT = object()
+_COUNTED_BYTES = 256 << 20  # of a source whose length is checked at the start
 NO_PARALLEL_EXCLUSIONS = (
     "A ParallelDataset cannot exclude documents, since its transform needs a sample of every "
     "source. Let that transform mask them."
@@ -324,13 +327,14 @@ def _checked_passes(given: Any) -> float:
 
 
 class ParallelDataset(MixedDataset):
-    """One sample from each dataset at a time. The epoch ends with the shortest.
+    """One sample from each dataset at a time.
 
     Args:
         transform: Joins a tuple with one sample of each dataset. Without it, the tuple is the
             sample. If it has a parameter named `rngs`, it gets seeded generators.
-        random_pairs: Any samples may meet, as they do if the datasets have different seeds.
-            Otherwise row n meets row n, which needs `shuffle=False` on each dataset.
+        random_pairs: Any samples may meet, as they do if the datasets have different seeds, and
+            the epoch ends with the shortest. Otherwise row n meets row n, which needs equal
+            lengths, and `shuffle=False` on each dataset.
     """
 
     def __init__(
@@ -360,9 +364,8 @@ class ParallelDataset(MixedDataset):
             name for name, each in named if each.shuffle_cache or each.chunk_sampler.shuffle
         ]
         if not shuffled:
-            return replace(
-                blend, sources={name: each.paired() for name, each in named}, is_aligned=True
-            )
+            sources = {name: each.paired() for name, each in named}
+            return replace(blend, sources=sources, is_aligned=True, refusal=self._unevenness)
         if len({sampler.seed for sampler in self._samplers}) > 1:
             return blend
         refusal = (
@@ -371,6 +374,13 @@ class ParallelDataset(MixedDataset):
             "together in one record. If any samples may meet, pass random_pairs=True."
         )
         return replace(blend, refusal=refusal)
+
+    @cached_property
+    def _unevenness(self) -> str:
+        """As far as the start can tell. Otherwise the end of the shortest source does."""
+        lengths = {name: _length(each.paired()) for name, each in self.datasets.items()}
+        known = {name: length for name, length in lengths.items() if length is not None}
+        return unequal_lengths(f"have {known} samples") if len(set(known.values())) > 1 else ""
 
     def _join(self, samples: tuple[Any, ...], rngs: Rngs) -> Any:
         if self.transform is None:
@@ -410,10 +420,45 @@ class ParallelDataset(MixedDataset):
 
     def _in_step(self, streams: list[StreamIterator]) -> Iterator[tuple[Any, ...]]:
         is_aligned = self.blend().is_aligned
-        for samples in zip(*streams, strict=False):
-            for stream in streams if is_aligned else ():
+        if not is_aligned:
+            yield from zip(*streams, strict=False)
+            return
+        for samples in itertools.zip_longest(*streams, fillvalue=_RAN_OUT):
+            for stream in streams:
                 refuse_gaps(stream.tally)
+            if any(each is _RAN_OUT for each in samples):
+                pairs = zip(self.datasets, samples, strict=True)
+                longer = [name for name, each in pairs if each is not _RAN_OUT]
+                raise ChunkDataError(unequal_lengths(f"{longer} are longer than another"))
             yield samples
+
+
+def _length(dataset: ChunkDataset) -> int | None:
+    """None unless its records are its rows, and counting them is quick."""
+    source, records, room = dataset.source(), 0, 4 * _COUNTED_BYTES  # once unpacked
+    reader, builder = source.reader, source.builder
+    if builder.task or builder.filters:
+        return None
+    if type(dataset.chunk_reader) is SequenceReader:
+        return len(dataset.chunk_reader.samples)
+    if not reader.weighs_bytes or reader.size > _COUNTED_BYTES:
+        return None
+    needs = builder.needs(1 << 20)
+    with suppress(ChunkDataError):  # The run reports faults and gaps, each in its own words.
+        for piece in (p for n in range(len(reader)) for p in builder.pieces(reader, needs, n)):
+            records, room = records + len(piece.records), room - int(piece.sizes.sum())
+            if room < 0 or +piece.tally.left_out:
+                return None
+        return records
+    return None
+
+
+def unequal_lengths(found: str) -> str:
+    return (
+        f"The ParallelDataset's sources {found}, so row n of one may not belong to row n of the "
+        "others. Mend the data. To pair them as they are and end with the shortest, pass "
+        "random_pairs=True, which keeps the order of unshuffled sources."
+    )
 
 
 def refuse_gaps(tally: Tally) -> None:

@@ -52,7 +52,8 @@ def plan_steps(rules: Rules, ledger: Ledger, supply: Supply, most: int) -> Plan 
         dropped = len(drawn.streams) - rows * width
     streams = drawn.streams[: rows * width]
     if ends_epoch and width > 1:
-        if isinstance(found := _unfinished(ledger, supply, streams), Shortfall):
+        paired = drawn.streams[: len(drawn.streams) // width * width]  # also what is dropped
+        if isinstance(found := _unfinished(ledger, supply, paired), Shortfall):
             return found
         unfinished = found
 

@@ -6,7 +6,7 @@ from chunkdata.blend import Blend
 from chunkdata.errors import ChunkDataError
 from chunkdata.loader.ledger import PASSES, ROWS, SAMPLES, TARGETS, TOKENS, Ledger, Plan
 from chunkdata.loader.rules import Rules
-from chunkdata.mixing import refuse_gaps
+from chunkdata.mixing import refuse_gaps, unequal_lengths
 from chunkdata.reporting import INTENDED, Tally
 from chunkdata.stream.position import EXTENT_SCALE
 
@@ -132,6 +132,9 @@ def notices(
             "`chunkdata inspect` shows why."
         )
     found |= _hand_over(rules, after, taken, handed_over)
+    if plan.unfinished and blend.is_aligned:
+        longer = [names[n] for n in plan.unfinished]
+        raise ChunkDataError(unequal_lengths(f"{longer} are longer than another"))
     if plan.unfinished and blend.method == "parallel":
         found["unequal lengths"] = (
             "The epoch ended with the shortest source, so the rest of the sources "
