@@ -5,9 +5,11 @@ made. With `force`, the loader's settings win in any case, and what no longer fi
 
     files added      become a part of the pass, with a share of its streams, paced to end with it
     files removed    stay in their part's listing as holes, so that no other chunk or record moves
+    files put back   go on from where they were removed (`absences.py`)
     seq_len          is followed as the pass is opened (`dividing.py`), like that of a phase
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +19,7 @@ from chunkdata.arrays import Ints
 from chunkdata.blend import Blend
 from chunkdata.errors import ChunkDataError, differences, warn
 from chunkdata.hashing import derive, permutation
+from chunkdata.loader.absences import Absence
 from chunkdata.loader.dividing import unopened_chunks
 from chunkdata.loader.edition import Edition
 from chunkdata.loader.ledger import PASSES, ROWS, TOKENS, Ledger, Pass
@@ -35,6 +38,7 @@ from chunkdata.stream.position import (
     UNFINISHED,
     Earlier,
     Position,
+    Route,
     decode_ranges,
 )
 from chunkdata.stream.source import Part, Source
@@ -183,7 +187,7 @@ class _Fitter:
             return own.with_positions(Position.lenient) if force else own
         obstacle = self._obstacle(own, files)
         if adapt and not obstacle:
-            return self._adapt(own, files)
+            return self._adapt(own, files, earlier)
         causes = differences(self._old, self._new, _SIDES), str(files or "")
         found = "; ".join(filter(None, causes))
         subject = f"the source {self.name!r}" if self.name else "this loader"
@@ -279,7 +283,7 @@ class _Fitter:
         self.changes.repeated_rows += rows
         self.changes.repeated_tokens += max(tokens, rows * self._old.get("seq_len", 0))
 
-    def _adapt(self, own: Pass, files: Difference | None) -> Pass:
+    def _adapt(self, own: Pass, files: Difference | None, earlier: list[str]) -> Pass:
         keys = sorted(self._differing - _OF_FILES)
         if all(each.get("stride") == each.get("seq_len") for each in (self._old, self._new)):
             keys = [key for key in keys if key != "stride"]  # It only follows seq_len.
@@ -292,13 +296,17 @@ class _Fitter:
         if not own.has_begun:
             return Pass()
         own = self._located(own, True)
-        if files and (back := [entry.name for entry in files.put_back]):
-            self._count_all_as_repeated(
-                f"The files {back} were removed earlier in this pass. They are read in full, so "
-                "their rows from before that repeat."
-            )
         if files:
-            own = self._with_added(self._after_removal(own, files), files)
+            absences = self._absences(own, files, earlier)
+            own, rest = self._with_put_back(self._after_removal(own, files), files, earlier)
+            own = replace(own, absences=own.absences + absences)
+            if back := [entry.name for entry in rest.put_back]:
+                self._count_all_as_repeated(
+                    f"The files {back} were removed earlier in this pass. They are read in full, "
+                    "so their rows from before that repeat."
+                )
+            added = _with_entries(Part(1), rest.added)
+            own = self._with_part(own, files, added, added.unopened())
         return replace(own, budget=0) if keys else own
 
     def _streams(self, own: Pass) -> list[Streams]:
@@ -315,22 +323,65 @@ class _Fitter:
         kept, removed = _size_kept(files), sum(entry.size for entry in files.removed)
         return replace(own, routes=routes, done=own.done * kept // max(1, kept + removed))
 
-    def _with_added(self, own: Pass, files: Difference) -> Pass:
-        """The new part gives its rows at the pace that lets it end with the others."""
-        if not sum(entry.chunks for entry in files.added):
+    def _absences(self, own: Pass, files: Difference, earlier: list[str]) -> tuple[Absence, ...]:
+        """For the files that are removed now."""
+        size = _size_kept(files) + sum(entry.size for entry in files.removed)
+        seen, found = min(1.0, own.done / EXTENT_SCALE / max(1, size)), []
+        then = own.lengths[0] if own.lengths else 0, seen
+        for number, (part, routes) in enumerate(own.by_part() if files.removed else ()):
+            pairs = enumerate(zip(listings.decode(earlier[number]), part.entries, strict=True))
+            if kinds := tuple((n, was.kind) for n, (was, now) in pairs if was.kind != now.kind):
+                found.append(Absence(number, kinds, part.hand, part.history, tuple(routes), *then))
+        return tuple(found)
+
+    def _with_put_back(
+        self, own: Pass, files: Difference, earlier: list[str]
+    ) -> tuple[Pass, Difference]:
+        """And the difference without those files."""
+        if not files.added or not own.absences:
+            return own, files
+        missed = [listings.encode(each.entries(own.parts)) for each in own.absences]
+        found, absences = self.source.reader.compare([*earlier, *missed]), []
+        for absence, entries in zip(own.absences, found.kept[len(earlier) :], strict=True):
+            if (rest := absence.without(entries)).kinds:
+                absences.append(rest)
+            if names := [entry.name for entry in entries if entry.kind]:
+                line = f"The files {names} are back, and go on from where they were removed."
+                self.changes.lines.append(f"{self.name}: {line}" if self.name else line)
+                part = _with_entries(absence.as_part(own.parts), entries)
+                streams = self._streams(own.with_parts([*own.by_part(), (part, absence.routes)]))
+                routes = [self._reopened(streams[-1], each, absence) for each in absence.routes]
+                own = self._with_part(own, files, part, routes, absence.seen)
+        return replace(own, absences=tuple(absences)), files._replace(added=found.added)
+
+    def _reopened(self, streams: Streams, route: Route, absence: Absence) -> Route:
+        """The windows that held files which are back. Their open blocks are others now."""
+        windows = [at for at in route[:-1] if not _gone(streams, at).all()]
+        for at in windows:
+            if at.start < at.stop and not _gone_of_block(streams, at).all():
+                self._count_block(at, absence.seq_len)
+        return *map(Position.restarted, windows), route[-1]
+
+    def _with_part(
+        self, own: Pass, files: Difference, part: Part, routes: Sequence[Route], seen: float = 0
+    ) -> Pass:
+        """It gives its rows at the pace that lets it end with the others."""
+        if not sum(entry.chunks for entry in part.entries):
             return own
         pace = sum(
-            part.pace
-            for part, routes in own.by_part()
-            if unopened_chunks(part, routes, 0) or any(len(route) > 1 for route in routes)
+            other.pace
+            for other, others in own.by_part()
+            if unopened_chunks(other, others, 0) or any(len(route) > 1 for route in others)
         )
         kept = [entry for entries in files.kept for entry in entries if entry.kind]
         unseen = 1 - own.done / EXTENT_SCALE / max(1, _size_kept(files))
-        size, left = max(1, self._guess_rows(files.added)), max(1, self._guess_rows(kept) * unseen)
-        part = _with_entries(Part(1, pace=pace * size / left or 1.0), files.added)
+        new = [entry for entry in part.entries if entry.kind]
+        size, left = self._guess_rows(new) * (1 - seen), self._guess_rows(kept) * unseen
+        part = part._replace(pace=pace * max(1, size) / max(1, left) or 1.0)
+        done = own.done + round(seen * EXTENT_SCALE * sum(entry.size for entry in new))
         self.counts[PASSES] -= own.is_over and not own.limit  # It is counted when it ends again.
-        own = own.with_parts([*own.by_part(), (part, part.unopened())])
-        return replace(own, is_over=False, limit=0.0, budget=0)
+        own = own.with_parts([*own.by_part(), (part, routes)])
+        return replace(own, done=done, is_over=False, limit=0.0, budget=0)
 
     def _guess_rows(self, entries: list[listings.Entry]) -> float:
         """Stored bytes would not do: the new files may be compressed, and the old ones not."""
@@ -338,20 +389,27 @@ class _Fitter:
 
     def _without_removed(self, streams: Streams, at: Position, seq_len: int) -> Position:
         """A block that held records of a removed file is another now, and starts over."""
-        gone = _gone(streams, at)
-        if not gone.any() or at.start == at.stop:
+        if at.start == at.stop or not _gone(streams, at).any():
             return at
-        ranges = decode_ranges(at.ranges)
-        ranges = ranges[ranges[:, COUNT] != UNFINISHED]
-        lost = np.repeat(gone[ranges[:, SLOT]], ranges[:, COUNT])
-        if streams.builder.shuffle:
-            lost = lost[permutation(len(lost), derive(streams.key, *at.window, at.fill))]
-        if not lost[at.start : at.stop].any():
+        if not _gone_of_block(streams, at).any():
             return at
+        self._count_block(at, seq_len)
+        return at.restarted()
+
+    def _count_block(self, at: Position, seq_len: int) -> None:
         for each in (*at.earlier, Earlier(seq_len, 0, at.row, 0)):
             self.changes.repeated_rows += each.rows
             self.changes.repeated_tokens += each.rows * each.seq_len
-        return at.restarted()
+
+
+def _gone_of_block(streams: Streams, at: Position) -> Any:
+    """For each record of the open block, whether its file has been removed."""
+    ranges = decode_ranges(at.ranges)
+    ranges = ranges[ranges[:, COUNT] != UNFINISHED]
+    lost = np.repeat(_gone(streams, at)[ranges[:, SLOT]], ranges[:, COUNT])
+    if streams.builder.shuffle:
+        lost = lost[permutation(len(lost), derive(streams.key, *at.window, at.fill))]
+    return lost[at.start : at.stop]
 
 
 def _gone(streams: Streams, at: Position) -> Any:

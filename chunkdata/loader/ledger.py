@@ -9,6 +9,7 @@ from msgspec import structs
 
 from chunkdata.arrays import Floats, Ints
 from chunkdata.blend import Shape
+from chunkdata.loader.absences import Absence
 from chunkdata.loader.steering import Steering
 from chunkdata.reporting import Tally
 from chunkdata.stream.geometry import Geometry, StreamCount
@@ -43,6 +44,7 @@ class Pass:
     is_over: bool = False  # and no other follows in this epoch
     limit: float = 0.0  # the `max_passes` that has ended it early, if one has
     lengths: tuple[int, int] | None = None  # of the task that its open blocks were built by
+    absences: tuple[Absence, ...] = ()
     # Each stream's blocks that are built but not wholly delivered. Never saved.
     offered: tuple[tuple[Mark, ...], ...] = ()
 

@@ -17,6 +17,7 @@ from msgspec import Struct, structs
 from chunkdata.blend import Shape
 from chunkdata.errors import ChunkDataError
 from chunkdata.hashing import digest
+from chunkdata.loader.absences import Absence
 from chunkdata.loader.ledger import Ledger, Pass
 from chunkdata.loader.migrate import Unlocated, migrate_state
 from chunkdata.loader.steering import SavedSteering, Steering
@@ -47,6 +48,7 @@ class _SavedPart(Struct):
     history: tuple[Dealt, ...]
     pace: float
     has_files: bool  # of its own, and not just the reader's
+    follows: int | None = None
 
 
 class _SavedSource(Struct):
@@ -67,6 +69,7 @@ class _SavedSource(Struct):
     is_over: bool
     limit: float = 0.0
     lengths: tuple[int, int] | None = None
+    absences: tuple[Absence, ...] = ()
 
 
 class _Saved(Struct):
@@ -122,7 +125,9 @@ def encode_position(ledger: Ledger, setup: Setup) -> str:
 
 
 def _saved_source(name: str, settings: Any, lap: int, own: Pass) -> _SavedSource:
-    parts = [_SavedPart(p.lanes, p.hand, p.history, p.pace, bool(p.files)) for p in own.parts]
+    parts = [
+        _SavedPart(p.lanes, p.hand, p.history, p.pace, bool(p.files), p.follows) for p in own.parts
+    ]
     opened, counts = [each[-1].first for each in own.routes], [len(each) - 1 for each in own.routes]
     columns = zip(*(structs.astuple(at) for route in own.routes for at in route[:-1]), strict=True)
     windows = dict(zip(Position.__struct_fields__, map(list, columns), strict=False))
@@ -154,8 +159,8 @@ def decode_state(state: Mapping[str, Any]) -> tuple[Ledger, Setup]:
 
 def _pass_of(saved: _SavedSource, listings: list[str]) -> Pass:
     parts = tuple(
-        Part(each.lanes, each.hand, each.history, each.pace, listing if each.has_files else "")
-        for each, listing in zip(saved.parts, listings, strict=False)
+        Part(p.lanes, p.hand, p.history, p.pace, listing if p.has_files else "", follows=p.follows)
+        for p, listing in zip(saved.parts, listings, strict=False)
     )
     rows = zip(*saved.windows.values(), strict=True)
     windows = (

@@ -49,6 +49,7 @@ class Part(NamedTuple):
     pace: float = 1.0  # the rows that it gives, against those of the other parts
     files: str = ""  # as `PieceReader.listing` has them; empty for the reader's own
     entries: Sequence[Entry] = ()  # those files, as they were found on loading. Never saved.
+    follows: int | None = None  # for files that came back, the part whose order they had
 
     def unopened(self) -> list[Route]:
         return [(Position(len(self.history), lane),) for lane in range(self.lanes)]
@@ -138,8 +139,8 @@ class Source:
         """
         reader = self.reader.as_listed(part.entries) if part.files else self.reader
         key, shuffle = derive(self.seed, _epoch_of(epoch, lap), "cache"), self.builder.shuffle
-        if number:
-            key = derive(key, "part", number)
+        if ordered_as := number if part.follows is None else part.follows:
+            key = derive(key, "part", ordered_as)
             order: Order = SeededOrder(len(reader), key if shuffle else None)
         else:
             order = self.order_of(part, epoch, lap, order_ranks)

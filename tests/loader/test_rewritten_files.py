@@ -1,6 +1,7 @@
 """What a resume makes of files that are rewritten, put back or all gone."""
 
 import json
+import random
 import shutil
 from collections import Counter
 from itertools import islice
@@ -99,12 +100,46 @@ def test_a_rewrite_in_a_bucket_is_noticed_by_its_etag(bucket):  # noqa: F811
         loader("data").load_state_dict(state)
 
 
-def test_a_file_that_is_removed_and_put_back_has_its_repeats_counted(tmp_path):
+@pytest.mark.parametrize("seed", range(12))
+def test_files_that_are_removed_and_put_back_go_on_where_they_were(tmp_path, seed):
+    rng, folder, seen, bound = random.Random(seed), write(tmp_path / "data", 6, 500), [], 0
+    options = {"chunk_bytes": 600, "cache_bytes": "20kB", "shuffle": seed % 4 > 0}
+    options |= {"streams": rng.choice([1, 3])}
+    seen += take(loader := load(folder, **options), rng.randrange(100, 150))
+    for absent in {1, 2}, {2, 4}, {1}, set():
+        for number in range(6):
+            path = folder / f"{number:04}.jsonl"
+            path.unlink(True) if number in absent else path.write_bytes(shard(number, 500))
+        state = json.loads(json.dumps(loader.state_dict()))
+        changes = (loader := load(folder, **options)).load_state_dict(state, adapt=True)
+        seen += take(loader, rng.randrange(15) if absent else None)
+        bound += changes.repeated_rows
+    assert "['0001.jsonl'] are back" in str(changes)
+    assert set(seen) == {*range(10**6, 10**6 + 3000)}
+    assert len(seen) - 3000 <= bound
+    assert changes.repeated_rows < 1000  # which the source had delivered before the first removal
+
+
+def test_a_file_of_which_no_block_was_open_comes_back_with_no_repeat(tmp_path):
+    folder, options = write(tmp_path / "data", 3, 500), {"shuffle": False, "streams": 1}
+    options |= {"chunk_bytes": 600, "cache_bytes": "20kB"}
+    seen = take(loader := load(folder, **options), 80)
+    for present in False, True:
+        path, state = folder / "0000.jsonl", loader.state_dict()
+        path.write_bytes(shard(0, 500)) if present else path.unlink()
+        changes = (loader := load(folder, **options)).load_state_dict(state, adapt=True)
+        seen += take(loader, None if present else 2)
+        assert str(changes).endswith("Nothing repeats.")
+    assert sorted(seen) == [*range(10**6, 10**6 + 1500)]
+
+
+def test_a_file_that_comes_back_changed_is_read_in_full_and_counted(tmp_path):
     folder = write(tmp_path / "data", 4, 100)
     seen = take(loader := load(folder), 10)
     for present in False, True:
         path, state = folder / "0001.jsonl", loader.state_dict()
-        path.write_bytes(shard(1, 100)) if present else path.unlink()
+        reversed_rows = b"".join(shard(1, 100).splitlines(keepends=True)[::-1])
+        path.write_bytes(reversed_rows) if present else path.unlink()
         changes = (loader := load(folder)).load_state_dict(state, adapt=True)
         seen += (later := take(loader, None if present else 2))
     assert set(seen) == {*range(10**6, 10**6 + 400)}
