@@ -21,7 +21,6 @@ from chunkdata.stream.builder import Builder
 from chunkdata.stream.excluding import Excluded, Names, names_by_source
 from chunkdata.stream.iteration import StreamIterator
 from chunkdata.stream.position import ALGORITHM
-from chunkdata.stream.selecting import SplitGuard
 from chunkdata.stream.source import Source
 from chunkdata.tasks.custom import AnyTask, as_task
 from chunkdata.tasks.protocol import Task
@@ -285,7 +284,6 @@ class ChunkDataset(EpochDataset):
             exclusive,
             self._is_paired,
             self.filters,
-            SplitGuard(None if self.transform else reader, self.filters),
         )
         cache = self.cache_bytes if reader.weighs_bytes else self.cache_samples
         order = partial(chunk_order, sampler)

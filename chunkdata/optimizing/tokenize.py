@@ -124,7 +124,8 @@ def _blocks(
     size = Needs().piece_bytes if source.reader.weighs_bytes else _PIECE_SAMPLES
     for number, piece in enumerate(source.reader.pieces(chunk, source.builder.needs(size))):
         tally.add(piece.tally)
-        samples, context, *_ = source.builder.samples(Job.of(piece, derive(chunk, number)))
+        samples, context, *_, splits = source.builder.samples(Job.of(piece, derive(chunk, number)))
+        source.judge.splits.check(splits)
         yield samples, context
         tally.add(context.tally)
         if not number and context.tally.needs_judging:

@@ -29,7 +29,7 @@ from chunkdata.stream.blocks import Job
 from chunkdata.stream.geometry import weight_of
 from chunkdata.stream.mended import counted_block
 from chunkdata.stream.position import LENIENT, MENDED, Earlier, Mark, Position
-from chunkdata.stream.selecting import SplitGuard, filtered
+from chunkdata.stream.selecting import Splits, filtered, has_splits, splits_in
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.protocol import SAMPLES, TOKENS, BlockContext, Rows, Task
 
@@ -46,6 +46,7 @@ class Block(NamedTuple):
     # Only until `finish`:
     check: str = ""  # as found
     excluded: frozenset[Origin] = frozenset()
+    splits: Splits | None = None
 
 
 class Samples(NamedTuple):
@@ -53,6 +54,7 @@ class Samples(NamedTuple):
     context: BlockContext
     job: Job  # as far as they are of it
     check: str  # of the first few as they were read, if there is no task
+    splits: Splits
 
 
 def changed(at: Position, found: str) -> ChunkDataError:
@@ -75,7 +77,6 @@ class Builder:
     exclusive: tuple[object, ...] = ()
     notes_gaps: bool = False  # in the tally, where blank lines were passed over
     filters: Filters | None = None
-    guard: SplitGuard | None = None
     access: Access | None = None  # to the images that rows name
 
     def needs(self, piece_size: int) -> Needs:
@@ -119,7 +120,7 @@ class Builder:
             return self._build(job, go_on)
 
     def _build(self, job: Job, go_on: Callable[[], None]) -> Block:
-        samples, context, job, check = self.samples(job, go_on)
+        samples, context, job, check, splits = self.samples(job, go_on)
         at, tally = job.mark.position, context.tally
         if (task := self.task) is None:
             origins = context.origin_column([index] for index in range(len(samples)))
@@ -134,28 +135,27 @@ class Builder:
         if job.mark.tally and not at.earlier:
             tally.add(job.mark.tally)
         mark = replace(job.mark, tally=tally or None, end=len(rows), row_bytes=row_bytes)
-        return Block(mark, rows, f"{len(rows)}-{check}", job.excluded)
+        return Block(mark, rows, f"{len(rows)}-{check}", job.excluded, splits)
 
     def samples(self, job: Job, go_on: Callable[[], None] = lambda: None) -> Samples:
         """A job's records, parsed and transformed."""
         tally = Tally()
-        samples, kept = self._decode(job, tally)
+        samples, kept = self.decode(job, tally)
         # A block that may end early can be sure only of its first sample.
         counts = () if self.task else (1, _CHECKED_SAMPLES)
         checks = [digest(samples[:count], outline=True) for count in counts] or [""]
         read = samples, kept
         if self.transform is not None:
             dropped = Tally()
-            samples, kept, used = self._transform(samples, kept, job, dropped, go_on)
+            samples, kept, used = self.transformed(samples, kept, job, dropped, go_on)
             if used < len(job.records):
                 job = job.ending_after(used)
                 if tally:
-                    self._decode(job, tally := Tally())
+                    self.decode(job, tally := Tally())
             tally.add(dropped)
-        if self.guard:
-            self.guard.check(*read, kept, job)
+        splits = splits_in(*read, kept, job) if has_splits(read[0], self.filters) else {}
         context = self._context(job, tally).among(kept)
-        return Samples(samples, context, job, checks[0 if job.mark.position.splits else -1])
+        return Samples(samples, context, job, checks[0 if job.mark.position.splits else -1], splits)
 
     def _context(self, job: Job, tally: Tally) -> BlockContext:
         """Its indices are those of the job's records."""
@@ -165,7 +165,7 @@ class Builder:
 
     def finish(self, block: Block, rows_before: int) -> Block:
         """Leave out what was delivered before a resume. `rows_before` counts its stream's rows."""
-        mark, rows, check, excluded = block
+        mark, rows, check, excluded, _ = block
         at = mark.position
         if at.check and (at.row or not at.earlier):
             mark = replace(mark, tally=None)
@@ -234,7 +234,7 @@ class Builder:
             order = order[_in_waves(self.task.row_widths(rows[order]), earlier.phase, wave)]
         return order[: earlier.rows]
 
-    def _decode(self, job: Job, tally: Tally) -> tuple[Sequence[Any], Sequence[int]]:
+    def decode(self, job: Job, tally: Tally) -> tuple[Sequence[Any], Sequence[int]]:
         """The samples that the filters keep, and the number of each one's record."""
         parsed = self._parse(job, tally)
         return (
@@ -258,7 +258,7 @@ class Builder:
                 self._context(job, tally).reject(index, error)
         return samples, kept
 
-    def _transform(
+    def transformed(
         self,
         samples: Sequence[Any],
         indices: Sequence[int],

@@ -12,8 +12,8 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.readers.base import PieceReader
 from chunkdata.reporting import UNKNOWN_COLUMN, Tally, count
 from chunkdata.stream.beginning import FIRST_RECORDS, first_blocks
-from chunkdata.stream.builder import Builder
-from chunkdata.stream.position import Mark
+from chunkdata.stream.builder import Block, Builder
+from chunkdata.stream.splits import SplitGuard
 
 
 @dataclass
@@ -21,9 +21,14 @@ class Judge:
     reader: PieceReader
     builder: Builder
 
-    def watch(self, is_first_pass: bool, mark: Mark) -> None:
-        """For each block as it is built. Raises only at the start of a stream."""
-        at, tally = mark.position, mark.tally
+    @cached_property
+    def splits(self) -> SplitGuard:
+        return SplitGuard(self.reader, self.builder)
+
+    def watch(self, is_first_pass: bool, block: Block) -> None:
+        """For each block as it is built. Doubts raise only at the start of a stream."""
+        self.splits.check(block.splits)
+        at, tally = block.mark.position, block.mark.tally
         if at.deal or at.first or at.fill or at.start or at.check:
             return
         if not tally or not tally.needs_judging:
@@ -43,6 +48,7 @@ class Judge:
     def _verdict(self) -> str | None:
         tally, rows = Tally(), 0
         for block, job in first_blocks(self.reader, self.builder):
+            self.splits.check(block.splits)
             tally.add(block.mark.tally or Tally())
             rows += len(job.records)
             sound = rows - tally.left_out.total() - tally.changed[UNKNOWN_COLUMN]

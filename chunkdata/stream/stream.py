@@ -14,7 +14,7 @@ from chunkdata.stream.excluding import Excluded
 from chunkdata.stream.geometry import Geometry, StartRead
 from chunkdata.stream.mended import SAME_RECORDS, counted_fill, window_again
 from chunkdata.stream.order import NO_CHUNK, Deal
-from chunkdata.stream.position import LENIENT, MENDED, Mark, Position, Route
+from chunkdata.stream.position import LENIENT, MENDED, Position, Route
 from chunkdata.stream.window import Chunk, Window
 
 _CHUNKS_AT_ONCE = 1024
@@ -33,7 +33,7 @@ class Streams:
     key: int
     whole_cache: int  # of all of them together
     by_hands: bool  # whether they take turns by whole hands, which a window then keeps within
-    watch: Callable[[Mark], None]  # raises if a block shows that the source must be refused
+    watch: Callable[[Block], None]  # raises if a block shows that the source must be refused
     excluded: Excluded | None = None
     start_read: StartRead = lambda read: read
     ahead: int = 1  # reads under way
@@ -87,7 +87,7 @@ class Streams:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def finish(self, block: Block, rows_before: int) -> Block:
-        self.watch(block.mark)
+        self.watch(block)
         return self.builder.finish(block, rows_before)
 
     def chunks(self, at: Position, end: int, piece: int) -> Iterator[Chunk]:
