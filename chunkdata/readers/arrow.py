@@ -5,7 +5,6 @@ Files (Feather) split by record batch. Streams, as `datasets` saves them, do not
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,12 +38,12 @@ class ArrowFileFormat(Format):
     limits: Limits
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
-        with arrow_errors(file):
+        with ArrowErrors(file):
             batches: int = _open_file(file).num_record_batches
         return max(1, min(batches, count_ranges(file.size, chunk_bytes)))
 
     def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
-        with arrow_errors(file):
+        with ArrowErrors(file):
             reader = _open_file(file)
             first, end = part_range(reader.num_record_batches, part, parts)
             extent = file.size / max(1, reader.num_record_batches)
@@ -61,7 +60,7 @@ class ArrowStreamFormat(StreamedFormat):
     name = "arrow"
 
     def read(self, file: File, stream: Stream, needs: Needs) -> Iterator[Piece]:
-        with arrow_errors(file):
+        with ArrowErrors(file):
             batches = _stream_batches(file, stream, needs)
             yield from table_pieces(file, batches, 0, self.limits, needs)
 
@@ -117,16 +116,20 @@ def arrow(module: str = "pyarrow") -> Any:
     return require(module, "arrow", "Reading Parquet and Arrow files")
 
 
-@contextmanager
-def arrow_errors(file: File) -> Iterator[None]:
-    # Not in the except clause, which a generator also passes when it is closed at exit.
-    arrow_error = arrow().ArrowException
-    try:
-        yield
-    except MemoryError:  # Arrow's is one of its exceptions too, but says nothing of the file.
-        raise
-    except (arrow_error, OSError, ValueError, OverflowError) as error:
-        raise damaged(file.path, str(error).strip().rstrip(".")) from error
+class ArrowErrors:
+    """No `contextmanager`: in Python 3.10 it ties a generator that is closed early into a cycle."""
+
+    def __init__(self, file: File) -> None:
+        # Not imported on leaving, which a generator also does when it is closed at exit.
+        self._file, self._kinds = file, (arrow().ArrowException, OSError, ValueError, OverflowError)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # Arrow's MemoryError is one of its exceptions too, but says nothing of the file.
+        if isinstance(error, self._kinds) and not isinstance(error, MemoryError):
+            raise damaged(self._file.path, str(error).strip().rstrip(".")) from error
 
 
 def table_pieces(

@@ -9,7 +9,7 @@ import numpy as np
 
 from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.arrow import RangeFile, arrow, arrow_errors, table_pieces
+from chunkdata.readers.arrow import ArrowErrors, RangeFile, arrow, table_pieces
 from chunkdata.readers.files import SLACK_BYTES, Format, Limits, count_ranges, part_range
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.readers.streams import Memo
@@ -68,7 +68,7 @@ class ParquetFormat(Format):
     def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
         footer = _footer(file)
         first, end = part_range(len(footer.first_rows) - 1, part, parts)
-        with arrow_errors(file):
+        with ArrowErrors(file):
             source = RangeFile(file)
             parquet = arrow("pyarrow.parquet").ParquetFile(
                 source,
@@ -123,7 +123,7 @@ class ParquetFormat(Format):
 
 def _footer(file: File) -> _Footer:
     def read() -> _Footer:
-        with arrow_errors(file):
+        with ArrowErrors(file):
             metadata = arrow("pyarrow.parquet").read_metadata(io.BytesIO(_tail(file)))
         groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
         first_rows = np.cumsum([0, *(group.num_rows for group in groups)])

@@ -22,6 +22,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import chunkdata as cd
+from chunkdata.readers import parquet
 from tests.support.data import ListReader, NumberTokenizer, real_tokens, write_jsonl
 from tests.support.ranks import on_ranks
 from tests.support.resume import plain
@@ -142,6 +143,24 @@ def test_stopping_early_frees_open_decoders(options, tmp_path, monkeypatch, no_c
     path.write_bytes(gzip.compress((b"word " * 200 + b"\n") * 1000) * 500)
     loader = cd.load(path, batch_size=2, cache_bytes="200kB", **options)
     monkeypatch.setattr(zlib, "decompressobj", Decoder)
+    for _ in loader:
+        assert soon(lambda: alive)
+        break
+    assert soon(lambda: not alive)
+
+
+def test_stopping_early_frees_open_tables(tmp_path, monkeypatch, no_cycle_collector):
+    alive = weakref.WeakSet()
+
+    class Source(parquet.RangeFile):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            alive.add(self)
+
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"text": [f"{n} " * 200 for n in range(20_000)]}), path)
+    loader = cd.load(path, batch_size=2, cache_bytes="200kB")
+    monkeypatch.setattr(parquet, "RangeFile", Source)
     for _ in loader:
         assert soon(lambda: alive)
         break
