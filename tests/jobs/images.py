@@ -25,7 +25,9 @@ def sharded(model):
     """Each layer of both towers is a unit of its own, and so is the vision tower."""
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
-    for unit in [*layers, model.get_encoder("image"), model]:
+    # As a unit, LLaVA's tower no longer gives its hidden states.
+    tower = [model.get_encoder("image")] * (model.config.model_type != "llava")
+    for unit in [*layers, *tower, model]:
         fully_shard(unit, mesh=mesh)
     return model
 
@@ -33,6 +35,9 @@ def sharded(model):
 def check_a_rank_with_only_text(folder, family):
     """Against one process, which takes both rows and has no wrapper."""
     task, plain = cd.SFT(processor_of(family), 200), model_of(family).train()
+    if family == "llava":  # It never uses this, with images or without, and DDP would wait for it.
+        for name, weight in plain.named_parameters():
+            weight.requires_grad_("post_layernorm" not in name)
     wrapped = [DistributedDataParallel(copy.deepcopy(plain)), sharded(copy.deepcopy(plain))]
 
     def first_steps(batch_size, **options):
