@@ -275,6 +275,7 @@ class ChunkDataset(EpochDataset):
         # A user's reader and transform may share state, so they take turns.
         shares_state = not reader.weighs_bytes and not reader.thread_safe
         exclusive = (*[unsplit(self.chunk_reader)] * shares_state, self.transform)
+        has_images = self.task and self.task.processor
         builder = Builder(
             self.task,
             self.transform,
@@ -284,6 +285,7 @@ class ChunkDataset(EpochDataset):
             exclusive,
             self._is_paired,
             self.filters,
+            access=getattr(unsplit(self.chunk_reader), "access", None) if has_images else None,
         )
         cache = self.cache_bytes if reader.weighs_bytes else self.cache_samples
         order = partial(chunk_order, sampler)

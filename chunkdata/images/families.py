@@ -21,6 +21,7 @@ class Family(NamedTuple):
     axis: int = 0  # along which the tensors of several images are joined
     options: Mapping[str, Any] = {}  # for every call
     least: Mapping[str, Any] = {}  # for the cheapest image that the model takes
+    is_heavy: bool = False  # if so, pixels wait as bytes. They are `[..., colours, height, width]`.
     is_plain: bool = False  # whether its model takes images just as it takes text
 
 
@@ -62,7 +63,12 @@ def _merged_patches(images: Any, size: Size) -> Hashable:
 
 # All tiles are whole, so padding would only add a mask of ones, in int64.
 _IDEFICS = Family(
-    _tiles, axis=1, options={"do_pad": False}, least={"do_image_splitting": False}, is_plain=True
+    _tiles,
+    axis=1,
+    options={"do_pad": False},
+    least={"do_image_splitting": False},
+    is_heavy=True,
+    is_plain=True,
 )
 _QWEN = Family(_merged_patches, key_is_count=True)
 # By the names of the processor and of its image processor.

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from chunkdata.errors import BadSample, ChunkDataError, describe_failure
-from chunkdata.images.processor import WORD, Output, Processor, blank
+from chunkdata.images.processor import AS_BYTES, WORD, Output, Processor, blank
 from chunkdata.images.reference import Placed, Reference
 from chunkdata.readers.pieces import reject
 from chunkdata.reporting import Tally
@@ -66,7 +68,8 @@ class PixelWork:
         opened = (_opened(image, number, faults) for number, image in enumerate(references))
         images = [[next(opened) for _ in own] for own in call]
         try:
-            output = self._processor.call([*map(self._text, call)], images)
+            options = {} if self._processor.shades is None else AS_BYTES
+            output = self._processor.call([*map(self._text, call)], images, **options)
         except MemoryError:
             raise
         except Exception as error:
@@ -119,7 +122,8 @@ class PixelWork:
         for name in list(made[0].output.by_image):
             parts = [each.output.by_image.pop(name) for each in made]
             order = [call for call, _ in self._places] if family else [0]
-            tensors[name] = _joined(parts, order, family.axis if family else 0, pins)
+            shades = self._processor.shades if name == "pixel_values" else None
+            tensors[name] = _joined(parts, order, family.axis if family else 0, shades, pins)
         pairs = zip(self._images, self._places, strict=True)
         skipped = [(a, fault) for a, (call, n) in pairs if (fault := made[call].faults.get(n))]
         return Pixels(tensors, skipped)
@@ -154,18 +158,26 @@ def _named(images: list[Reference]) -> str:
     return "; ".join(f"{image.origin.with_line()}, {image.name}" for image in images[:8])
 
 
-def _joined(parts: list[torch.Tensor], order: list[int], axis: int, pins: bool) -> torch.Tensor:
-    if len(order) == 1 and not pins:
+def _joined(
+    parts: list[torch.Tensor], order: list[int], axis: int, shades: NDArray[Any] | None, pins: bool
+) -> torch.Tensor:
+    """In NumPy, since torch would start threads of its own from each of ours."""
+    if len(order) == 1 and shades is None and not pins:
         return parts[0].contiguous()
     sizes = [parts[number].shape[axis] for number in order]
     shape = [*parts[0].shape[:axis], sum(sizes), *parts[0].shape[axis + 1 :]]
-    whole = torch.empty(shape, dtype=parts[0].dtype, pin_memory=pins)
+    dtype = (parts[0] if shades is None else torch.from_numpy(shades)).dtype
+    whole = torch.empty(shape, dtype=dtype, pin_memory=pins)
     last = {number: place for place, number in enumerate(order)}
     for place, (number, into) in enumerate(
         zip(order, torch.split(whole, sizes, axis), strict=True)
     ):
-        # In NumPy, since torch would start threads of its own from each of ours.
-        into.numpy()[...] = parts[number].numpy()
+        source, target = parts[number].numpy(), into.numpy()
+        if shades is None:
+            target[...] = source
+        else:
+            for plane in np.ndindex(source.shape[:-2]):
+                shades[plane[-1]].take(source[plane], out=target[plane], mode="wrap")
         if last[number] == place:
             parts[number] = torch.empty(0)
     return whole

@@ -18,6 +18,7 @@ from chunkdata.images.families import family_of, is_stock
 from chunkdata.images.reference import Reference, Size, pillow
 
 WORD = "a"  # stands for the text around images
+AS_BYTES = {"do_rescale": False, "do_normalize": False}
 
 _SMALL: Size = 64, 64
 _TRIED_SIZES = (640, 480), (500, 365), (90, 400), (260, 1200)
@@ -25,7 +26,7 @@ _TRIED_SIZES = (640, 480), (500, 365), (90, 400), (260, 1200)
 _LEAST_USUAL_EDGE = 5
 _MOST_REMEMBERED = 4096
 # These spare nine tenths of the work, and change no size.
-_ONLY_COUNTING = {"do_rescale": False, "do_normalize": False, "resample": 0}
+_ONLY_COUNTING = {**AS_BYTES, "resample": 0}
 _OF_TEXT = "input_ids", "attention_mask", "position_ids", "labels"
 # Of the settings that may decide tokens. Others come and go with the releases of transformers.
 _DECIDING = "size", "split", "crop", "patch", "pixels", "tile", "seq_len", "token", "scan", "select"
@@ -186,6 +187,28 @@ class Processor:
         """For a blank image that costs a vision tower little."""
         options = self.family.least if self.family else {}
         return self.call([self.marker], [[blank(_SMALL)]], **options)
+
+    @cached_property
+    def shades(self) -> NDArray[Any] | None:
+        """`[colour, byte]`: the number that it makes of each. None unless that is worth knowing.
+
+        Pixels can then wait as bytes, and become numbers only as they are written into the batch.
+        """
+        if not self.family or not self.family.is_heavy:
+            return None
+        like = self.least.by_image["pixel_values"].numpy()
+        every = np.arange(like.size).astype(np.uint8).reshape(*like.shape[-2:], -1)
+        image, options = pillow().fromarray(every), {**self.family.least, "do_resize": False}
+        raw, final = (
+            self.call([self.marker], [[image]], **options, **more).by_image["pixel_values"].numpy()
+            for more in (AS_BYTES, {})
+        )
+        if raw.dtype != np.uint8:
+            return None
+        shades = np.full((3, 256), np.nan, final.dtype)
+        places = np.arange(3)[:, None, None], raw
+        shades[places] = final
+        return shades if np.isfinite(shades).all() and (shades[places] == final).all() else None
 
     @property
     def word_ids(self) -> list[int]:

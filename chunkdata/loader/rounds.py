@@ -29,6 +29,8 @@ _ROUND_SECONDS = 0.25
 _FEWEST_STEPS, _MOST_STEPS = 32, 1024
 # Of a custom reader's samples, which cannot be weighed exactly and should stay near its cache.
 _MOST_UNWEIGHED_STEPS = 64
+# A collate_fn may make a round's pixels. And headers far ahead would hold up the next pixels.
+_ROUND_PIXEL_BYTES = 256 << 20
 
 
 class Round(NamedTuple):
@@ -50,10 +52,11 @@ def make_rounds(
     ledger = holdings.open(ledger, list(enumerate(ledger.laps)))
     is_eager = assembler.collate_fn or blend.method == "parallel"
     tensor_bytes = blend.seq_len * TENSOR_BYTES_PER_POSITION if is_eager else 1
-    if is_eager and (processor := next(filter(None, blend.processors), None)):
-        tensor_bytes += processor.pixel_bytes(blend.seq_len)  # A collate_fn may make them.
     is_weighed = all(each.source().reader.weighs_bytes for each in blend.datasets)
     limit = _MOST_STEPS if is_weighed else _MOST_UNWEIGHED_STEPS
+    for processor in filter(None, blend.processors):
+        step_bytes = processor.pixel_bytes(blend.seq_len * rules.batch_size)
+        limit = min(limit, _ROUND_PIXEL_BYTES // max(1, step_bytes))
     has_weights = any(each.task and each.task.carried.weighs for each in blend.datasets)
     most, moved, last = 1, np.zeros(2, np.int64), time.monotonic()
     while True:

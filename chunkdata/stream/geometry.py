@@ -147,7 +147,8 @@ class Sizing:
         lanes, loaded = self._most_lanes, min(loaded, _ALL_MADE_BYTES)
         if not self.count.is_fixed:
             # Bytes leave the cache as their block is built, so the next fill's room serves too.
-            room = self.budget * (2 if in_bytes else 1)
+            # Those of images stay, in the rows.
+            room = self.budget * (2 if in_bytes and not profile.image_row_bytes else 1)
             fitting = min(room // max(least, profile.piece), 2 * room // max(1, profile.held))
             fitting = min(fitting, 2 * _ALL_MADE_BYTES // loaded) if loaded else fitting
             filled = profile.size / least if self.task else math.inf
@@ -160,7 +161,7 @@ class Sizing:
         geometry = self._geometry(readers, least, unit, profile.are_ids)
         if profile.image_row:
             made = geometry.made_bytes and max(geometry.made_bytes, 2 * loaded)
-            geometry = replace(geometry, block=min(2 * least, geometry.cache), made_bytes=made)
+            geometry = replace(geometry, block=least, made_bytes=made)
         return Division(lanes, hand, geometry)
 
     def _geometry(self, lanes: int, least: int, unit: int, are_ids: bool) -> Geometry:

@@ -254,6 +254,16 @@ def test_the_ids_of_smolvlm_on_many_sizes(smolvlm, edge, tmp_path):
     check_ids(processor, sizes_to_try(40), tmp_path, **cheaply)
 
 
+def test_the_pixels_of_smolvlm_bit_for_bit(smolvlm, tmp_path):
+    picture(640, 300).save(tmp_path / "a.jpg")
+    messages = chat(["a.jpg", "What is this?"], "Blots.")
+    path = write_rows(tmp_path / "chats.jsonl", [{"messages": messages}])
+    (batch,) = cd.load(path, task := cd.SFT(smolvlm, 1024), batch_size=1)
+    expected = alone(smolvlm, messages, tmp_path)
+    assert task.processor.shades is not None and expected["pixel_attention_mask"].all()
+    assert torch.equal(batch["pixel_values"], expected["pixel_values"])
+
+
 def test_the_real_smolvlm(smolvlm, tmp_path):
     processor = copy.copy(smolvlm)
     processor.image_processor = copy.deepcopy(smolvlm.image_processor)
