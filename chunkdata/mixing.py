@@ -23,6 +23,7 @@ from chunkdata.sampler import DistributedChunkSampler
 from chunkdata.stream.iteration import StreamIterator
 from chunkdata.tasks.custom import ArrayAdapter, TokenAdapter
 from chunkdata.tasks.fields import Carried
+from chunkdata.tasks.infilling import LEAST_SEQ_LEN
 
 Datasets = Sequence[ChunkDataset] | Mapping[str, ChunkDataset]
 
@@ -230,6 +231,8 @@ class CombinedDataset(MixedDataset):
                 cause = "can be read only once, and its open rows would have to be packed anew"
             elif stride and length <= own - stride:
                 cause = f"has rows that overlap by {own - stride} tokens"
+            elif getattr(dataset.task, "infiller", None) and length < LEAST_SEQ_LEN:
+                cause = f"has a fim_rate, which needs rows of at least {LEAST_SEQ_LEN} tokens"
             else:
                 continue
             raise ValueError(f"{title} cannot be {length}: the source {name!r} {cause}.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.nn.functional import cross_entropy, pad
@@ -84,12 +84,12 @@ def _token_losses(output: Any, batch: Batch) -> torch.Tensor | None:
     if not is_shifted:
         targets = pad(targets[:, 1:], (0, 1), value=IGNORE_INDEX)
     size = max(1, _SCORED_LOGITS // logits.shape[-1])
-    parts = logits.detach().flatten(0, 1).split(size), targets.flatten().split(size)
+    parts = (torch.split(each.flatten(0, 1), size) for each in (logits.detach(), targets))
     found = [cross_entropy(a.float(), b, reduction="none") for a, b in zip(*parts, strict=True)]
     losses = torch.cat(found).view(targets.shape)
     return losses if is_shifted else losses[:, :-1]
 
 
-def _is_trained(value: Any) -> bool:
+def _is_trained(value: Any) -> TypeGuard[torch.Tensor]:
     """A teacher's output is not. A subclass, such as DTensor, may hold a part of the vocabulary."""
     return type(value) is torch.Tensor and value.requires_grad

@@ -200,7 +200,7 @@ class ChunkLoader:
     @property
     def stats(self) -> Stats:
         """What was delivered, left out and changed, over all ranks and epochs."""
-        stats = Stats.of(self._ledger(), self._blend, self._waited, self._slowest_rank)
+        stats = Stats.of(self._ledger_of_run(), self._blend, self._waited, self._slowest_rank)
         if self._undecodable:  # Only this rank knows of these, since they are found after planning.
             stats.left_out[UNDECODABLE] = self._undecodable
         return stats
@@ -415,6 +415,10 @@ class ChunkLoader:
 
     def _ledger(self) -> Ledger:
         return self._cursor.ledger(self.epoch if self._was_rewound else None)
+
+    def _ledger_of_run(self) -> Ledger:
+        """Where a run has ended, its last, and not that of the epoch after it."""
+        return (None if self._was_rewound else self._cursor.end_of_run) or self._ledger()
 
     def _begun(self, ledger: Ledger) -> Ledger:
         rules = self._rules(ledger)

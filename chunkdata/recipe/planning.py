@@ -81,9 +81,7 @@ class _Planner:
         self, loader: ChunkLoader, rows: int | None, size: int | None, ranks: int, exact: bool
     ) -> None:
         self._edition, self._exact, blend = loader._edition, exact, loader._blend
-        # A run that has ended is of more interest than the epoch after it, as it is to a state.
-        ended = None if loader._was_rewound else loader._cursor.end_of_run
-        self._ledger = ledger = ended or loader._ledger()
+        self._ledger = ledger = loader._ledger_of_run()
         self._names = list(blend.sources)
         if loader.task is None or not all(dataset.task for dataset in blend.datasets):
             raise ValueError("plan counts tokens, so it needs a task. Use loader.estimate_steps().")

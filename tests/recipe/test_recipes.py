@@ -252,6 +252,10 @@ def test_a_recipe_with_every_feature_loads_and_is_planned(tmp_path):
     web, code = plan.sources.values()
     assert (web.validation, web.excluded, code.fim_rate, code.passes) == (0.001, 1, 0.5, 2.5)
 
+    path.write_text(WHOLE_RUN.replace("16384", "8"))
+    with pytest.raises(cd.ChunkDataError, match=r"line 8: .*'code' has a fim_rate"):
+        cd.load_recipe(path, batch_size=8)
+
 
 def test_phases_with_shapes_and_a_part_of_a_pass_are_those_of_python(folder, write):
     text = RECIPE.replace("4K,", "4K, global_batch: 5,").replace("passes: 2", "passes: 1.5")
