@@ -132,7 +132,8 @@ def notices(
             "`chunkdata inspect` shows why."
         )
     found |= _hand_over(rules, after, taken, handed_over)
-    if plan.unfinished and blend.is_aligned:
+    is_inherited = after.shuffled_since > after.first_group  # An earlier release began this epoch.
+    if plan.unfinished and blend.is_aligned and not is_inherited:
         longer = [names[n] for n in plan.unfinished]
         raise ChunkDataError(unequal_lengths(f"{longer} are longer than another"))
     if plan.unfinished and blend.method == "parallel":
