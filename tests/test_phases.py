@@ -223,19 +223,21 @@ def test_max_passes_may_end_inside_a_pass_which_goes_on_if_it_is_raised(
 
 
 def test_stats_give_the_passes_of_a_small_source_and_what_a_transform_drops(tmp_path):
-    shards = Shards(tmp_path)
-    shards.write("0.jsonl", [7] * 200)
+    for name in "ab":
+        Shards(tmp_path / name).write("0.jsonl", [7] * 100)  # a row each
 
     def every_other(sample):
         return sample if int(sample["text"][:6]) % 14 == FIRST_ID % 14 else None
 
-    dataset = cd.open_dataset(tmp_path, pretrain(8), transform=every_other)
-    phases = [{"tokens": 347 * 8, "weights": {"a": 1}}]
-    other = cd.open_dataset([{"text": "1"}], pretrain(8))
-    loader = cd.ChunkLoader(cd.CombinedDataset({"a": dataset, "b": other}, phases=phases), 1)
+    datasets = {
+        "a": cd.open_dataset(tmp_path / "a", pretrain(8)),
+        "b": cd.open_dataset(tmp_path / "b", pretrain(8), transform=every_other),
+    }
+    phases = [{"tokens": 347 * 8, "weights": {"a": 1}}, {"tokens": "1M", "weights": {"b": 1}}]
+    loader = cd.ChunkLoader(cd.CombinedDataset(datasets, phases=phases, max_passes={"b": 2}), 1)
     list(loader)
-    assert re.search(r"'a': .* 3\.4[678] passes", str(loader.stats))
-    assert 300 <= loader.stats.left_out["transform"] <= 400
+    assert re.search(r"'a': .* 3\.47 passes", str(loader.stats))
+    assert loader.stats.left_out == {"transform": 100}
 
 
 @pytest.mark.parametrize("adapt", [False, True])
