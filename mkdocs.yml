@@ -57,6 +57,7 @@ nav:
   - Rows and batches:
       - tasks.md
       - fields.md
+      - images.md
       - tokenizers.md
       - chat-masks.md
       - kimi-k3.md

@@ -14,6 +14,7 @@ NOT_COLLECTED = {
     "tests/chat/test_k3.py",
     "tests/chat/test_templates.py",
     "tests/examples",
+    "tests/images",
     "tests/integrations",
     "tests/tasks/test_models.py",
 }

@@ -12,7 +12,7 @@ from chunkdata.integrations.feeding import sources_of, tell
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.loader.losses import LossBySource
 from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.models import move
+from chunkdata.tasks.forms import move
 
 # So many logits are scored at once, which takes 256 MiB.
 _SCORED_LOGITS = 1 << 25

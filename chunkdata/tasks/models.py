@@ -14,7 +14,6 @@ from torch.nn import Module
 from chunkdata.errors import ChunkDataError
 from chunkdata.tasks import swept
 from chunkdata.tasks.forms import Form
-from chunkdata.tasks.forms import move as move
 
 # The first release that was checked. Earlier ones may let packed documents see each other.
 _LEAST_TRANSFORMERS = 5, 6

@@ -114,6 +114,23 @@ def test_a_plain_call_is_right_or_fails(data, oracle, family, pack):
             model(**batch)
 
 
+@pytest.mark.parametrize("family", FAMILIES + UNLISTED[:3])
+def test_a_blank_image_reaches_the_weights_that_a_real_one_does(data, family, monkeypatch):
+    batches = list(
+        cd.load(data[0], cd.SFT(processor_of(family), SEQ_LEN, pack=False), batch_size=1)
+    )
+    model, reached = model_of(family), []
+    text, real = (next(b for b in batches if bool(b.images) == each) for each in (False, True))
+    expected = model(**text.for_model(model)).logits
+    monkeypatch.setattr("chunkdata.tasks.batch.process_group_started", lambda: True)
+    for batch in (real, text):
+        model.zero_grad()
+        output = model(**batch.for_model(model))
+        output.loss.backward()
+        reached.append({name for name, each in model.named_parameters() if each.grad is not None})
+    assert reached[1] == reached[0] and torch.equal(output.logits, expected)
+
+
 def renamed(model):
     model.config.model_type = "new"
     return model
