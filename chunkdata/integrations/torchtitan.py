@@ -35,7 +35,7 @@ from chunkdata.tasks.sft import SFT
 require("torchtitan", "torchtitan", "ChunkDataLoader")
 from torchtitan.components.data.loader import BaseDataLoader  # noqa: E402
 from torchtitan.components.data.types import TokenizedTrainingMicrobatch  # noqa: E402
-from torchtitan.components.validator import Validator  # noqa: E402
+from torchtitan.components.validator import BaseValidator  # noqa: E402
 from torchtitan.models.deepseek_v3.mtp import get_mtp_token_counts  # noqa: E402
 from torchtitan.trainer import Trainer  # noqa: E402
 
@@ -71,10 +71,10 @@ class ChunkDataLoader(BaseDataLoader):  # type: ignore[misc]
         self.max_num_documents = config.max_num_documents
         self._config = config
         self._tokens, self._context = num_tokens_per_microbatch, max_context_length
-        self._trainer, self._validator = _caller(Trainer), _caller(Validator)
+        self._trainer, self._validates = _caller(Trainer), _caller(BaseValidator) is not None
         group = _group_of(dp_rank) if dist.is_initialized() else None
         options = {"batch_size": 1, "group": group} | config.options
-        if not self._validator:
+        if not self._validates:
             self._loaders = [load_recipe(config.recipe, **options)]
         elif holds_rows_out(config.recipe):
             self._loaders = list(load_validation(config.recipe, **options).values())
@@ -91,12 +91,10 @@ class ChunkDataLoader(BaseDataLoader):  # type: ignore[misc]
             self._fit_rows(loader)
 
     def _batches_to_a_step(self) -> int:
-        if validator := self._validator:
-            is_piped = validator.parallelism_context.pp_enabled
-            return int(validator.parallelism.num_pp_microbatches) if is_piped else 1
-        if trainer := self._trainer:
-            return int(trainer.gradient_accumulation_steps * trainer.num_pp_microbatches)
-        return self.loader.accumulation_steps
+        if not (trainer := self._trainer):
+            return self.loader.accumulation_steps
+        groups = 1 if self._validates else trainer.gradient_accumulation_steps
+        return int(groups * trainer.num_pp_microbatches)
 
     def _fit_rows(self, loader: ChunkLoader) -> None:
         """A microbatch is as many rows as make its tokens."""
@@ -132,7 +130,7 @@ class ChunkDataLoader(BaseDataLoader):  # type: ignore[misc]
         refuse_trained_files(training.loader, self._loaders[0])
 
     def __iter__(self) -> Iterator[Any]:
-        if self._validator:  # Ranks take equal steps, so one pass serves any `steps`.
+        if self._validates:  # Ranks take equal steps, so one pass serves any `steps`.
             for loader in self._loaders:
                 yield from self._microbatches(loader, first_epoch(loader))
             return

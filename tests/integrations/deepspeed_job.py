@@ -17,6 +17,7 @@ from chunkdata.integrations.lightning import ChunkDataModule
 from tests.integrations.lightning_job import Module, make_trainer
 from tests.integrations.phases_job import phased, steer
 from tests.integrations.training import RATE, finish_job, make_loader, make_model, recording
+from tests.support.docs import blocks_of
 
 # An epoch has 6 batches, so its second step is short.
 ACCUMULATION = 4
@@ -54,12 +55,15 @@ def with_lightning(folder, stage):
     return run
 
 
-def with_accelerate(folder, make_loader=make_loader, epochs=2):
+def make_accelerator():
     PartialState(cpu=True)  # Left to itself, Accelerate joins no CPU ranks for DeepSpeed.
     sizes = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": ACCUMULATION}
-    accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(config_of(2) | sizes))
+    return Accelerator(deepspeed_plugin=DeepSpeedPlugin(config_of(2) | sizes))
+
+
+def with_accelerate(accelerator, loader, epochs):
     llama = make_model()
-    batches = accelerate.prepare_loader(accelerator, make_loader(folder))
+    batches = accelerate.prepare_loader(accelerator, loader)
     model, optimizer = accelerator.prepare(llama, torch.optim.SGD(llama.parameters(), RATE))
     with recording(llama) as run:
         for _ in range(epochs):
@@ -153,12 +157,22 @@ def refusals(folder):
     }
 
 
+def documented(folder):
+    model = make_model()
+    names = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), RATE)}
+    snippet = next(text for _, text in blocks_of("docs/trainers.md") if "import deepspeed" in text)
+    with contextlib.chdir(folder), recording(model) as run:
+        exec(snippet, names | {"loader": make_loader(folder)})
+    return run
+
+
 def on_two(folder):
-    results = {"accelerate": with_accelerate(folder)}
-    results["accelerate in phases"] = with_accelerate(folder, phased, 1)
+    results = {"accelerate": with_accelerate(make_accelerator(), make_loader(folder), 2)}
+    results["accelerate in phases"] = with_accelerate(Accelerator(), phased(folder), 1)
     results |= {f"phases {stage}": in_phases(folder, stage) for stage in (0, 2)}
     results |= {stage: with_lightning(folder, stage) for stage in STAGES}
     results |= {f"engine {stage}": with_engine(folder, stage) for stage in (0, 2, 3)}
+    results["documented"] = documented(folder)
     return results | {"resumed": with_engine(folder, 2, resume=4)}
 
 

@@ -75,3 +75,7 @@ def test_one_rank_finishes_the_phases_under_the_changes_that_two_made(job, alone
     assert list(map(sorted, resumed.steps)) == list(map(sorted, whole.steps[2:]))
     assert resumed.notes["global step"] == whole.notes["global step"] == STEPS
     check_weights(whole.steps, resumed.weights)
+
+
+def test_the_manuals_loop_trains_two_epochs(job):
+    check_epochs(job["documented"].steps, 2)

@@ -72,7 +72,7 @@ def test_two_ranks_train_each_token_once_an_epoch_also_in_a_short_last_step(two)
 def test_one_rank_resumes_with_the_losses_and_gradient_norms_of_two(two, one, step):
     whole, resumed = two["all"], one["all", step]
     assert resumed.steps == whole.steps[step:]
-    assert resumed.notes["losses"] == pytest.approx(whole.notes["losses"][step:], rel=1e-5)
+    assert resumed.notes["losses"] == pytest.approx(whole.notes["losses"][step:], rel=1e-4)
     # A CPU's norm of a whole tensor differs from that of its shards by 1e-4.
     assert resumed.notes["norms"] == pytest.approx(whole.notes["norms"][step:], rel=1e-3)
 

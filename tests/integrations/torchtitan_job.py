@@ -15,7 +15,7 @@ from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.loss import CrossEntropyLoss
 from torchtitan.components.optim import AdamW, Optim, OptimizersContainer
 from torchtitan.components.validator import Validator
-from torchtitan.config import TrainingConfig
+from torchtitan.config import DebugConfig, TrainingConfig
 from torchtitan.config.parallelism import ParallelismConfig
 from torchtitan.models.llama3 import build_model_config
 from torchtitan.observability.metrics import MetricsProcessor
@@ -47,6 +47,7 @@ def make_trainer(folder, name, recipe="all", validated=None, steps=STEPS, **opti
         loss=CrossEntropyLoss.Config(global_vocab_size=model.vocab_size),
         metrics=MetricsProcessor.Config(log_freq=1),
         activation_remat=None,
+        debug=DebugConfig(seed=0),
         optim=Optim.Config(optimizer=OptimizersContainer.Config(optimizers=[adam]), max_norm=1e9),
         training=TrainingConfig(
             num_tokens_per_microbatch_per_dp_rank=TOKENS,
