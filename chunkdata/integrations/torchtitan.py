@@ -73,7 +73,7 @@ class ChunkDataLoader(BaseDataLoader):  # type: ignore[misc]
         self._tokens, self._context = num_tokens_per_microbatch, max_context_length
         self._trainer, self._validates = _caller(Trainer), _caller(BaseValidator) is not None
         group = _group_of(dp_rank) if dist.is_initialized() else None
-        options = {"batch_size": 1, "group": group} | config.options
+        options: dict[str, Any] = {"batch_size": 1, "group": group} | config.options
         if not self._validates:
             self._loaders = [load_recipe(config.recipe, **options)]
         elif holds_rows_out(config.recipe):

@@ -7,12 +7,13 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.integrations.training import SEQ_LEN, TEXTS, VOCABULARY, check_epochs, write_corpus
-from tests.support.data import ids_of
+from tests.support.data import ids_of, write_jsonl
 from tests.support.torchrun import torchrun
 
 pytestmark = pytest.mark.skipif(not find_spec("torchtitan"), reason="needs make test-trainers")
 
 TASK = f"task: {{name: pretrain, tokenizer: tokenizer.json, seq_len: {SEQ_LEN}, eos_token_id: 0}}\n"
+CHATS = [list(range(10 + n, 12 + n + n % 6)) for n in range(20)]
 RECIPES = {
     "all": "sources: {a: large.jsonl, b: small.jsonl}",
     "split": "sources: {a: {paths: large.jsonl, validation: 0.3}, "
@@ -23,6 +24,8 @@ RECIPES = {
     "phases": "sources: {a: large.jsonl, b: small.jsonl}\n"
     "phases: [{tokens: 384, weights: {a: 4, b: 1}}]",
     "ramp": "sources: {a: large.jsonl}\nphases: [{tokens: 384, global_batch: 2, weights: {a: 1}}]",
+    "sft": "sources: {a: {paths: chats/, task: sft}}",
+    "padded": "sources: {a: {paths: chats/, task: sft, pack: false}}",
     "weighted": "sources: {a: {paths: large.jsonl, weighted: true}}",
 }
 
@@ -31,6 +34,8 @@ def write_recipes(folder):
     words = Tokenizer(models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="1"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     words.save(str(folder / "tokenizer.json"))
+    (folder / "chats").mkdir()
+    write_jsonl(folder / "chats" / "a.jsonl", [{"input_ids": ids, "labels": ids} for ids in CHATS])
     for name, text in RECIPES.items():
         (folder / f"{name}.yaml").write_text(TASK + text)
 
@@ -100,6 +105,11 @@ def test_no_microbatch_has_more_than_max_num_documents_and_no_token_is_lost(two,
     assert max(run.notes["counts"] + counts) <= 3 < max(two["all"].notes["counts"])
     check_epochs(run.steps, 2)
     assert one["limited"].steps == run.steps[2:]
+
+
+@pytest.mark.parametrize(("name", "steps"), [("sft", 1), ("padded", 2)])
+def test_conversations_arrive_whole_whether_packed_or_not(one, name, steps):
+    assert sorted(piece for step in one[name].steps[:steps] for piece in step) == CHATS
 
 
 def test_weights_that_are_set_between_steps_hold_from_the_next_and_after_a_resume(two, one):

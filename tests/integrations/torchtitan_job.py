@@ -151,6 +151,9 @@ def on_one(folder):
     results["limited"] = resumed(folder, "limited", 2, max_num_documents=3)
     results["steered"] = resumed(folder, "steered", 1, "phases", steps=3)
     results["repeated"] = train(make_trainer(folder, "again", "phases", steps=4, repeat=True))
+    results |= {
+        name: train(make_trainer(folder, name, name, steps=2)) for name in ("sft", "padded")
+    }
     results["refused"] = {
         "end at step 3, but training.steps is 4": refusal(folder, "end", recipe="phases", steps=4),
         "torchtitan keeps the shape": refusal(folder, "ramp", recipe="ramp"),

@@ -31,7 +31,7 @@ from chunkdata.integrations.feeding import (
     sources_of,
 )
 from chunkdata.integrations.hooks import check_hooks, release_of
-from chunkdata.integrations.transformers import is_set, set_batch_size
+from chunkdata.integrations.trainer_arguments import is_set, set_batch_size
 from chunkdata.integrations.trl.base import RealRows, TrlTrainer
 from chunkdata.integrations.trl.completions import Generation
 from chunkdata.loader.adapting import expect_empty_batches
@@ -57,7 +57,9 @@ _HOOKS = (
 
 class _OnlineTrainer(TrlTrainer):
     _stock: ClassVar[type[Any]]
-    # TRL's, as are `_step`, its count of batches, and `_buffered_inputs`, those of a generation.
+    # The rest are TRL's.
+    _step: int  # its count of batches
+    _buffered_inputs: Any  # the batches of a generation
     args: Any
     num_iterations: int
     num_generations: int
