@@ -10,7 +10,7 @@ from tests.support.docs import blocks_of, follow, set_up_for_guides
 from tests.support.torchrun import ROOT
 
 
-@pytest.mark.parametrize("guide", ["pretrain", "evaluate", "incidents", "migrating"])
+@pytest.mark.parametrize("guide", ["pretrain", "nanogpt", "evaluate", "incidents", "migrating"])
 def test_a_guide_prints_what_it_shows(guide, tmp_path, monkeypatch):
     set_up_for_guides(tmp_path, monkeypatch)
     page = f"docs/{guide}.md"
