@@ -148,7 +148,7 @@ class Batch(OrderedDict[str, torch.Tensor]):
         device = next(model.parameters(), self["input_ids"]).device
         if device.type != "meta":
             inputs = {name: move(tensor, device) for name, tensor in inputs.items()}
-        if "labels" in self and _untraced(mend_loss)(model):
+        if "labels" in self and mend_loss(model):
             inputs.setdefault("shift_labels", _shifted(inputs["labels"]))
         if "labels" in self and _COUNT in self:
             # Not a tensor, which FSDP, DeepSpeed and Fabric would cast to half precision.

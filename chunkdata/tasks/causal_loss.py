@@ -9,15 +9,30 @@ from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch.nn import Module
 
 from chunkdata.tasks.models import core_of, unwrapped
 
+# How the names of such classes begin, for code that the compiler traces.
+_FAMILIES = (
+    *("Bart", "BigBirdPegasus", "Blenderbot", "CpmAnt", "Marian", "MBart", "Musicgen", "Mvp"),
+    *("Pegasus", "PLBart", "ProphetNet", "TrOCR", "Whisper", "XLM", "XLNet"),
+)
 _needs_shifted: "WeakKeyDictionary[Module, bool]" = WeakKeyDictionary()
 
 
 def mend_loss(model: Module) -> bool:
     """Whether the model has such a loss. It then has the hook, and needs `shift_labels`."""
+    compiler: Any = torch.compiler
+    if not compiler.is_compiling():
+        return _mend(model)
+    # The compiler cannot trace a look at the code, and other models must not break its graph.
+    may_have = any(type(each).__name__.startswith(_FAMILIES) for each in model.modules())
+    return may_have and bool(compiler.disable(_mend)(model))
+
+
+def _mend(model: Module) -> bool:
     if model not in _needs_shifted:
         bare = unwrapped(model)
         core = core_of(bare)

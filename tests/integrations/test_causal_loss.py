@@ -7,7 +7,7 @@ from transformers import TrainingArguments
 
 import chunkdata as cd
 from chunkdata.integrations.transformers import ChunkTrainer
-from tests.integrations.training import loss_per_target
+from tests.integrations.training import loss_per_target, make_model
 from tests.support.data import NumberTokenizer
 from tests.sweep.tiny import tiny_model
 
@@ -47,3 +47,12 @@ def test_trainer_gives_bart_the_gradient_of_one_big_batch(tmp_path):
     made.train()
     log = made.state.log_history[0]
     assert (log["loss"], log["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+
+
+def test_under_the_compiler_bart_is_mended_and_other_models_keep_one_graph():
+    def inputs(model, **options):
+        return torch.compile(lambda: batch.for_model(model), backend="eager", **options)()
+
+    batch = make_loader().peek()
+    assert "shift_labels" not in inputs(make_model(), fullgraph=True)
+    assert "shift_labels" in inputs(without_dropout("BartForCausalLM"))
