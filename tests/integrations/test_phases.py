@@ -1,5 +1,7 @@
 """Phases that set the shape of a step, their end, and changes that callbacks make on the way."""
 
+from functools import partial
+
 import lightning
 import pytest
 import torch
@@ -11,7 +13,7 @@ import chunkdata as cd
 from chunkdata.integrations.accelerate import prepare_loader
 from chunkdata.integrations.lightning import ChunkDataModule
 from chunkdata.integrations.trl import ChunkDPOTrainer, ChunkGRPOTrainer
-from tests.integrations.huggingface_job import arguments, trainer
+from tests.integrations.huggingface_job import arguments, sft_trainer, trainer
 from tests.integrations.lightning_job import Module, make_trainer
 from tests.integrations.phases_job import (
     BOTH,
@@ -35,6 +37,11 @@ from tests.integrations.trl_job import PAIRS, length_of, make_tokenizer, pair_se
 
 # Six steps of four rows.
 PLAIN = [{"tokens": 24 * SEQ_LEN, "weights": BOTH}]
+RESUMING = {
+    "trainer": with_trainer,
+    "trl": partial(with_trainer, make=sft_trainer),
+    "accelerate": with_accelerate,
+}
 
 
 @pytest.fixture(scope="module")
@@ -63,10 +70,9 @@ def test_two_ranks_take_the_phases_steps_and_learn_what_one_plain_process_does(j
 
 
 @pytest.mark.parametrize("step", [2, 5])
-@pytest.mark.parametrize("train", [with_trainer, with_accelerate])
-def test_one_rank_finishes_the_phases_that_two_began(job, train, step):
-    whole = job[train.__name__.removeprefix("with_")]
-    resumed = train(job["folder"], resume=step)
+@pytest.mark.parametrize("name", RESUMING)
+def test_one_rank_finishes_the_phases_that_two_began(job, name, step):
+    whole, resumed = job[name], RESUMING[name](job["folder"], resume=step)
     assert in_order(resumed) == in_order(whole)[step:]
     check_weights(whole.steps, resumed.weights)
 

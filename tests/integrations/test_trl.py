@@ -102,10 +102,11 @@ def test_packing_changes_nothing_under_lora_in_any_form_of_batch(tmp_path, monke
     torch.testing.assert_close(train(True), train(False), atol=1e-5, rtol=1e-4)
 
 
-def test_one_rank_finishes_the_pairs_that_two_began(job, tmp_path):
-    resumed = run_pairs("dpo", tmp_path, 4, resume=job["folder"] / "dpo" / "checkpoint-1")
-    assert resumed.steps == job["dpo"].steps[1:]
-    torch.testing.assert_close(resumed.weights, job["dpo"].weights)
+@pytest.mark.parametrize("kind", ["dpo", "reward"])
+def test_one_rank_finishes_the_pairs_that_two_began(job, tmp_path, kind):
+    resumed = run_pairs(kind, tmp_path, 4, resume=job["folder"] / kind / "checkpoint-1")
+    assert resumed.steps == job[kind].steps[1:]
+    torch.testing.assert_close(resumed.weights, job[kind].weights)
 
 
 @both_online
