@@ -45,7 +45,7 @@ _ALL_MADE_BYTES = 64 << 20
 _MOST_MADE_BYTES = 8 << 20
 # A conversation with images has 50 times fewer bytes for a token than text has, if it names them,
 # and 50 times more if it holds them. So its blocks go by rows, and pad about 2%.
-_LEAST_IMAGE_ROWS = 24
+_LEAST_IMAGE_ROWS = 32
 _UNPACKED_ROW = 8  # records
 
 _PROBES = 3

@@ -52,6 +52,8 @@ def with_pixels(batch: Batch, processor: Processor, pixels: Pixels) -> Batch:
     if batch.images and not (processor.family and processor.family.is_plain):
         if "attention_mask" in batch:
             batch.pop("position_ids", None)  # The model counts its own, around the images.
+            mask = batch["attention_mask"]  # It cannot do that for a filler row with no token.
+            batch["attention_mask"] = mask | ~mask.any(1, keepdim=True)
         else:
             # Only `for_model` makes this batch right. Given this too, a model cannot but fail.
             batch["inputs_embeds"] = torch.empty(0)

@@ -84,9 +84,10 @@ def test_a_state_knows_the_processors_settings(data):
         cd.load(data[0], cd.SFT(processor, 256), batch_size=1).load_state_dict(state)
 
 
-def test_skipping_counting_and_tracing_decode_nothing(data, task, decodes):
+def test_skipping_planning_and_tracing_decode_nothing(data, task, decodes):
     loader = cd.load(data[0], task, batch_size=2)
     steps = loader.estimate_steps(exact=True)
+    assert str(cd.plan(loader))
     assert "It shows" in str(cd.trace(loader, steps - 1))
     loader.skip(steps - 1)
     assert not decodes
@@ -164,7 +165,7 @@ def test_rows_are_full_where_a_few_images_fill_a_usual_block(tmp_path, row_group
     rows = [
         # Zeros after a PNG's end stand in for pixels that would take long to decode.
         {"image": {"bytes": noise + bytes(150_000 + n)}, "text": "It" + " is" * random.integers(12)}
-        for n in range(400)
+        for n in range(1000)
     ]
     path = tmp_path / "rows.parquet"
     pq.write_table(pa.Table.from_pylist(rows), path, row_group_size, use_dictionary=False)
