@@ -63,13 +63,14 @@ def test_a_task_gets_its_columns_in_any_case_or_all_if_it_finds_none(tmp_path, n
 
 def test_pretraining_fetches_only_the_text_column_of_parquet(tmp_path, monkeypatch):
     rng, texts = random.Random(0), numbered_documents([20] * 200)
-    rows = [{"image": rng.randbytes(10_000), "text": text} for text in texts]
+    rows = [{"image": rng.randbytes(45_000), "text": text} for text in texts]
     path = write(tmp_path, "a.parquet", parquet_bytes(rows, 50))
+    assert path.stat().st_size > 8 << 20  # Less is read whole once, for the state's hash of it.
     reads = record_reads(monkeypatch)
     with cd.load(path, cd.Pretrain(NumberTokenizer(), 64), batch_size=4) as loader:
         tokens = [token for batch in loader for token in real_tokens(batch)]
     assert sorted(tokens) == sorted(ids_of(texts))
-    assert sum(size for _, _, size in reads) < path.stat().st_size / 10
+    assert sum(size for _, _, size in reads) < path.stat().st_size / 40
 
 
 def test_a_huge_row_group_streams_in_pieces(tmp_path, monkeypatch):
