@@ -1,4 +1,4 @@
-"""Files that mask the tokens beside them, with a value for each token.
+"""Files that mask, weigh or number the tokens beside them, with a value for each token.
 
 OLMo            input_ids.npy and label_mask.npy
 open-instruct   token_ids_part_0.npy and labels_mask_part_0.npy
@@ -7,17 +7,18 @@ datatrove       a.ds and a.ds.loss
 
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.clutter import side_word
 from chunkdata.readers.files import Format
 from chunkdata.readers.ids import IdDecoder
-from chunkdata.readers.pieces import Piece
+from chunkdata.readers.pieces import OFFSETS, Piece
 from chunkdata.readers.tokens import NPY_MAGIC, TokenRowsFormat, TokenStreamFormat, npy_header
 from chunkdata.storage.files import File
 
@@ -30,16 +31,22 @@ class MaskedRow(dict[str, Any]):
 
 def field_of_mask(name: str) -> str:
     word = side_word(name)
+    if "position" in word:
+        return "position_ids"
+    if "weights" in word:
+        return "loss_weights"
     if "attention" in name.lower() or "attn" in name.lower():
         return "attention_mask"
     return "loss_mask" if "mask" in word or "loss" in word else "labels"
 
 
 def _unusable(mask: File, cause: str) -> ChunkDataError:
+    field = field_of_mask(mask.name)
+    kind = {"position_ids": "the positions", "loss_weights": "the weights"}.get(field, "a mask")
     return ChunkDataError(
-        f"{mask.path} is named like a mask of the tokens beside it, but {cause}. Save rows of "
-        "input_ids and labels, as in Parquet. To train every token, move it away, or give Pretrain "
-        f"ignore_fields=[{field_of_mask(mask.name)!r}]."
+        f"{mask.path} is named like {kind} of the tokens beside it, but {cause}. Save rows of "
+        "input_ids and such columns, as in Parquet. To train without it, move it away, or give "
+        f"Pretrain ignore_fields=[{field!r}]."
     )
 
 
@@ -68,6 +75,31 @@ def with_masks(
             for row, own in zip(rows, np.split(values, ends[:-1]), strict=True):
                 row[name] = own
         yield replace(piece, records=list(rows), decoder=None)
+
+
+def with_lengths(
+    pieces: Iterator[Piece], form: TokenRowsFormat, side: File, lengths: NDArray[Any]
+) -> Iterator[Piece]:
+    """The same rows, each with the `attention_mask` that its length stands for."""
+    for piece in pieces:
+        rows, padding = [], set()
+        records: Sequence[Any] = piece.records
+        for record, place in zip(records, piece.positions.tolist(), strict=True):
+            if isinstance(piece.decoder, IdDecoder):
+                record = MaskedRow(input_ids=piece.decoder.decode(record, piece.tally))
+            # A row that is too long for one record comes in parts, named by their first token.
+            number, start = (place, 0) if piece.unit == "row" else divmod(place, form.width)
+            is_real = np.arange(start, start + len(record["input_ids"])) < lengths[number]
+            padding.update(record["input_ids"][~is_real].tolist())
+            if len(padding) > 1:
+                raise ChunkDataError(
+                    f"{side.path} gives row {number} beside it {lengths[number]} tokens, but what "
+                    "follows such lengths is not one pad token. For padding on the left, save an "
+                    "attention_mask.npy. Otherwise move it away, or give Pretrain "
+                    f"ignore_fields=[{OFFSETS!r}]."
+                )
+            rows.append(MaskedRow(record, attention_mask=is_real))
+        yield replace(piece, records=list(rows), decoder=None) if rows else piece
 
 
 def _layout(mask: File, tokens: int) -> tuple[np.dtype[Any], int]:

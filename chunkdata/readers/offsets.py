@@ -22,7 +22,13 @@ from chunkdata.readers.clutter import side_word
 from chunkdata.readers.files import Limits, part_range
 from chunkdata.readers.pieces import OFFSETS, Needs, Piece
 from chunkdata.readers.streams import Memo
-from chunkdata.readers.tokens import NPY_MAGIC, TokenStreamFormat, document_pieces, npy_header
+from chunkdata.readers.tokens import (
+    NPY_MAGIC,
+    TokenRowsFormat,
+    TokenStreamFormat,
+    document_pieces,
+    npy_header,
+)
 from chunkdata.storage.files import File
 
 _INDEX = re.compile(r"idxs?|index|indexes|indices")
@@ -31,6 +37,7 @@ _OFFSETS = re.compile(rf"(seq|doc)?(offsets|lens|lengths)|boundaries|sizes|{_IND
 _LAST_TO_LONGEST = 4
 
 _known: Memo[dict[tuple[int, int], Ints]] = Memo(64)
+_lengths: Memo[list[NDArray[Any]]] = Memo(64)
 
 
 def names_offsets(word: str) -> bool:
@@ -63,6 +70,18 @@ def offsets_in(side: File, file: File, form: TokenStreamFormat) -> Ints:
             f"ignore_fields=[{OFFSETS!r}]."
         )
     return known[size]
+
+
+def row_lengths(side: File, file: File, form: TokenRowsFormat) -> NDArray[Any]:
+    """How many tokens of each row are no padding."""
+    for values in _lengths.get(side, lambda: _arrays(side)):
+        if values.size == form.rows and 0 <= values.min() <= values.max() <= form.width:
+            return values.reshape(-1)
+    raise ChunkDataError(
+        f"{side.path} is named like the lengths of the rows in {file.name}, but does not hold "
+        f"{form.rows} numbers from 0 to {form.width}. Save packed rows with position_ids.npy, or "
+        f"move it away. Pretrain passes it over with ignore_fields=[{OFFSETS!r}]."
+    )
 
 
 def _arrays(side: File) -> list[NDArray[Any]]:

@@ -12,16 +12,23 @@ from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.clutter import MEGATRON_CACHE, side_word
 from chunkdata.readers.detection import DetectedFormat, format_by_name
 from chunkdata.readers.files import Format, Limits
-from chunkdata.readers.mask_files import field_of_mask, with_masks
-from chunkdata.readers.offsets import indexed_pieces, is_only_index, names_offsets, offsets_in
+from chunkdata.readers.mask_files import field_of_mask, with_lengths, with_masks
+from chunkdata.readers.offsets import (
+    indexed_pieces,
+    is_only_index,
+    names_offsets,
+    offsets_in,
+    row_lengths,
+)
 from chunkdata.readers.pieces import OFFSETS, Needs, Piece
-from chunkdata.readers.tokens import TokenStreamFormat, label_names
+from chunkdata.readers.tokens import TokenRowsFormat, TokenStreamFormat, label_names
 from chunkdata.storage.files import File
 
 _ROLES = re.compile(
     r"""
     (?<![a-z])
     ( (attention|attn|loss|labels?)?masks? | attention | attn | labels? | loss
+    | (loss)?weights | position(s|ids)?
     | (seq|doc)?(offsets|lens|lengths) | boundaries | sizes | idxs? | index | indexes | indices
     | seq | docs? | documents? | (input|token)?ids | inputs? | tokens? | npy | bin | ds )
     (?![a-z]) | [\W_]
@@ -39,7 +46,7 @@ def kind_of(name: str) -> str:
         return ""
     if names_offsets(word):
         return OFFSETS
-    return field_of_mask(name) if re.search("mask|label|loss", word) else ""
+    return field_of_mask(name) if re.search("mask|label|loss|position|weights", word) else ""
 
 
 class _Folder(NamedTuple):
@@ -96,6 +103,8 @@ class SideFiles:
             return form.pieces(file, *share, needs)
         own, pieces = form.of(file) if isinstance(form, DetectedFormat) else form, None
         masks = [side for side in sides if kind_of(side.name) != OFFSETS]
+        if isinstance(own, TokenRowsFormat):
+            return _of_rows(form.pieces(file, *share, needs), file, own, sides, masks)
         for side in sides:
             if side in masks or pieces:
                 continue
@@ -141,6 +150,20 @@ class SideFiles:
                 ambiguous=own.ambiguous + own.strays + others.ambiguous
             )
         return self._folders[path]
+
+
+def _of_rows(
+    pieces: Iterator[Piece], file: File, form: TokenRowsFormat, sides: list[File], masks: list[File]
+) -> Iterator[Piece]:
+    """Beside a two-dimensional array, lengths say what an attention mask would."""
+    pieces = with_masks(pieces, file, form, masks) if masks else pieces
+    is_masked = any(kind_of(mask.name) == "attention_mask" for mask in masks)
+    for side in sides:
+        if is_only_index(side.name):
+            _warn_unread([side])
+        elif side not in masks and not is_masked:
+            pieces = with_lengths(pieces, form, side, row_lengths(side, file, form))
+    return pieces
 
 
 def _warn_unread(files: list[File]) -> None:

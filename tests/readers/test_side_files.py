@@ -109,3 +109,39 @@ def test_tokenized_prose_has_the_bos_and_eos_of_its_text(tmp_path, stored):
     loader = cd.load(tmp_path / "out", task, batch_size=1, shuffle=False)
     found = [n for batch in loader for n in real_tokens(batch)]
     assert found == [n for book in books for n in (1, *book, 0)]
+
+
+@pytest.mark.parametrize("shape", [(-1,), (2, -1)])
+@pytest.mark.parametrize("task", [cd.SFT(None, 16), cd.Pretrain(None, 16, add_eos=False)], ids=type)
+def test_positions_divide_packed_tokens_into_documents(tmp_path, shape, task):
+    path = save(tmp_path / "input_ids.npy", np.arange(10, 20).reshape(shape))
+    save(tmp_path / "position_ids.npy", np.array([0, 1, 2, 0, 1, 0, 1, 0, 1, 2]).reshape(shape))
+    for given in tmp_path, path:
+        found = segments(cd.load(given, task, batch_size=1))
+        assert found == [[10, 11, 12], [13, 14], [15, 16], [17, 18, 19]]
+
+
+@pytest.mark.parametrize("name", ["loss_weights.npy", "weights.npy"])
+def test_weights_beside_tokens_are_applied_or_refused(tmp_path, name):
+    save(tmp_path / "tokens.npy", np.array([[10, 11, 12]]))
+    save(tmp_path / name, np.array([[1, 0.5, 2]], np.float16))
+    assert segments(loaded(tmp_path, {"weighted": True}), "target_weights") == [[0, 0.5, 2, 2]]
+    with pytest.raises(cd.ChunkDataError, match="weighted=True"):
+        list(loaded(tmp_path))
+
+
+@pytest.mark.parametrize("masks", [[], ["loss_mask.npy"]])
+def test_lengths_take_the_padding_off_the_rows_of_an_array(tmp_path, masks):
+    rows = np.array([[10, 11, 12, 7], [13, 7, 7, 7], [14, 15, 7, 7]])
+    save(tmp_path / "tokens.npy", rows)
+    save(tmp_path / "lengths.npy", np.array([3, 2, 2]))
+    for name in masks:
+        save(tmp_path / name, np.ones_like(rows))
+    expected = [[10, 11, 12], [13, 7], [14, 15]]
+    assert segments(cd.load(tmp_path, cd.SFT(None, 8), batch_size=1)) == expected
+    assert segments(loaded(tmp_path)) == [[*each, EOS] for each in expected]
+    for wrong, cause in ([3, 2, 5], "3 numbers from 0 to 4"), ([1, 1, 1], "not one pad token"):
+        (folder := tmp_path / cause).mkdir()
+        save(folder / "lengths.npy", np.array(wrong))
+        with pytest.raises(cd.ChunkDataError, match=cause):
+            list(loaded(save(folder / "tokens.npy", rows)))

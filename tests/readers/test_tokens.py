@@ -173,7 +173,8 @@ def test_masks_and_indexes_beside_token_files_are_not_trained(tmp_path, tokens, 
     with pytest.warns(cd.ChunkDataWarning, match="beside token files") as caught:
         reader = cd.open_reader(tmp_path, dtype="uint16", **options)
         assert np.concatenate(read_all(reader)).tolist() == [7] * len(tokens)
-    indexes = sum(not re.search("mask|label|loss|offsets|lens|e_index", name) for name in others)
+    read_by_tasks = "mask|label|loss|offsets|lens|e_index|position"
+    indexes = sum(not re.search(read_by_tasks, name) for name in others)
     said = " ".join(str(each.message) for each in caught)
     assert (f"are not read: {indexes}," in said) == bool(indexes)
     assert ("Only Pretrain and SFT read masks" in said) == (indexes < len(others))
