@@ -22,6 +22,8 @@ def with_labels(batch: Mapping[str, Any]) -> Batch:
     """A batch that has weights, as it would be without them."""
     plain = batch.map(lambda tensor: tensor) if isinstance(batch, Batch) else Batch(batch)
     plain["labels"] = labels_of(plain["input_ids"], plain.pop(WEIGHTS))
+    if "shift_ids" in plain:
+        plain["shift_labels"] = labels_of(plain.pop("shift_ids"), plain.pop("shift_weights"))
     return plain
 
 

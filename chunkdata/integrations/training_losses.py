@@ -8,10 +8,12 @@ import torch
 from torch.nn.functional import cross_entropy, pad
 
 from chunkdata.arrays import IGNORE_INDEX
+from chunkdata.integrations.carrying import with_labels
 from chunkdata.integrations.feeding import sources_of, tell
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.loader.losses import LossBySource
 from chunkdata.tasks.batch import Batch
+from chunkdata.tasks.fields import WEIGHTS
 from chunkdata.tasks.forms import move
 
 # So many logits are scored at once, which takes 256 MiB.
@@ -29,6 +31,9 @@ class TrainingLosses:
     def watching(self, models: Iterable[torch.nn.Module], batch: object) -> Iterator[None]:
         """Counts the first output of these models that is trained, and that fits the batch."""
         losses = self._losses
+        if losses is not None and isinstance(batch, Batch):
+            # A copy in either case, since a training step may take keys out of its batch.
+            batch = with_labels(batch) if WEIGHTS in batch else batch.map(lambda tensor: tensor)
         if losses is None or not isinstance(batch, Batch) or not batch.keys() >= _NEEDED:
             yield
             return

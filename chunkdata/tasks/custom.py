@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from chunkdata.arrays import IGNORE_INDEX, slices_of
+from chunkdata.chat.shapes.fields import WEIGHT_NAMES
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample, ChunkDataError, check_choice, describe_failure
 from chunkdata.hashing import digest
@@ -23,6 +24,7 @@ from chunkdata.readers.base import lock_for
 from chunkdata.readers.custom import FileFormat, settings_of
 from chunkdata.readers.pieces import Needs
 from chunkdata.tasks.batch import Batch
+from chunkdata.tasks.fields import value_in
 from chunkdata.tasks.protocol import BlockContext, Rows, Task
 from chunkdata.tasks.sft import SFT, Example
 from chunkdata.tokenizing.tokenizer import Tokenizer
@@ -33,6 +35,10 @@ T = TypeVar("T")
 
 # Keeps a user's fields apart from the columns that the loader adds.
 _FIELD = "field "
+_NO_OTHERS = (
+    "The loader pads, and makes the labels. Declare others on the class, as in "
+    'class Mine(TokenTask, fields=["advantage"], weighted=True).'
+)
 
 
 class TokenTask(ABC):
@@ -46,15 +52,25 @@ class TokenTask(ABC):
         overflow: For more than `seq_len` tokens. "auto" keeps whole runs of targets, or else takes
             the sequence for doubtful. Or "truncate", "drop" or "error".
         pad_token_id: Padding is masked by position, so any valid id serves.
-        fields, weighted: As for `SFT`. A field is taken from the sequence, or else from its sample.
+
+    `fields` and `weighted` are as for `SFT`, and are keywords of the class, as in
+    `class Mine(TokenTask, weighted=True)`. A value is taken from the sequence, or else its sample.
     """
 
     seq_len: int
     pack: bool = True
     overflow: str = "auto"
     pad_token_id: int = 0
-    fields: Sequence[str] | Mapping[str, str] = ()
-    weighted: bool = False
+    # Not public attributes: any such name may be one that a subclass has for its own use.
+    _chunkdata_carried: ClassVar[Mapping[str, Any]] = {}
+
+    def __init_subclass__(
+        cls, *, fields: Any = None, weighted: bool | None = None, **others: Any
+    ) -> None:
+        super().__init_subclass__(**others)
+        pairs = ("fields", fields), ("weighted", weighted)
+        given = {name: value for name, value in pairs if value is not None}
+        cls._chunkdata_carried = {**cls._chunkdata_carried, **given}
 
     @abstractmethod
     def encode(self, sample: Any) -> Iterable[Row]:
@@ -195,8 +211,7 @@ class TokenAdapter(SFT):
             turns="all",
             keep_doubtful=user.overflow != "auto",
             pad_token_id=user.pad_token_id,
-            fields=user.fields,
-            weighted=user.weighted,
+            **user._chunkdata_carried,
         )
         self.tokenizer = self._user.tokenizer
         self.unset = frozenset(["task.overflow"] if user.overflow == "auto" else [])
@@ -213,7 +228,7 @@ class TokenAdapter(SFT):
         # `adapt=True` refuses a change of "task.seq_len": the user's rows may depend on it.
         names = "seq_len", "pack", "overflow", "pad_token_id"
         options = {f"task.{name}": getattr(self, name) for name in names}
-        return self._user.settings | options | {"seq_len": self.seq_len}
+        return self._user.settings | options | {"seq_len": self.seq_len} | self.carried.settings()
 
     @property
     def needs(self) -> Needs:
@@ -225,11 +240,14 @@ class TokenAdapter(SFT):
         return [example._replace(sample=owners[example.sample]) for example in examples]
 
     def _with_fields(self, row: Row, sample: Any) -> dict[str, Any]:
-        names = self.carried.names | ({"weight"} if self.weighted else set())
-        made = "The loader pads, and makes the labels. Name others in the task's `fields`."
-        _check_fields(row, ["input_ids"], ["loss_mask", *sorted(names)], made)
-        given = {**sample, **row} if names and isinstance(sample, Mapping) else row
-        return _sequence(row) | {name: _copied(given[name]) for name in names if name in given}
+        names = self.carried.names
+        weights = [name for name in WEIGHT_NAMES if name not in names] if self.weighted else []
+        _check_fields(row, ["input_ids"], ["loss_mask", *sorted(names), *weights], _NO_OTHERS)
+        sample = sample if isinstance(sample, Mapping) else {}
+        given = {name: value_in(row if name in row else sample, name) for name in names}
+        owner = sample if row.keys().isdisjoint(weights) else row
+        given |= {name: value_in(owner, name) for name in weights}
+        return _sequence(row) | {name: _copied(value) for name, value in given.items()}
 
     def _check(self, sample: Sample) -> None:
         """Any id will do: a task may have tokens of its own beyond its tokenizer's."""

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from chunkdata.arrays import IGNORE_INDEX
-from chunkdata.chat.shapes.fields import SIGNAL_NAMES, TOKEN_WEIGHT_NAMES
+from chunkdata.chat.shapes.fields import SIGNAL_NAMES, WEIGHT_NAMES, is_prose
 from chunkdata.chat.shapes.sample import BOUND_NAMES, MASK_NAMES, read_bounds
 from chunkdata.chat.shapes.values import read_flag, read_weight, scalar
 from chunkdata.errors import BadSample, Doubtful
-from chunkdata.tasks.fields import NO_VALUES, WEIGHTS, Carried, Field, Values
+from chunkdata.tasks.fields import NO_VALUES, WEIGHTS, Carried, Field, Values, value_in
 
 # Beside a text, these hold what a model is to make of it.
 ANSWER_NAMES = (
@@ -22,9 +22,8 @@ ANSWER_NAMES = (
 )
 _CLASS_NAMES = ("output", "answer", "target")  # or else a class, which is one word
 _TOKEN_MASKS = (*MASK_NAMES, "label_mask", "labels")
-_WEIGHT_NAMES = ("weight", "sample_weight", "loss_weight", *TOKEN_WEIGHT_NAMES)
 # One that the user's own loss reads, as one of `fields`, no longer has these meanings.
-MAY_BE_CARRIED = frozenset({*ANSWER_NAMES, *_WEIGHT_NAMES, *SIGNAL_NAMES})
+MAY_BE_CARRIED = frozenset({*ANSWER_NAMES, *WEIGHT_NAMES, *SIGNAL_NAMES})
 HEEDED_NAMES = frozenset({*MAY_BE_CARRIED, *_TOKEN_MASKS})
 FURTHER_NAMES = frozenset({*BOUND_NAMES, *HEEDED_NAMES})
 
@@ -53,9 +52,9 @@ def goes_with_ids(row: Mapping[Any, Any], fields: dict[str, Any], carried: Carri
     """Whether a row that has both a text and ids says something of each token."""
     if any(_masks_some(name, fields[name]) for name in _TOKEN_MASKS if name in fields):
         return True
-    if any(_weighs_tokens(fields[name]) for name in _WEIGHT_NAMES if name in fields):
+    if any(_weighs_tokens(fields[name]) for name in WEIGHT_NAMES if name in fields):
         return True
-    values = (row.get(each.name) for each in carried.fields if each.per != "sample")
+    values = (value_in(row, each.name) for each in carried.fields if each.per != "sample")
     return any(isinstance(scalar(value), _LISTS) for value in values)
 
 
@@ -64,8 +63,12 @@ def _weighs_tokens(value: Any) -> bool:
 
 
 def _masks_some(name: str, value: Any) -> bool:
-    mark = IGNORE_INDEX if name == "labels" else 0
-    return isinstance(value, _LISTS) and bool((_array(value) == mark).any())
+    if not isinstance(value, _LISTS):
+        return False
+    marks = _array(value)
+    if name == "labels":
+        return bool((marks == IGNORE_INDEX).any())
+    return marks.dtype.kind in "biuf" and bool((marks != 1).any())
 
 
 def _array(value: Any) -> NDArray[Any]:
@@ -88,19 +91,20 @@ def refuse_doubtful(fields: dict[str, Any], content: Any) -> None:
                 cause = "would not be trained. Use SFT with columns=, or join it to the text"
                 raise _doubt(name, cause, f"ignored_{name}")
         elif name in SIGNAL_NAMES:
-            if isinstance(value, _LISTS) or not math.isnan(_weight(value, math.nan)):
+            is_signal = isinstance(value, _LISTS) or not math.isnan(_weight(value, math.nan))
+            if is_signal and not is_prose(name, value):
                 cause = "would not reach the batch. Name it in the task's fields"
                 raise _doubt(name, cause, f"ignored_{name}")
         elif isinstance(value, _LISTS):
             if isinstance(content, str) and name in _TOKEN_MASKS and _masks_some(name, value):
                 cause = "masks tokens, but the row has no input_ids that it belongs to. Add them"
                 raise _doubt(name, cause, f"ignored_{name}")
-            if isinstance(content, str) and name in _WEIGHT_NAMES and _weighs_tokens(value):
+            if isinstance(content, str) and name in WEIGHT_NAMES and _weighs_tokens(value):
                 raise _doubt(name, "has no input_ids to weigh. Add them", f"ignored_{name}")
         elif name in HEEDED_NAMES and name != "labels" and (weight := _weight(value)) != 1:
             if weight <= 0:
                 raise _doubt(name, f"is {value!r}, which says not to train this row", "zero_weight")
-            if name not in _WEIGHT_NAMES or read_weight(weight) is None:
+            if name not in WEIGHT_NAMES or read_weight(weight) is None:
                 raise _doubt(name, f"is {value!r}, which would not be applied", f"ignored_{name}")
 
 
@@ -108,9 +112,11 @@ def read_values(row: Any, fields: dict[str, Any], content: Any, carried: Carried
     """The row's fields and weights. Weights that the task would not apply are a bad sample."""
     tokens = None if isinstance(content, str) else len(content)
     values, product = carried.read(row, tokens), np.ones((), np.float32)
-    for name in filter(fields.__contains__, _WEIGHT_NAMES):
+    for name in filter(fields.__contains__, WEIGHT_NAMES):
         if not isinstance(value := fields[name], _LISTS):
-            weights = np.array(_weight(value), np.float32)
+            weights = np.array(_weight(value, math.nan if carried.weighs else 1), np.float32)
+            if np.isnan(weights):
+                raise _doubt(name, f"is {value!r:.80}, which is no number", f"ignored_{name}")
         elif not _weighs_tokens(value):
             continue
         else:

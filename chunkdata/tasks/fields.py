@@ -45,6 +45,7 @@ _DTYPE_OF_KIND = {"b": "bool", "i": "int64", "u": "int64", "f": "float32"}
 MOST_SAMPLE_NUMBERS = 32
 _MOST_TOKEN_NUMBERS = 1 << 20  # more than any vocabulary
 _WORD = re.compile(r"\[[^\]]*\]|[^\s,\[]+|\[")
+_NO_VALUE = re.compile(r"\s*(nan|null|none|na|n/a|<na>)?\s*", re.IGNORECASE)  # in a CSV's cell
 _SHAPE = re.compile(r"\[ *([1-9][0-9]{0,5} *(, *[1-9][0-9]{0,5} *)*)?\]")
 
 
@@ -143,7 +144,10 @@ class Field:
     def _not_per_token(self, array: NDArray[Any], tokens: int | None) -> BadSample:
         found = f"has {len(array)} entries" if array.ndim else "is one number"
         if tokens is None:
-            cause = f"{found}, and this row has no input_ids that they could go with. Store those"
+            cause = (
+                f"{found}, and this row has no input_ids that they could go with. Store those, "
+                "and beside messages or a prompt their labels too, so that the ids are trained"
+            )
         else:
             cause = f"{found} for {tokens} input_ids. Make them equal"
         other = f'if it is one value for the whole row, pass fields={{"{self.name}": "sample"}}'
@@ -151,6 +155,13 @@ class Field:
 
     def _bad(self, cause: str) -> BadSample:
         return BadSample(f"the field {self.name!r} {cause}", "bad_field")
+
+
+def value_in(row: Mapping[Any, Any], name: str) -> Any:
+    """Under that very name, or else in other letter case, as with all columns."""
+    if name in row:
+        return row[name]
+    return next((row[key] for key in row if str(key).lower() == name.lower()), None)
 
 
 def _unwrapped(value: Any) -> Any:
@@ -247,8 +258,8 @@ class Carried:
         """`tokens` counts the row's input_ids as they are stored; None for a row of text."""
         of_tokens, of_sample = {}, {}
         for field in self.fields:
-            value = row.get(field.name) if isinstance(row, Mapping) else None
-            if scalar(value) is None or (isinstance(value, str) and not value.strip()):
+            value = value_in(row, field.name) if isinstance(row, Mapping) else None
+            if scalar(value) is None or (isinstance(value, str) and _NO_VALUE.fullmatch(value)):
                 if field.optional:
                     continue
                 raise _missing(field.name, row)

@@ -76,6 +76,7 @@ class SampleReader:
         if misnamed := self.shapes.finder.misnamed(rows):
             context.tally.note(UNKNOWN_COLUMN, f"{context.origin(0)}: {misnamed}")
             context.tally.changed[UNKNOWN_COLUMN] += len(rows) - 1
+        is_graded = wants_answer
         wants_answer &= self.shapes.columns.get("answer", "") is not None
         unanswered = []
         for start in range(0, len(rows), _PORTION_ROWS):
@@ -89,7 +90,7 @@ class SampleReader:
                     if rest.starts and self.reads:
                         raise packed_already()
                     has_images = self.images and place_images(sample, rest)
-                    self._carry(row, sample, rest, context, index)
+                    self._carry(row, sample, rest, context, index, is_graded)
                     found = self.settle(sample, rest, context.tally)
                     check(sample)
                     for reason, message in found:
@@ -129,9 +130,15 @@ class SampleReader:
         return set(lost)
 
     def _carry(
-        self, row: Any, sample: Sample, rest: Fields, context: BlockContext, index: int
+        self,
+        row: Any,
+        sample: Sample,
+        rest: Fields,
+        context: BlockContext,
+        index: int,
+        is_graded: bool,
     ) -> None:
-        """Gives the sample the values of its fields, and its weights."""
+        """Gives the sample its fields and weights. One that is only graded has no loss to weigh."""
         sample.carried = NO_VALUES
         if self.carried.fields:
             sample.carried = self.carried.read(row, rest.stored).part(rest.real)
@@ -141,6 +148,8 @@ class SampleReader:
         try:
             refuse_weights(sample, rest, can_weigh=not self.reads)
         except BadSample as error:
+            if is_graded:
+                return
             if not self.ignores_weights:
                 raise
             context.tally.note("ignored_weight", f"{context.origin(index)}: {error}")
@@ -250,7 +259,7 @@ class SampleReader:
         sample, rest = self.shapes.read(row)
         if self.images:
             place_images(sample, rest)
-        self._carry(row, sample, rest, BlockContext.unheeded(), 0)
+        self._carry(row, sample, rest, BlockContext.unheeded(), 0, "answer" in self.reads)
         self.settle(sample, rest, Tally())
         for field in {"answer", "labels", "rejected"} - self.reads:
             if getattr(sample, field) is not None:

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import chunkdata as cd
 from tests.examples.job import run_example, sharing_one_group
-from tests.support.models import tiny_llama
+from tests.support.models import mean_loss_one_by_one, tiny_llama
 from tests.sweep.trials import packed_batch
 from tests.tasks.test_models import Own
 
@@ -42,11 +42,30 @@ def check_half_precision(mesh):
     assert model(**batch.for_model(model)).loss.item() == pytest.approx(expected, rel=1e-3)
 
 
+def check_weights(mesh):
+    """One step takes all rows, and leaves some batches with filler alone."""
+    rows = [{"input_ids": list(range(9 * n, 9 * n + 3 + n)), "weight": n / 4} for n in range(1, 6)]
+    counts = [(len(row["input_ids"]) - 1) * row["weight"] for row in rows]
+    plain = tiny_llama()
+    for row, count in zip(rows, counts, strict=True):
+        (mean_loss_one_by_one(plain, [row["input_ids"]]) * count / sum(counts)).backward()
+    ddp, fsdp = DistributedDataParallel(tiny_llama()), fully_shard(tiny_llama(), mesh=mesh)
+    task = cd.SFT(None, 16, weighted=True)
+    with cd.load(cd.SequenceReader(rows), task, batch_size=1, accumulation_steps=3) as loader:
+        for batch in loader:
+            batch.weighted_loss(ddp).backward()
+            batch.weighted_loss(fsdp).backward()
+    for ours, sharded, own in zip(*(m.parameters() for m in (ddp, fsdp, plain)), strict=True):
+        for found in ours.grad, sharded.grad.full_tensor():
+            torch.testing.assert_close(found, own.grad, atol=1e-5, rtol=1e-4)
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     check_wrappers(mesh)
     check_half_precision(mesh)
+    check_weights(mesh)
     with sharing_one_group():
         run_example("context_parallel.py", *sys.argv[1:])
     dist.destroy_process_group()

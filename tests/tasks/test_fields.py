@@ -39,8 +39,8 @@ def check(batch):
     return ids[ids > 0].tolist()
 
 
-class Yielding(cd.TokenTask):
-    seq_len, fields, overflow = 8, NAMES, "truncate"
+class Yielding(cd.TokenTask, fields=NAMES):
+    seq_len, overflow = 8, "truncate"
 
     def __init__(self):
         self._buffer = np.zeros(16)
@@ -297,3 +297,22 @@ def test_a_source_that_is_read_once_needs_its_fields_declared():
     fields = {"half": "float32", "top": "int64 [2]", "row": "int64"}
     batches, _ = load_all(cd.IterableReader(iter(ROWS[:3])), cd.SFT(None, 12, fields=fields))
     assert len(check(batches[0])) == 12
+
+
+@pytest.mark.parametrize("kind", ["SFT", "Pretrain"])
+def test_an_optional_field_is_found_in_other_letter_case_and_may_be_nan_as_text(kind):
+    rows = [{"input_ids": [5, 6, 7], "GAIN": "2"}, {"input_ids": [8, 9], "GAIN": "NaN"}]
+    options = {"add_eos": False} if kind == "Pretrain" else {}
+    task = getattr(cd, kind)(None, 5, fields={"gain": "float32 optional"}, **options)
+    batch = next(iter(cd.load(cd.SequenceReader(rows), task, batch_size=1, shuffle=False)))
+    assert batch["gain"].tolist() == [[2, 2, 2, 0, 0]]
+
+
+@pytest.mark.parametrize("task", [cd.SFT, cd.Pretrain])
+def test_advantages_in_words_are_metadata_and_hide_no_signal(task):
+    rows = [{"text": "a b", "advantages": each} for each in ("Cheap", ["2 doors"], "便宜", [1.5])]
+    rows += [{"text": "a b", "advantages": "1e-3"}, rows[0] | {"old_logps": -1}, rows[0]]
+    loader = cd.load(cd.SequenceReader(rows), task(tokenizer(), 64), batch_size=1)
+    with pytest.warns(cd.ChunkDataWarning):
+        list(loader)
+    assert (loader.stats.samples, sum(loader.stats.left_out.values())) == (4, 3)

@@ -124,3 +124,10 @@ def test_a_weight_that_is_a_field_is_only_carried():
 def test_tokenize_refuses_to_lose_fields(tmp_path):
     with pytest.raises(ValueError, match="fields and weights would be lost"):
         cd.tokenize([row_of(1, [8])], cd.Pretrain(NumberTokenizer(), 8, fields=FIELDS), tmp_path)
+
+
+@pytest.mark.parametrize("given", [{"weight": "0,5"}, {"loss_mask": [0.5, 1, 1]}], ids=str)
+def test_a_weight_that_cannot_be_read_as_one_is_not_taken_for_1(given):
+    task = cd.Pretrain(None, 8, eos_token_id=2, weighted=True)
+    with pytest.raises(cd.ChunkDataError, match=f"ignored_{next(iter(given))}"):
+        list(cd.load(cd.SequenceReader([{"input_ids": [5, 6, 7], **given}]), task, batch_size=1))

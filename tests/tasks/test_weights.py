@@ -17,6 +17,7 @@ from tests.support.resume import check_restore_at_every_step, run_epoch
 
 pytestmark = pytest.mark.filterwarnings("ignore::chunkdata.ChunkDataWarning")
 
+WEIGHTS = "target_weights"
 ROWS = [
     {"input_ids": list(range(10 * n, 10 * n + 3 + n % 5)), "weight": [0.001, 1, 2.5][n % 3]}
     for n in range(1, 18)
@@ -50,6 +51,43 @@ def test_a_rows_weight_and_its_messages_are_multiplied(options):
     expected = [("A0", 0.125), ("A0", 3), ("A2", 0.25), ("are text", 2), ("plain", 1)]
     assert weighed_texts(batch) == [(text + STOP, weight) for text, weight in expected]
     assert batch["num_items_in_batch"] == batch["target_weights"].sum()
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(
+    "given",
+    [{"weight": 1, "sample_weight": 0.5}, {"loss_weights": [1, 1], "token_weights": [1, 2]}],
+    ids=str,
+)
+def test_a_second_weight_is_not_passed_over(given, weighted):
+    with pytest.raises(cd.ChunkDataError, match="two weights"):
+        load_all([{"input_ids": [1, 2], **given}], cd.SFT(None, 4, weighted=weighted))
+
+
+def test_prompts_that_are_graded_may_have_weights_and_those_that_are_trained_may_not():
+    rows, task = [{"messages": with_weights(0.5), "weight": 2}], cd.Prompts(tokenizer(), 128)
+    assert load_all(rows, task)[1].samples == 1
+    task.keep_columns = True
+    with pytest.raises(cd.ChunkDataError, match="cannot weigh"):
+        load_all(rows, task)
+
+
+def test_a_task_of_the_users_takes_its_sequences_weights_or_else_its_samples():
+    class Weighing(cd.TokenTask, weighted=True):
+        seq_len, weighted, fields = 4, "by length", ("title", "body")
+
+        def encode(self, sample):
+            yield {"input_ids": [5, 6, 7]} | sample.get("own", {})
+
+    class Heir(Weighing, fields={"n": "int64 optional"}):
+        pass
+
+    for row, expected in [
+        ({"Sample_Weight": 2, "loss_weights": [1, 1, 0.5]}, [0, 2, 1, 0]),
+        ({"sample_weight": 2, "own": {"weight": [1, 3, 4]}}, [0, 3, 4, 0]),
+    ]:
+        batch, _ = one_batch([row | {"n": 7}], Heir())
+        assert batch["target_weights"].tolist() == [expected] and batch["n"][0, 0] == 7
 
 
 def test_a_conversation_that_the_template_splits_keeps_each_turns_weight():
@@ -141,6 +179,29 @@ def test_ranks_and_accumulation_add_up_to_the_weighted_mean(ranks, accumulation)
         torch.testing.assert_close(found, plain_loss(model, step))
 
 
+@pytest.mark.parametrize("options", [{}, {"stride": 5}, {"packing": "best_fit"}], ids=str)
+def test_pretraining_divides_by_the_weights_of_a_whole_step(options):
+    """Each id tells its row, and with no EOS each target has its row's weight."""
+    task = cd.Pretrain(None, 8, add_eos=False, weighted=True, **options)
+
+    def loader(size):
+        return cd.load(cd.SequenceReader(ROWS), task, batch_size=size, accumulation_steps=2)
+
+    model, (by_rank, _) = make_model(), run_epoch(loader, 3, 1)
+    for first in range(0, len(by_rank[0]), 2):
+        step = [batch for own in by_rank for batch in own[first : first + 2]]
+        total = weight = 0
+        for batch in step:
+            ids, segments, given = (batch[k][0] for k in ("input_ids", "segment_ids", WEIGHTS))
+            for own in (segments == n for n in range(1, int(segments.max()) + 1)):
+                logits, is_target = model(input_ids=ids[own][None]).logits[0], given[own][1:] > 0
+                losses = cross_entropy(logits[:-1], ids[own][1:], reduction="none")[is_target]
+                factor = ROWS[ids[own][0] // 10 - 1]["weight"]
+                total, weight = total + factor * losses.sum(), weight + factor * len(losses)
+        found = sum(batch.weighted_loss(model) for batch in step) / 3
+        torch.testing.assert_close(found, total / weight)
+
+
 def test_a_resume_inside_an_optimizer_step_keeps_its_normalizer():
     check_restore_at_every_step(mixture, batch_size=1)
 
@@ -209,8 +270,12 @@ def test_lightning_weighs_through_accumulation_or_refuses(tmp_path):
             accelerator="cpu", max_steps=1, accumulate_grad_batches=3, **quiet
         )
         trainer.fit(module, datamodule=ChunkDataModule(mixture(2, 1)))
+        return trainer.callback_metrics
 
-    fit(module := Module(lambda model, batch: batch.weighted_loss(model)))
+    logged = fit(module := Module(lambda model, batch: batch.weighted_loss(model)))
+    own = [{"input_ids": each["input_ids"][each["source_ids"] == 0]} for each in module.seen]
+    assert logged["loss/plain"] == pytest.approx(plain_loss(make_model(), own).item(), 1e-5)
+    assert "loss/weighed" in logged
     plain_loss(model := make_model(), module.seen).backward()
     torch.testing.assert_close(
         module.model.lm_head.weight, model.lm_head.weight - model.lm_head.weight.grad

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkdata.chat.shapes.fields import REFERENCE_FIELDS, Fields, names_in
+from chunkdata.chat.shapes.fields import REFERENCE_FIELDS, Fields, is_prose, names_in
 from chunkdata.chat.shapes.messages import TRAINING_KEYS, Message, is_trained
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.chat.shapes.values import maybe_parsed, read_flag, texts_in
@@ -106,7 +106,7 @@ _MESSAGE_KEYS = {
 def doubts(sample: Sample, rest: Fields, *, trains: bool, reasoning: bool) -> Iterator[Doubt]:
     """`trains` says whether the answers are to be trained, and `reasoning` whether that is too."""
     unwanted: tuple[str, ...] = () if trains and reasoning else ("reasoning", *_THOUGHT_KEYS)
-    if not trains:
+    if not trains or is_prose(rest.names.get("signal", ""), rest.get("signal")):
         unwanted = ("signal", *unwanted)
     if sample.rejected and rest.names.get("reasoning", "").lower() == "rationale":
         unwanted = ("reasoning", *unwanted)  # Beside a pair, it is the judge's.

@@ -1,12 +1,15 @@
 """The fields that a row's names stand for."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
+import numpy as np
+
 from chunkdata.chat.shapes.messages import Unread
 from chunkdata.chat.shapes.sample import BOUND_NAMES, MASK_NAMES
-from chunkdata.chat.shapes.values import maybe_parsed, scalar
+from chunkdata.chat.shapes.values import maybe_parsed, scalar, texts_in
 from chunkdata.errors import BadSample
 from chunkdata.readers.pieces import OFFSETS, Needs
 
@@ -16,15 +19,19 @@ REWARD_ANSWER = "reward_model.ground_truth"  # as verl keeps it
 WEIGHT_FIELDS = ("weight", "token_weights")
 REFERENCE_FIELDS = ("ref_chosen_logps", "ref_rejected_logps")
 # Columns that are stored only for a loss to read them, so that leaving them behind is doubtful.
+_ADVANTAGES = ("advantage", "advantages")
 SIGNAL_NAMES = (
-    *("advantage", "advantages"),
     *(
         f"{owner}_{kind}"
         for owner in ("teacher", "teacher_topk", "teacher_top_k", "old", "ref", "rollout")
         for kind in ("logprobs", "log_probs", "logps", "logits", "probs")
     ),
+    *_ADVANTAGES,
 )
+_WORD = re.compile(r"(?!inf|nan)(?<![^\W\d])[^\W\d]{2}", re.IGNORECASE)
+ROW_WEIGHT_NAMES = ("weight", "sample_weight", "loss_weight")
 TOKEN_WEIGHT_NAMES = ("loss_weights", "token_weights", "target_weights")
+WEIGHT_NAMES = (*ROW_WEIGHT_NAMES, *TOKEN_WEIGHT_NAMES)
 # For each field, the names that it goes by. Where a row has several, the first counts.
 _NAMES = {
     "messages": ("messages", "conversations", "conversation"),
@@ -65,7 +72,7 @@ _NAMES = {
     ),
     "kto_tag": ("kto_tag", "desirable"),
     "margin": ("margin",),
-    "weight": ("weight", "sample_weight", "loss_weight"),
+    "weight": ROW_WEIGHT_NAMES,
     "token_weights": TOKEN_WEIGHT_NAMES,
     "signal": SIGNAL_NAMES,
     **{name: (name, name.replace("ref", "reference")) for name in REFERENCE_FIELDS},
@@ -162,6 +169,13 @@ class FieldFinder:
                 fields[field], fields.names[field] = value, name
             elif field in ("prompt", "input") and differ(first, value):
                 raise would_be_lost(name, fields.names[field])
+            elif field in WEIGHT_FIELDS and not np.array_equal(first, value):
+                raise BadSample(
+                    f"this row has two weights, {fields.names[field]!r} and {name!r}. Name the one "
+                    f'that counts, as in columns={{"{field}": "{name}"}}, or multiply them in a '
+                    "transform.",
+                    "ambiguous_fields",
+                )
         return fields
 
     def messages_alone(self, row: dict[str, Any]) -> Any:
@@ -237,6 +251,11 @@ def _follow(value: Any, path: list[str]) -> Any:
         else:
             value = value.get(step) if isinstance(value, Mapping) else None
     return value
+
+
+def is_prose(name: str, value: Any) -> bool:
+    """Whether a column with a signal's name only has words, as on a product's advantages."""
+    return name.lower() in _ADVANTAGES and any(map(_WORD.search, texts_in(value)))
 
 
 def differ(first: Any, second: Any) -> bool:
