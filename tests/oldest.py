@@ -38,7 +38,9 @@ def lowest_pins(extras):
     setup = configparser.ConfigParser()
     setup.read(Path(__file__).parents[1] / "setup.cfg", "utf-8")
     lists = [setup["options.extras_require"][extra] for extra in extras]
-    for requirement in "\n".join([setup["options"]["install_requires"], *lists]).split():
+    lines = "\n".join([setup["options"]["install_requires"], *lists]).splitlines()
+    # Those with a marker are for later Pythons.
+    for requirement in (line for line in lines if line and ";" not in line):
         if not (match := re.match(r"([\w.-]+)>=([\w.]+)", requirement)):
             raise SystemExit(f"setup.cfg gives {requirement} no lowest version. Add one with >=.")
         yield f"{match[1]}=={match[2]}"

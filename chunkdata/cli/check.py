@@ -1,12 +1,13 @@
 """Read everything, list each bad row by file and line, and fail if there is any. With a tokenizer,
-rows that the task or the chat template refuses are bad too. Also list the fields that the task
-ignores, and count the repeated texts that a split could put on both sides.
+rows that the task or the chat template refuses are bad too. Images are decoded. Also list the
+fields that the task ignores, and count the repeated texts that a split could put on both sides.
 """
 
 from argparse import Namespace
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,15 +16,20 @@ import numpy as np
 from chunkdata.chat.shapes.fields import names_in
 from chunkdata.chat.shapes.sample import BOUND_NAMES
 from chunkdata.cli import output
-from chunkdata.cli.findings import Findings, Found
+from chunkdata.cli.findings import Findings, Found, access_of
 from chunkdata.cli.setup import NO_SHAPE, Setup
 from chunkdata.errors import BadSample, ChunkDataError
+from chunkdata.images.reference import Reference
+from chunkdata.images.rows import image_parts, messages_of
+from chunkdata.loader.pixels import UNDECODABLE
+from chunkdata.processes import usable_cores
 from chunkdata.readers.files import FileReader, Format
 from chunkdata.readers.opening import without_clutter
 from chunkdata.readers.pieces import LineCounter, Needs, Origin, Piece
 from chunkdata.readers.tokens import without_indexes
 from chunkdata.recipe.tasks import TASKS
 from chunkdata.reporting import Tally, count, say
+from chunkdata.storage.access import Access
 from chunkdata.storage.files import File
 from chunkdata.storage.listing import list_files
 from chunkdata.stream.judging import refusal
@@ -38,7 +44,7 @@ _MOST_HASHES = 4_000_000
 
 
 def run(args: Namespace) -> int:
-    checker = _Checker(Setup(args))
+    checker = _Checker(setup := Setup(args))
     problems, bad_rows = [], 0
     bad_files: set[str] = set()
     with output.progress("Checking", sum(reader.size for reader in checker.readers)) as bar:
@@ -70,13 +76,13 @@ def run(args: Namespace) -> int:
     if args.json:
         output.print_json(report | {"problems": problems})
     else:
-        _show(report, usable)
+        _show(report, usable, setup.needed)
         if is_refused and usable > 0:
             say("Over half of the rows are doubtful, or `columns` names a field that they lack.")
     return 0 if report["ok"] else 1
 
 
-def _show(report: dict[str, Any], usable: int) -> None:
+def _show(report: dict[str, Any], usable: int, needed: str) -> None:
     damaged = f", {count(report['bad_files'], 'unreadable file')}" if report["bad_files"] else ""
     task = f" for {report['task']}" if report["task"] else ""
     say(
@@ -95,7 +101,8 @@ def _show(report: dict[str, Any], usable: int) -> None:
     if usable <= 0:
         say("Nothing is left to train on.")
     elif report["checked"] == "shapes":
-        say("Only syntax and shapes were checked. --tokenizer checks the task too.")
+        checked = "syntax, shapes and images" if needed == "processor" else "syntax and shapes"
+        say(f"Only {checked} were checked. --{needed} checks the task too.")
     elif report["checked"] == "syntax":
         say(f"Only syntax was checked. {NO_SHAPE}")
 
@@ -123,7 +130,7 @@ class _Checker:
         self._setup = setup
         self.readers, self.unopened = _open_what_opens(setup)
         self.name, tokenized = setup.choose(self.readers)
-        if setup.args.tokenizer and not self.name:
+        if setup.has_tokenizer and not self.name:
             self.name = "pretrain"  # A tokenizer says that there is a task, so every row is bad.
         self.task = setup.task(self.name, tokenized)
         self.rows = 0
@@ -142,24 +149,44 @@ class _Checker:
                         continue
                     yield [
                         _Problem(*lines.locate(origin), bad.reason, str(bad))
-                        for origin, bad in self._bad_rows(piece)
+                        for origin, bad in self._bad_rows(piece, access_of(reader))
                     ]
                     bar.update(piece.extent)
 
-    def _bad_rows(self, piece: Piece) -> list[tuple[Origin, BadSample]]:
-        findings = Findings(tally=self.tally)
+    def _bad_rows(self, piece: Piece, access: Access | None) -> list[tuple[Origin, BadSample]]:
+        findings = Findings(tally=self.tally, access=access)
         self.rows += len(piece.records)
         found = findings.decode(piece)
         if self.task:
-            findings.build(self.task, found)
+            rows = findings.build(self.task, found)
+            if self.task.processor and len(rows):
+                findings.bad += _undecodable(self.task.images_in(rows))
         elif self.name:
             findings.bad += self._setup.misfits(self.name, found)
             known = {origin for origin, _ in findings.bad}
-            findings.bad += [
-                bad for bad in self.survey.read(found, self.tally) if bad[0] not in known
-            ]
+            refused = self.survey.read(found, Findings(tally=self.tally, access=access))
+            findings.bad += [bad for bad in refused if bad[0] not in known]
         self.survey.add(found)
         return sorted(findings.bad, key=lambda bad: bad[0].position)
+
+
+def _undecodable(images: Iterable[Reference]) -> list[tuple[Origin, BadSample]]:
+    """The first fault of each row, of those that training would meet only at the row's step."""
+
+    def fault_of(image: Reference) -> str | None:
+        try:
+            image.open()
+        except BadSample as error:
+            return str(error)  # Its traceback would keep the pixels.
+        return None
+
+    distinct = {(each.origin, id(each.source)): each for each in images}.values()
+    faults: dict[Origin, BadSample] = {}
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        for image, fault in zip(distinct, pool.map(fault_of, distinct), strict=True):
+            if fault:
+                faults.setdefault(image.origin, BadSample(fault, UNDECODABLE))
+    return list(faults.items())
 
 
 def _open_what_opens(setup: Setup) -> tuple[list[FileReader], list[_Problem]]:
@@ -206,23 +233,26 @@ class _Survey:
     def __init__(self, setup: Setup, name: str | None, task: Task | None) -> None:
         self.ignored: Counter[str] = Counter()
         self._name, self._text_field = name, setup.args.text_field or "text"
-        self._reads_text = bool(setup.args.tokenizer) or task is None
+        self._reads_text = setup.has_tokenizer or task is None
         self._chats: SampleReader | None = None
         if isinstance(task, ChatTask):
             self._chats = task.samples
         elif name and name != "pretrain":
             carried = Carried.of(setup.fields, bool(setup.args.weighted))
-            self._chats = SampleReader(setup.shapes, TASKS[name].reads, carried=carried)
+            reads, images = TASKS[name].reads, setup.images
+            self._chats = SampleReader(setup.shapes, reads, carried=carried, images=images)
         # For one text in `_rarity`, chosen by its hash: that hash, and the hash of its whole row.
         self._hashes, self._rarity = array("q"), 1
 
-    def read(self, found: list[Found], tally: Tally) -> list[tuple[Origin, BadSample]]:
+    def read(self, found: list[Found], findings: Findings) -> list[tuple[Origin, BadSample]]:
         """What a task would warn of or refuse, as far as that shows without a tokenizer."""
-        findings = Findings(tally=tally)
         if self._chats:
             rows, context = [each.sample for each in found], findings.context(found)
             graded = "answer" in self._chats.reads
-            list(self._chats.portions(rows, context, lambda sample: None, wants_answer=graded))
+            for portion in self._chats.portions(rows, context, lambda _: None, wants_answer=graded):
+                if self._chats.images:
+                    messages = (each for _, sample in portion for each in messages_of(sample))
+                    findings.bad += _undecodable(part["image"] for part in image_parts(messages))
         return findings.bad
 
     def add(self, found: list[Found]) -> None:

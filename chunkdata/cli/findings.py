@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from chunkdata.errors import BadSample, Doubtful
 from chunkdata.readers.pieces import Origin, Piece
 from chunkdata.reporting import Tally
+from chunkdata.storage.access import Access
 from chunkdata.tasks.protocol import BlockContext, Rows, Task
 
 
@@ -22,6 +23,7 @@ class Findings:
     bad: list[tuple[Origin, BadSample]] = field(default_factory=list)
     # What is dropped or changed without being bad.
     tally: Tally = field(default_factory=Tally)
+    access: Access | None = None  # to the images that rows name
 
     def decode(self, piece: Piece) -> list[Found]:
         self.tally.add(piece.tally)
@@ -42,10 +44,14 @@ class Findings:
         return task.build([each.sample for each in found], self.context(found))
 
 
+def access_of(reader: object) -> Access | None:
+    return getattr(reader, "access", None)
+
+
 class _Collecting(BlockContext):
     def __init__(self, found: list[Found], findings: Findings) -> None:
         super().__init__(lambda index: found[index].origin, findings.tally, "skip", True)
-        self._bad = findings.bad
+        self._bad, self.access = findings.bad, findings.access
 
     def reject(self, index: int, error: BadSample) -> None:
         if isinstance(error, Doubtful):

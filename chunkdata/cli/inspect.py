@@ -3,6 +3,7 @@ also its tokens and lengths; with --seq-len, the share that is cut and how full 
 """
 
 import copy
+import math
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Mapping
@@ -14,14 +15,16 @@ import numpy as np
 
 from chunkdata.arrays import Ints
 from chunkdata.cli import output
-from chunkdata.cli.findings import Findings, Found
+from chunkdata.cli.findings import Findings, Found, access_of
 from chunkdata.cli.setup import NO_SHAPE, UNLIMITED, Setup
 from chunkdata.errors import BadSample
+from chunkdata.images.reference import Reference
 from chunkdata.readers.base import PieceReader, probe
 from chunkdata.readers.detection import FEW_FILES, DetectedFormat, split_name
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.pieces import Needs, in_lines
 from chunkdata.reporting import count, say
+from chunkdata.stream.geometry import IMAGE_BLOCK_ROWS
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.protocol import FILLED, SAMPLES, TARGETS, TOKENS, Task
 from chunkdata.tasks.sft import SFT
@@ -65,7 +68,7 @@ def run(args: Namespace) -> int:
     if args.json:
         output.print_json(report)
     else:
-        _show(report, guessed=not (args.task or args.text_field))
+        _show(report, setup.needed, guessed=not (args.task or args.text_field))
     return 0
 
 
@@ -84,7 +87,7 @@ def _draw(reader: PieceReader, budget: int, needs: Needs) -> _Drawn:
     """Reads about `budget` stored bytes: everything, if there is no more than that."""
     needs = needs.of_all_columns(max(4096, budget // _PROBES))
     pieces_of = partial(reader.pieces, needs=needs)
-    drawn, room = _Drawn(), budget * _MOST_EXPANSION
+    drawn, room = _Drawn(findings=Findings(access=access_of(reader))), budget * _MOST_EXPANSION
     records, stored = 0, 0.0
     with output.progress("Sampling", min(budget, reader.size)) as bar:
         for piece in probe(pieces_of, reader.chunk_extents(), budget, _PROBES):
@@ -133,13 +136,15 @@ def _shapes(setup: Setup, drawn: _Drawn) -> dict[str, dict[str, int]]:
 
 def _tokens(task: Task, drawn: _Drawn) -> dict[str, Any]:
     total = sum(each.bytes for each in drawn.found)
-    blocks = max(1, total // task.block_bytes)
     with output.progress("Tokenizing", 2 * total) as bar:
-        parts = []
+        tokens, lengths, owners, images = _lengths(task, drawn)
+        bar.update(total)
+        parts, blocks = [], max(1, total // task.block_bytes)
+        if images:  # Then a row's bytes say nothing of its tokens.
+            blocks = max(1, int(tokens.sum()) // (IMAGE_BLOCK_ROWS * task.seq_len))
         for block in range(blocks):  # as training packs them
             parts.append(drawn.findings.build(task, drawn.found[block::blocks]).counts)
             bar.update(total / blocks)
-        tokens, lengths, owners = _lengths(task, drawn)
     if not len(tokens):
         return {"tokens": 0}
     counts = np.concatenate(parts)
@@ -153,6 +158,8 @@ def _tokens(task: Task, drawn: _Drawn) -> dict[str, Any]:
     }
     if isinstance(task, SFT) and len(counts):
         report["trained_share"] = totals[TARGETS] / totals[TOKENS]
+    if images:
+        report["images"] = _describe_images(images, int(tokens.sum()), scale)
     if task.seq_len == UNLIMITED:
         return report
     tally = drawn.findings.tally
@@ -169,13 +176,22 @@ def _tokens(task: Task, drawn: _Drawn) -> dict[str, Any]:
     }
 
 
-def _lengths(task: Task, drawn: _Drawn) -> tuple[Ints, Ints, Ints]:
-    """Before any cut, for each document: its tokens, its longest sequence, and its sample."""
+def _describe_images(images: list[Reference], tokens: int, scale: float) -> dict[str, Any]:
+    """Both sides of a pair, and the parts of a split conversation, have the same images."""
+    return {
+        "count": round(len({(each.origin, each.name) for each in images}) * scale),
+        "token_share": sum(len(each.ids) for each in images) / tokens,
+        "largest": max((each.size for each in images), key=math.prod),
+    }
+
+
+def _lengths(task: Task, drawn: _Drawn) -> tuple[Ints, Ints, Ints, list[Reference]]:
+    """Before any cut: each document's tokens, longest sequence and sample; and all images."""
     samples = [each.sample for each in drawn.found]
-    context = Findings().context(drawn.found)
+    context = Findings(access=drawn.findings.access).context(drawn.found)
     if isinstance(task, Pretrain):
         documents = task.encoder.encode(samples, context)
-        return np.diff(documents.offsets), np.diff(documents.offsets), documents.samples
+        return np.diff(documents.offsets), np.diff(documents.offsets), documents.samples, []
     uncut: Any = copy.copy(task)
     uncut.seq_len, uncut.pack = UNLIMITED, False
     # Origins need not differ (a JSON array on one line), so the index stands in for them.
@@ -187,7 +203,8 @@ def _lengths(task: Task, drawn: _Drawn) -> tuple[Ints, Ints, Ints]:
         for number in range(len(rows))
         for item in uncut.items(rows[number : number + 1])
     ]
-    return rows.counts[:, TOKENS], np.array(longest, np.int64), owners
+    images = list(uncut.images_in(rows)) if task.processor and len(rows) else []
+    return rows.counts[:, TOKENS], np.array(longest, np.int64), owners, images
 
 
 def _histogram(lengths: Ints) -> list[dict[str, int]]:
@@ -200,7 +217,7 @@ def _histogram(lengths: Ints) -> list[dict[str, int]]:
     ]
 
 
-def _show(report: dict[str, Any], guessed: bool) -> None:
+def _show(report: dict[str, Any], needed: str, guessed: bool) -> None:
     about = "" if report["exact"] else "about "
 
     def line(label: str, text: str) -> None:
@@ -226,9 +243,13 @@ def _show(report: dict[str, Any], guessed: bool) -> None:
             note = ", not counting the bad rows" * bool(report["bad_rows"])
             line("Tokens", f"{about}{report['tokens']:,}{note}")
         else:
-            line("Tokens", "unknown without --tokenizer")
+            line("Tokens", f"unknown without --{needed}")
     elif report["shapes"]:
         line("Task", NO_SHAPE)
+    if images := report.get("images"):
+        largest = " x ".join(f"{edge:,}" for edge in images["largest"])
+        share = f"{images['token_share']:.1%} of the tokens"
+        line("Images", f"{about}{images['count']:,}, with {share}; the largest is {largest}")
     if "trained_share" in report:
         line("Trained", f"{report['trained_share']:.1%} of the tokens")
     if "lengths" in report:

@@ -165,8 +165,11 @@ def _add_data(command: argparse.ArgumentParser, needs_tokenizer: bool) -> None:
     option: Callable[..., Any] = command.add_argument
     option("paths", nargs="+", metavar="PATHS", help="files, folders, quoted globs or URLs")
 
-    option = command.add_argument_group("the task").add_argument
-    option("-t", "--tokenizer", required=needs_tokenizer, help="a hub name, folder or file")
+    group = command.add_argument_group("the task")
+    option = group.add_mutually_exclusive_group(required=needs_tokenizer).add_argument
+    option("-t", "--tokenizer", help="a hub name, folder or file")
+    option("--processor", help="in its place, for rows with images: a hub name or folder")
+    option = group.add_argument
     option("--trust-remote-code", action="store_true", help="run the tokenizer's own Python code")
     option("--task", choices=TASKS, help="default: guessed from the rows' shapes")
     option(
@@ -219,6 +222,11 @@ def _add_data(command: argparse.ArgumentParser, needs_tokenizer: bool) -> None:
         default=None,
         help="let literals in bare text become control tokens (for pretraining too)",
     )
+
+    option = command.add_argument_group("images").add_argument
+    option("--image-root", metavar="FOLDER", help="where paths start (default: beside the data)")
+    option("--fetch-urls", action="store_true", default=None, help="get images that rows link to")
+    option("--max-image-pixels", type=_at_least(1), metavar="N", help="the limit on one image")
 
     option = command.add_argument_group("reading").add_argument
     option("--format", choices=FORMATS, help="default: by content and name")

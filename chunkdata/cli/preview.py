@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from chunkdata.cli import output
-from chunkdata.cli.findings import Findings, Found
+from chunkdata.cli.findings import Findings, Found, access_of
 from chunkdata.cli.setup import Setup
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.base import PieceReader
@@ -55,7 +55,7 @@ def _first_rows(reader: PieceReader, task: Task, wanted: int) -> tuple[Rows, int
                 found += decoding.decode(piece)
                 size += int(piece.sizes.sum())
             ended = piece is None
-        findings = Findings(decoding.bad.copy(), decoding.tally.copy())
+        findings = Findings(decoding.bad.copy(), decoding.tally.copy(), access_of(reader))
         rows = findings.build(task, found)
         if ended or len(rows) > wanted or (size >= _MOST_BYTES and not len(rows)):
             return rows, len(found) + len(decoding.bad), findings

@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 
 from chunkdata.chat.shapes.rows import Shapes
 from chunkdata.cli.findings import Findings, Found
-from chunkdata.errors import BadSample, ChunkDataError, Doubtful, require
+from chunkdata.errors import BadSample, ChunkDataError, Doubtful, require, warn
+from chunkdata.images.loading import load_processor
+from chunkdata.images.locating import MOST_PIXELS, ImageOptions
+from chunkdata.images.rows import from_members, place_images
 from chunkdata.load import open_dataset
 from chunkdata.readers.base import probe
 from chunkdata.readers.files import FileReader, Options
@@ -36,6 +39,7 @@ _TASK_OPTIONS = (
     *("text_field", "packing", "eos_token_id", "allow_control_tokens", "columns"),
     *("chat_template", "renderer", "turns", "overflow", "keep_doubtful", "pack"),
     *("fields", "weighted", "id_rows", "ignore_fields"),
+    *("image_root", "fetch_urls", "max_image_pixels"),
 )
 
 
@@ -56,9 +60,24 @@ class Setup:
     def __init__(self, args: Namespace) -> None:
         self.args = args
         self._readers: list[FileReader] = []
+        self.has_tokenizer = bool(args.tokenizer or args.processor)
+        self._sees_images = bool(args.processor)
         with _as_usage_error():
             self.fields = dict(each.partition("=")[::2] for each in args.fields or ())
-            self.shapes = Shapes(dict(args.columns or ()), self.fields, args.task == "unpaired")
+            self.shapes = self._shapes(self._sees_images)
+
+    def _shapes(self, images: bool) -> Shapes:
+        args = self.args
+        return Shapes(dict(args.columns or ()), self.fields, args.task == "unpaired", images)
+
+    @property
+    def images(self) -> ImageOptions | None:
+        """For reading the rows' images where there is no task."""
+        if not self._sees_images:
+            return None
+        args = self.args
+        most = args.max_image_pixels or MOST_PIXELS
+        return ImageOptions.of(args.image_root, bool(args.fetch_urls), most)
 
     def given(self, *names: str) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(self.args, name)) is not None}
@@ -84,7 +103,7 @@ class Setup:
                 )
         if args.pack and not args.seq_len:
             raise UsageError("--pack needs --seq-len.")
-        if not args.tokenizer and (not tokenized or kind is Preference):
+        if not self.has_tokenizer and (not tokenized or kind is Preference):
             return None
         if args.columns:
             options["columns"] = dict(args.columns)
@@ -92,11 +111,13 @@ class Setup:
             options["fields"] = self.fields
         if "pack" in known and not args.seq_len:
             options["pack"] = False
-        if kind is Pretrain and not args.tokenizer and args.eos_token_id is None:
+        if kind is Pretrain and not self.has_tokenizer and args.eos_token_id is None:
             options["add_eos"] = False
         seq_len = args.seq_len or (_PRETRAIN_SEQ_LEN if kind is Pretrain else UNLIMITED)
         tokenizer = args.tokenizer
-        if tokenizer and args.trust_remote_code:
+        if args.processor:
+            tokenizer = load_processor(args.processor, args.trust_remote_code)
+        elif tokenizer and args.trust_remote_code:
             transformers = require("transformers", "transformers", "--trust-remote-code")
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 tokenizer, trust_remote_code=True
@@ -106,20 +127,28 @@ class Setup:
         # A dataset learns the types of the fields, as it would for training.
         return open_dataset(self._readers[0], task).task if args.fields and self._readers else task
 
+    @property
+    def needed(self) -> str:
+        """To make a task for these rows."""
+        return "processor" if self._sees_images else "tokenizer"
+
     def needed_task(self, reader: FileReader) -> tuple[str, Task]:
         name, tokenized = self.choose([reader])
         if name is None:
             raise ChunkDataError(f"{NO_SHAPE} `chunkdata inspect` lists them.")
         task = self.task(name, tokenized)
         if task is None:
-            raise UsageError("These rows are not tokenized. Name a tokenizer with --tokenizer.")
+            needed = self.needed
+            raise UsageError(f"These rows are not tokenized. Name a {needed} with --{needed}.")
         return name, task
 
     def choose(self, readers: list[FileReader]) -> tuple[str | None, bool]:
         """The task, asked for or fitting most rows; and whether the rows need no tokenizer."""
         self._readers = readers
         shapes: list[_Shape] = []
-        for row in _some_rows(readers):
+        rows = list(_some_rows(readers))
+        self._look_for_images(rows)
+        for row in rows:
             with suppress(BadSample):
                 shapes.append(self.shape_of(row))
         votes = Counter(shape.tasks[0] for shape in shapes)
@@ -127,8 +156,21 @@ class Setup:
         tokenized = bool(shapes) and all(shape.name in ("tokens", "tokenized") for shape in shapes)
         return name or max(votes, key=votes.__getitem__, default=None), tokenized
 
+    def _look_for_images(self, rows: list[Any]) -> None:
+        args = self.args
+        if self._sees_images or args.renderer or args.text_field:
+            return
+        if args.task in ("pretrain", "unpaired") or "media" in self.shapes.columns:
+            return
+        shapes = self._shapes(images=True)
+        if any(_is_chat_with_images(row, shapes) for row in rows):
+            self.shapes, self._sees_images = shapes, True
+            if args.tokenizer:
+                warn("Some rows have images, which need --processor in place of --tokenizer.")
+
     def shape_of(self, row: Any) -> _Shape:
         """Raises BadSample if it has none."""
+        row = from_members(row) if self._sees_images else row
         text_field = self.args.text_field or "text"
         has_text = isinstance(row, Mapping) and isinstance(row.get(text_field), str)
         if self.args.text_field and isinstance(row, Mapping):
@@ -136,11 +178,13 @@ class Setup:
                 raise _no_text(row, text_field)
             return _TEXT
         try:
-            sample, _ = self.shapes.read(row)
+            sample, rest = self.shapes.read(row)
         except BadSample:
             if has_text:
                 return _TEXT
             raise
+        if self._sees_images and sample.text is not None and rest.get("images") is not None:
+            return _Shape("caption", ("sft", "prompts", "pretrain"))
         if sample.input_ids is not None:
             masked = sample.loss_mask is not None
             return (
@@ -187,6 +231,15 @@ def _as_usage_error() -> Iterator[None]:
         yield
     except ValueError as error:
         raise UsageError(str(error)) from error
+
+
+def _is_chat_with_images(row: Any, shapes: Shapes) -> bool:
+    """A text beside an image may be meant for pretraining."""
+    try:
+        sample, rest = shapes.read(from_members(row))
+        return sample.text is None and place_images(sample, rest)
+    except BadSample as error:
+        return error.reason == "image_count" and not isinstance(error, Doubtful)
 
 
 def _no_text(row: Mapping[str, Any], field: str) -> BadSample:

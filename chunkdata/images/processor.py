@@ -60,6 +60,7 @@ def is_by_token(name: str, tensor: torch.Tensor, ids: torch.Tensor) -> bool:
 
 class Processor:
     def __init__(self, source: Any) -> None:
+        pillow()
         # Each call sets a tokenizer's padding, which threads cannot share with the user's calls.
         self._source = copy.deepcopy(source)
         self._tokenizer = tokenizer = self._source.tokenizer

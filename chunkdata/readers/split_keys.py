@@ -9,6 +9,7 @@ import re
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,10 @@ from chunkdata.hashing import digest
 _CONVERSATIONS = ("messages", "conversations", "conversation", "contents", "history")
 _PROMPTS = ("instruction", "prompt", "question", "problem", "query")
 # One instruction may serve a whole data set, whose rows differ in these.
-_INPUTS = ("input", "context", "passage", "article", "document", "image", "images")
+_INPUTS = (
+    *("input", "context", "passage", "article", "document"),
+    *map("".join, product(("image", "img"), ("", "_url", "_path", "_file"), ("", "s"))),
+)
 _SIDES = ("chosen", "chosen_messages"), ("rejected", "rejected_messages")
 _TEXTS = ("text", "content", "contents", "raw_content", "txt", "code", "body", "input_ids")
 _ASKERS = ("user", "human", "prompter")

@@ -11,7 +11,7 @@ from chunkdata.readers.opening import open_for
 from chunkdata.readers.subset import split
 from chunkdata.recipe.nodes import Node, YamlError
 from chunkdata.recipe.options import beside, blaming, entries_of, hints_of, values_of
-from chunkdata.recipe.tasks import Tasks
+from chunkdata.recipe.tasks import Tasks, keys_of
 from chunkdata.storage.listing import list_files
 
 ACCESS = {name: hint for name, hint in hints_of(list_files).items() if name != "paths"}
@@ -37,7 +37,7 @@ class RecipeSource:
         if not isinstance(node.content, dict):
             node = replace(node, content={"paths": node})
         self._kind, inherited = tasks.of_source(node.entries().get("task"))
-        of_task = hints_of(self._kind)
+        of_task = keys_of(self._kind)
         self.nodes = entries_of(node, {*_OWN_KEYS, *_OF_READER, *_OF_DATASET, *of_task}, ["paths"])
         self._of_task = inherited | {k: each for k, each in self.nodes.items() if k in of_task}
         tasks.values(self._kind, self._of_task)  # to check them

@@ -1,9 +1,11 @@
 """A recipe's tasks."""
 
 import os
+from functools import cache
 from typing import Any
 
 from chunkdata.errors import suggest
+from chunkdata.images.loading import load_processor
 from chunkdata.recipe.nodes import Node
 from chunkdata.recipe.options import beside, blaming, entries_of, hints_of, values_of
 from chunkdata.tasks.preference import Preference
@@ -23,12 +25,17 @@ TASKS: dict[str, Any] = {
 }
 
 
+def keys_of(kind: Any) -> dict[str, str]:
+    """A task's options, with their types in a recipe."""
+    return hints_of(kind) | dict.fromkeys(("tokenizer", "processor", "renderer"), "str | None")
+
+
 class Tasks:
-    """Sources with the same options share a task, and all share a tokenizer."""
+    """Sources with the same options share a task, and all share a tokenizer or a processor."""
 
     def __init__(self, node: Node, folder: str) -> None:
         self._node, self._folder = node, folder
-        self._tokenizers: dict[str, Tokenizer] = {}
+        self._tokenizer, self._processor = cache(Tokenizer.of), cache(load_processor)
         self._made: dict[str, Task] = {}
         self._kind, self._nodes = self._read(node, None)
         node.entries(needed=["seq_len"])
@@ -41,22 +48,25 @@ class Tasks:
             name = nodes["name"].text()
             if not (kind := TASKS.get(name.lower())):
                 raise nodes["name"].error(f"There is no task {name!r}. {suggest(name, TASKS)}")
-        known = [name for each in ([kind] if kind else TASKS.values()) for name in hints_of(each)]
+        known = [name for each in ([kind] if kind else TASKS.values()) for name in keys_of(each)]
         if "name" not in nodes or nodes["name"] is not node:
             entries_of(node, {"name", *known}, () if kind else ["name"])
         return kind, {key: each for key, each in nodes.items() if key != "name"}
 
     def of_source(self, node: Node | None) -> tuple[Any, dict[str, Node]]:
-        """A source may name another task, which keeps the tokenizer and `seq_len`."""
+        """A source may name another task, which keeps the tokenizer or processor and `seq_len`."""
         kind, own = self._read(node, self._kind) if node else (self._kind, {})
-        shared = self._nodes if kind is self._kind else ("tokenizer", "seq_len")
+        shared = self._nodes if kind is self._kind else ("tokenizer", "processor", "seq_len")
         return kind, {key: each for key, each in self._nodes.items() if key in shared} | own
 
     def values(self, kind: Any, nodes: dict[str, Node]) -> dict[str, Any]:
-        hints = hints_of(kind) | {"tokenizer": "str | None", "renderer": "str | None"}
-        values = {"tokenizer": None} | values_of(nodes, hints)
+        values = {"tokenizer": None} | values_of(nodes, keys_of(kind))
+        if values["tokenizer"] and values.get("processor"):
+            raise nodes["tokenizer"].error("The processor has its own tokenizer. Leave this out.")
+        if root := values.get("image_root"):
+            values["image_root"] = beside(self._folder, root)
         # These may also be names, on the Hub or of a template.
-        for key in ("tokenizer", "chat_template"):
+        for key in ("tokenizer", "processor", "chat_template"):
             if name := values.get(key):
                 path = beside(self._folder, name)
                 if os.path.exists(path) or name.startswith(".") or name.endswith(".jinja"):
@@ -67,7 +77,9 @@ class Tasks:
         values = self.values(kind, nodes)
         if (key := repr((kind, sorted(values.items())))) not in self._made:
             with blaming(self._node, nodes):
-                if (name := values["tokenizer"]) and name not in self._tokenizers:
-                    self._tokenizers[name] = Tokenizer.of(name)
-                self._made[key] = kind(**values | {"tokenizer": self._tokenizers.get(name)})
+                if name := values.pop("processor", None):
+                    values["tokenizer"] = self._processor(name)
+                elif name := values["tokenizer"]:
+                    values["tokenizer"] = self._tokenizer(name)
+                self._made[key] = kind(**values)
         return self._made[key]

@@ -45,7 +45,7 @@ _ALL_MADE_BYTES = 64 << 20
 _MOST_MADE_BYTES = 8 << 20
 # A conversation with images has 50 times fewer bytes for a token than text has, if it names them,
 # and 50 times more if it holds them. So its blocks go by rows, and pad about 2%.
-_LEAST_IMAGE_ROWS = 32
+IMAGE_BLOCK_ROWS = 32
 _UNPACKED_ROW = 8  # records
 
 _PROBES = 3
@@ -141,9 +141,9 @@ class Sizing:
         unit = 1 if in_bytes else profile.unit
         least = max(1, min(self._least_bytes // unit, self.cache))
         if profile.image_row:
-            least = max(1, min(int(_LEAST_IMAGE_ROWS * profile.image_row), self.cache))
+            least = max(1, min(int(IMAGE_BLOCK_ROWS * profile.image_row), self.cache))
         # What a transform loads is in no cache.
-        loaded = int(_LEAST_IMAGE_ROWS * profile.image_row_bytes) * self.has_transform
+        loaded = int(IMAGE_BLOCK_ROWS * profile.image_row_bytes) * self.has_transform
         lanes, loaded = self._most_lanes, min(loaded, _ALL_MADE_BYTES)
         if not self.count.is_fixed:
             # Bytes leave the cache as their block is built, so the next fill's room serves too.

@@ -291,7 +291,7 @@ class Batch(OrderedDict[str, torch.Tensor]):
             if len(origins) == len(row["documents"]):
                 for document, origin in zip(row["documents"], origins, strict=True):
                     document["origin"] = origin
-        shown = Shown(rows)
+        shown = Shown(rows, images=self.images)
         shown.display()
         return shown
 

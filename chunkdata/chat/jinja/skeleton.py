@@ -132,8 +132,9 @@ class Splitter:
         # A row cannot hold a tuple, so this is none of its own parts.
         if part["type"] != "image" or not isinstance(part.get("written"), tuple):
             raise BadSample(
-                "A message holds media. For images, give the task the model's processor in place "
-                "of its tokenizer. Remove video and audio, or give a renderer= that handles them.",
+                "A message holds media. For images, give SFT, Preference or Prompts the model's "
+                "processor in place of its tokenizer. Remove video and audio, or give a renderer= "
+                "that handles them.",
                 "media",
             )
         return f"{_STEM}4~{json.dumps(part['written']).encode().hex()}~"
