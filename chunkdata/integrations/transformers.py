@@ -57,6 +57,11 @@ __all__ = ["ChunkTrainer"]
 _HOOKS = "_get_num_items_in_batch", "_run_epoch", "get_batch_samples", "set_initial_training_values"
 # A trainer that has one of these makes or orders its batches itself.
 _DATA_METHODS = "_prepare_dataset", "get_train_dataloader", "_get_dataloader", "_get_train_sampler"
+# Beside what `for_model` gives, these would make a model fail, or reach its vision tower.
+_FOR_A_PLAIN_CALL = (
+    *("inputs_embeds", "seq_idx"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+)
 
 
 class ChunkTrainer(Trainer):
@@ -386,9 +391,12 @@ class ChunkTrainer(Trainer):
             self._check_weighable()
             own = with_labels(batch)
         inputs = own.for_model(self.model)
+        if isinstance(masks := inputs.get("attention_mask"), dict):
+            inputs["attention_mask"] = _Masks(masks)
         inputs |= carried_inputs(batch, {*self._fields, WEIGHTS}, inputs["input_ids"].shape)
         if not (ours and self.args.remove_unused_columns):
-            inputs = dict(batch) | inputs
+            unwanted = _FOR_A_PLAIN_CALL if own.images else ()
+            inputs = {name: batch[name] for name in batch if name not in unwanted} | inputs
         # Trainer counts the same targets by itself, in the unit that its own scaling expects.
         inputs.pop("num_items_in_batch", None)
         made = _Inputs(inputs)
@@ -441,6 +449,14 @@ class _Inputs(dict[str, Any]):
     """A model's arguments, and the batch that they were made of."""
 
     batch: Mapping[str, Any] | None = None
+
+
+class _Masks(dict[str, torch.Tensor]):
+    """One for each kind of layer. Trainers count a batch's tokens as `attention_mask.sum()`."""
+
+    def sum(self) -> torch.Tensor:
+        mask = next(iter(self.values()))
+        return torch.tensor(len(mask) * mask.shape[-1], device=mask.device)
 
 
 def _has_targets(inputs: Any) -> bool:

@@ -66,7 +66,10 @@ def _joined(rows: list[tuple[Inputs, int]]) -> Inputs:
         side = "left" if name.startswith("prompt") else "right"
         return torch.stack(values) if first.ndim == 1 else pad(values, padding_side=side)
 
-    return {name: column(name, first) for name, first in rows[0][0].items()}
+    joined = {name: column(name, each) for name, each in rows[0][0].items() if name != "images"}
+    # A rank whose prompts had no image has no such column.
+    images = [inputs["images"][at] if inputs.get("images") else [] for inputs, at in rows]
+    return joined | ({"images": images} if any(images) else {})
 
 
 def _image_classes(path: Path) -> list[Any]:

@@ -23,6 +23,8 @@ from trl.trainer.rloo_trainer import RLOOTrainer
 from trl.trainer.utils import is_async_callable
 
 from chunkdata.errors import ChunkDataError
+from chunkdata.images.processor import Processor, is_processor
+from chunkdata.images.reference import Reference
 from chunkdata.integrations.accumulation import refuse_varying_steps
 from chunkdata.integrations.feeding import (
     check_loader,
@@ -79,6 +81,24 @@ class _OnlineTrainer(TrlTrainer):
         super().__init__(model, args, reward_funcs=reward_funcs, **options)
         check_hooks(self, "_step", "_buffered_inputs")
         self._at_step_start: tuple[int, Any] = 0, None
+        self._check_processors(self.train_dataset)
+
+    def _check_processors(self, loader: ChunkLoader) -> None:
+        """The task has counted each image's tokens, and TRL makes its pixels."""
+        tasks = (source.task for source in sources_of(loader))
+        if not (ours := {task.processor.settings() for task in tasks if task and task.processor}):
+            return
+        if release_of("trl") < (1, 21):
+            raise ChunkDataError(
+                "Prompts with a processor need TRL 1.21. Upgrade it, or make the loader with no "
+                "task. For text alone, give the task processor.tokenizer."
+            )
+        theirs = self.processing_class
+        if not is_processor(theirs) or ours != {Processor(theirs).settings()}:
+            raise ValueError(
+                "TRL makes the pixels with its processing_class, which is not the task's processor "
+                "or has other settings. Pass that processor as processing_class."
+            )
 
     def _take_rows(self, loader: ChunkLoader) -> None:
         """Make the loader give whole rows."""
@@ -171,8 +191,9 @@ class _OnlineTrainer(TrlTrainer):
     def _stand_in(self, dataset: Any, args: Any) -> Any:
         """TRL tells from the first row whether completions end with an assistant's turn."""
         if not hasattr(self, "_first_row"):
-            rows = _rows_of(dataset.peek() or [])
-            chat = any(gather_object([is_conversational(row) for row in rows[:1]]))
+            batch = dataset.peek() or []
+            chats = [is_conversational(row) for row in _rows_of(batch)[:1]]
+            chat = any(gather_object(chats + [True] * bool(getattr(batch, "images", ()))))
             self._first_row = {"prompt": [{"role": "user", "content": ""}] if chat else ""}
         return Dataset.from_list([self._first_row])
 
@@ -184,19 +205,24 @@ class _OnlineTrainer(TrlTrainer):
         else:
             self._step = 0
         while group := list(islice(batches, loader.accumulation_steps)):
-            rows = [row for batch in group for row in _rows_of(batch)]
-            filled = self._filled(rows, loader.accumulation_steps * loader.batch_size)
-            yield from [filled] * self._cycle
+            if filled := self._filled(group, loader.accumulation_steps * loader.batch_size):
+                yield from [filled] * self._cycle
 
     def _evaluation_feed(self, loader: Any) -> Any:
         check_loader("eval_dataset", loader)
         self._take_rows(loader)
+        self._check_processors(loader)
         return super()._evaluation_feed(loader)
 
     def _evaluation_inputs(self, loader: ChunkLoader) -> Iterator[Any]:
-        return (self._filled(_rows_of(batch), loader.batch_size) for batch in first_epoch(loader))
+        filled = (self._filled([batch], loader.batch_size) for batch in first_epoch(loader))
+        return filter(None, filled)
 
-    def _filled(self, rows: list[Row], size: int) -> list[Row | None]:
+    def _filled(self, batches: list[Any], size: int) -> list[Row | None]:
+        """Empty if skipped images have left no rank a prompt."""
+        rows = [row for batch in batches for row in _rows_of(batch)]
+        if getattr(batches[0], "handle", None) and not any(gather_object([bool(rows)])):
+            return []
         bad = [row for row in rows if "prompt" not in row]
         if bad and not getattr(self, "environment_factories", None):
             raise ChunkDataError(
@@ -220,6 +246,7 @@ class _OnlineTrainer(TrlTrainer):
         blank = dict.fromkeys(name for row in rows for name in row)
         rows = [blank | row for row in rows for _ in range(repeats)]
         self._prompt_ids = [row.pop(_IDS) for row in rows] if _IDS in blank else None
+        self._prompt_images = [row.get("images") or [] for row in rows]
         for row, ids in zip(rows, self._prompt_ids or (), strict=False):
             row["prompt"] = row["prompt"] or self._tokenizer.decode(ids)
         self._count = count = len(real) * repeats
@@ -239,8 +266,9 @@ class _OnlineTrainer(TrlTrainer):
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
         if self._prompt_ids is None:
             return self._trl._tokenize_prompts(prompts)
-        # No images, and before 1.21 no further fields for the model.
-        return (self._prompt_ids, None) + ({},) * (release_of("trl") < (1, 21))
+        images = self._prompt_images if any(self._prompt_images) else None
+        # Before 1.21, it also takes further fields for the model.
+        return (self._prompt_ids, images) + ({},) * (release_of("trl") < (1, 21))
 
     def _calculate_rewards(self, inputs: Any, *generated: Any) -> Any:
         slots, functions = len(inputs), self.reward_funcs
@@ -289,7 +317,7 @@ class ChunkRLOOTrainer(_OnlineTrainer, RLOOTrainer):
 
 def _rows_of(batch: Any) -> list[Row]:
     if isinstance(batch, PromptBatch):
-        return [_prompt_row(batch, at) for at, row in enumerate(batch.columns) if row is not None]
+        return [_prompt_row(batch, at) for at in batch["prompt_weight"].nonzero()[:, 0].tolist()]
     if not isinstance(batch, list) or not all(isinstance(row, Mapping | str) for row in batch):
         raise ChunkDataError(
             "TRL needs lists of rows, each a dict with a 'prompt'. Give the loader no collate_fn, "
@@ -304,7 +332,25 @@ def _prompt_row(batch: PromptBatch, at: int) -> Row:
     if isinstance(columns := batch.columns[at], Mapping):
         row |= {name: value for name, value in columns.items() if value is not None}
     ids = batch["input_ids"][at][batch["attention_mask"][at] > 0]
-    return row | {"prompt": batch.messages[at], _IDS: ids.tolist()}
+    messages = batch.messages[at]
+    images = [_opened(image) for number, _, image in batch.images if number == at]
+    if images or row.keys() & {"image", "images"}:  # TRL would take those for its own.
+        row["images"] = images
+    if images and messages:
+        messages = [each | {"content": _parts(each["content"])} for each in messages]
+    return row | {"prompt": messages, _IDS: ids.tolist()}
+
+
+def _opened(image: Reference) -> Any:
+    opened = image.open()
+    opened.info.clear()  # A checkpoint may hold it, and must load as plain data.
+    return opened
+
+
+def _parts(content: Any) -> list[dict[str, Any]]:
+    """With places for TRL to put the images in. It would put them before a bare text too."""
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return [{"type": "image"} if part["type"] == "image" else part for part in parts]
 
 
 def _on_first(count: int, function: Callable[..., Any]) -> Callable[..., Any]:

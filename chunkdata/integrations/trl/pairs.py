@@ -1,7 +1,7 @@
 """DPO and reward models.
 
-TRL's loss takes a side a row. Packed pairs reach the model as they are, and only its values for
-each token are laid out so:
+TRL's loss takes a side a row. Packed pairs, and those that may have images, reach the model as
+they are, and only its values for each token are laid out so:
 
     the model sees   c0 c0 r0 r0 r0 c1 r1 r1        TRL sees   c0 c0 .
                                                                c1 .  .
@@ -23,7 +23,7 @@ from trl.trainer.reward_trainer import RewardTrainer
 
 from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.errors import ChunkDataError
-from chunkdata.integrations.feeding import first_items, tell
+from chunkdata.integrations.feeding import first_items, sources_of, tell
 from chunkdata.integrations.hooks import check_hooks
 from chunkdata.integrations.trl.means import MeanTrainer, sequence_inputs
 from chunkdata.loader.loader import ChunkLoader
@@ -40,17 +40,23 @@ class _PairTrainer(MeanTrainer):
     _task, _examples = Preference, "pairs"
 
     def _places(self, batch: PreferenceBatch) -> tuple[int, torch.Tensor]:
-        if not (pairs := int(batch["pair_weight"].sum())):
+        if not (kept := _kept(batch)):
             return 0, torch.tensor([[0, 1], [0, 1]])
-        real = batch["segment_ids"] > 0
-        positions = batch["position_ids"][real]
+        real, pairs = batch["segment_ids"] > 0, len(batch.margins)
         if "side_ids" in batch:
+            positions = batch["position_ids"][real]
             sides, width = batch["side_ids"], int(positions.max()) + 1
         else:
+            positions = real.nonzero()[:, 1]
             sides, width = (real[:, :1].cumsum(0) - 1).expand_as(real), real.shape[1]
         places = torch.full((2 * pairs, width), -1)
         places[sides[real], positions] = real.flatten().nonzero()[:, 0]
-        return pairs, places
+        return len(kept), places.unflatten(0, (2, pairs))[:, kept].flatten(0, 1)
+
+
+def _kept(batch: PreferenceBatch) -> list[int]:
+    """The real pairs, but for those whose image was skipped."""
+    return batch["pair_weight"].nonzero()[:, 0].tolist()
 
 
 class ChunkDPOTrainer(_PairTrainer, DPOTrainer):
@@ -75,8 +81,9 @@ class ChunkDPOTrainer(_PairTrainer, DPOTrainer):
         inputs = sequence_inputs(batch, places)
         if self.precompute_ref_logps:
             # Not a tensor, which Trainer would cast to half precision for DeepSpeed.
-            inputs["reference_logps"] = batch.reference_logps or [(0.0, 0.0)]
-        if "side_ids" in batch:
+            stored = [batch.reference_logps[number] for number in _kept(batch)]
+            inputs["reference_logps"] = stored or [(0.0, 0.0)]
+        if "side_ids" in batch or batch.handle:
             labelled = batch.map(lambda tensor: tensor)
             labelled["labels"] = targets_of(batch)
             del labelled["num_items_in_batch"]
@@ -157,6 +164,14 @@ class ChunkRewardTrainer(_PairTrainer, RewardTrainer):
 
     _config = RewardConfig
     _gathers_means = True
+
+    def _check_task(self, name: str, loader: ChunkLoader) -> None:
+        super()._check_task(name, loader)
+        if any(source.task.processor for source in sources_of(loader)):
+            raise ValueError(
+                f"TRL's reward models take no images, and {name} has a task with a processor. For "
+                "pairs of text alone, give it processor.tokenizer."
+            )
 
     def _example_inputs(self, batch: PreferenceBatch, places: torch.Tensor) -> dict[str, Any]:
         # The score is read at the last token, so a side must end as it will when the model is used.
