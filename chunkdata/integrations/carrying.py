@@ -13,7 +13,7 @@ import torch
 
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.fields import WEIGHTS
-from chunkdata.tasks.weights import labels_of, of_next_tokens, weighted_sum
+from chunkdata.tasks.weights import labels_of, of_next_tokens, router_loss, weighted_sum
 
 _FOR_ITS_OWN_LOSS = "labels", "shift_labels", "num_items_in_batch"
 
@@ -54,8 +54,8 @@ def withholding(model: Any, names: Collection[str]) -> Iterator[None]:
 
 
 @contextmanager
-def weighing(model: Any, weights: torch.Tensor, aux_factor: float) -> Iterator[None]:
-    """The model's loss weighs its targets. `aux_factor` is that of a router's loss."""
+def weighing(model: Any, weights: torch.Tensor) -> Iterator[None]:
+    """The model's loss weighs its targets."""
     taken: dict[str, Any] = {}
 
     def before(module: Any, args: Any, inputs: dict[str, Any]) -> Any:
@@ -72,9 +72,10 @@ def weighing(model: Any, weights: torch.Tensor, aux_factor: float) -> Iterator[N
             count = taken.get("num_items_in_batch", weights.count_nonzero())
             logits = output["logits"][:, -weights.shape[1] :]  # Prompt tuning puts more in front.
             total = weighted_sum(logits, *map(of_next_tokens, (taken["labels"], weights)))
-            output["loss"] = total / torch.as_tensor(count).to(total).clamp(min=1)
-            if torch.is_tensor(aux := output.get("aux_loss")):
-                output["loss"] = output["loss"] + aux_factor * aux.to(total)
+            loss = total / torch.as_tensor(count).to(total).clamp(min=1)
+            # Trainer weighs a batch by its targets, and its router's loss is to go by their weight.
+            mean = (weights.sum() / weights.count_nonzero().clamp(min=1)).to(total)
+            output["loss"] = loss + mean * router_loss(module, output, total.device)
 
     with (
         model.register_forward_pre_hook(before, with_kwargs=True),

@@ -283,12 +283,8 @@ class ChunkTrainer(Trainer):
             if self._fields and self.args.remove_unused_columns:
                 hooks.enter_context(withholding(model, self._fields))
             if _has_targets(inputs) and WEIGHTS in inputs:
-                hooks.enter_context(weighing(model, inputs[WEIGHTS], self._aux_factor()))
+                hooks.enter_context(weighing(model, inputs[WEIGHTS]))
             return self._scaled_loss(model, inputs, return_outputs, num_items_in_batch)
-
-    def _aux_factor(self) -> float:
-        config = getattr(self.model, "config", None)
-        return getattr(config and config.get_text_config(), "router_aux_loss_coef", 0.0)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         """Under DeepSpeed, Trainer would round fields and weights to the model's precision."""

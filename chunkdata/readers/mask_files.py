@@ -7,7 +7,7 @@ datatrove       a.ds and a.ds.loss
 
 import io
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -83,7 +83,7 @@ def with_lengths(
     """The same rows, each with the `attention_mask` that its length stands for."""
     for piece in pieces:
         rows, padding = [], set()
-        records: Sequence[Any] = piece.records
+        records: Any = piece.records
         for record, place in zip(records, piece.positions.tolist(), strict=True):
             if isinstance(piece.decoder, IdDecoder):
                 record = MaskedRow(input_ids=piece.decoder.decode(record, piece.tally))

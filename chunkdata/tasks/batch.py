@@ -22,7 +22,7 @@ from chunkdata.tasks.image_models import image_form_for, refuse_blind
 from chunkdata.tasks.models import core_of, form_for, is_vouched_for
 from chunkdata.tasks.showing import Shown, describe_rows
 from chunkdata.tasks.targets import targets_of
-from chunkdata.tasks.weights import UNWEIGHED, of_next_tokens, weighted_sum
+from chunkdata.tasks.weights import UNWEIGHED, of_next_tokens, router_loss, weighted_sum
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -177,7 +177,8 @@ class Batch(OrderedDict[str, torch.Tensor]):
     def weighted_loss(self, model: torch.nn.Module) -> torch.Tensor:
         """For a task that is `weighted`: runs the model, and gives this batch's share of the loss.
 
-        That is the targets' cross-entropy times their weights, over `num_items_in_batch`.
+        That is the targets' cross-entropy times their weights, over `num_items_in_batch`. A
+        router's loss is added as the model itself adds it.
         """
         plain = self.map(lambda tensor: tensor)
         if (weights := plain.pop(WEIGHTS, None)) is None:
@@ -188,7 +189,8 @@ class Batch(OrderedDict[str, torch.Tensor]):
             targets = of_next_tokens(self["input_ids"]), of_next_tokens(weights)
         output = model(**plain.for_model(model))
         logits = output if torch.is_tensor(output) else output["logits"]
-        return weighted_sum(logits, *targets) / float(self._source(_COUNT))
+        loss = weighted_sum(logits, *targets) / float(self._source(_COUNT))
+        return loss + router_loss(model, output, loss.device)
 
     def _with_images(self, inputs: dict[str, Any], model: torch.nn.Module) -> dict[str, Any]:
         if self.handle is None:

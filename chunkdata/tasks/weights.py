@@ -1,6 +1,6 @@
 """Weights in the loss: a row's, its messages' and its tokens', which are multiplied."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from chunkdata.chat.shapes.fields import WEIGHT_FIELDS, Fields
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.chat.shapes.values import read_weight, unexpected
-from chunkdata.errors import BadSample
+from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.tasks.fields import WEIGHTS, Field, Values
+from chunkdata.tasks.models import core_of
 
 UNWEIGHED = (
     "This batch has target_weights, and a model's own loss would train all targets alike. Call "
@@ -23,6 +24,7 @@ UNWEIGHED = (
     'batch.pop("target_weights"), and then call model(**batch.for_model(model)) for the logits.'
 )
 _LISTS = (list, tuple, np.ndarray, torch.Tensor)
+_ROUTER_FACTORS = "router_aux_loss_coef", "aux_loss_coef"
 _LEAST = np.finfo(np.float32).tiny  # A product must not round to 0, which stands for 1.
 
 
@@ -112,3 +114,19 @@ def weighted_sum(logits: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor)
             f"Expected logits for each of the batch's {len(ids)} positions, not {len(scores)}."
         )
     return (cross_entropy(scores, labels_of(ids, weights), reduction="none") * weights).sum()
+
+
+def router_loss(model: Any, output: Any, device: torch.device) -> torch.Tensor | float:
+    """What a mixture of experts adds to its own loss, when it is given labels."""
+    if not isinstance(output, Mapping) or not torch.is_tensor(loss := output.get("aux_loss")):
+        return 0.0
+    config = getattr(core_of(model), "config", None)
+    owners = *model.modules(), getattr(config, "text_config", config)
+    given = (getattr(owner, name, None) for owner in owners for name in _ROUTER_FACTORS)
+    if (factor := next((each for each in given if each is not None), None)) is None:
+        raise ChunkDataError(
+            "The model returns an aux_loss, and does not say how much of it to add to a weighted "
+            "loss. Set model.router_aux_loss_coef."
+        )
+    scaled: torch.Tensor = factor * loss.to(device)
+    return scaled

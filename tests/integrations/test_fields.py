@@ -4,11 +4,11 @@ import pytest
 import torch
 from datasets import Dataset
 from torch.nn.functional import cross_entropy
-from trl import DPOConfig, KTOConfig, KTOTrainer
+from trl import DPOConfig, KTOConfig, KTOTrainer, RLOOConfig
 
 import chunkdata as cd
 from chunkdata.integrations.transformers import ChunkTrainer
-from chunkdata.integrations.trl import ChunkDPOTrainer, ChunkKTOTrainer
+from chunkdata.integrations.trl import ChunkDPOTrainer, ChunkKTOTrainer, ChunkRLOOTrainer
 from chunkdata.tasks.models import Form
 from tests.integrations.fields_job import (
     ANSWERS,
@@ -25,6 +25,7 @@ from tests.integrations.huggingface_job import arguments
 from tests.integrations.test_trl import check_against_trl
 from tests.integrations.training import RATE, make_model, run_job
 from tests.integrations.trl_job import PAIRS, make_tokenizer
+from tests.tasks.test_weights import tiny_experts
 
 
 @pytest.fixture(scope="module")
@@ -220,3 +221,23 @@ def test_fields_that_nothing_reads_are_told_of_and_kept_from_the_model(tmp_path)
         trainer = ChunkTrainer(model, arguments(tmp_path, max_steps=1), train_dataset=loader)
     trainer.train()
     assert "position_ids" in given and not given & {"top_ids", "target_weights"}
+
+
+def test_equal_weights_give_trainer_the_loss_of_none_with_that_of_a_router(tmp_path):
+    def losses(weighted, **given):
+        rows = [{"input_ids": [5, 6, 7, 8 + n], **given} for n in range(4)]
+        task = cd.SFT(None, 4, weighted=weighted, pack=False)
+        train, held_out = (cd.load(cd.SequenceReader(rows), task, batch_size=2) for _ in "ab")
+        args = arguments(tmp_path, max_steps=1, gradient_accumulation_steps=2, save_strategy="no")
+        trainer = ChunkTrainer(tiny_experts(), args, train_dataset=train, eval_dataset=held_out)
+        return trainer.train().training_loss, trainer.evaluate()["eval_loss"]
+
+    assert losses(True, weight=0.01) == pytest.approx(losses(False), 1e-5)
+
+
+def test_fields_are_refused_where_trl_makes_the_rows_itself(tmp_path):
+    task = cd.Prompts(tokenizer := make_tokenizer(), 64, fields={"gain": "float32 [] optional"})
+    loader = cd.load(cd.SequenceReader(PAIRS), task, batch_size=2)
+    options = {"train_dataset": loader, "processing_class": tokenizer}
+    with pytest.raises(ValueError, match="reward functions get every column"):
+        ChunkRLOOTrainer(make_model(), len, arguments(tmp_path, RLOOConfig), **options)

@@ -24,6 +24,20 @@ ROWS = [
 ]
 
 
+def tiny_experts(family="Mixtral"):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 200}
+    heads = {"num_key_value_heads": 2, "num_local_experts": 4, "output_router_logits": True}
+    if family == "Mixtral":
+        own = {"num_attention_heads": 2, "router_aux_loss_coef": 0.5}
+    else:
+        own = {"kv_channels": 4, "aux_loss_coef": 0.5}
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**sizes, **heads, **own)
+    return getattr(transformers, f"{family}ForCausalLM")(config)
+
+
 def weighed_texts(batch, decode=decode):
     pairs = zip(
         *(batch[k].flatten().tolist() for k in ("input_ids", "target_weights")), strict=True
@@ -200,6 +214,15 @@ def test_pretraining_divides_by_the_weights_of_a_whole_step(options):
                 total, weight = total + factor * losses.sum(), weight + factor * len(losses)
         found = sum(batch.weighted_loss(model) for batch in step) / 3
         torch.testing.assert_close(found, total / weight)
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "JetMoe"])
+def test_equal_weights_give_the_models_own_loss_with_that_of_its_router(family):
+    model, rows = tiny_experts(family), [{"input_ids": [5, 6, 7, 8], "weight": 0.25}]
+    own = model(input_ids=(ids := torch.tensor([rows[0]["input_ids"]])), labels=ids)
+    batch, _ = one_batch(rows, cd.SFT(None, 4, weighted=True, pack=False))
+    assert own.aux_loss > 0.1
+    torch.testing.assert_close(batch.weighted_loss(model), own.loss)
 
 
 def test_a_resume_inside_an_optimizer_step_keeps_its_normalizer():

@@ -28,6 +28,7 @@ from chunkdata.images.reference import Reference
 from chunkdata.integrations.accumulation import refuse_varying_steps
 from chunkdata.integrations.feeding import (
     check_loader,
+    fields_of,
     first_epoch,
     follow_accumulation,
     sources_of,
@@ -109,6 +110,11 @@ class _OnlineTrainer(TrlTrainer):
             raise ValueError(
                 f"{type(self).__name__} needs prompts: make the loader with no task, or with "
                 "chunkdata.Prompts(tokenizer, seq_len) and no collate_fn."
+            )
+        elif names := fields_of(loader):
+            raise ValueError(
+                f"The task's fields {sorted(names)} would not reach the loss, which TRL takes on "
+                "completions of its own. Leave out fields=: the reward functions get every column."
             )
         elif self._own_prompts:
             raise ValueError(
