@@ -73,9 +73,7 @@ def weighing(model: Any, weights: torch.Tensor) -> Iterator[None]:
             logits = output["logits"][:, -weights.shape[1] :]  # Prompt tuning puts more in front.
             total = weighted_sum(logits, *map(of_next_tokens, (taken["labels"], weights)))
             loss = total / torch.as_tensor(count).to(total).clamp(min=1)
-            # Trainer weighs a batch by its targets, and its router's loss is to go by their weight.
-            mean = (weights.sum() / weights.count_nonzero().clamp(min=1)).to(total)
-            output["loss"] = loss + mean * router_loss(module, output, total.device)
+            output["loss"] = loss + router_loss(module, output, total.device)
 
     with (
         model.register_forward_pre_hook(before, with_kwargs=True),

@@ -423,11 +423,15 @@ class ChunkTrainer(Trainer):
         return output
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
-        result = super().prediction_step(model, inputs, *args, **options)
         sums = self._loss_sums
-        if sums is not None and result[0] is not None and (targets := self._targets_in(inputs)):
-            weight = float(inputs[WEIGHTS].sum()) if WEIGHTS in inputs else targets
-            sums += torch.tensor([result[0].item() * targets, weight])
+        weight: float = 0 if sums is None else self._targets_in(inputs)
+        if weight and _has_targets(inputs) and WEIGHTS in inputs:
+            # To a mean of 1, as in training, since a loss may have terms that they do not weigh.
+            targets, weight = weight, float(inputs[WEIGHTS].sum())
+            inputs[WEIGHTS] = inputs[WEIGHTS] * (targets / weight)
+        result = super().prediction_step(model, inputs, *args, **options)
+        if sums is not None and result[0] is not None and weight:
+            sums += torch.tensor([result[0].item() * weight, weight])
         return result
 
     def _targets_in(self, inputs: Any) -> int:

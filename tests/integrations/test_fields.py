@@ -4,11 +4,17 @@ import pytest
 import torch
 from datasets import Dataset
 from torch.nn.functional import cross_entropy
-from trl import DPOConfig, KTOConfig, KTOTrainer, RLOOConfig
+from transformers import TrainingArguments
+from trl import DPOConfig, KTOConfig, KTOTrainer, RLOOConfig, SFTConfig
 
 import chunkdata as cd
 from chunkdata.integrations.transformers import ChunkTrainer
-from chunkdata.integrations.trl import ChunkDPOTrainer, ChunkKTOTrainer, ChunkRLOOTrainer
+from chunkdata.integrations.trl import (
+    ChunkDPOTrainer,
+    ChunkKTOTrainer,
+    ChunkRLOOTrainer,
+    ChunkSFTTrainer,
+)
 from chunkdata.tasks.models import Form
 from tests.integrations.fields_job import (
     ANSWERS,
@@ -223,13 +229,18 @@ def test_fields_that_nothing_reads_are_told_of_and_kept_from_the_model(tmp_path)
     assert "position_ids" in given and not given & {"top_ids", "target_weights"}
 
 
-def test_equal_weights_give_trainer_the_loss_of_none_with_that_of_a_router(tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "config"), [(ChunkTrainer, TrainingArguments), (ChunkSFTTrainer, SFTConfig)]
+)
+def test_equal_weights_give_the_loss_of_none_with_that_of_a_router(tmp_path, kind, config):
     def losses(weighted, **given):
         rows = [{"input_ids": [5, 6, 7, 8 + n], **given} for n in range(4)]
         task = cd.SFT(None, 4, weighted=weighted, pack=False)
         train, held_out = (cd.load(cd.SequenceReader(rows), task, batch_size=2) for _ in "ab")
-        args = arguments(tmp_path, max_steps=1, gradient_accumulation_steps=2, save_strategy="no")
-        trainer = ChunkTrainer(tiny_experts(), args, train_dataset=train, eval_dataset=held_out)
+        settings = {"max_steps": 1, "gradient_accumulation_steps": 2, "save_strategy": "no"}
+        options = {"eval_dataset": held_out, "processing_class": make_tokenizer()}
+        args = arguments(tmp_path, config, **settings)
+        trainer = kind(tiny_experts(), args, train_dataset=train, **options)
         return trainer.train().training_loss, trainer.evaluate()["eval_loss"]
 
     assert losses(True, weight=0.01) == pytest.approx(losses(False), 1e-5)
