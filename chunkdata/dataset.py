@@ -63,7 +63,7 @@ def refuse_lightning_fit() -> None:
     outside = (
         module
         for module, _ in _callers()
-        if module not in (__name__, "chunkdata.loader.loader")
+        if module not in (__name__, "chunkdata.loader.iteration")
         and not module.endswith(_LIGHTNING_PLUMBING)
     )
     if next(outside, "").endswith(_LIGHTNING_TRAINING):

@@ -1,41 +1,35 @@
 """The loader."""
 
 import copy
-import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from chunkdata.blend import Blend, Shape, Weights, checked_weights
-from chunkdata.dataset import EpochDataset, is_lightning_evaluating, refuse_lightning_fit
+from chunkdata.dataset import EpochDataset, is_lightning_evaluating
 from chunkdata.errors import ChunkDataError, check_choice, check_int, differences, warn
-from chunkdata.loader.agreement import agreed
-from chunkdata.loader.batches import Assembler, Provenance
+from chunkdata.loader.batches import Provenance
 from chunkdata.loader.changes import Changes, fit_ledger, fit_steering
 from chunkdata.loader.connection import Connection
 from chunkdata.loader.counting import count_steps
 from chunkdata.loader.cursor import Cursor
 from chunkdata.loader.edition import Edition
-from chunkdata.loader.holdings import Holdings
+from chunkdata.loader.iteration import Epoch, has_next, pass_batch, start_run
 from chunkdata.loader.ledger import Ledger
-from chunkdata.loader.pixels import UNDECODABLE, WithPixels, with_images
-from chunkdata.loader.ranks import Lockstep
-from chunkdata.loader.rounds import make_rounds
+from chunkdata.loader.pixels import UNDECODABLE
 from chunkdata.loader.rules import Rules
-from chunkdata.loader.run import Leg, Run
+from chunkdata.loader.run import Run
 from chunkdata.loader.state import Setup, decode_state, encode_state
 from chunkdata.loader.stats import Stats, epoch_progress
 from chunkdata.loader.steering import Steering
-from chunkdata.loader.verifying import judge_idle_sources, verify_open_blocks
+from chunkdata.loader.verifying import verify_open_blocks
 from chunkdata.mixing import NO_PARALLEL_EXCLUSIONS, blend_of
-from chunkdata.processes import WorkerProcess, end_processes, usable_cores
+from chunkdata.processes import usable_cores
 from chunkdata.stream.excluding import names_by_source
 from chunkdata.stream.geometry import USUAL_STREAMS, StreamCount
-from chunkdata.stream.pool import Pool, start_processes
 from chunkdata.stream.source import Source
 from chunkdata.tasks.protocol import Task
 
@@ -297,9 +291,9 @@ class ChunkLoader:
         """
         # Before training begins a rank may not have chosen its GPU, which pinning would then pick.
         live = self._live_run()
-        run = live or self._start(self._first_ledger(warns=False), may_pin=False)
+        run = live or start_run(self, self._first_ledger(warns=False), may_pin=False)
         try:
-            if run and self._has_next(run) and run.round:
+            if run and has_next(self, run) and run.round:
                 return run.round.batches[run.handed_out]
             return None
         finally:
@@ -317,10 +311,10 @@ class ChunkLoader:
             )
         run = live = self._live_run()
         if run is None:
-            run = self._start(before)
+            run = start_run(self, before)
             self._place(before, is_kept=True, is_resumed=self._is_resumed)
         try:
-            while run and left and self._pass_batch(run) and run.round:
+            while run and left and pass_batch(self, run) and run.round:
                 left -= run.round.batches.provenance.closes[run.handed_out - 1]
         finally:
             self._cursor.count_as_skipped(before)
@@ -388,12 +382,12 @@ class ChunkLoader:
 
     def __iter__(self) -> Iterator[Any]:
         ledger = self._first_ledger(warns=True)
-        run = self._start(ledger)
+        run = start_run(self, ledger)
         try:
             self._place(self._begun(ledger), is_resumed=self._is_resumed and not self.rewind)
             if self.dataset.epoch != ledger.epoch:  # Another loader has moved it.
                 self.dataset.follow(ledger.epoch)
-            return _Epoch(self, run)
+            return Epoch(self, run)
         except BaseException:  # Ctrl-C, before anything owns the run
             self._connection.stop()
             raise
@@ -445,163 +439,6 @@ class ChunkLoader:
         run = self._connection.run
         return run if run and not run.is_stopped and not self._was_rewound else None
 
-    def _has_next(self, run: Run) -> bool:
-        if run.handed_out < run.steps and not run.is_outdated:
-            return True
-        start = time.monotonic()
-        try:
-            if run.is_outdated and self._is_between_steps():
-                self._turn(run)
-            while not (has_next := run.has_next()) and not self._is_over(run):
-                self._turn(run)
-        except BaseException:
-            run.stop()
-            raise
-        assert run.round is not None
-        self._waited += time.monotonic() - start
-        self._slowest_rank = run.round.slowest_rank
-        for kind in run.round.notices.keys() - self._said:
-            self._said.add(kind)
-            warn(run.round.notices[kind])
-        return has_next
-
-    def _await(self, run: Run) -> Any:
-        """The next batch, which may have to wait for its pixels."""
-        assert run.round is not None
-        start = time.monotonic()
-        try:
-            batch = run.round.batches[run.handed_out]
-        except Exception as error:
-            run.fail(error)
-            raise
-        self._waited += time.monotonic() - start
-        if batch.skipped and not self._undecodable:
-            warn(
-                f"Training nothing of samples whose images cannot be decoded, counted in this "
-                f"rank's loader.stats as {UNDECODABLE!r}. The first: {batch.skipped[0]}"
-            )
-        self._undecodable += len(batch.skipped)
-        return batch
-
-    def _is_between_steps(self) -> bool:
-        ledger = self._cursor.ledger()
-        return not ledger.into_group and not ledger.finished
-
-    @staticmethod
-    def _is_over(run: Run) -> bool:
-        return run.round is not None and run.round.course.plan.ends_epoch
-
-    def _pass_batch(self, run: Run) -> bool:
-        """Move past the next batch, or else past the end of the epoch."""
-        has_next, cursor = self._has_next(run), self._cursor
-        assert run.round is not None
-        run.handed_out += has_next
-        cursor.start, cursor.course = run.round.before, run.round.course
-        cursor.steps = run.handed_out
-        return has_next
-
-    def _end_epoch(self) -> None:
-        """Move on to the next one, unless the user has chosen another already."""
-        last = self._ledger()
-        epoch = self.epoch + (self.epoch == self._cursor.start.epoch)
-        self.dataset.follow(epoch)
-        self._place(self._cursor.ledger(epoch))
-        if self._blend.until == "never" and last.finished:
-            # A final checkpoint must not run the phases again, and may be given a further one.
-            self._cursor.end_of_run = last
-
-    def _start(self, ledger: Ledger, may_pin: bool = True) -> Run | None:
-        """Collective. None if the epoch has nothing left."""
-        connection, run = self._connection, None
-        lockstep = connection.start()
-        try:
-            self._check_group(ledger)
-            rules = self._agree(ledger, lockstep)
-            if ledger.finished:
-                return None
-            if not ledger.optimizer_step:
-                judge_idle_sources(self._edition, rules)
-            pins = may_pin and self._pin_memory is not False and torch.cuda.is_available()
-            leg = self._leg(rules, ledger, lockstep, torch.cuda.current_device() if pins else None)
-            run = Run(leg, connection.processes, self._prefetch_factor, self._timeout)
-            run.is_outdated = ledger.steering.until(ledger.optimizer_step) is not ledger.steering
-            connection.run = run  # first, so that close() finds whatever has started
-            run.thread.start()
-            return run
-        except BaseException as error:
-            end_processes(connection.processes)
-            if run:
-                run.stop()
-            elif isinstance(error, Exception):
-                lockstep.leave(error)
-            raise
-
-    def _turn(self, run: Run) -> None:
-        """Collective. Go on from the batch just handed out, in a new leg."""
-        run.halt()
-        ledger, lockstep = self._cursor.ledger(), self._connection.next_leg()
-        self._cursor.settle(ledger)
-        try:
-            rules = self._agree(ledger, lockstep)
-            run.prepare(self._leg(rules, ledger, lockstep, run.leg.cuda_device, run.leg))
-        except Exception as error:
-            lockstep.leave(error)
-            raise
-        run.thread.start()
-
-    def _leg(
-        self,
-        rules: Rules,
-        ledger: Ledger,
-        lockstep: Lockstep,
-        cuda_device: int | None,
-        before: Leg | None = None,
-    ) -> Leg:
-        rules, edition = self._stage(rules, ledger), self._edition
-        blend, steering = rules.blend, ledger.steering.until(ledger.optimizer_step)
-        sources = [
-            edition.source(name, dataset, steering, self._track_origins)
-            for name, dataset in blend.sources.items()
-        ]
-        if before and before.seq_len != blend.seq_len:  # What it has built is of no use.
-            before.pool.stop()
-            before.holdings.close()
-            before.pool.join(time.monotonic() + self._timeout)
-            before = None
-        pool = before.pool if before else Pool(sources, self._threads, self._workers())
-        profiles = edition.at_length(rules.shape.seq_len).profiles
-        shows_samples = bool(self.collate_fn or blend.join)
-        holdings = Holdings(rules, sources, profiles, pool, lockstep, shows_samples)
-        if before:
-            holdings.inherit(before.holdings)
-        ledger = self._begun(ledger).reopened(blend.most_passes)
-        passes = zip(blend.sources, ledger.current(), enumerate(ledger.laps), strict=True)
-        orders = {
-            f"the sampler's order ({name})": holdings.order_hash(own, ledger.epoch, key)
-            for name, own, key in passes
-        }
-        lockstep.agree(orders)
-        assembler = Assembler(rules, self.collate_fn, cuda_device is not None, pool.go_on)
-        rounds = make_rounds(rules, ledger, holdings, assembler, lockstep)
-        if not self.collate_fn and blend.method != "parallel":
-            rounds = with_images(rounds, blend, pool, cuda_device, self._timeout)
-        return Leg(rounds, holdings, pool, lockstep, blend.seq_len, blend.schedule, cuda_device)
-
-    def _workers(self) -> list[WorkerProcess]:
-        processes = self._connection.processes
-        if len(processes) != self.num_workers:
-            end_processes(processes)
-            processes += start_processes(self.num_workers, self._start_method)
-        return processes
-
-    def _agree(self, ledger: Ledger, lockstep: Lockstep) -> Rules:
-        names = "batch_size", "drop_last", "accumulation_steps", "streams"
-        options = {name: getattr(self, name) for name in names}
-        options |= {"having a collate_fn": bool(self.collate_fn)}
-        options |= {"track_origins": self._track_origins}
-        blend = agreed(self._blend, self._edition.setup, options, ledger, lockstep)
-        return self._rules(ledger, blend)
-
     @property
     def _edition(self) -> Edition:
         epoch, loaded = self._loaded
@@ -645,47 +482,3 @@ class ChunkLoader:
                 f"batches, and that step can be finished only as it began: {found}. "
                 "Save only when loader.ends_optimizer_step is true."
             )
-
-
-class _Epoch(Iterator[Any]):
-    """One epoch. Dropping it, as `break` does, stops the threads and workers."""
-
-    def __init__(self, loader: ChunkLoader, run: Run | None) -> None:
-        self._loader, self._run = loader, run
-        self._has_begun = self._is_done = False
-        if run:
-            weakref.finalize(self, run.stop)
-
-    def __next__(self) -> Any:
-        loader, run = self._loader, self._run
-        if self._is_done:
-            raise StopIteration
-        if run and run.is_stopped:
-            raise ChunkDataError(
-                "This iterator was ended by an error, or by close(), load_state_dict() or a newer "
-                "iter() of its loader. Call iter(loader) again."
-            )
-        if not self._has_begun:
-            self._has_begun = True
-            # Not in iter(), where Lightning would bury the error under one of its own.
-            refuse_lightning_fit()
-        if run and loader._has_next(run) and run.round:
-            batches, step = run.round.batches, run.handed_out
-            if schedule := run.leg.schedule:  # It raises if its answers have changed since.
-                schedule(0)
-                schedule(run.round.before.optimizer_step + int(run.round.course.plan.groups[step]))
-            # Before the position moves, since making a batch can be interrupted.
-            batch = loader._await(run) if type(batches) is WithPixels else batches[step]
-            loader._pass_batch(run)
-            loader._last_batch = batches.provenance, step
-            return batch
-        self._is_done = True
-        if run:
-            loader._pass_batch(run)
-            run.stop(keep_processes=True)
-        loader._end_epoch()
-        raise StopIteration
-
-    def close(self) -> None:
-        if self._run:
-            self._run.stop()
