@@ -317,7 +317,8 @@ class ChatTask(Task):
     def _width(self, lengths: Iterable[int]) -> int:
         """Of a batch that is not packed. A loss needs two positions, even in a batch of filler."""
         longest = max([2, *lengths])
-        return min(longest + -longest % self.pad_to_multiple_of, self.seq_len)
+        # A collate_fn may bring it the longer rows of a phase.
+        return min(longest + -longest % self.pad_to_multiple_of, max(longest, self.seq_len))
 
 
 def _checked_kwargs(given: Any, renderer: Any) -> dict[str, Any] | None:

@@ -304,7 +304,9 @@ class Preference(ChatTask):
         else:
             members = [[n] for n in range(count)] + filler
             members += [[count + n] for n in range(count)] + filler
-        width = self.seq_len if self.pack else self._width(map(len, ids))
+        # A collate_fn may bring it the longer rows of a phase.
+        longest = max([self.seq_len, *(sum(pair.length for pair in row) for row in rows)])
+        width = longest if self.pack else self._width(map(len, ids))
         has_images = any(side.images for side in sides)
         owners = zip(pairs * 2, sides, strict=True) if self.carried or has_images else ()
         payloads = [

@@ -522,7 +522,8 @@ class SFT(ChatTask):
         return finished(self.without_pixels(items), self.processor)
 
     def without_pixels(self, items: list[Any]) -> Batch:
-        width = self._width(len(item["input_ids"]) for item in items)
+        lengths = [len(item["input_ids"]) for item in items]
+        width = max(lengths) if self.pack else self._width(lengths)
         if self.processor is None:
             return stack_items([self._pad_item(item, width) for item in items])
         items = [dict(item) for item in items]
