@@ -31,6 +31,7 @@ _NOT_JSON = ValueError, msgspec.DecodeError  # which is no ValueError before msg
 
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int64)
 _BETWEEN_RECORDS = b" \t\r\n,"
+_LONGEST_GAP = 4096  # between the first two records, if they are to count as on one line
 _TOO_MANY_VALUES = (
     "the JSON holds so many values that they would take over twice max_record_bytes in memory. "
     "Fix the record; if it is intended, raise that limit."
@@ -149,10 +150,15 @@ class JsonStreamFormat(StreamedFormat):
     def read(self, file: File, stream: Stream, needs: Needs) -> Iterator[Piece]:
         decoder = JsonDecoder.within(self.limits)
         cutter = _Cutter(file, stream, self.limits)
+        rows, unit = 0, "line"
         while not cutter.finished:
             records, lines = cutter.read(needs.piece_bytes)
+            if records and not rows and cutter.begins_with_two_in_a_line(lines):
+                unit = "row"  # Its lines would not tell its records apart.
+            positions = rows + np.arange(len(lines)) if unit == "row" else np.array(lines, np.int64)
+            rows += len(records)
             sizes = np.fromiter(map(len, records), np.int64, len(records)) + RECORD_OVERHEAD
-            piece = Piece(records, sizes, file.path, "line", np.array(lines, np.int64), decoder)
+            piece = Piece(records, sizes, file.path, unit, positions, decoder)
             yield stream.account(piece, cutter.finished)
 
 
@@ -178,6 +184,7 @@ class _Cutter:
         self._record_line = 1  # of the first byte in `_unfinished`
         self._unfinished = bytearray()
         self._since_record = 0
+        self._peeked = b""
         self.finished = False
 
     def read(self, size: int) -> tuple[list[bytes], list[int]]:
@@ -186,7 +193,8 @@ class _Cutter:
         lines: list[int] = []
         while size > 0 and not self.finished:
             wanted = min(max(size, len(codecs.BOM_UTF8)), SCAN_BYTES)
-            data = self._stream.read(wanted)
+            data, self._peeked = self._peeked[:wanted], self._peeked[wanted:]
+            data += self._stream.read(wanted - len(data))
             size, self.finished = size - wanted, len(data) < wanted
             for span in self._spans(data):
                 record = span.lstrip(_BETWEEN_RECORDS)
@@ -198,6 +206,20 @@ class _Cutter:
                 self._record_line += span.count(b"\n")
             self._limits.check_record(self._since_record - SCAN_BYTES, self._where)
         return records, lines
+
+    def begins_with_two_in_a_line(self, lines: list[int]) -> bool:
+        """`lines` are those of the first records. The answer does not depend on their number."""
+        if len(lines) > 1 or self.finished:
+            return len(lines) > 1 and lines[0] == lines[1]
+        rest = bytes(self._unfinished)
+        for _ in range(0 if rest.lstrip(_BETWEEN_RECORDS) else _LONGEST_GAP):
+            self._peeked += (more := self._stream.read(1))
+            if not more or more not in _BETWEEN_RECORDS:
+                break
+        rest += self._peeked
+        record = rest.lstrip(_BETWEEN_RECORDS)
+        line = self._record_line + rest.count(b"\n", 0, len(rest) - len(record))
+        return record[:1] not in b"]" and line == lines[0]
 
     @property
     def _where(self) -> str:
