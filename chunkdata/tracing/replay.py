@@ -57,6 +57,7 @@ class _Saved(NamedTuple):
 
 class Replay:
     _outdated: Setup | None = None  # of the state that it began at, if that had to adapt
+    _knows_exclusions = False  # from a state after the step, which says when each began
 
     def __init__(
         self,
@@ -97,6 +98,7 @@ class Replay:
         self._refuse_earlier_release(step, adapt)
         with suppress(ChunkDataError):  # `check` reports a state that does not fit.
             self.steering = ledger_of(self._restored(latest)[0]).steering
+        self._knows_exclusions = step < latest.step
         if self._before:
             nearest = self._before[-1].step
             self._begin_at([each for each in self._before if each.step == nearest], adapt)
@@ -147,6 +149,9 @@ class Replay:
         loader = self._twin(parts if saved.ledger.into_group and not self.blend.shapes else 1)
         shape = loader._shape() if self.blend.shapes else (1, ranks * batch_size, parts)
         ledger = replace(saved.ledger, shape=shape)
+        if self._knows_exclusions:  # So those that the recipe has gained since are no change.
+            steering = replace(ledger.steering, exclusions=self.steering.exclusions)
+            ledger = replace(ledger, steering=steering)
         try:
             changes = loader._restore(ledger, saved.setup, adapt=True, force=False)
         except ChunkDataError as error:
@@ -201,15 +206,17 @@ class Replay:
                 f"{saved.step}, so the result holds only for steps before that change. That state "
                 f"differs so: {changes}"
             )
-        elif what := self._difference(ledger_of(self._restored(saved)[0])):
+        elif what := self._difference(saved):
             raise ChunkDataError(
                 f"The run did not get from {self.origin} to {saved.name}, at step {saved.step}, "
                 f"with these settings: {what}. Use those of the step's own time, and a state from "
                 "after the last change before it."
             )
 
-    def _difference(self, later: Ledger) -> str:
-        start = self.start
+    def _difference(self, saved: _Saved) -> str:
+        start, later = self.start, ledger_of(self._restored(saved)[0])
+        # A run that max_passes has ended is open again once it is loaded.
+        later = replace(later, finished=later.finished or saved.ledger.finished)
         if later.mixed_since > start.optimizer_step:
             return f"its weights or phases changed at step {later.mixed_since:,}"
         if self.blend.shapes:

@@ -7,7 +7,7 @@ import pytest
 
 import chunkdata as cd
 from tests.support.changes import pretrain
-from tests.support.data import NumberTokenizer
+from tests.support.data import NumberTokenizer, write_jsonl
 from tests.support.ranks import on_ranks
 from tests.support.resume import check_restore_at_every_step
 from tests.support.steering import ids_in, make_sources, mixture, steered, traced, unpadded
@@ -196,3 +196,31 @@ def test_a_shape_that_cannot_be_is_refused_at_once(task, shape, message):
     with pytest.raises(ValueError, match=message):
         phases = [{"tokens": 99, "weights": {"a": 1}} | shape]
         cd.CombinedDataset({"a": cd.open_dataset([{"text": "1"}], task)}, phases=phases)
+
+
+def test_trace_takes_the_last_state_of_a_run_that_max_passes_has_ended(sources):
+    phases = [{"tokens": "1M", "global_batch": 11, "weights": dict.fromkeys(sources, 1)}]
+    make = mixture(sources, phases=phases, max_passes=1)
+    steps, states = steered(make)
+    assert len(steps[max(steps)]) < 11
+    assert traced(make(), 2, state=states[max(states)]) == unpadded(steps[2])
+
+
+@pytest.mark.parametrize("pack", [True, False])
+@pytest.mark.parametrize("kind", [cd.SFT, cd.Preference])
+def test_the_tasks_collate_serves_a_collate_fn_at_any_length(tmp_path, kind, pack):
+    rows = [
+        {"prompt": "Hi", "chosen": "yes " * (1 + n * 7 % 60), "rejected": "No"} for n in range(60)
+    ]
+    task = kind("openai-community/gpt2", 48, renderer="plain", pack=pack, overflow="drop")
+    phases = [{"tokens": 600, "seq_len": n, "weights": {"0": 1}} for n in (100, 44)]
+    data = cd.CombinedDataset(
+        [cd.open_dataset(write_jsonl(tmp_path / "a.jsonl", rows), task)], phases=phases
+    )
+    own = list(cd.ChunkLoader(data, 1))
+    data.reset(0)
+    collated = list(cd.ChunkLoader(data, 1, collate_fn=lambda items: task.collate(items)))
+    assert max(each["input_ids"].shape[1] for each in own) > 48
+    for one, other in zip(own, collated, strict=True):
+        ids, others = (each["input_ids"][each["segment_ids"] > 0] for each in (one, other))
+        assert ids.tolist() == others.tolist()
