@@ -110,12 +110,20 @@ class Run:
 
     def _halt_with_the_others(self) -> None:
         """A rank whose trainer is behind still has the rounds to get there."""
+        since = time.monotonic()
         while True:
             is_steered = self._is_halting
             if self._lockstep.has_halted(is_steered, self._reached):
                 return
             if not is_steered:
                 self._is_woken(_HALTING_SECONDS)
+                since = time.monotonic()
+            elif time.monotonic() > since + self._timeout:
+                raise Disagreement(
+                    f"Rank {self._lockstep.rank} has called set_weights or exclude, and another "
+                    f"has not followed within {self._timeout:g} s. Make the call on all ranks. If "
+                    "one is only slow, raise the loader's timeout."
+                )
             self._pool.go_on()
 
     @property

@@ -218,6 +218,22 @@ def test_a_rank_may_come_to_the_call_much_later(sources, unbroken, monkeypatch):
     assert found == unbroken[0]
 
 
+def test_a_rank_that_never_comes_to_the_call_is_an_error_at_the_timeout(sources, monkeypatch):
+    monkeypatch.setattr(run, "_IDLE_SECONDS", 0.01)
+    has_failed = threading.Event()
+
+    def work(loader):
+        next(batches := iter(loader))
+        if loader._connection.find_ranks()[0]:
+            return has_failed.wait(60)
+        loader.set_weights([2, 1, 1])
+        with pytest.raises(cd.ChunkDataError, match="has not followed within 3 s"):
+            next(batches)
+        return has_failed.set()
+
+    assert on_ranks(2, mixture(sources, of_loader={"timeout": 3}, **EVEN), work)[1]
+
+
 def test_a_function_that_changes_its_answer_is_refused(sources):
     live = [1, 1, 1]
     loader = mixture(sources, weights=lambda step: live, cycle=True)()
