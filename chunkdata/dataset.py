@@ -3,7 +3,7 @@
 import copy
 import inspect
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
@@ -214,9 +214,9 @@ class ChunkDataset(EpochDataset):
         if exclude is not None:
             self._exclude(exclude)
 
-    def _exclude(self, documents: Any, folder: str = "") -> None:
+    def _exclude(self, documents: Any, folder: str = "", others: Collection[str] = ()) -> None:
         shelf = self.source().shelf
-        self.exclude = names_by_source(documents, {"": shelf}, folder).get("", Names())
+        self.exclude = names_by_source(documents, {"": shelf}, folder, others).get("", Names())
         self._excluded = Excluded([self.exclude], *shelf)
 
     def __repr__(self) -> str:

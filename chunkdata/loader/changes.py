@@ -9,7 +9,7 @@ made. With `force`, the loader's settings win in any case, and what no longer fi
     seq_len          is followed as the pass is opened (`dividing.py`), like that of a phase
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -29,6 +29,7 @@ from chunkdata.readers import listings
 from chunkdata.readers.listings import Difference
 from chunkdata.readers.subset import advice_on_key
 from chunkdata.reporting import count
+from chunkdata.stream.excluding import Names
 from chunkdata.stream.geometry import StreamCount
 from chunkdata.stream.position import (
     ALGORITHM,
@@ -136,8 +137,17 @@ def fit_ledger(
     return ledger, changes
 
 
-def fit_steering(ledger: Ledger, saved: Setup, edition: Edition, changes: Changes) -> Ledger:
-    """With what the loader was given that the state lacks. None of it needs `adapt`."""
+def fit_steering(
+    ledger: Ledger,
+    saved: Setup,
+    edition: Edition,
+    calls: Sequence[Mapping[str, Names]],
+    changes: Changes,
+) -> Ledger:
+    """With what the loader was given, also in `calls` of `exclude`, that the state lacks.
+
+    None of it needs `adapt`.
+    """
     blend, step = edition.blend, ledger.next_step
     if saved.mixing not in ("", edition.setup.mixing):
         ledger = replace(ledger, mixed_since=ledger.optimizer_step)
@@ -145,7 +155,10 @@ def fit_steering(ledger: Ledger, saved: Setup, edition: Edition, changes: Change
     steering = ledger.steering.resumed(step, blend, blend.phase_at(ledger.tokens_drawn))
     if steering is not ledger.steering:
         changes.lines.append("They replace those of the last call of set_weights.")
-    given = {name: dataset.exclude for name, dataset in blend.sources.items()}
+    given = {}
+    for name, dataset in blend.sources.items():
+        parts = dataset.exclude, *(call[name] for call in calls if name in call)
+        given[name] = Names.union(pair for each in parts for pair in each.positions.items())
     new = edition.not_excluded(given, steering)
     if documents := sum(map(len, new.values())):
         changes.lines.append(f"{count(documents, 'more document')} excluded from step {step:,}.")

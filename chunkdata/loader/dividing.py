@@ -29,6 +29,8 @@ def at_lengths(own: Pass, lengths: tuple[int, int] | None) -> Pass:
 
 
 def needs_dividing(own: Pass, sizing: Sizing) -> bool:
+    if own.budget and sizing.reader.is_one_shot:  # Its open window could not be read again.
+        return False
     return not own.is_over and sizing.budget > _GROWTH * own.budget
 
 

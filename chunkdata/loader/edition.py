@@ -72,5 +72,8 @@ class Edition:
         if not (names := steering.excluded(name)):
             return None
         if name not in self._excluded or self._excluded[name][0] != names:
-            self._excluded[name] = names, Excluded(names, *self.blend.sources[name].source().shelf)
+            finder = Excluded(names, *self.blend.sources[name].source().shelf)
+            if name in self._excluded:
+                finder.keep_counts(self._excluded[name][1])
+            self._excluded[name] = names, finder
         return self._excluded[name][1]

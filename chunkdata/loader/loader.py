@@ -28,7 +28,7 @@ from chunkdata.loader.steering import Steering
 from chunkdata.loader.verifying import verify_open_blocks
 from chunkdata.mixing import NO_PARALLEL_EXCLUSIONS, blend_of
 from chunkdata.processes import usable_cores
-from chunkdata.stream.excluding import names_by_source
+from chunkdata.stream.excluding import Names, names_by_source
 from chunkdata.stream.geometry import USUAL_STREAMS, StreamCount
 from chunkdata.stream.source import Source
 from chunkdata.tasks.protocol import Task
@@ -114,6 +114,7 @@ class ChunkLoader:
         given = {name: each.exclude for name, each in self._blend.sources.items()}
         steering = Steering().with_excluded(0, given)
         self._place(replace(fresh, streams=self._fixed_streams, steering=steering))
+        self._exclude_calls: tuple[dict[str, Names], ...] = ()  # which outlast loading a state
         self._last_batch = Provenance.of_no_batch(True), 0
         self._said: set[str] = set()
         self._waited, self._slowest_rank, self._undecodable = 0.0, 0, 0
@@ -274,7 +275,7 @@ class ChunkLoader:
                 "cannot adapt. Save only when loader.ends_optimizer_step is true."
             )
         self._check_group(ledger)
-        ledger = fit_steering(ledger, saved, edition, changes)
+        ledger = fit_steering(ledger, saved, edition, self._exclude_calls, changes)
         self._connection.stop()
         if verifies:
             verify_open_blocks(edition, self._rules(ledger, edition.blend), ledger, adapt)
@@ -348,6 +349,9 @@ class ChunkLoader:
                 "Every source with a weight has reached its max_passes, so the run would end. "
                 "Give another source a weight too."
             )
+        if self.collate_fn:  # It may have changed the samples that were prefetched.
+            bare = [name for name, dataset in blend.sources.items() if not dataset.task]
+            self._refuse_reading_again(bare, "Give it a task, or do without collate_fn.")
         phase = blend.phase_at(tokens)
         self._steer(ledger.steering.with_weights(ledger.next_step, blend, phase, own))
 
@@ -362,8 +366,19 @@ class ChunkLoader:
             raise ChunkDataError(NO_PARALLEL_EXCLUSIONS)
         shelves = {name: each.source().shelf for name, each in self._blend.sources.items()}
         ledger, names = self._ledger(), names_by_source(documents, shelves)
-        names = self._edition.not_excluded(names, ledger.steering)
-        self._steer(ledger.steering.with_excluded(ledger.next_step, names))
+        new = self._edition.not_excluded(names, ledger.steering)
+        affected = [name for name in new if new[name]]
+        self._refuse_reading_again(affected, "Give it exclude= from the start, or a transform.")
+        self._exclude_calls += (names,)
+        self._steer(ledger.steering.with_excluded(ledger.next_step, new))
+
+    def _refuse_reading_again(self, sources: list[str], remedy: str) -> None:
+        for name in sources if self._live_run() else ():
+            if self._blend.sources[name].source().reader.is_one_shot:
+                raise ChunkDataError(
+                    f"This call would make the source {name!r} read its open samples again, and it "
+                    f"is a one-shot iterator. {remedy}"
+                )
 
     def _steer(self, steering: Steering) -> None:
         self._cursor.steer(steering)

@@ -52,7 +52,8 @@ def tokenize(
 ) -> Summary:
     """Tokenize once, in the order of the data. `load(output_dir, task, ...)` packs the result.
 
-    It continues and spreads over ranks as `optimize` does, and takes `open_reader`'s options.
+    It continues and spreads over ranks as `optimize` does, and takes `open_reader`'s options,
+    `filters` and `exclude`.
 
     Args:
         task: `Pretrain` writes Megatron `.bin` and `.idx` files, which serve any `seq_len`. `SFT`
@@ -104,6 +105,10 @@ def tokenize(
     job = task.settings() | describe_function(transform)
     fingerprint = getattr(reader, "fingerprint", None)
     job |= {"data": fingerprint and str(fingerprint()), "chunks": chunks}
+    if dataset.filters:
+        job["filters"] = str(dataset.filters)
+    if dataset.exclude:
+        job["exclude"] = dataset.exclude.digest
     return run_job(
         Plan(work, folder, most_bytes, math.inf, ordered=True),
         range(chunks),
@@ -124,8 +129,14 @@ def _blocks(
     size = Needs().piece_bytes if source.reader.weighs_bytes else _PIECE_SAMPLES
     for number, piece in enumerate(source.reader.pieces(chunk, source.builder.needs(size))):
         tally.add(piece.tally)
-        samples, context, *_, splits = source.builder.samples(Job.of(piece, derive(chunk, number)))
+        job = Job.of(piece, derive(chunk, number))
+        job = source.excluded.marked(job) if source.excluded else job
+        samples, context, *_, splits = source.builder.samples(job)
         source.judge.splits.check(splits)
+        if job.excluded:
+            kept = [n for n in range(len(samples)) if context.origin(n) not in job.excluded]
+            tally.left_out["excluded"] += len(samples) - len(kept)
+            samples, context = [samples[n] for n in kept], context.among(kept)
         yield samples, context
         tally.add(context.tally)
         if not number and context.tally.needs_judging:

@@ -157,9 +157,12 @@ class CustomReader(PieceReader):
     def fingerprint(self) -> str:
         return str(getattr(self.reader, "fingerprint", str)())
 
+    def name_of(self, index: int) -> str:
+        """A chunk's, in origins and errors."""
+        return f"{getattr(self.reader, '__name__', type(self.reader).__name__)}, chunk {index}"
+
     def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
-        name = getattr(self.reader, "__name__", type(self.reader).__name__)
-        source = f"{name}, chunk {index}"
+        source = self.name_of(index)
         samples: Iterator[Any] | None = None
         position, last = 0, False
         while not last:

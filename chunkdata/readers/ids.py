@@ -17,6 +17,7 @@ from chunkdata.reporting import Tally
 _GRID = 2048
 _LONGEST = 32768
 _REACH = 8192
+LONGEST_SPAN = _GRID + _LONGEST + _REACH
 _NO_REPAIRS = Tally()
 _NO_ENDS = np.zeros(0, np.int64)
 
@@ -121,6 +122,24 @@ def with_edges(
         count = len(list(run))
         own, piece = piece.split(count) if count < len(piece.records) else (piece, piece)
         yield replace(own, decoder=decoder)
+
+
+def are_spans(samples: Sequence[Any]) -> NDArray[np.bool_]:
+    """For each sample, whether it is a plain run of a token stream."""
+    if isinstance(samples, PickedIds):
+        return np.full(len(samples), samples.decoder.are_spans)
+    return np.array([type(each) is TokenSpan for each in samples], bool)
+
+
+def document_starts(piece: Piece, eos_id: int) -> Ints:
+    """The positions of a piece's records, and of the further documents in those that are runs."""
+    records, decoder = piece.records, piece.decoder
+    if not isinstance(records, RawRecords) or not isinstance(decoder, IdDecoder):
+        return piece.positions
+    if piece.unit != "token" or not decoder.are_spans or decoder.span_type is not TokenSpan:
+        return piece.positions
+    ends = np.flatnonzero(records.data.view(decoder.dtype)[:-1] == eos_id) + 1
+    return distinct(np.append(piece.positions, piece.positions[:1] + ends))
 
 
 def count_span_parts(tokens: int, itemsize: int, chunk_bytes: int) -> int:

@@ -80,7 +80,10 @@ class _Recipe:
 
         self._seed, tasks = values_of(top, {"seed": "int"}), Tasks(top["task"], folder)
         nodes = top["sources"].entries()
-        self.sources = {name: RecipeSource(node, tasks, folder) for name, node in nodes.items()}
+        self.sources = {
+            name: RecipeSource(node, tasks, folder, nodes.keys() - {name})
+            for name, node in nodes.items()
+        }
         limits = {name: each.max_passes for name, each in self.sources.items() if each.max_passes}
         self._of_mixture = self._seed | values_of(top, {"batching_method": "str"})
         if "phases" in top:

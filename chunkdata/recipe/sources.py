@@ -1,5 +1,6 @@
 """A recipe's sources."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -32,8 +33,9 @@ _PASSES = "a number above 0, such as 4 or 2.5"
 class RecipeSource:
     """Making one checks its keys. No tokenizer is loaded and no data listed before `open`."""
 
-    def __init__(self, node: Node, tasks: Tasks, folder: str) -> None:
-        self._tasks, self._folder = tasks, folder
+    def __init__(self, node: Node, tasks: Tasks, folder: str, others: Collection[str]) -> None:
+        """`others` names the recipe's other sources."""
+        self._tasks, self._folder, self._others = tasks, folder, others
         if not isinstance(node.content, dict):
             node = replace(node, content={"paths": node})
         self._kind, inherited = tasks.of_source(node.entries().get("task"))
@@ -88,7 +90,7 @@ class RecipeSource:
         given = names if isinstance(node.content, list) else names[0]
         try:
             with blaming(entries[0], {}):
-                dataset._exclude(given, self._folder)
+                dataset._exclude(given, self._folder, self._others)
         except YamlError:
             if middle := len(entries) // 2:  # Halving finds the line of the name at fault.
                 for half in (entries[:middle], entries[middle:]):

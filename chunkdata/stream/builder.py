@@ -160,7 +160,7 @@ class Builder:
     def _context(self, job: Job, tally: Tally) -> BlockContext:
         """Its indices are those of the job's records."""
         tracks = self.track_origins or bool(job.excluded)
-        own = job.pass_key, job.excluded, self.access
+        own = job.pass_key, job.excluded, self.access, self.transform is None
         return BlockContext(job.origin, tally, self.on_error, tracks, *own)
 
     def finish(self, block: Block, rows_before: int) -> Block:
@@ -190,6 +190,8 @@ class Builder:
         """The rows with padding in place of these documents, and `Mark.blanks` for them."""
         columns = dict(rows.columns)
         origins, before = columns.pop("origins").tolist(), rows.counts[:, TOKENS]
+        if files := {each.source for each in excluded if not each.unit}:
+            excluded |= {each for row in origins for each in row if each.source in files}
         are_gone = [[each in excluded for each in row] for row in origins]
         last_rows = {each: n for n, row in enumerate(origins) for each in row if each in excluded}
         if self.track_origins:

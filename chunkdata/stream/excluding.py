@@ -5,30 +5,33 @@ So no other token moves, and a block's check value does not depend on what is ex
 
 import base64
 import json
+import os
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkdata.arrays import Ints, distinct
+from chunkdata.arrays import Ints, distinct, ranges_of
 from chunkdata.errors import ChunkDataError, CorruptFile
 from chunkdata.hashing import digest
 from chunkdata.readers.base import lock_for
+from chunkdata.readers.ids import LONGEST_SPAN
 from chunkdata.readers.names import (
     NUMBER,
     WHOLE,
     Shelf,
     Stretch,
     find_file,
+    may_mix,
     needs_counting,
     no_document,
     read_names,
 )
-from chunkdata.readers.pieces import Needs
+from chunkdata.readers.pieces import Needs, Origin
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.position import decode_table, encode_table
 
@@ -80,17 +83,22 @@ class Names:
 
 
 def names_by_source(
-    given: Any, sources: Mapping[str, tuple[Shelf, Needs]], folder: str = ""
+    given: Any,
+    sources: Mapping[str, tuple[Shelf, Needs]],
+    folder: str = "",
+    others: Collection[str] = (),
 ) -> dict[str, Names]:
     """What the user's names, relative to `folder`, stand for. Raises if one stands for nothing."""
     shelves = {source: shelf for source, (shelf, _) in sources.items()}
     found, room = defaultdict[str, list[tuple[Place, Ints]]](list), _CHECKED_BYTES
-    names = read_names(given, folder)
+    names, kinds = read_names(given, folder), set[tuple[str, str]]()
     for (file, unit), listed in names.items():
-        path, holders = find_file(file, shelves, folder)
+        path, holders = find_file(file, shelves, folder, others)
         positions = distinct(np.array(listed, np.int64))
         shelf, needs = sources[holders[0]]
-        if room > 0 and unit != WHOLE and shelf.files:
+        kind = unit, os.path.splitext(path)[1]  # The first of each shows whether the unit fits.
+        if (room > 0 or kind not in kinds) and unit != WHOLE and shelf.files:
+            kinds.add(kind)
             stretches = shelf.scan(path, replace(needs, piece_bytes=_CHECKED_PIECE_BYTES))
             room -= _check(path, unit, positions, stretches, _CHECKED_BYTES // len(names))
         for source in holders:
@@ -104,6 +112,11 @@ def _check(path: str, unit: str, wanted: Ints, stretches: Iterator[Stretch], roo
     try:
         for stretch in stretches:
             noun = unit or stretch.noun
+            if unit and len(stretch.positions) and not may_mix(unit, stretch.unit):
+                raise ChunkDataError(
+                    f"No document begins at {unit} {wanted[0]} of {path}, whose documents are "
+                    f"named by their {stretch.noun}. Name them as `trace` does."
+                )
             if not unit or unit == stretch.unit:
                 parts.append(stretch.positions if unit else stretch.numbers)
             read += stretch.size
@@ -141,6 +154,14 @@ class Excluded:
             for path, parts in found.items()
         }
         self._counted: dict[str, dict[str, Ints]] = {}
+        self._sorted: dict[tuple[str, str], Ints] = {}  # all that are named, by file and unit
+
+    def keep_counts(self, earlier: "Excluded") -> None:
+        """So that a further name does not make it read the other files again."""
+        for path, counted in earlier._counted.copy().items():
+            numbers = self._named.get(path, {}).get(NUMBER, _NOTHING)
+            if np.array_equal(numbers, earlier._named[path][NUMBER]):
+                self._counted[path] = counted
 
     def lacking(self, names: Names) -> Names:
         """Those of the names that are not among its own."""
@@ -157,14 +178,23 @@ class Excluded:
         for number, (path, unit, _) in enumerate(job.headers):
             if path in self._named:
                 pieces[path, unit].append(number)
-        is_excluded = np.zeros(len(job.pieces), bool)
+        gone = set[Origin]()
         for (path, unit), numbers in pieces.items():
-            own = np.flatnonzero(np.isin(job.pieces, numbers))
-            is_whole = WHOLE in self._named[path]
-            is_excluded[own] = is_whole or np.isin(job.positions[own], self._positions(path, unit))
-        return job._replace(excluded=frozenset(map(job.origin, is_excluded.nonzero()[0].tolist())))
+            positions = job.positions[np.isin(job.pieces, numbers)]
+            if WHOLE in self._named[path]:
+                gone.add(Origin(path, "", 0))
+            else:
+                # Only the task finds the documents in a run of tokens, so it gets all that may fit.
+                named, reach = self._positions(path, unit), LONGEST_SPAN if unit == "token" else 1
+                lows, highs = named.searchsorted(positions), named.searchsorted(positions + reach)
+                positions = distinct(named[ranges_of(lows, highs - lows)[0]])
+            gone.update(Origin(path, unit, position) for position in positions.tolist())
+        return job._replace(excluded=frozenset(gone))
 
     def _positions(self, path: str, unit: str) -> Ints:
+        """Rising."""
+        if (path, unit) in self._sorted:
+            return self._sorted[path, unit]
         named = self._named[path]
         numbers = named.get(NUMBER, _NOTHING)
         if len(numbers) and needs_counting(unit):
@@ -172,7 +202,8 @@ class Excluded:
                 if path not in self._counted:
                     self._counted[path] = self._count(path, numbers)
             numbers = self._counted[path].get(unit, _NOTHING)
-        return np.append(named.get(unit, _NOTHING), numbers)
+        self._sorted[path, unit] = distinct(np.append(named.get(unit, _NOTHING), numbers))
+        return self._sorted[path, unit]
 
     def _count(self, path: str, numbers: Ints) -> dict[str, Ints]:
         """By unit, the positions of the documents at these lines or rows."""

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 
 from chunkdata.arrays import Ints, join_arrays, objects, offsets_of
 from chunkdata.errors import check_choice, check_int, check_keys
-from chunkdata.readers.pieces import OFFSETS, Needs
+from chunkdata.readers.ids import are_spans
+from chunkdata.readers.pieces import OFFSETS, Needs, Origin
 from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.document_fields import ANSWER_NAMES, FURTHER_NAMES, HEEDED_NAMES
 from chunkdata.tasks.documents import IDS_FIELD, DocumentEncoder, Documents
@@ -210,6 +211,8 @@ class Pretrain(Task):
             plain = self.encoder.encode_texts(texts, owners, context)
         else:
             plain = self.encoder.encode(samples, context)
+            if context.track_origins and context.is_as_read:
+                plain, context = _named_apart(plain, samples, context)
         for seq_len, stride, delivered in earlier:
             task = self.at_length(seq_len, stride)
             documents, excerpts, packing = task._packed(plain, excerpts)
@@ -295,6 +298,22 @@ class Pretrain(Task):
 
     def collate(self, items: list[Any]) -> Batch:
         return stack_items(items)
+
+
+def _named_apart(
+    documents: Documents, samples: Sequence[Any], context: BlockContext
+) -> tuple[Documents, BlockContext]:
+    """A run of a token file may hold several documents. Each gets its first token as its origin."""
+    owners, offsets = documents.samples, documents.offsets
+    shifts = (offsets[:-1] - offsets[owners.searchsorted(owners)]) * are_spans(samples)[owners]
+    if not shifts.any():
+        return documents, context
+
+    def origin(index: int) -> Origin:
+        source, unit, position = context.origin(int(owners[index]))
+        return Origin(source, unit, position + int(shifts[index]) * (unit == "token"))
+
+    return documents._replace(samples=np.arange(len(owners))), replace(context, origin=origin)
 
 
 def _followed_by(plain: Documents, parts: list[tuple[Excerpt, Ids]]) -> Documents:

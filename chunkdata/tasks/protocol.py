@@ -125,6 +125,7 @@ class BlockContext:
     pass_key: int = 0  # from the seed and the pass, for random choices about a sample
     excluded: frozenset[Origin] = frozenset()
     access: Access | None = None  # to the files that samples name
+    is_as_read: bool = False  # No transform has changed the samples.
 
     @classmethod
     def unheeded(cls) -> "BlockContext":
@@ -241,7 +242,7 @@ class Task(ABC):
 
     def blanked(self, rows: Rows, are_gone: Sequence[Sequence[bool]]) -> Rows:
         """With padding in place of some documents. `are_gone` follows each row's `origins`."""
-        if rows.segments is None:
+        if rows.segments is None or not getattr(self, "pack", True):
             return rows.voided([*map(any, are_gone)])
         is_gone, counts = np.array([each for row in are_gone for each in row]), rows.counts.copy()
         overlaps = counts[:, FILLED] - counts[:, TOKENS]

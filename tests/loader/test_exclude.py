@@ -9,14 +9,18 @@ import pytest
 import torch
 
 import chunkdata as cd
+from chunkdata.readers.pieces import Needs
+from chunkdata.stream import excluding
 from tests.support.changes import FIRST_ID, Shards, numbered_shards, pretrain
 from tests.support.data import ListReader, NumberTokenizer, write_jsonl
 from tests.support.resume import check_restore_at_every_step
+from tests.support.s3 import bucket, s3_server  # noqa: F401
 from tests.support.steering import ids_in, make_sources, mixture, steered, traced, unpadded
 
 pytestmark = pytest.mark.filterwarnings("ignore::chunkdata.ChunkDataWarning")
 
 EVEN = {"weights": [1, 1], "cycle": True}
+ONE = {"weights": [1], "cycle": True}
 GPT2 = "openai-community/gpt2"
 
 
@@ -164,8 +168,8 @@ def test_it_takes_whatever_trace_prints(sources, tmp_path):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("a9.jsonl:1", "No source has the file a9.jsonl. Did you mean"),
-        ("0.jsonl:1", "No source has the file"),
+        ("a9.jsonl:1", "source has (the|no) file a9.jsonl. Did you mean"),
+        ("0.jsonl:1", "source has (the|no) file"),
         ("a0.jsonl:61", "No document begins at line 61 of .* begins at line 60"),
         ("a0.jsonl:0", "No document begins at line 0"),
         ("a0.jsonl, byte 3", "No document begins at byte 3"),
@@ -188,11 +192,12 @@ def test_a_name_that_is_unclear_is_an_error(tmp_path):
     for folder in ("x", "y"):
         (tmp_path / folder).mkdir()
         rows = [{"text": f"{n} {ord(folder)}"} for n in range(9)]
-        (tmp_path / folder / "0.json").write_text(json.dumps(rows))
+        (tmp_path / folder / "0.json").write_text(json.dumps(rows).replace("}, ", "},\n", 1))
     loader = cd.load(tmp_path, pretrain(), batch_size=1)
     for names, message in [
         (["0.json:1"], "could be .*x/0.json or .*y/0.json"),
-        (["x/0.json:1"], "Several documents begin at line 1"),
+        (["x/0.json:2"], "Several documents begin at line 2"),
+        (["x\\0.json:3"], "No document begins at line 3 of .*x/0.json"),
         (tmp_path / "missing.txt", "cannot be read as a list of documents"),
     ]:
         with pytest.raises(cd.ChunkDataError, match=message):
@@ -210,17 +215,125 @@ def test_rows_of_an_arrow_file_count_from_its_start(tmp_path):
     ]
 
 
-def test_a_run_of_a_token_file_becomes_padding(tmp_path):
+@pytest.mark.parametrize(
+    "options", [{}, {"chunk_bytes": 9000, "cache_bytes": 20_000}, {"is_split": True}]
+)
+def test_a_document_of_a_bare_token_file_goes_by_its_own_first_token(tmp_path, options):
     ids = np.arange(1, 20_001, dtype=np.uint16)
     ids[99::100] = 0
     np.save(tmp_path / "a.npy", ids)
-    task = cd.Pretrain(None, 64, eos_token_id=0)
-    plain, loader = (cd.load(tmp_path, task, batch_size=4) for _ in range(2))
-    loader.exclude(cd.trace(loader, 0).rows[0]["origins"][0])
-    before, after = list(plain), list(loader)
-    gone = set(ids.tolist()) - {n for each in after for n in each["input_ids"].flatten().tolist()}
-    assert before[0]["input_ids"][0, 0].item() in gone and len(gone) < 2200
-    assert_only_blanked(before, after, sorted(gone))
+
+    def make(is_split=False, **more):
+        data = cd.subsample(cd.open_reader(tmp_path), 0.999) if is_split else tmp_path
+        return cd.load(data, cd.Pretrain(None, 64, eos_token_id=0), batch_size=4, **more)
+
+    row = cd.trace(make(**options), 5).rows[0]
+    start = row["origins"][0]["token"]
+    assert start == (row["input_ids"][0] - 1) // 100 * 100
+    starts = {start, 0, 700, 19_900}
+    loader = make(**options, exclude=[f"a.npy, token {each}" for each in starts])
+    gone = [n for each in starts for n in range(each + 1, each + 100)]
+    assert_only_blanked(list(make(**options)), list(loader), gone)
+    counts = loader.stats.left_out
+    assert (counts["excluded"], counts["excluded_tokens"]) == (len(starts), 100 * len(starts))
+    with pytest.raises(cd.ChunkDataError, match=r"token 750 .* begins at token 700"):
+        loader.exclude("a.npy, token 750")
+    whole = make(**options, exclude=["a.npy"])
+    assert not any(batch["segment_ids"].any() for batch in whole)
+
+
+@pytest.mark.parametrize("gap", [",", ", ", ",\n"])
+def test_records_on_one_line_go_by_their_row_whatever_the_pieces(tmp_path, gap):
+    (tmp_path / "a.json").write_text("[" + gap.join(f'{{"n": {n}}}' for n in range(6)) + "]")
+    reader = cd.open_reader(tmp_path)
+    unit, first = ("line", 1) if "\n" in gap else ("row", 0)
+    for size in range(3, 30):
+        pieces = reader.pieces(0, Needs(size))
+        found = [each.origin(n)[1:] for each in pieces for n in range(len(each.records))]
+        assert found == [(unit, first + n) for n in range(6)]
+    names = [f"a.json, {unit} {first}", f"a.json:{first + 4}"]
+    assert sorted(each["n"] for each in cd.open_dataset(tmp_path, exclude=names)) == [1, 2, 3, 5]
+
+
+def test_a_unit_that_the_file_lacks_is_an_error_however_deep(tmp_path, monkeypatch):
+    monkeypatch.setattr(excluding, "_CHECKED_BYTES", 0)
+    numbered_shards(tmp_path, 1, ".jsonl.gz")
+    with pytest.raises(cd.ChunkDataError, match="named by their line"):
+        cd.open_dataset(tmp_path, exclude=["0.jsonl.gz, byte 99999999"])
+
+
+def test_a_name_finds_its_document_in_a_bucket(tmp_path, bucket):  # noqa: F811
+    shards = numbered_shards(tmp_path, 2)
+    for name in shards.files:
+        bucket.client.put_object(Bucket=bucket.name, Key=name, Body=(tmp_path / name).read_bytes())
+    options = {"batch_size": 2, "chunk_bytes": 900, "storage_options": bucket.options}
+    plain, loader = (cd.load(bucket.url, pretrain(), **options) for _ in range(2))
+    loader.exclude(["0.jsonl:30", f"{bucket.url}/1.jsonl, line 2"])
+    gone = shards.files["0.jsonl"][29] + shards.files["1.jsonl"][1]
+    assert_only_blanked(list(plain), list(loader), gone)
+
+
+def test_a_call_outlasts_the_loading_of_a_state(sources):
+    make = mixture(sources, **EVEN)
+    steps, states = steered(make, {3: lambda each: each.exclude(NAMES)}, until=30)
+    _, plain = steered(make, until=3)
+
+    def excluding_first():
+        (loader := make()).exclude(NAMES)
+        return loader
+
+    found, last = steered(excluding_first, state=plain[3], until=30)
+    assert found == {n: rows for n, rows in steps.items() if n >= 3} and last[30] == states[30]
+
+
+def test_trace_follows_names_that_were_added_at_a_resume(sources, recwarn):
+    def make(**more):
+        return lambda: cd.ChunkLoader(
+            cd.CombinedDataset([cd.open_dataset(sources["a"].folder, pretrain(), **more)], **ONE), 4
+        )
+
+    before, early = steered(make(), until=6)
+    after, late = steered(make(exclude=NAMES[:-1]), state=early[6], until=12)
+    states, loader = [early[3], early[6], late[12]], make(exclude=NAMES[:-1])()
+    for step in (1, 4, 6, 9):
+        assert traced(loader, step, state=states) == unpadded((before | after)[step])
+    assert not recwarn
+    with pytest.raises(cd.ChunkDataError, match="20 more documents excluded"):
+        cd.trace(loader, 9, state=states[:2])  # No state says whether the run had them.
+
+
+def test_tokenize_leaves_them_out(tmp_path):
+    shards, task = numbered_shards(tmp_path / "data", 2), cd.Pretrain(NumberTokenizer(), 16)
+    options = {"progress": False, "exclude": ["0.jsonl:3", "1.jsonl"]}
+    assert cd.tokenize(shards.folder, task, tmp_path / "out", **options).left_out == {
+        "excluded": 41
+    }
+    ids = torch.cat([each["input_ids"] for each in cd.open_dataset(tmp_path / "out", task)])
+    expected = set(shards.ids("0.jsonl")) - set(shards.files["0.jsonl"][2])
+    assert sorted(ids[ids >= FIRST_ID].tolist()) == sorted(expected)
+
+
+def test_a_one_shot_iterator_is_never_read_again():
+    def make(task, **options):
+        texts = ((str(FIRST_ID * source + n) for n in range(300)) for source in (1, 2))
+        readers = map(cd.IterableReader, map(iter, map(list, texts)))
+        sources = [cd.open_dataset(each, task, cache_samples=50) for each in readers]
+        both = cd.CombinedDataset(sources, [9, 1], cycle=True, max_passes=1)
+        return cd.ChunkLoader(both, 2, track_origins=True, **options)
+
+    loader, ids = make(pretrain()), []
+    for batch in loader:
+        ids += batch["input_ids"][batch["input_ids"] >= FIRST_ID].tolist()
+        if loader.step == 3:
+            with pytest.raises(cd.ChunkDataError, match="one-shot iterator"):
+                loader.exclude(f"0: {loader.origins[0][0]}")
+            loader.set_weights([1, 9])
+    assert len(ids) == len(set(ids)) == 600
+    loader = make(None, collate_fn=list)
+    next(batches := iter(loader))
+    with pytest.raises(cd.ChunkDataError, match="one-shot iterator"):
+        loader.set_weights([1, 9])
+    assert sum(map(len, batches)) == 598
 
 
 def test_with_no_task_a_sample_is_left_out_of_its_batch():
@@ -232,6 +345,19 @@ def test_with_no_task_a_sample_is_left_out_of_its_batch():
         *range(7),
         *range(8, 15),
     ]
+
+
+def test_a_custom_readers_name_stands_for_one_source():
+    parts = {name: cd.open_dataset(ListReader([5, 5, 5])) for name in "ab"}
+    loader = cd.ChunkLoader(cd.CombinedDataset(parts), 4)
+    for name, message in [("ListReader", "of the source 'a' or 'b'"), ("Other", "No source has")]:
+        with pytest.raises(cd.ChunkDataError, match=message):
+            loader.exclude([f"{name}, chunk 1, sample 2"])
+    loader.exclude(["b: ListReader, chunk 1, sample 2"])
+    found = {
+        pair for batch in loader for pair in zip(loader.source_ids, batch.tolist(), strict=True)
+    }
+    assert found == {(source, n) for source in (0, 1) for n in range(15)} - {(1, 7)}
 
 
 @pytest.mark.parametrize(
@@ -267,6 +393,9 @@ def test_every_task_trains_all_but_those_documents(tmp_path, task, options):
         count = (after["labels"] != -100).sum() if "labels" in after else len(numbers(after))
         assert after["num_items_in_batch"] == max(1, count)
     assert (loader.stats.samples, loader.stats.left_out["excluded"]) == (36, 4)
+    items = list(loader.dataset)
+    assert numbers(task.collate(items)) == set(range(40)) - gone
+    assert getattr(task, "pack", False) or len(items) == 36
 
 
 @pytest.mark.parametrize("bad", ["{broken", '{"text": 5}', '{"text": "boom"}'])

@@ -101,6 +101,8 @@ def test_a_recipe_means_the_same_however_it_is_typed_and_saved(write):
         ("max_passes: 2", "\n    fim_rate: 50", 7, "from 0 to 1"),
         ("max_passes: 2", "exclude: cod.jsonl:1", 6, "Did you mean 'code.jsonl'"),
         ("max_passes: 2", "exclude: [code.jsonl:1,\n  code.jsonl:61]", 7, "No document begins"),
+        ("max_passes: 2", "exclude: web/0.jsonl:1", 6, "This source has no file web/0.jsonl"),
+        ("max_passes: 2", "exclude: 'web: code.jsonl:1'", 6, "a file of the source 'web'"),
         ("max_passes: 2", "\n    exclude: gone.txt", 7, "gone.txt cannot be read"),
         ("6K", "6K, global_batch: 0", 9, "whole number of at least 1"),
         ("6K", "6K, global_batch: 4M", 9, "written out in digits, not '4M'"),
