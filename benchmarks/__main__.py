@@ -21,6 +21,7 @@ SECTIONS = {
     "cores": "On more cores",
     "foreign": "Mosaic's and LitData's own files",
     "chat": "Fine-tuning",
+    "images": "Images",
     "reader": "A reader in pure Python",
     "start": "The first batch",
     "step": "Beside a training step",
