@@ -43,6 +43,7 @@ nav:
       - pretrain.md
       - nanogpt.md
       - fine-tune.md
+      - vision.md
       - post-training.md
       - distill.md
       - evaluate.md
