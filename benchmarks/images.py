@@ -124,16 +124,16 @@ def unpacked(processor: Any, count: int) -> cd.ChunkDataset:
 def through_an_epoch(data: Path, samples: int, stops: int) -> Run:
     """All rows are made. Pixels are made at a few stops, since they take all the time."""
     with cd.load(data, task_of(load_processor()), batch_size=BATCH_SIZE) as loader:
-        plan = cd.plan(loader, exact=True)
-        stride, batches = max(1, plan.steps // stops), iter(loader)
-        for _ in range(min(stops, plan.steps)):
+        steps = loader.estimate_steps() * 9 // 10  # The estimate may be too high.
+        stride, batches = max(1, steps // stops), iter(loader)
+        for _ in range(stops):
             loader.skip(stride - 1)
             batch = next(batches)
             tiles = batch["pixel_values"].shape[1] if batch.images else 0
             expect("A batch with images has pixels", tiles >= len(batch.images), True)
         peak = peak_megabytes()
         expect("Rows left out", set(loader.stats.left_out) - {"skipped_rows"}, set())
-    (source,) = plan.sources.values()
+        (source,) = cd.plan(loader, exact=True).sources.values()
     return {"samples": samples, "fill": 100 * source.tokens / source.rows / SEQ_LEN, "peak": peak}
 
 

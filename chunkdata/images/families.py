@@ -23,26 +23,33 @@ class Family(NamedTuple):
     least: Mapping[str, Any] = {}  # for the cheapest image that the model takes
     is_heavy: bool = False  # if so, pixels wait as bytes. They are `[..., colours, height, width]`.
     is_plain: bool = False  # whether its model takes images just as it takes text
+    # The size to which it first scales an image, if it does.
+    scaled: Callable[[Any, Size], Size | None] | None = None
+
+
+def _shorter(longer: int, like: Size) -> int:
+    ratio = like[0] / like[1]
+    return int(longer / ratio if like[0] >= like[1] else longer * ratio)
+
+
+def _to_longest_edge(images: Any, size: Size) -> Size | None:
+    edge = images.size.get("longest_edge")
+    if not images.do_resize or not edge or edge > _LONGEST_IDEFICS_EDGE:
+        return None
+    other = _shorter(edge, size)
+    other = max(1, other + other % 2)
+    return (edge, other) if size[0] >= size[1] else (other, edge)
 
 
 def _tiles(images: Any, size: Size) -> Hashable:
     """The image is scaled to a longest edge, and then each edge up to whole tiles."""
     if not images.do_image_splitting:
         return ()
-    edge, tile = images.size.get("longest_edge"), images.max_image_size["longest_edge"]
-    if not images.do_resize or not edge or edge > _LONGEST_IDEFICS_EDGE:
+    if (scaled := _to_longest_edge(images, size)) is None:
         return None
-    is_wide = size[0] >= size[1]
-
-    def shorter(longer: int, like: Size) -> int:
-        ratio = like[0] / like[1]
-        return int(longer / ratio if is_wide else longer * ratio)
-
-    other = shorter(edge, size)
-    other = max(1, other + other % 2)
-    scaled = (edge, other) if is_wide else (other, edge)
-    across = math.ceil(shorter(math.ceil(edge / tile) * tile, scaled) / tile)
-    return (is_wide or edge == other, across) if across and other > 1 else None
+    tile = images.max_image_size["longest_edge"]
+    across = math.ceil(_shorter(math.ceil(max(scaled) / tile) * tile, scaled) / tile)
+    return (scaled[0] >= scaled[1], across) if across and min(scaled) > 1 else None
 
 
 def _cropped(images: Any, size: Size) -> Hashable:
@@ -69,6 +76,7 @@ _IDEFICS = Family(
     least={"do_image_splitting": False},
     is_heavy=True,
     is_plain=True,
+    scaled=_to_longest_edge,
 )
 _QWEN = Family(_merged_patches, key_is_count=True)
 # By the names of the processor and of its image processor.

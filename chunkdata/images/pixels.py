@@ -1,5 +1,6 @@
 """From a batch's references to its tensors, by calls of the processor that may run side by side."""
 
+import mmap
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
@@ -66,7 +67,7 @@ class PixelWork:
         faults: dict[int, str] = {}
         references = [each.image for own in call for each in own]
         opened = (_opened(image, number, faults) for number, image in enumerate(references))
-        images = [[next(opened) for _ in own] for own in call]
+        images = [[self._processor.shrunk(next(opened)) for _ in own] for own in call]
         try:
             options = {} if self._processor.shades is None else AS_BYTES
             output = self._processor.call([*map(self._text, call)], images, **options)
@@ -77,6 +78,8 @@ class PixelWork:
                 f"{_named(references)}: the processor failed ({describe_failure(error)}). Mend or "
                 "drop the row."
             ) from error
+        if options:
+            output.by_image["pixel_values"] = _off_the_heap(output.by_image["pixel_values"])
         starts = [
             (row, start)
             for row, own in enumerate(call)
@@ -152,6 +155,14 @@ def _opened(image: Reference, number: int, faults: dict[int, str]) -> object:
         reject(error, image.origin, image.on_error, Tally())
         faults[number] = f"{image.origin}: {error}"
         return blank(image.size)
+
+
+def _off_the_heap(tensor: torch.Tensor) -> torch.Tensor:
+    """In pages that go back to the system once it is joined. A thread's heap would keep them."""
+    source = tensor.numpy()
+    copy = np.ndarray(source.shape, source.dtype, mmap.mmap(-1, source.nbytes))
+    copy[...] = source
+    return torch.from_numpy(copy)
 
 
 def _named(images: list[Reference]) -> str:

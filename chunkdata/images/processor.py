@@ -183,6 +183,35 @@ class Processor:
             into[name] = tensor
         return output
 
+    def shrunk(self, image: Any) -> Any:
+        """Scaled down as the processor would do it first, but without its copies of the whole."""
+        size = self._first_size(image)
+        if not size or max(size) >= max(image.size) or min(size) < _LEAST_USUAL_EDGE:
+            return image
+        return self._scaled(image) if self._scales_as_pillow else image
+
+    def _first_size(self, image: Any) -> Size | None:
+        scaled = self.family.scaled if self.family else None
+        return scaled(self._source.image_processor, image.size) if scaled else None
+
+    def _scaled(self, image: Any) -> Any:
+        return image.resize(self._first_size(image), self._source.image_processor.resample)
+
+    @cached_property
+    def _scales_as_pillow(self) -> bool:
+        """Those that use torchvision round differently."""
+        images = self._source.image_processor
+        if not isinstance(images.resample, int):
+            return False
+        edge = images.size["longest_edge"]
+        shape = edge // 9 + 9, edge + 21, 3
+        image = pillow().fromarray(np.random.default_rng(0).integers(256, size=shape, dtype="u1"))
+        theirs, ours = (
+            self.call([self.marker], [[each]], **AS_BYTES).by_image["pixel_values"]
+            for each in (image, self._scaled(image))
+        )
+        return theirs.equal(ours)
+
     @cached_property
     def least(self) -> Output:
         """For a blank image that costs a vision tower little."""

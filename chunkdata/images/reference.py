@@ -127,7 +127,11 @@ def decoded(source: Source, name: str, most_pixels: int) -> Any:
             with _loading:
                 image.load()
                 image.getexif()
-        return pillow("ImageOps").exif_transpose(image).convert("RGB")
+            image = pillow("ImageOps").exif_transpose(image)
+        else:  # A copy of a photograph would take 50 MB.
+            image.load()
+            pillow("ImageOps").exif_transpose(image, in_place=True)
+        return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def read(source: Source, name: str) -> bytes:

@@ -20,6 +20,7 @@ from tests.support.images import (
     encoded,
     model_of,
     new_processor,
+    picture,
     processor_of,
     write_chats,
     write_rows,
@@ -106,6 +107,27 @@ def test_pixels_are_made_ahead_but_not_far(data, task, decodes, monkeypatch):
             time.sleep(0.01)
         time.sleep(0.2)
         assert len(decodes) == sum(counts[:3]) + 1 < sum(counts)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "smolvlm"])
+def test_large_images_reach_the_processor_scaled_and_get_the_same_pixels(family, monkeypatch):
+    processor, given = processor_of(family), []
+    sizes = np.random.default_rng(0).integers(60, 700, (40, 2)).tolist()
+    images = [picture(*size, n) for n, size in enumerate([*sizes, [400, 400], [401, 400]])]
+    expected = [processor.image_processor([[each]], return_tensors="pt") for each in images]
+    rows = [{"image": encoded(each), "text": "A"} for each in images]
+    task = cd.SFT(processor, 256, pack=False)
+    items = list(cd.open_dataset(cd.SequenceReader(rows), task, shuffle=False))
+    task.collate(items[:1])  # which tries the shortcut
+
+    def noting(texts, images, call=task.processor.call, **options):
+        given.append(max(images[0][0].size))
+        return call(texts, images, **options)
+
+    monkeypatch.setattr(task.processor, "call", noting)
+    for item, theirs in zip(items, expected, strict=True):
+        assert torch.equal(task.collate([item])["pixel_values"], theirs["pixel_values"])
+    assert len(given) == len(images) and max(given) == 96
 
 
 def test_a_peek_and_a_skip_in_mid_run_change_no_batch(data, task):

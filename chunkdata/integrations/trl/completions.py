@@ -68,7 +68,9 @@ def _joined(rows: list[tuple[Inputs, int]]) -> Inputs:
 
     joined = {name: column(name, each) for name, each in rows[0][0].items() if name != "images"}
     # A rank whose prompts had no image has no such column.
-    images = [inputs["images"][at] if inputs.get("images") else [] for inputs, at in rows]
+    images: list[Any] = [
+        inputs["images"][at] if inputs.get("images") else [] for inputs, at in rows
+    ]
     return joined | ({"images": images} if any(images) else {})
 
 

@@ -348,7 +348,7 @@ def _prompt_row(batch: PromptBatch, at: int) -> Row:
 
 
 def _opened(image: Reference) -> Any:
-    opened = image.open()
+    opened = image.open().copy()
     opened.info.clear()  # A checkpoint may hold it, and must load as plain data.
     return opened
 

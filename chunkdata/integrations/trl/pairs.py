@@ -51,7 +51,7 @@ class _PairTrainer(MeanTrainer):
             sides, width = (real[:, :1].cumsum(0) - 1).expand_as(real), real.shape[1]
         places = torch.full((2 * pairs, width), -1)
         places[sides[real], positions] = real.flatten().nonzero()[:, 0]
-        return len(kept), places.unflatten(0, (2, pairs))[:, kept].flatten(0, 1)
+        return len(kept), places.view(2, pairs, width)[:, kept].flatten(0, 1)
 
 
 def _kept(batch: PreferenceBatch) -> list[int]:
