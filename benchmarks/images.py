@@ -138,7 +138,8 @@ def through_an_epoch(data: Path, samples: int, stops: int) -> Run:
 
 
 def measure(options: Options) -> Findings:
-    count, base, stops = (6, 10, 1) if options.quick else (80, 200, STOPS)
+    # Even the smaller Parquet must be larger than the loader's cache.
+    count, base, stops = (6, 10, 1) if options.quick else (80, 600, STOPS)
     named(count), photos()
     calls = {"chunkdata": partial(ours, count), ALONE: partial(processor_alone, count)}
     runs = in_turn(calls, options.fewer_repeats)

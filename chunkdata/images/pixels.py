@@ -1,6 +1,8 @@
 """From a batch's references to its tensors, by calls of the processor that may run side by side."""
 
+import ctypes
 import mmap
+import sys
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
@@ -120,6 +122,8 @@ class PixelWork:
         """It empties what it is given, so that no pixel is held twice for long."""
         if not made:
             return Pixels({}, [])
+        if self._processor.shades is not None:
+            _trim_heaps()
         tensors = self._by_token(made, pins)
         family = self._processor.family
         for name in list(made[0].output.by_image):
@@ -163,6 +167,12 @@ def _off_the_heap(tensor: torch.Tensor) -> torch.Tensor:
     copy = np.ndarray(source.shape, source.dtype, mmap.mmap(-1, source.nbytes))
     copy[...] = source
     return torch.from_numpy(copy)
+
+
+def _trim_heaps() -> None:
+    """glibc keeps what each thread has freed, which after a photograph is some 100 MB."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _named(images: list[Reference]) -> str:

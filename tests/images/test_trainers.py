@@ -8,6 +8,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from datasets import Dataset
+from peft import LoraConfig
 from PIL import Image
 from transformers import TrainingArguments
 from trl import (
@@ -26,7 +27,13 @@ import chunkdata as cd
 from chunkdata.integrations.accelerate import prepare_loader
 from chunkdata.integrations.lightning import ChunkDataModule
 from chunkdata.integrations.transformers import ChunkTrainer
-from chunkdata.integrations.trl import ChunkGRPOTrainer, ChunkRewardTrainer, ChunkRLOOTrainer
+from chunkdata.integrations.trl import (
+    ChunkDPOTrainer,
+    ChunkGRPOTrainer,
+    ChunkRewardTrainer,
+    ChunkRLOOTrainer,
+    ChunkSFTTrainer,
+)
 from chunkdata.integrations.trl.completions import Generation
 from tests.integrations.conftest import fresh_accelerate  # noqa: F401
 from tests.integrations.huggingface_job import arguments
@@ -167,6 +174,29 @@ def test_each_sources_loss_is_logged_and_evaluated(folder, tmp_path, kind, famil
     log = next(each for each in made.state.log_history if "loss" in each)
     assert {name: log[f"loss/{name}"] for name in expected} == pytest.approx(expected, rel=1e-3)
     assert before == pytest.approx(expected["photos"], rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_lora_on_packed_rows_trains_as_in_trl(folder, tmp_path, kind):
+    family, is_dpo = "qwen2_vl", kind == "dpo"
+    (step,) = steps_of(loader := loader_for(folder, kind, family, True), 1, 1)
+    sides = {
+        ChunkDPOTrainer if is_dpo else ChunkSFTTrainer: (loader, {}),
+        DPOTrainer if is_dpo else SFTTrainer: (
+            dataset_of(folder, kind, step),
+            {"per_device_train_batch_size": len(step)},
+        ),
+    }
+    weights = []
+    for trainer, (data, sizes) in sides.items():
+        args = arguments(tmp_path, DPOConfig if is_dpo else SFTConfig, **SETTINGS | sizes)
+        options = {"train_dataset": data, "processing_class": processor_for(family)}
+        lora = LoraConfig(r=2, target_modules=["qkv", "q_proj"])
+        made = trainer(model_of(family), args=args, peft_config=lora, **options)
+        made.train()
+        weights.append({n: a for n, a in made.model.state_dict().items() if "lora_B" in n})
+    torch.testing.assert_close(*weights, atol=1e-7, rtol=2e-3)
+    assert all(each.any() for each in weights[0].values())
 
 
 def test_accelerate_and_lightning_keep_what_a_batch_knows_of_its_images(folder):
