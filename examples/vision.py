@@ -44,10 +44,10 @@ def small_processor(name, config):
     )
 
 
-def score(model, processor, path):
+def score(model, processor, args):
     """Each rank answers all questions, so that none waits for another."""
-    right = []
-    for batch in cd.load(path, cd.Prompts(processor, 256), batch_size=12, distributed=False):
+    right, task = [], cd.Prompts(processor, args.seq_len)
+    for batch in cd.load(args.folder / "test.jsonl", task, batch_size=12, distributed=False):
         ids = model.generate(**batch.for_model(model), max_new_tokens=8, do_sample=False)
         said = processor.batch_decode(ids[:, batch["input_ids"].shape[1] :], True)
         right += [a.strip() == b for a, b in zip(said, batch.answers, strict=True) if b]
@@ -73,7 +73,7 @@ def main():
     bare = AutoModelForImageTextToText.from_pretrained(args.model, dtype=torch.float32).to(device)
     bare.model.vision_model.requires_grad_(False)
     processor = small_processor(args.model, bare.config)
-    say(f"before: {score(bare, processor, args.folder / 'test.jsonl')}")
+    say(f"before: {score(bare, processor, args)}")
 
     model = DistributedDataParallel(bare.train())
     optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate, fused=True)
@@ -85,7 +85,7 @@ def main():
         optimizer.zero_grad()
         if step % 4 == 0:
             say(f"step {step}  loss {mean_over_ranks(loss):.3f}")
-    say(f"after: {score(bare.eval(), processor, args.folder / 'test.jsonl')}")
+    say(f"after: {score(bare.eval(), processor, args)}")
 
 
 if __name__ == "__main__":

@@ -39,6 +39,13 @@ def from_members(row: Any) -> Any:
     return fields | dict(row)
 
 
+def members_read(row: Any) -> set[str]:
+    """Those that `from_members` gives under other names."""
+    if not isinstance(row, Mapping) or "__key__" not in row:
+        return set()
+    return {"__key__", "json", "txt", *filter(_MEMBER.fullmatch, row)}
+
+
 def _in_number_order(name: str) -> list[Any]:
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", name))]
 

@@ -26,7 +26,7 @@ from chunkdata.chat.shapes.sample import Sample, unpacked
 from chunkdata.chat.shapes.values import texts_in, without_nulls
 from chunkdata.errors import BadSample, Doubtful
 from chunkdata.images.locating import ImageOptions, Locator
-from chunkdata.images.rows import from_members, place_images
+from chunkdata.images.rows import from_members, members_read, place_images
 from chunkdata.reporting import UNKNOWN_COLUMN, Tally
 from chunkdata.tasks.fields import NO_VALUES, NOTHING, Carried
 from chunkdata.tasks.protocol import BlockContext
@@ -264,7 +264,8 @@ class SampleReader:
         for field in {"answer", "labels", "rejected"} - self.reads:
             if getattr(sample, field) is not None:
                 rest[field] = None
-        return sample, [name for name in ignored_names(row, rest) if name not in self.carried.names]
+        used = {*self.carried.names, *(members_read(row) if self.images else ())}
+        return sample, [name for name in ignored_names(row, rest) if name not in used]
 
     def _probe(self, config: dict[str, Any] | None = None) -> str:
         """The generation prompt for one word. Empty if there is none."""

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import sys
+import tarfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -111,6 +112,16 @@ def test_check_passes_sound_images_in_parquet_and_beside_the_data(tmp_path, data
         for flags in (), ("--processor", saved):
             report = run_cli("check", each, "--json", *flags).json
             assert report["ok"] and not (report["ignored_fields"] or report["split_leaks"])
+
+
+def test_check_does_not_call_the_members_of_a_shard_ignored(tmp_path, saved):
+    members = {"0.png": encoded(picture(30, 30)), "0.txt": b"A picture", "0.cls": b"7"}
+    with tarfile.open(path := tmp_path / "a.tar", "w") as shard:
+        for name, content in members.items():
+            (entry := tarfile.TarInfo(name)).size = len(content)
+            shard.addfile(entry, io.BytesIO(content))
+    report = run_cli("check", path, "--processor", saved, "--json").json
+    assert report["ok"] and report["ignored_fields"] == {"cls": 1}
 
 
 def test_the_commands_read_images_in_a_bucket_with_the_datas_options(bucket, saved):
