@@ -37,7 +37,7 @@ def appended(tmp_path_factory):
     return rows, write_jsonl(tmp_path_factory.mktemp("splits") / "a.jsonl", rows)
 
 
-@pytest.mark.parametrize("options", [{}, {"transform": same}, {"num_workers": 1}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"transform": same}, {"num_workers": 1}])
 def test_rows_at_the_end_of_a_file_are_refused_before_the_first_batch(appended, options):
     with load(appended[1], **options) as loader, pytest.raises(cd.ChunkDataError, match=REFUSAL):
         next(iter(loader))
