@@ -237,7 +237,7 @@ class ImagePart(dict[str, str]):
 
 
 def _image_parts(messages: list[dict[str, Any]]) -> list[ImagePart]:
-    lists = (each["content"] for each in messages if isinstance(each["content"], list))
+    lists = (each["content"] for each in messages if isinstance(each.get("content"), list))
     return [part for parts in lists for part in parts if isinstance(part, ImagePart)]
 
 
