@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
 _MODEL_INPUTS = "input_ids", "labels", "shift_labels", "position_ids", "attention_mask"
+_Batch = TypeVar("_Batch", bound="Batch")
 _COUNT = "num_items_in_batch"
 _BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 # A model reads these in Python, which would wait for a GPU.
@@ -67,14 +68,15 @@ class Batch(OrderedDict[str, torch.Tensor]):
         copy, __or__, __ror__, __repr__ = dict.copy, dict.__or__, dict.__ror__, dict.__repr__
 
     def __init__(self, items: Any = (), /, **tensors: torch.Tensor) -> None:
-        tensors = dict(items, **tensors)
-        if torch.compiler.is_dynamo_compiling() or not _lent.keys.keys().isdisjoint(
-            map(id, tensors)
-        ):
-            self.update(tensors)
-        else:  # The loader makes a batch a step, and `__setitem__` would double the cost.
-            for name in tensors:
-                _put(self, name, tensors[name])
+        self.update(dict(items, **tensors))
+
+    @classmethod
+    def of_new(cls: type[_Batch], tensors: dict[str, torch.Tensor]) -> _Batch:
+        """For keys that no batch has lent. The loader makes one a step, and this is quicker."""
+        batch = cls.__new__(cls)
+        for name in tensors:
+            _put(batch, name, tensors[name])
+        return batch
 
     def __setitem__(self, name: str, tensor: torch.Tensor) -> None:
         if not torch.compiler.is_dynamo_compiling() and id(name) in _lent.keys:

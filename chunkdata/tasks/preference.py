@@ -304,9 +304,10 @@ class Preference(ChatTask):
         else:
             members = [[n] for n in range(count)] + filler
             members += [[count + n] for n in range(count)] + filler
-        # A collate_fn may bring it the longer rows of a phase.
-        longest = max([self.seq_len, *(sum(pair.length for pair in row) for row in rows)])
-        width = longest if self.pack else self._width(map(len, ids))
+        if self.pack:  # A collate_fn may bring it the longer rows of a phase.
+            width = max([self.seq_len, *(sum(pair.length for pair in row) for row in rows)])
+        else:
+            width = self._width(map(len, ids))
         has_images = any(side.images for side in sides)
         owners = zip(pairs * 2, sides, strict=True) if self.carried or has_images else ()
         payloads = [
@@ -323,7 +324,9 @@ class Preference(ChatTask):
             arrays["side_ids"] = np.stack([np.array([0, *row])[numbers] for row, numbers in laid])
         slots = max(count, 1) if self.pack else batch_size
         arrays["pair_weight"] = (np.arange(slots) < count).astype(np.float32)
-        batch = PreferenceBatch({name: torch.from_numpy(array) for name, array in arrays.items()})
+        batch = PreferenceBatch.of_new(
+            {name: torch.from_numpy(own) for name, own in arrays.items()}
+        )
         if has_images:
             batch.images = late.images(0)
         batch.endings = [side.ending for side in sides]
@@ -350,14 +353,16 @@ def _are_equal(one: Side, other: Side) -> bool:
     return len(one.ids) == len(other.ids) and np.array_equal(one.ids, other.ids)
 
 
-def _side(ids: Ids, targets: Sequence[tuple[int, int]], ending: tuple[int, ...] = ()) -> Side:
+def _side(
+    ids: Ids, targets: Sequence[tuple[int, int]], ending: tuple[int, ...] = (), images: Images = ()
+) -> Side:
     # As bytes, since NumPy would give up the GIL for each side.
     flags = bytearray([IGNORE]) * len(ids)
     for start, stop in targets:
         flags[start:stop] = bytes(len(flags[start:stop]))
     if flags:
         flags[0] = IGNORE
-    return Side(ids, np.frombuffer(flags, np.uint8), ending)
+    return Side(ids, np.frombuffer(flags, np.uint8), ending, images)
 
 
 def _text_pair(chosen: Ids, rejected: Ids) -> Pair:
@@ -394,8 +399,10 @@ def _rendered_pair(
             for number, (message, start, stop) in enumerate(spans)
             if is_trained(messages[message - first])
         ]
-        ids, (images, end) = rendered.ids, before_cut(rendered.images, spans[-1].stop)
-        return _side(ids[:end], targets, tuple(ids[end:].tolist()))._replace(images=images)
+        ids, images, end = rendered.ids, rendered.images, spans[-1].stop
+        if images:
+            images, end = before_cut(images, end)
+        return _side(ids[:end], targets, tuple(ids[end:].tolist()), images)
 
     return Pair(
         side(chosen, answers[0], sample.chosen or []),

@@ -5,7 +5,8 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, repeat
+from operator import contains
 from typing import Any
 
 from chunkdata.chat.controls import STOPS
@@ -205,7 +206,7 @@ class SampleReader:
         messages += (sample.rejected or []) if "rejected" in self.reads else []
         if not is_text and _has_blank(messages):
             found += blanks(messages, answers=trains)
-        if self.renderer and any("name" in each for each in messages):
+        if self.renderer and any(map(contains, messages, repeat("name"))):
             found += merged_speakers(sample, self.renderer)
         if sample.documents is not None and is_unsaid(sample.documents, sample):
             name = rest.names.get("documents", "documents")

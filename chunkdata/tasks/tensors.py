@@ -7,6 +7,7 @@ a few calls, and leaves the trainer's thread only a handful of copies.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,12 @@ from chunkdata.tasks.weights import UNWEIGHED, target_weights
 
 _NAMES = "input_ids", "labels", "position_ids", "segment_ids"
 _NO_CACHE = torch.tensor(False)
+
+
+@lru_cache(4096)
+def _constant(number: int) -> torch.Tensor:
+    """Making and freeing a tensor takes a twentieth of a batch's time."""
+    return torch.from_numpy(np.array(number, np.int64))
 
 
 class _NotForModel(torch.Tensor):
@@ -108,8 +115,9 @@ class LateBatches:
         self._length_list: list[int] = self._lengths.tolist()
         self._numbers = (np.arange(1, len(starts) + 1) - row_first) * (kinds[openers] != PADDING)
         self._cuts = firsts[:: self._batch_size].tolist()
-        self._bounds = np.insert(self._starts, self._cuts[1:], self.positions).astype(np.int32)
-        self._longest = np.maximum.reduceat(self._lengths, self._cuts[:-1])
+        if not self._has_mask:
+            self._bounds = np.insert(self._starts, self._cuts[1:], self.positions).astype(np.int32)
+            self._longest: list[int] = np.maximum.reduceat(self._lengths, self._cuts[:-1]).tolist()
         # A segment's first token is never a target. Few entries have more such tokens.
         self._untrained = defaultdict[int, list[slice]](list)
         more = (table[:, CONTEXT] > (kinds != CONTINUES)).nonzero()[0]
@@ -136,10 +144,10 @@ class LateBatches:
             own = slice(self._cuts[index] + index, self._cuts[index + 1] + index + 1)
             bounds = torch.from_numpy(self._bounds[own].copy())
             bounds = bounds.pin_memory() if self.pins else bounds
-            longest = torch.from_numpy(self._longest[index, ...].copy())
+            longest = _constant(self._longest[index])
             tensors |= _isolating(tensors["segment_ids"], bounds, longest, _NO_CACHE)
         _refuse_plain_call(tensors)
-        return Batch(tensors)
+        return Batch.of_new(tensors)
 
     def _tensors(self, index: int) -> dict[str, torch.Tensor]:
         if self._carried is not None:

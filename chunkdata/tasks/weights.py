@@ -46,14 +46,16 @@ def refuse_weights(sample: Sample, rest: Fields, can_weigh: bool) -> None:
     remedy = "To train so, pass weighted=True" if can_weigh else "This task cannot weigh"
     for messages in sample.messages, sample.chosen, sample.rejected:
         for message in messages or ():
-            if message.get("weight"):
+            if "weight" in message and message["weight"]:
                 raise BadSample(
                     f"a message has the weight {message['weight']}, which would not be applied. "
                     f"{remedy}. Otherwise make it 0 or 1 in a transform.",
                     "ignored_weight",
                 )
+    if not rest and sample.weight is None:  # nearly all rows
+        return
     targets = slice(None) if sample.loss_mask is None else sample.loss_mask
-    lists = _token_weights(rest) if rest else {}
+    lists = _token_weights(rest)
     uneven = [field for field, weights in lists.items() if (weights[targets] != 1).any()]
     if uneven or sample.weight not in (None, 1):
         field = (uneven or [each for each in WEIGHT_FIELDS if each in rest.names] or ["weight"])[0]
