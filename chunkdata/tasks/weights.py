@@ -46,7 +46,7 @@ def refuse_weights(sample: Sample, rest: Fields, can_weigh: bool) -> None:
     remedy = "To train so, pass weighted=True" if can_weigh else "This task cannot weigh"
     for messages in sample.messages, sample.chosen, sample.rejected:
         for message in messages or ():
-            if "weight" in message and message["weight"]:
+            if message.get("weight"):
                 raise BadSample(
                     f"a message has the weight {message['weight']}, which would not be applied. "
                     f"{remedy}. Otherwise make it 0 or 1 in a transform.",
