@@ -7,6 +7,7 @@ the tower where a real image would, and adds the sum of none of its features to 
 
 import inspect
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,17 +21,33 @@ _FEATURES = "pooler_output", "deepstack_features"
 
 def blank_image_for(model: Module, handle: Handle, device: torch.device) -> dict[str, Any]:
     """The further argument that the model then needs. There is none if it has no such tower."""
-    holders = [each for each in model.modules() if hasattr(type(each), "get_image_features")]
-    if not holders:
+    if (holder := _holder_in(model)) is None:
         return {}
-    # The innermost, since adapters and fused losses go around the calls of the outer ones.
-    holder: Any = holders[-1]
     if not getattr(holder, "_takes_blank_image", False):
         holder.register_forward_pre_hook(_before_forward, with_kwargs=True)
         holder._takes_blank_image = True
     wanted = inspect.signature(holder.get_image_features).parameters
     tensors = handle.processor.least.by_image
     return {_ARGUMENT: {name: tensors[name].to(device) for name in tensors if name in wanted}}
+
+
+@contextmanager
+def blank_image_where_none(model: Module, handle: Handle, device: torch.device) -> Iterator[None]:
+    """For a trainer that makes the model's arguments itself."""
+    further = blank_image_for(model, handle, device)
+
+    def add(holder: Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        return (args, kwargs | further) if kwargs.get("pixel_values") is None else None
+
+    holder = _holder_in(model) or model
+    with holder.register_forward_pre_hook(add, prepend=True, with_kwargs=True):
+        yield
+
+
+def _holder_in(model: Module) -> Any:
+    """The innermost, since adapters and fused losses go around the calls of the outer ones."""
+    holders = [each for each in model.modules() if hasattr(type(each), "get_image_features")]
+    return holders[-1] if holders else None
 
 
 def _before_forward(holder: Any, args: Any, kwargs: dict[str, Any]) -> Any:

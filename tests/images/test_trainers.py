@@ -14,11 +14,7 @@ from transformers import TrainingArguments
 from trl import (
     DPOConfig,
     DPOTrainer,
-    GRPOConfig,
-    GRPOTrainer,
     RewardConfig,
-    RLOOConfig,
-    RLOOTrainer,
     SFTConfig,
     SFTTrainer,
 )
@@ -29,22 +25,22 @@ from chunkdata.integrations.lightning import ChunkDataModule
 from chunkdata.integrations.transformers import ChunkTrainer
 from chunkdata.integrations.trl import (
     ChunkDPOTrainer,
-    ChunkGRPOTrainer,
     ChunkRewardTrainer,
-    ChunkRLOOTrainer,
     ChunkSFTTrainer,
 )
 from chunkdata.integrations.trl.completions import Generation
 from tests.integrations.conftest import fresh_accelerate  # noqa: F401
 from tests.integrations.huggingface_job import arguments
 from tests.integrations.training import make_model
-from tests.jobs.image_trainers import CASES
+from tests.jobs.image_trainers import CASES, ONLINE_CASES
 from tests.support.image_trainers import (
     IMAGE_COUNTS,
     SETTINGS,
     adapter_for,
     loader_for,
+    online,
     processor_for,
+    prompts_of,
     reference_for,
     write_data,
 )
@@ -52,10 +48,6 @@ from tests.support.images import encoded, model_of, new_processor, picture
 from tests.support.torchrun import torchrun
 
 FAMILIES = "idefics3", "qwen2_vl", "gemma3"
-ONLINE = {
-    "grpo": (ChunkGRPOTrainer, GRPOTrainer, GRPOConfig),
-    "rloo": (ChunkRLOOTrainer, RLOOTrainer, RLOOConfig),
-}
 
 
 @pytest.fixture(scope="module")
@@ -136,9 +128,16 @@ def test_accumulated_batches_train_as_trl_trains_one(folder, tmp_path, kind, fam
         assert logs[-1]["num_tokens"] == loader.stats.tokens
 
 
-def test_two_ranks_train_as_trl_though_one_has_no_image(folder):
+def test_two_ranks_train_as_trl_though_one_has_no_image(folder, tmp_path):
     torchrun(2, "-m", "tests.jobs.image_trainers", folder)
-    for (kind, family, pack), run in zip(CASES, torch.load(folder / "results.pt"), strict=True):
+    runs, generated = torch.load(folder / "results.pt")
+    for (kind, family), weights in zip(ONLINE_CASES, generated, strict=True):
+        stock, _ = online(
+            kind, family, dataset_of(folder, "prompts", range(6)), tmp_path, 2, max_steps=3
+        )
+        stock.train()
+        check_weights(family, weights, stock.model.state_dict())
+    for (kind, family, pack), run in zip(CASES, runs, strict=True):
         steps = steps_of(loader_for(folder, kind, family, pack), 2)
         assert [bool(IMAGE_COUNTS[number]) for number in steps[1]] == [False, True]
         check_against_trl(folder, kind, family, steps, *run)
@@ -250,37 +249,6 @@ def test_dpo_trains_the_other_pairs_beside_a_skipped_image(folder, tmp_path, pac
     check_against_trl(folder, "dpo", "idefics3", (others,), [loss], made.model.state_dict())
 
 
-def online(kind, family, data, output, prompts, processor=None, **settings):
-    """It generates greedily, and cuts each prompt's two completions to unlike lengths."""
-    ours, stock, config = ONLINE[kind]
-    sizes = {"num_generations": 2, "per_device_train_batch_size": 2 * prompts}
-    greedy = {"max_completion_length": 3, "top_k": 1, "beta": 0.0, "shuffle_dataset": False}
-    args, seen = arguments(output, config, **SETTINGS | sizes | greedy | settings), []
-
-    def reward(completion_ids, images, **_):
-        seen.extend([image.size for image in row] for row in images[::2])
-        return [float(len(each)) for each in completion_ids]
-
-    kind = ours if isinstance(data, cd.ChunkLoader) else stock
-    options = {"train_dataset": data, "processing_class": processor or processor_for(family)}
-    made = kind(model_of(family), reward, args, **options)
-    generate = made._generate_single_turn
-
-    def cut(*given):
-        result = generate(*given)
-        for completion in (result[0] if config is GRPOConfig else result)[::2]:
-            del completion[1:]
-        return result
-
-    made._generate_single_turn = cut
-    return made, seen
-
-
-def prompts_of(folder, family, batch_size, **options):
-    task = cd.Prompts(processor_for(family), 128)
-    return cd.load(folder / "prompts.jsonl", task, batch_size=batch_size, shuffle=False, **options)
-
-
 @pytest.mark.filterwarnings("ignore:shuffle_dataset")
 @pytest.mark.parametrize(
     ("kind", "family"), [*(("grpo", family) for family in FAMILIES), ("rloo", "qwen2_vl")]
@@ -314,6 +282,15 @@ def test_a_resume_inside_a_generation_has_its_images(folder, tmp_path):
         made.train(checkpoint)
         weights.append(made.model.state_dict())
     check_weights("idefics3", *weights)
+
+
+def test_mixed_prompts_are_refused_where_a_sharded_model_would_hang(folder, tmp_path):
+    made, _ = online("grpo", "idefics3", prompts_of(folder, "idefics3", 2), tmp_path, 2)
+    batches = iter(made.train_dataset)
+    made.is_fsdp_enabled = True
+    assert len(made._filled([next(batches)], 2)) == 2
+    with pytest.raises(cd.ChunkDataError, match=r"others have none.* Train under DDP"):
+        made._filled([next(batches)], 2)
 
 
 def test_a_generation_is_shared_anew_where_only_some_ranks_had_images():

@@ -4,9 +4,10 @@ import sys
 from pathlib import Path
 
 from tests.integrations.training import finish_job
-from tests.support.image_trainers import adapter_for, loader_for
+from tests.support.image_trainers import adapter_for, loader_for, online, prompts_of
 
 CASES = [("trainer", "gemma3", False), ("sft", "qwen2_vl", False), ("dpo", "idefics3", False)]
+ONLINE_CASES = [("grpo", "idefics3"), ("rloo", "gemma3")]
 
 
 def train(folder, kind, family, pack):
@@ -17,6 +18,14 @@ def train(folder, kind, family, pack):
     return [log["loss"] for log in made.state.log_history[:2]], made.model.state_dict()
 
 
+def generate(folder, kind, family):
+    loader, settings = prompts_of(folder, family, 1), {"ddp_find_unused_parameters": False}
+    made, _ = online(kind, family, loader, folder / kind, 1, max_steps=3, **settings)
+    made.train()
+    return made.model.state_dict()
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    finish_job(folder, [train(folder, *case) for case in CASES])
+    runs = [train(folder, *case) for case in CASES]
+    finish_job(folder, (runs, [generate(folder, *case) for case in ONLINE_CASES]))

@@ -3,17 +3,26 @@
 import functools
 
 from transformers import TrainingArguments
-from trl import DPOConfig, SFTConfig
+from trl import DPOConfig, GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer, SFTConfig
 
 import chunkdata as cd
 from chunkdata.integrations.transformers import ChunkTrainer
-from chunkdata.integrations.trl import ChunkDPOTrainer, ChunkSFTTrainer
+from chunkdata.integrations.trl import (
+    ChunkDPOTrainer,
+    ChunkGRPOTrainer,
+    ChunkRLOOTrainer,
+    ChunkSFTTrainer,
+)
 from tests.integrations.huggingface_job import arguments
 from tests.support.images import model_of, new_processor, picture, write_rows
 
 SETTINGS = {"logging_steps": 1, "save_strategy": "no", "learning_rate": 0.02}
 # Rows 4 to 7 have no image, which makes a batch of text alone.
 IMAGE_COUNTS = 1, 2, 0, 1, 0, 0, 0, 0, 1, 2, 1
+ONLINE = {
+    "grpo": (ChunkGRPOTrainer, GRPOTrainer, GRPOConfig),
+    "rloo": (ChunkRLOOTrainer, RLOOTrainer, RLOOConfig),
+}
 
 
 @functools.cache
@@ -69,3 +78,34 @@ def reference_for(family):
     model = model_of(family)
     model.lm_head.weight.data *= 0.9
     return model
+
+
+def online(kind, family, data, output, prompts, processor=None, **settings):
+    """It generates greedily, and cuts each prompt's two completions to unlike lengths."""
+    ours, stock, config = ONLINE[kind]
+    sizes = {"num_generations": 2, "per_device_train_batch_size": 2 * prompts}
+    greedy = {"max_completion_length": 3, "top_k": 1, "beta": 0.0, "shuffle_dataset": False}
+    args, seen = arguments(output, config, **SETTINGS | sizes | greedy | settings), []
+
+    def reward(completion_ids, images, **_):
+        seen.extend([image.size for image in row] for row in images[::2])
+        return [float(len(each)) for each in completion_ids]
+
+    kind = ours if isinstance(data, cd.ChunkLoader) else stock
+    options = {"train_dataset": data, "processing_class": processor or processor_for(family)}
+    made = kind(model_of(family), reward, args, **options)
+    generate = made._generate_single_turn
+
+    def cut(*given):
+        result = generate(*given)
+        for completion in (result[0] if config is GRPOConfig else result)[::2]:
+            del completion[1:]
+        return result
+
+    made._generate_single_turn = cut
+    return made, seen
+
+
+def prompts_of(folder, family, batch_size, **options):
+    task = cd.Prompts(processor_for(family), 128)
+    return cd.load(folder / "prompts.jsonl", task, batch_size=batch_size, shuffle=False, **options)

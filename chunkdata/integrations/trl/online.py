@@ -7,6 +7,7 @@ prompt, which reach no reward function and have no part in the loss.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
@@ -23,7 +24,8 @@ from trl.trainer.rloo_trainer import RLOOTrainer
 from trl.trainer.utils import is_async_callable
 
 from chunkdata.errors import ChunkDataError
-from chunkdata.images.processor import Processor, is_processor
+from chunkdata.images.blank import blank_image_where_none
+from chunkdata.images.processor import Handle, Processor, is_processor
 from chunkdata.images.reference import Reference
 from chunkdata.integrations.accumulation import refuse_varying_steps
 from chunkdata.integrations.feeding import (
@@ -67,6 +69,7 @@ class _OnlineTrainer(TrlTrainer):
     num_iterations: int
     num_generations: int
     num_generations_eval: int
+    _logs: Any
     _metrics: Any
     _pending_extra_logs: Any
     _tokenizer: Any
@@ -83,6 +86,9 @@ class _OnlineTrainer(TrlTrainer):
         check_hooks(self, "_step", "_buffered_inputs")
         self._at_step_start: tuple[int, Any] = 0, None
         self._check_processors(self.train_dataset)
+        tasks = (source.task for source in sources_of(self.train_dataset))
+        handles = (Handle.of(task.processor) for task in tasks if task and task.processor)
+        self._handle = next(handles, None) if self.args.world_size > 1 else None
 
     def _check_processors(self, loader: ChunkLoader) -> None:
         """The task has counted each image's tokens, and TRL makes its pixels."""
@@ -227,8 +233,10 @@ class _OnlineTrainer(TrlTrainer):
     def _filled(self, batches: list[Any], size: int) -> list[Row | None]:
         """Empty if skipped images have left no rank a prompt."""
         rows = [row for batch in batches for row in _rows_of(batch)]
-        if getattr(batches[0], "handle", None) and not any(gather_object([bool(rows)])):
-            return []
+        if getattr(batches[0], "handle", None):
+            if not (have_images := gather_object([bool(row.get("images")) for row in rows])):
+                return []
+            self._refuse_uneven_towers(have_images)
         bad = [row for row in rows if "prompt" not in row]
         if bad and not getattr(self, "environment_factories", None):
             raise ChunkDataError(
@@ -236,6 +244,22 @@ class _OnlineTrainer(TrlTrainer):
                 "loader a transform that adds it, or the task chunkdata.Prompts."
             )
         return [*rows, *[None] * (size - len(rows))]
+
+    def _refuse_uneven_towers(self, have_images: list[bool]) -> None:
+        """`generate` takes no blank image, so some ranks would wait for the others' towers."""
+        stage = getattr(self.accelerator.state.deepspeed_plugin, "zero_stage", 0)
+        if len(set(have_images)) > 1 and (self.is_fsdp_enabled or stage == 3):
+            raise ChunkDataError(
+                "Some prompts of this generation have images and others have none, which would "
+                f"hang {self._stock.__name__} with a sharded model. Train under DDP, or give every "
+                "prompt an image."
+            )
+
+    def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        with ExitStack() as stack:
+            if self._handle:
+                stack.enter_context(blank_image_where_none(model, self._handle, self.args.device))
+            return super().compute_loss(model, inputs, *arguments, **options)
 
     @property
     def _trl(self) -> Any:
@@ -258,12 +282,26 @@ class _OnlineTrainer(TrlTrainer):
         self._count = count = len(real) * repeats
         self._real = RealRows(self.accelerator, count, len(rows))
 
-        output = self._trl._generate_and_score_completions(rows)
+        with self._logging_images(rows):
+            output = self._trl._generate_and_score_completions(rows)
         output["completion_mask"][count:] = 0
         output["all_over_real"] = scale = len(rows) / self._real.counts.float().mean()
         alike = self._metrics[mode]["frac_reward_zero_std"]
         alike[-1] = min(alike[-1] * scale.item(), 1.0)
         return output
+
+    @contextmanager
+    def _logging_images(self, rows: list[Row]) -> Iterator[None]:
+        """TRL gathers them for its log only on ranks that have some, and hangs if not all do."""
+        logs, self.log_multimodal = getattr(self, "log_multimodal", False), False
+        try:
+            yield
+        finally:
+            self.log_multimodal = logs
+        if logs:
+            own = [row.get("images") or [*filter(None, [row.get("image")])] for row in rows]
+            if any(images := gather_object(own)):
+                self._logs["images"].extend(images)
 
     def _generate(self, prompts: list[Any]) -> Any:
         with self._gathering(self._real):
