@@ -258,7 +258,9 @@ class ChunkTrainer(Trainer):
         if batches and _has_targets(batches[0]) and WEIGHTS in batches[0]:
             scale_weights(batches, self.accelerator)
         self._mean_targets = None
-        averages = count is None or getattr(self, "loss_is_scaled_for_ga", None) is False
+        # Trainer then divides by the batches, if its release knows that attribute.
+        says_so = hasattr(Trainer, "loss_is_scaled_for_ga") and self.loss_is_scaled_for_ga is False
+        averages = count is None or says_so
         if averages and batches and _has_targets(batches[0]):
             mine = torch.tensor([sum(map(self._targets_in, batches))], device=device)
             self._mean_targets = self.accelerator.gather(mine).float().mean().item() / len(batches)
