@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from chunkdata.chat.shapes.sample import Sample
+from chunkdata.chat.shapes.values import printed_by_python
 from chunkdata.errors import BadSample, check_choice, check_int
 from chunkdata.images.headers import size_of
 from chunkdata.images.reference import Reference, Source, WebImage, unusable
-from chunkdata.images.rows import image_parts, messages_of, source_in
+from chunkdata.images.rows import BASE64, image_parts, messages_of, source_in
 from chunkdata.readers.pieces import Origin
 from chunkdata.storage.access import Access
 from chunkdata.storage.concurrency import overlapped
@@ -22,8 +23,6 @@ from chunkdata.storage.stores import brief
 
 MOST_PIXELS = 64_000_000
 
-# A data URL, or the first bytes of JPEG, PNG, WebP or GIF in base64.
-_BASE64 = re.compile(r"data:[^,]{0,100};base64,|(?=/9j/|iVBORw0KGg|UklGR|R0lGOD)(?=[\w+/]{40})")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")
 # In the Hub's cache, each file of a snapshot is a link into the folder of blobs.
 _SNAPSHOT = re.compile(r"(.*/datasets--[^/]+)/snapshots/[^/]+")
@@ -87,7 +86,7 @@ class Locator:
                 "bad_image",
             )
         text = os.fspath(value)
-        if encoded := _BASE64.match(text):
+        if encoded := BASE64.match(text):
             try:
                 return base64.b64decode(text[encoded.end() :] + "=="), name
             except ValueError as error:
@@ -104,6 +103,8 @@ class Locator:
         name = f"{name} ({text[:200]!r})"
         if len(text) > _LONGEST_PATH or "\0" in text:
             raise unusable(name, "is neither a path nor an image")
+        if text.startswith("['") and text.endswith("']"):
+            raise printed_by_python(name)
         if text.lower().startswith("file://"):
             text = unquote(text[len("file://") :]).removeprefix("localhost")
         is_feature = isinstance(given, Mapping) and given.keys() == {"bytes", "path"}
@@ -111,7 +112,15 @@ class Locator:
             # The user's own Dataset opens these files whenever it is indexed.
             return self._existing(os.path.abspath(text), name, os.getcwd()), name
         root = self._root(origin)
-        return (self._remote if is_url(root) else self._local)(text, name, root), name
+        find = self._remote if is_url(root) else self._local
+        try:
+            return find(text, name, root), name
+        except BadSample as error:
+            # As Windows writes it, or with the space that follows a comma in a table.
+            plain = text.strip().replace("\\", "/")
+            if error.reason != "missing_image" or plain == text:
+                raise
+        return find(plain, name, root), name
 
     def _local(self, text: str, name: str, root: str) -> str:
         if _SCHEME.match(text) or "\0" in text:
@@ -162,6 +171,6 @@ def _outside(name: str, root: str) -> BadSample:
 def _missing(name: str, root: str) -> BadSample:
     return BadSample(
         f"{name} is missing. Relative paths start at {brief(root)}; for another folder, pass "
-        "image_root= to the task.",
+        "image_root= to the task. Letter case counts.",
         "missing_image",
     )

@@ -1,7 +1,6 @@
 """What stands for an image in a row: where its bytes are, and its size. It holds no pixels."""
 
 import io
-import threading
 import time
 import urllib.error
 import urllib.request
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 
 from chunkdata.errors import BadSample, describe_failure, require
 from chunkdata.readers.pieces import Origin
+from chunkdata.readers.split_keys import loading_image
 from chunkdata.storage.files import File, StorageError, local_file
 from chunkdata.storage.stores import may_pass
 
@@ -26,8 +26,6 @@ MOST_FILE_BYTES = 256 << 20
 # Pillow knows more, some of which start other programs.
 _FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM"
 _TRIES, _PATIENCE_SECONDS = 3, 20
-# A Pillow image that a user has opened reads its file on first use, and rows may share one.
-_loading = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -124,7 +122,7 @@ def decoded(source: Source, name: str, most_pixels: int) -> Any:
         if image.width * image.height > most_pixels:
             raise unusable(name, "has grown since its header was read")
         if data is None:
-            with _loading:
+            with loading_image:
                 image.load()
                 image.getexif()
             image = pillow("ImageOps").exif_transpose(image)

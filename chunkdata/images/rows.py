@@ -1,21 +1,27 @@
 """Where a row's images belong in its messages, in each of the ways that people save them."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from chunkdata.chat.shapes.fields import Fields
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.sample import Sample
-from chunkdata.chat.shapes.values import maybe_parsed, scalar
+from chunkdata.chat.shapes.values import maybe_parsed, scalar, texts_in
 from chunkdata.errors import BadSample, Doubtful
 
 MARKER = "<image>"
 
+# A data URL, or the first bytes of JPEG, PNG, WebP or GIF in base64.
+BASE64 = re.compile(r"data:[^,]{0,100};base64,|(?=/9j/|iVBORw0KGg|UklGR|R0lGOD)(?=[\w+/]{40})")
+
 _PART_TYPES = "image", "image_url", "input_image"
 # Where `datasets`, transformers and the providers' requests keep an image, the surest first.
 _SOURCE_KEYS = "bytes", "image", "image_url", "url", "path", "base64", "source", "data", "value"
-_MEMBER = re.compile(r"(.*\.)?(jpe?g|png|webp|gif|bmp|tiff?|avif)")
+_SUFFIX = "(jpe?g|png|webp|gif|bmp|tiff?|avif)"
+_MEMBER = re.compile(rf"(.*\.)?{_SUFFIX}")
+_FILE_NAME = re.compile(rf"\.{_SUFFIX}(\?|\s*\Z)", re.IGNORECASE)
+_TAGGED = re.compile(rf"<img>[^<>\n]{{1,500}}\.{_SUFFIX}</img>", re.IGNORECASE)  # Qwen-VL's form
 # The newline between a marker and the text belongs to the marker: a template adds its own.
 _MARKED = re.compile(rf"\n{MARKER}\s*\Z|{MARKER}(?:\r?\n)?")
 _STANDS_APART = re.compile(rf"\A\s*{MARKER}(?! [a-z])|\n{MARKER}\s*\Z")
@@ -30,10 +36,9 @@ def from_members(row: Any) -> Any:
     fields = dict(described) if isinstance(described, Mapping) else {}
     members = sorted(filter(_MEMBER.fullmatch, row), key=_in_number_order)
     if members:
-        named = _listed(fields.get("images"))
-        if all(isinstance(name, str) for name in named) and sorted(named) == sorted(members):
-            members = named
-        fields["images"] = [row[name] for name in members]
+        listed = _listed(fields.get("images")) or _listed(fields.get("image"))
+        named = [*texts_in(listed)] or [*filter(_FILE_NAME.search, texts_in(fields))]
+        fields["images"] = _as_named([row[name] for name in members], members, named)
     if "txt" in row:
         fields["text"] = row["txt"]
     return fields | dict(row)
@@ -48,6 +53,34 @@ def members_read(row: Any) -> set[str]:
 
 def _in_number_order(name: str) -> list[Any]:
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def _as_named(values: list[Any], names: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:
+    """In the order of `wanted`, if that names each value once. Else as they are."""
+    if len(wanted) != len(values) or len(values) < 2:
+        return values
+    found = [[n for n, name in enumerate(names) if _is_same_file(name, each)] for each in wanted]
+    is_clear = sorted(found) == [[number] for number in range(len(values))]
+    return [values[number] for (number,) in found] if is_clear else values
+
+
+def _is_same_file(first: Any, second: Any) -> bool:
+    """One name may lack the other's folder, or its key in a shard."""
+    if not isinstance(first, str) or not isinstance(second, str):
+        return False
+    short, long = sorted((first, second), key=len)
+    return long.endswith(short) and long.removesuffix(short)[-1:] in ("", "/", ".")
+
+
+def refuse_rejected_images(rest: Fields) -> None:
+    """ms-swift's pairs may differ in their images, where ours share their whole prompt."""
+    own = [*map(source_in, _listed(rest.pop("rejected_images", None)))]
+    if own and own != [*map(source_in, _listed(rest.get("images")))]:
+        raise BadSample(
+            "this pair has other images in 'rejected_images', but its sides must share their "
+            "prompt. Drop such rows in a transform.",
+            "media",
+        )
 
 
 def place_images(sample: Sample, rest: Fields) -> bool:
@@ -65,6 +98,20 @@ def place_images(sample: Sample, rest: Fields) -> bool:
         _fill_parts(parts, values)
     elif values:
         _fill_markers(sample, values)
+    elif any(map(_looks_like_image, _listed(rest.get("other_images")))):
+        name = rest.names["other_images"]
+        raise Doubtful(
+            f"this row seems to have an image in {name!r}, and would be trained without it. Pass "
+            f'columns={{"images": "{name}"}}, gather several columns as "images" in a transform, '
+            'or pass columns={"images": None} to train the text alone.',
+            "media",
+        )
+    elif any(_TAGGED.search(each["content"]) for each in _questions(sample.conversation())):
+        raise Doubtful(
+            "a message names an image between <img> and </img>, and would be trained without it. "
+            f'In a transform, write {MARKER} in its place and list the path in "images".',
+            "media",
+        )
     elif any(_STANDS_APART.search(each["content"]) for each in _questions(sample.conversation())):
         cause = f"a message has the marker {MARKER}, and the row has no image."
         if has_column:
@@ -114,6 +161,13 @@ def _is_unknown(value: Any) -> bool:
     return isinstance(value, Mapping) and any(each is not None for each in value.values())
 
 
+def _looks_like_image(value: Any) -> bool:
+    source = source_in(value)
+    if isinstance(source, str):
+        return bool(BASE64.match(source) or _FILE_NAME.search(source))
+    return isinstance(source, bytes) or hasattr(source, "getbands")
+
+
 def _as_messages(sample: Sample) -> None:
     if sample.text is not None and not sample.chosen and MARKER not in sample.text:  # a caption
         sample.prompt, sample.response, sample.text = "", sample.text, None
@@ -133,7 +187,11 @@ def _fill_parts(parts: list[dict[str, Any]], values: list[Any]) -> None:
     if len(values) == len(parts):
         order = [part.get("index") for part in parts]
         is_indexed = set(map(type, order)) == {int} and set(order) == set(range(len(parts)))
-        own = [values[part["index"]] for part in parts] if is_indexed else values
+        if is_indexed:
+            own = [values[part["index"]] for part in parts]
+        else:
+            paths = [each.get("path") if isinstance(each, Mapping) else each for each in values]
+            own = _as_named(values, paths, own)
     elif len(values) == len(open_places):
         for number, value in zip(open_places, values, strict=True):
             own[number] = value

@@ -75,7 +75,9 @@ def without_clutter(files: list[File], format: str | None) -> tuple[list[File], 
         usual += scripts
     if format != "raw":
         kept, media = _split(kept, lambda file: format_by_name(file.name) == "raw")
-        warn_unread("Media files", media)
+        warn_unread(
+            "Media files", media, " A task with a processor still opens those that rows name."
+        )
         refuse_unpacked_copies(kept)
     if format not in ("text", "raw") and any(format_by_name(file.name) != "text" for file in kept):
         kept, notes = _split(kept, lambda file: _NOTES.fullmatch(file.name))
@@ -150,11 +152,11 @@ def _split(files: list[File], matches: Callable[[File], object]) -> tuple[list[F
     return (kept, dropped) if kept else (files, [])
 
 
-def warn_unread(kind: str, files: list[File]) -> None:
+def warn_unread(kind: str, files: list[File], note: str = "") -> None:
     if files:
         warn(
             f"{kind} beside other data are not read: {len(files)}, such as {files[0].path}. "
-            "Choose the files to read with a glob, or name them in full."
+            f"Choose the files to read with a glob, or name them in full.{note}"
         )
 
 

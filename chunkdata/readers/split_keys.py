@@ -6,6 +6,7 @@ Each is brought to one form, so that neither ids nor the file's format move it.
 import json
 import os
 import re
+import threading
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,6 +17,9 @@ import numpy as np
 import torch
 
 from chunkdata.hashing import digest
+
+# A Pillow image that a user has opened reads its file on first use, and rows may share one.
+loading_image = threading.Lock()
 
 _CONVERSATIONS = ("messages", "conversations", "conversation", "contents", "history")
 _PROMPTS = ("instruction", "prompt", "question", "problem", "query")
@@ -122,7 +126,7 @@ def _text_in(value: Any) -> str:
     plain = _canonical(value)
     with suppress(TypeError):
         return plain if isinstance(plain, str) else digest(plain)
-    return ""  # as for a decoded image
+    return ""
 
 
 def _parsed(value: Any) -> Any:
@@ -144,4 +148,15 @@ def _canonical(value: Any) -> Any:
         text = str(value).strip().replace("\r\n", "\n")
         is_truth = text.lower() in ("true", "false")
         return text.lower() if is_truth else text.removesuffix(".0")
-    return value
+    return _pixels_of(value) if hasattr(value, "getbands") else value
+
+
+def _pixels_of(image: Any) -> str:
+    """A Pillow image may have no file, or forget it once it is loaded."""
+    try:
+        with loading_image:
+            image.load()
+        return f"{image.size} {zlib.crc32(image.tobytes())}"
+    except Exception as error:  # Pillow's parsers fail in many ways, and some only once.
+        name = getattr(image, "filename", "") or "an image"
+        raise TypeError(f"{name} cannot be decoded ({error})") from error

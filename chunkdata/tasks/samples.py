@@ -27,7 +27,7 @@ from chunkdata.chat.shapes.sample import Sample, unpacked
 from chunkdata.chat.shapes.values import texts_in, without_nulls
 from chunkdata.errors import BadSample, Doubtful
 from chunkdata.images.locating import ImageOptions, Locator
-from chunkdata.images.rows import from_members, members_read, place_images
+from chunkdata.images.rows import from_members, members_read, place_images, refuse_rejected_images
 from chunkdata.reporting import UNKNOWN_COLUMN, Tally
 from chunkdata.tasks.fields import NO_VALUES, NOTHING, Carried
 from chunkdata.tasks.protocol import BlockContext
@@ -90,6 +90,8 @@ class SampleReader:
                     sample, rest = self.shapes.read(row)
                     if rest.starts and self.reads:
                         raise packed_already()
+                    if self.images and "rejected" in self.reads:
+                        refuse_rejected_images(rest)
                     has_images = self.images and place_images(sample, rest)
                     self._carry(row, sample, rest, context, index, is_graded)
                     found = self.settle(sample, rest, context.tally)

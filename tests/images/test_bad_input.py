@@ -81,6 +81,7 @@ BAD = [
     ("thin.png", "bad_image", r"processor refuses image 1 \('thin.png'\) of 1500 x 6.*aspect"),
     ("a\0b", "bad_image", "is neither a path nor an image"),
     ("data:image/png;base64,AAAA", "bad_image", "image 1 is in none of the formats"),
+    ("['good.png']", "python_repr", "is a Python repr"),
     (7, "bad_image", "must be a path"),
     ({"file": "good.png"}, "bad_image", "must be a path"),
     *(
@@ -89,6 +90,7 @@ BAD = [
             *("../secret.png", "../data2/secret.png", "link.png", "linked/secret.png"),
             *("linked/../secret.png", "{up}/secret.png", "file://{up}/secret.png"),
             *("file://{up}/data/%2e%2e/secret.png", "s3://bucket/secret.png"),
+            "..\\secret.png",
         )
     ),
     (asked("<image><image>What?", images=["good.png"]), "image_count", "2 <image> .* has 1 images"),
@@ -117,7 +119,11 @@ def test_a_bad_row(folder, task, bad, reason, message):
 
 @pytest.mark.parametrize(
     ("row", "reason"),
-    [(GOOD | {"video": "a.mp4"}, "media"), (asked("<image>\nWhat?"), "image_count")],
+    [
+        (GOOD | {"video": "a.mp4"}, "media"),
+        (asked("<image>\nWhat?"), "image_count"),
+        (asked("Picture 1: <img>good.png</img>\nWhat?"), "media"),
+    ],
 )
 def test_a_doubtful_row(folder, task, row, reason):
     loader = cd.load(write_rows(folder / "rows.jsonl", [GOOD, row, GOOD]), task, batch_size=1)
@@ -230,3 +236,11 @@ def test_what_cannot_carry_images_refuses_them(folder, task):
         blind.collate(list(cd.open_dataset(path, task)))
     with pytest.raises(cd.ChunkDataError, match="the model's processor"):
         list(cd.load(write_rows(path, [asked(["good.png"])]), blind, batch_size=1))
+
+
+def test_a_pair_whose_sides_have_different_images(folder):
+    pair = asked("<image>What?", rejected_response="That.", images=["good.png"])
+    rows = [pair | {"rejected_images": each} for each in ([], ["good.png"], ["thin.png"])]
+    task = cd.Preference(processor_of("qwen2_vl"), 256)
+    with pytest.raises(cd.ChunkDataError, match=r"line 3.*other images in 'rejected_images'"):
+        list(cd.load(write_rows(folder / "rows.jsonl", rows), task, batch_size=1, shuffle=False))

@@ -78,6 +78,11 @@ ROWS = {
         "messages": with_parts({"type": "image", "index": 1}, {"type": "image", "index": 0}),
         "images": NAMES[::-1],
     },
+    "parts that name the images of a list": {
+        "messages": TWO,
+        "images": [f"./{name}" for name in NAMES[::-1]],
+    },
+    "paths as they are typed": {"messages": said("Compare."), "images": [".\\a.png", " b.jpg"]},
     "LLaMA-Factory": {"messages": said("<image><image>Compare."), "images": NAMES},
     "ms-swift": {"query": "<image><image>Compare.", "response": "It is wider.", "images": NAMES},
     "LLaVA": {"id": 7, "conversations": sharegpt("<image>\n<image>\nCompare."), "image": NAMES},
@@ -140,11 +145,61 @@ def test_webdataset_pairs(folder):
         "1.json": json.dumps({"conversations": sharegpt("<image><image>Compare.")}).encode(),
         "2.json": json.dumps(TEXT).encode(),
     }
+    marked = {"conversations": sharegpt("<image><image>Compare.")}
+    namings = [
+        marked | {"image": ["z.png", "y.jpg"]},
+        marked | {"images": ["4.z.png", "4.y.jpg"]},
+        {"messages": chat(["z.png", "y.jpg", "Compare."], "It is wider.")},
+    ]
+    for key, naming in enumerate(namings, 3):
+        members |= {f"{key}.y.jpg": BYTES[1], f"{key}.z.png": BYTES[0]}
+        members[f"{key}.json"] = json.dumps(naming).encode()
     with tarfile.open(folder / "shard.tar", "w") as archive:
         for name, data in members.items():
             (info := tarfile.TarInfo(name)).size = len(data)
             archive.addfile(info, io.BytesIO(data))
-    check(folder / "shard.tar", [CAPTION, TWO, TEXT], folder)
+    check(folder / "shard.tar", [CAPTION, TWO, TEXT, TWO, TWO, TWO], folder)
+
+
+@pytest.mark.parametrize(
+    ("column", "value"),
+    [("file_name", "a.png"), ("image_1", {"bytes": BYTES[0]}), ("Photo", data_url(BYTES[0]))],
+    ids=["path", "bytes", "data URL"],
+)
+def test_an_image_in_another_column_is_not_lost_silently(folder, column, value):
+    pq.write_table(
+        pa.Table.from_pylist([{"messages": TEXT, column: value}]), path := folder / "rows.parquet"
+    )
+    with pytest.raises(cd.ChunkDataError, match=f"seems to have an image in '{column}'"):
+        check(path, [TEXT], folder)
+    with_image = chat(["a.png", "What is it?"], "A picture.")
+    check(path, [with_image], folder, columns={"images": column})
+    check(path, [TEXT], folder, columns={"images": None})
+
+
+def test_such_a_column_may_hold_something_else(folder):
+    rows = [{"messages": TEXT, "file_name": "a.pdf"}, {"messages": TEXT, "image_id": 7}]
+    rows.append({"messages": QUESTION, "file_name": "b.jpg"})
+    check(write_rows(folder / "rows.jsonl", rows), [TEXT, TEXT, QUESTION], folder)
+
+
+def test_a_split_tells_pillow_images_apart_and_keeps_copies_together():
+    files = [encoded(picture(32, 32, number)) for number in range(20)] * 2
+    rows = [
+        {"messages": said("Describe"), "images": [Image.open(io.BytesIO(each))]} for each in files
+    ]
+    task = cd.SFT(processor_of("qwen2_vl"), 64, pack=False)
+
+    def seen(side):
+        batches = cd.load(side, task, batch_size=8)
+        return sorted(each.image.open().tobytes() for batch in batches for each in batch.images)
+
+    sides = cd.split(cd.open_reader(rows), {"train": 0.5, "test": 0.5})
+    train, test = map(seen, sides.values())
+    assert len(train) + len(test) == 40
+    assert min(len(train), len(test)) >= 8
+    assert set(train).isdisjoint(test)
+    assert seen(sides["train"]) == train  # now that all are loaded
 
 
 @pytest.mark.parametrize("held", ["bytes", "paths", "decoded"])

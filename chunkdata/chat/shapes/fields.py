@@ -81,13 +81,25 @@ _NAMES = {
 _WITH_IMAGES = _NAMES | {
     "images": tuple(name for name in _NAMES["media"] if name.startswith("im")),
     "media": tuple(name for name in _NAMES["media"] if not name.startswith("im")),
+    # These often hold something else, so their values tell whether an image would be lost.
+    "other_images": (
+        *("photo", "photos", "picture", "pictures", "screenshot", "decoded_image", "jpg", "png"),
+        *(
+            kind + ending
+            for kind in ("image", "img")
+            for ending in ("_0", "_1", "1", "_bytes", "_base64", "_b64", "_data", "_list")
+        ),
+        *("image path", "imagepath", "image_name", "img_name", "image_filename", "image_id"),
+        *("file_name", "file_names", "filename", "file_path", "filepath"),
+    ),
+    "rejected_images": ("rejected_images",),
     "messages": (*_NAMES["messages"], "texts"),
     "text": (*_NAMES["text"], "caption"),
 }
 # These only qualify a sample, so a table that has nothing else is none that a task can use.
 _QUALIFIERS = frozenset(
     {"documents", "passage", "choices", "media", "target", "kto_tag", "margin", "signal"}
-    | {"images", *WEIGHT_FIELDS, *REFERENCE_FIELDS}
+    | {"images", "other_images", "rejected_images", *WEIGHT_FIELDS, *REFERENCE_FIELDS}
 )
 # A column that the user's own loss reads no longer has these meanings.
 _MAY_BE_CARRIED = _QUALIFIERS - {"margin", *REFERENCE_FIELDS} | {"label"}
@@ -137,6 +149,7 @@ class FieldFinder:
                 )
         self.named = {field: name for field, name in columns.items() if name is not None}
         off = {*columns, *(rival for field in self.named for rival in _RIVALS.get(field, ()))}
+        off |= {"other_images"} if "images" in columns else set()
         given = frozenset(each for name in self.named.values() for each in (name, _root(name)))
         taken = {name.lower() for name in given}
         known = [
