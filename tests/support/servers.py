@@ -196,5 +196,7 @@ def only_loopback():
         }
         for name, value in variables.items():
             patch.setenv(name, value)
+        # urlopen keeps the proxies of its first call, which would outlive this one.
+        patch.setattr("urllib.request._opener", None)
         yield refuser
         assert not refuser.requests, "a client tried to reach a server that is not the test's"
