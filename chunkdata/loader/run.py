@@ -27,6 +27,8 @@ _GRACE_SECONDS = 1
 _FAREWELL_SECONDS = 10
 # How often a rank that waits for its trainer tells the others; and while they wait to be steered.
 _IDLE_SECONDS, _HALTING_SECONDS = 2, 0.2
+# A Ctrl-C that comes just as the trainer begins to wait does not wake it.
+_LONGEST_SLEEP_SECONDS = 0.2
 
 
 class Leg(NamedTuple):
@@ -157,7 +159,7 @@ class Run:
         return True
 
     def _patience(self, began: float) -> float:
-        """How much longer to wait for the thread. Raises if it has given no sign of life."""
+        """How long to wait for the thread. Raises if it has given no sign of life."""
         since = max(began, self._pool.last_progress, self._lockstep.last_contact)
         patience = self._timeout + min(0, since - time.monotonic())
         if patience <= 0:
@@ -166,7 +168,7 @@ class Run:
                 "worker is stuck. If it is only slow, raise the loader's timeout."
             )
             raise ChunkDataError(*self._reason.args) from None
-        return min(patience, threading.TIMEOUT_MAX)
+        return min(patience, _LONGEST_SLEEP_SECONDS)
 
     def _next_round(self) -> Round:
         began, result = time.monotonic(), None
