@@ -19,7 +19,8 @@ from chunkdata.loader.loader import ChunkLoader
 from chunkdata.loader.sequence import schedule
 from chunkdata.readers.names import Shelf, find_file, no_document
 from chunkdata.readers.pieces import Needs, Origin
-from chunkdata.tracing.replay import Replay, States, alone, ledger_of, progress, read_states
+from chunkdata.tracing.replay import Replay, alone, ledger_of, progress
+from chunkdata.tracing.states import States, read_states
 
 _ROWS_AT_ONCE = 64
 _PLACES_AT_ONCE = 1 << 16

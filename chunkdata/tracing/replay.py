@@ -5,19 +5,13 @@ loader would now, only the next state can tell, so the replay is held against th
 """
 
 import copy
-import json
 import math
-import os
-import pickle
 import time
-import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from chunkdata.blend import Blend
@@ -33,26 +27,12 @@ from chunkdata.stream.geometry import Division
 from chunkdata.stream.position import ALGORITHM
 from chunkdata.stream.source import Part
 from chunkdata.tasks.protocol import Task
-
-State = Mapping[str, Any] | str | os.PathLike[str]
-States = State | Sequence[State] | None
+from chunkdata.tracing.states import Saved
 
 _QUIET_SECONDS = 3
 
 # A row's source, the row, and the origins of its documents.
 Row = tuple[int, Any, list[Any]]
-
-
-class _Saved(NamedTuple):
-    name: str
-    ledger: Ledger
-    setup: Setup
-    checkpoint: object = None  # equal for states that were saved together
-
-    @property
-    def step(self) -> int:
-        """The first optimizer step that lies wholly after it."""
-        return self.ledger.next_step
 
 
 class Replay:
@@ -62,7 +42,7 @@ class Replay:
     def __init__(
         self,
         loader: ChunkLoader,
-        states: list[_Saved],
+        states: list[Saved],
         step: int,
         global_batch: int | None,
         adapt: bool,
@@ -75,7 +55,7 @@ class Replay:
         self.blend, self._streams = blend_of(loader.dataset), loader.streams
         if (named := [each.global_batch for each in self.blend.shapes]) and all(named):
             self.rows = max(named)
-        own = _Saved("the loader's own state", *decode_state(loader.state_dict()))
+        own = Saved("the loader's own state", *decode_state(loader.state_dict()))
         states = _of_this_run(states, own)
         states = [*states, own] if own.step else states
         # A state holds all that was steered before it. Those in a folder may be of a run that was
@@ -143,7 +123,7 @@ class Replay:
         rows, adds_filler = max(1, self.rows // parts), self.rules.adds_filler
         return alone(self.blend, rows, adds_filler, accumulation_steps=parts, **options)
 
-    def _restored(self, saved: _Saved) -> tuple[ChunkLoader, str]:
+    def _restored(self, saved: Saved) -> tuple[ChunkLoader, str]:
         """A loader at that state, and what has changed since."""
         ranks, batch_size, parts = saved.ledger.shape
         loader = self._twin(parts if saved.ledger.into_group and not self.blend.shapes else 1)
@@ -159,13 +139,13 @@ class Replay:
             raise ChunkDataError(f"{saved.name}: {cause}.") from error
         return loader, " ".join(changes.lines)
 
-    def _changes(self, saved: _Saved) -> str:
+    def _changes(self, saved: Saved) -> str:
         try:
             return self._restored(saved)[1]
         except ChunkDataError as error:
             return str(error)
 
-    def _begin_at(self, nearest: list[_Saved], adapt: bool) -> None:
+    def _begin_at(self, nearest: list[Saved], adapt: bool) -> None:
         saved = min(nearest, key=lambda each: bool(self._changes(each)))
         (self.loader, changes), self.origin = self._restored(saved), saved.name
         if changes and not adapt:
@@ -213,7 +193,7 @@ class Replay:
                 "after the last change before it."
             )
 
-    def _difference(self, saved: _Saved) -> str:
+    def _difference(self, saved: Saved) -> str:
         start, later = self.start, ledger_of(self._restored(saved)[0])
         # A run that max_passes has ended is open again once it is loaded.
         later = replace(later, finished=later.finished or saved.ledger.finished)
@@ -272,7 +252,7 @@ class Replay:
                     return
 
 
-def _of_this_run(states: list[_Saved], own: _Saved) -> list[_Saved]:
+def _of_this_run(states: list[Saved], own: Saved) -> list[Saved]:
     """A checkpoint may also hold the state of a loader for evaluation, which reads other data."""
     fitting = [each for each in states if each.setup.settings == own.setup.settings]
     checkpoints = {each.checkpoint for each in fitting}
@@ -284,11 +264,11 @@ def _is_as_begun(own: Pass, division: Division) -> bool:
     return (own.parts, own.geometry) == ((Part(division.lanes, division.hand),), division.geometry)
 
 
-def _start_of_epoch(of: Ledger, own: _Saved) -> _Saved:
+def _start_of_epoch(of: Ledger, own: Saved) -> Saved:
     fresh = Ledger.fresh(len(own.setup.names), of.epoch, own.ledger.streams)
     ledger = replace(fresh, first_step=of.first_step, first_group=of.first_group)
     ledger = replace(ledger, steering=own.ledger.steering)
-    return _Saved(f"the start of epoch {of.epoch}", ledger, own.setup)
+    return Saved(f"the start of epoch {of.epoch}", ledger, own.setup)
 
 
 def ledger_of(loader: ChunkLoader) -> Ledger:
@@ -340,78 +320,3 @@ def progress(total: int | None) -> Iterator[Callable[[int], None]]:
     finally:
         for bar in bars:
             bar.close()
-
-
-# Finding states in what the user gives.
-
-
-_SUFFIXES = ".json", ".pt", ".pth", ".ckpt", ".pkl", ".bin", ".tar"
-_LARGEST_JSON = 256 << 20
-_SIGN = b"format_version"
-
-
-def read_states(given: States) -> list[_Saved]:
-    """From states, checkpoints that hold them, and their files and folders. Ordered by step."""
-    found: list[_Saved] = []
-    for each in [given] if isinstance(given, str | os.PathLike | Mapping) else given or ():
-        if isinstance(each, Mapping):
-            name, states = "what was given", list(_within("a given state", each))
-        else:
-            path = Path(name := os.fspath(each)).expanduser()
-            files = filter(_may_hold_one, sorted(path.rglob("*"))) if path.is_dir() else [path]
-            states = [state for file in files for state in _within(str(file), _load(file))]
-        if not states:
-            raise ChunkDataError(
-                f"There is no loader state in {name}. Save loader.state_dict() as JSON or with "
-                "torch.save, alone or in a checkpoint."
-            )
-        found += states
-    return sorted(found, key=lambda state: state.step)
-
-
-def _within(name: str, value: Any) -> Iterator[_Saved]:
-    pending, visited, checkpoint = [value], set(), object()
-    while pending:
-        value = pending.pop()
-        if not isinstance(value, Mapping | list | tuple) or id(value) in visited:
-            continue
-        visited.add(id(value))
-        if isinstance(value, Mapping) and {"format_version", "position"} <= value.keys():
-            try:
-                yield _Saved(name, *decode_state(value), checkpoint)
-            except ChunkDataError as error:
-                raise ChunkDataError(f"{name}: {error}") from error
-        else:
-            pending += value.values() if isinstance(value, Mapping) else value
-
-
-def _may_hold_one(file: Path) -> bool:
-    """Passes over the weights, arguments and tokenizers of a checkpoint's folder."""
-    if file.suffix not in _SUFFIXES or not file.is_file():
-        return False
-    if file.suffix == ".json":
-        return file.stat().st_size <= _LARGEST_JSON and _SIGN in file.read_bytes()
-    if not zipfile.is_zipfile(file):
-        return False
-    with zipfile.ZipFile(file) as archive:
-        names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
-        return any(_SIGN in archive.read(name) for name in names)
-
-
-def _load(file: Path) -> Any:
-    try:
-        if zipfile.is_zipfile(file):
-            return torch.load(file, "cpu", weights_only=True, mmap=True)
-        if file.stat().st_size > _LARGEST_JSON:
-            raise ValueError(f"it has more than {_LARGEST_JSON:,} bytes")
-        return json.loads(file.read_bytes())
-    except pickle.UnpicklingError as error:
-        raise ChunkDataError(
-            f"{file} holds objects that cannot be loaded without running their code. If you trust "
-            "it, load it yourself, and save the loader's state from it as JSON."
-        ) from error
-    except (ValueError, RuntimeError) as error:
-        raise ChunkDataError(
-            f"{file} is neither whole JSON nor a whole file of torch.save ({error}). Name another, "
-            "or move it out of the folder."
-        ) from error

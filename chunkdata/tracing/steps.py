@@ -16,7 +16,8 @@ from chunkdata.tasks.custom import ArrayAdapter
 from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.protocol import Task
 from chunkdata.tasks.showing import LEGEND, Shown, describe_rows
-from chunkdata.tracing.replay import Replay, Row, States, progress, read_states
+from chunkdata.tracing.replay import Replay, Row, progress
+from chunkdata.tracing.states import States, read_states
 
 # Lines are counted from the start of each file, which must not take much longer than the replay.
 _COUNTED_BYTES = 4 << 30
