@@ -25,13 +25,12 @@ from chunkdata.chat.shapes.messages import (
     Message,
     is_messages,
     read_messages,
-    read_tools,
     read_turns,
-    restore_integers,
     unquoted,
 )
 from chunkdata.chat.shapes.pairs import add_pair, add_rejected
 from chunkdata.chat.shapes.sample import MASK_NAMES, Sample, read_tokenized
+from chunkdata.chat.shapes.tools import read_tools, restore_integers
 from chunkdata.chat.shapes.values import (
     maybe_parsed,
     parsed,
