@@ -19,12 +19,12 @@ from benchmarks.checks import BATCH_SIZE, SEQ_LEN, expect
 from benchmarks.options import Options, run_alone
 from benchmarks.processes import Run, fresh
 from benchmarks.report import Findings, Target, median, runs_table
+from chunkdata.data.mixing import blend_of
 from chunkdata.loader.ledger import PASSES, Course, Ledger, Pass, Plan
 from chunkdata.loader.plan import plan_steps
 from chunkdata.loader.ranks import Transport
 from chunkdata.loader.rules import Rules
 from chunkdata.loader.sequence import Supply
-from chunkdata.mixing import blend_of
 from chunkdata.stream.geometry import StreamCount
 from chunkdata.stream.position import Mark, Position
 from chunkdata.stream.source import Part

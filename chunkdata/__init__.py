@@ -1,16 +1,18 @@
 """Raw files to shuffled, packed, masked batches: exactly once, and resumable on any ranks."""
 
+from chunkdata.batch.batch import Batch
 from chunkdata.chat.k3 import K3Renderer
 from chunkdata.chat.registry import make_renderer, register_renderer
 from chunkdata.chat.renderer import TOKEN_TYPES, Conversation, ConversationRenderer, Rendered, Span
 from chunkdata.chat.shapes.rows import as_sample
 from chunkdata.chat.shapes.sample import Sample
-from chunkdata.dataset import ChunkDataset
+from chunkdata.data.dataset import ChunkDataset
+from chunkdata.data.mixing import CombinedDataset, ParallelDataset
+from chunkdata.data.sampler import DistributedChunkSampler
 from chunkdata.errors import BadSample, ChunkDataError, ChunkDataWarning
 from chunkdata.load import load, open_dataset
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.loader.losses import LossBySource
-from chunkdata.mixing import CombinedDataset, ParallelDataset
 from chunkdata.optimizing.optimize import optimize
 from chunkdata.optimizing.tokenize import tokenize
 from chunkdata.readers.base import ChunkDataReader
@@ -20,8 +22,6 @@ from chunkdata.readers.opening import JsonlReader, TextReader, TokenReader, open
 from chunkdata.readers.subset import split, subsample
 from chunkdata.recipe.loading import load_recipe, load_validation
 from chunkdata.recipe.planning import plan
-from chunkdata.sampler import DistributedChunkSampler
-from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.custom import ArrayTask, TokenTask
 from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.pretrain import Pretrain

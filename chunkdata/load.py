@@ -5,13 +5,13 @@ import inspect
 from collections.abc import Callable, Sized
 from typing import Any
 
-from chunkdata.dataset import ChunkDataset
+from chunkdata.data.dataset import ChunkDataset
+from chunkdata.data.sampler import DistributedChunkSampler
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.readers.base import ChunkDataReader
 from chunkdata.readers.filters import Filters
 from chunkdata.readers.memory import Table
 from chunkdata.readers.opening import open_for, open_reader
-from chunkdata.sampler import DistributedChunkSampler
 from chunkdata.storage.files import Paths
 from chunkdata.tasks.custom import AnyTask
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from chunkdata.batch.fields import Carried
 from chunkdata.chat.shapes.fields import names_in
 from chunkdata.chat.shapes.sample import BOUND_NAMES
 from chunkdata.cli import output
@@ -24,9 +25,9 @@ from chunkdata.images.rows import image_parts, messages_of
 from chunkdata.loader.pixels import UNDECODABLE
 from chunkdata.processes import usable_cores
 from chunkdata.readers.files import FileReader, Format
+from chunkdata.readers.formats.tokens import without_indexes
 from chunkdata.readers.opening import without_clutter
 from chunkdata.readers.pieces import LineCounter, Needs, Origin, Piece
-from chunkdata.readers.tokens import without_indexes
 from chunkdata.recipe.tasks import TASKS
 from chunkdata.reporting import Tally, count, say
 from chunkdata.storage.access import Access
@@ -35,7 +36,6 @@ from chunkdata.storage.listing import list_files
 from chunkdata.stream.judging import refusal
 from chunkdata.tasks.chat import ChatTask
 from chunkdata.tasks.documents import field_of
-from chunkdata.tasks.fields import Carried
 from chunkdata.tasks.protocol import Task
 from chunkdata.tasks.samples import SampleReader
 

@@ -4,6 +4,7 @@
 from argparse import Namespace
 from typing import Any
 
+from chunkdata.batch.showing import LEGEND, Shown
 from chunkdata.cli import output
 from chunkdata.cli.findings import Findings, Found, access_of
 from chunkdata.cli.setup import Setup
@@ -12,7 +13,6 @@ from chunkdata.readers.base import PieceReader
 from chunkdata.readers.pieces import in_lines
 from chunkdata.reporting import count
 from chunkdata.tasks.protocol import Rows, Task
-from chunkdata.tasks.showing import LEGEND, Shown
 from chunkdata.tracing.steps import describe_row
 
 _FIRST_BYTES, _MOST_BYTES = 128 << 10, 64 << 20

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.fields import WEIGHTS
-from chunkdata.tasks.weights import labels_of, of_next_tokens, router_loss, weighted_sum
+from chunkdata.batch.batch import Batch
+from chunkdata.batch.fields import WEIGHTS
+from chunkdata.batch.weights import labels_of, of_next_tokens, router_loss, weighted_sum
 
 _FOR_ITS_OWN_LOSS = "labels", "shift_labels", "num_items_in_batch"
 

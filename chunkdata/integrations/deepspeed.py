@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from chunkdata.batch.batch import Batch
 from chunkdata.errors import ChunkDataError
 from chunkdata.integrations.accumulation import with_step_sizes
 from chunkdata.integrations.feeding import (
@@ -16,7 +17,6 @@ from chunkdata.integrations.feeding import (
 )
 from chunkdata.loader.adapting import is_spent
 from chunkdata.loader.loader import ChunkLoader
-from chunkdata.tasks.batch import Batch
 
 __all__ = ["prepare_loader"]
 

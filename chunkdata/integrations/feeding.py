@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from chunkdata.batch.batch import Batch
 from chunkdata.errors import ChunkDataError
 from chunkdata.loader.adapting import is_spent, rewind_alone
 from chunkdata.loader.loader import ChunkLoader
@@ -17,7 +18,6 @@ from chunkdata.readers.pieces import Origin
 from chunkdata.readers.subset import unsplit
 from chunkdata.storage.files import File
 from chunkdata.stream.beginning import first_blocks
-from chunkdata.tasks.batch import Batch
 
 _END = object()
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.nn.functional import pad
 
 from chunkdata.arrays import IGNORE_INDEX
+from chunkdata.batch.batch import Batch
 from chunkdata.errors import ChunkDataError, require
 from chunkdata.integrations.accumulation import refuse_varying_steps
 from chunkdata.integrations.feeding import (
@@ -28,7 +29,6 @@ from chunkdata.integrations.feeding import (
 from chunkdata.loader.adapting import has_phases, is_spent, phase_steps_left
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.recipe.loading import holds_rows_out, load_recipe, load_validation
-from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.sft import SFT
 

@@ -8,13 +8,13 @@ import torch
 from torch.nn.functional import cross_entropy, pad
 
 from chunkdata.arrays import IGNORE_INDEX
+from chunkdata.batch.batch import Batch
+from chunkdata.batch.fields import WEIGHTS
 from chunkdata.integrations.carrying import with_labels
 from chunkdata.integrations.feeding import sources_of, tell
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.loader.losses import LossBySource
-from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.fields import WEIGHTS
-from chunkdata.tasks.forms import move
+from chunkdata.models.forms import move
 
 # So many logits are scored at once, which takes 256 MiB.
 _SCORED_LOGITS = 1 << 25

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from chunkdata.arrays import IGNORE_INDEX
+from chunkdata.batch.batch import Batch
+from chunkdata.batch.fields import WEIGHTS
 from chunkdata.errors import ChunkDataError, require, warn
 from chunkdata.integrations.accumulation import EndOfStep, StepSize
 from chunkdata.integrations.carrying import (
@@ -41,8 +43,6 @@ from chunkdata.integrations.trainer_arguments import (
 from chunkdata.integrations.training_losses import TrainingLosses
 from chunkdata.loader.adapting import has_phases, phase_steps_left
 from chunkdata.loader.loader import ChunkLoader
-from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.fields import WEIGHTS
 
 require("accelerate", "transformers", "ChunkTrainer")
 require("transformers", "transformers", "ChunkTrainer")

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from chunkdata.blend import Blend
+from chunkdata.data.blend import Blend
+from chunkdata.data.sampler import chunk_order, has_own_order
 from chunkdata.errors import ChunkDataError
 from chunkdata.hashing import digest
 from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.ranks import Lockstep
 from chunkdata.loader.state import Setup, encode_position
-from chunkdata.sampler import chunk_order, has_own_order
 
 
 def agreed(

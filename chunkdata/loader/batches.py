@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
 from chunkdata.arrays import Floats, Ints, objects, offsets_of, slices_of
+from chunkdata.batch.batch import Batch
+from chunkdata.batch.fields import WEIGHTS
+from chunkdata.batch.tensors import LateBatches
 from chunkdata.errors import ChunkDataError
 from chunkdata.giving_way import small_calls
 from chunkdata.hashing import Rngs
 from chunkdata.loader.ledger import PADDING, PASSES, Ledger, Plan, sources_of
 from chunkdata.loader.rules import Rules
-from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.fields import WEIGHTS
 from chunkdata.tasks.protocol import FILLED, Rows, Task, items_of
-from chunkdata.tasks.tensors import LateBatches
 
 # What a source's task or the collate_fn has made for its steps.
 Made = list[Any] | LateBatches

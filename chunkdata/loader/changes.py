@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from chunkdata.arrays import Ints
-from chunkdata.blend import Blend
+from chunkdata.data.blend import Blend
 from chunkdata.errors import ChunkDataError, differences, warn
 from chunkdata.hashing import derive, permutation
 from chunkdata.loader.absences import Absence

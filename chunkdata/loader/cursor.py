@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from chunkdata.arrays import Ints
-from chunkdata.dataset import Requests
+from chunkdata.data.dataset import Requests
 from chunkdata.errors import ChunkDataError
 from chunkdata.loader.ledger import PASSES, Course, Ledger
 from chunkdata.loader.steering import Steering

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from chunkdata.blend import Blend
-from chunkdata.dataset import ChunkDataset
+from chunkdata.data.blend import Blend
+from chunkdata.data.dataset import ChunkDataset
 from chunkdata.loader.migrate import unnamed_files
 from chunkdata.loader.state import Setup
 from chunkdata.loader.steering import Steering

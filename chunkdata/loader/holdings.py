@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chunkdata.arrays import Ints
+from chunkdata.data.sampler import has_own_order
 from chunkdata.errors import ChunkDataError, describe_failure
 from chunkdata.giving_way import small_calls
 from chunkdata.hashing import digest
@@ -18,7 +19,6 @@ from chunkdata.loader.plan import rows_beyond
 from chunkdata.loader.ranks import Lockstep
 from chunkdata.loader.rules import Rules
 from chunkdata.loader.sequence import Supply, forecast
-from chunkdata.sampler import has_own_order
 from chunkdata.stream.feed import Demand, Feed
 from chunkdata.stream.geometry import Profile
 from chunkdata.stream.pool import Pool

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import structs
 
 from chunkdata.arrays import Floats, Ints
-from chunkdata.blend import Shape
+from chunkdata.data.blend import Shape
 from chunkdata.loader.absences import Absence
 from chunkdata.loader.steering import Steering
 from chunkdata.reporting import Tally

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from chunkdata.blend import Blend, Shape, Weights, checked_weights
-from chunkdata.dataset import EpochDataset, is_lightning_evaluating
+from chunkdata.data.blend import Blend, Shape, Weights, checked_weights
+from chunkdata.data.dataset import EpochDataset, is_lightning_evaluating
+from chunkdata.data.mixing import NO_PARALLEL_EXCLUSIONS, blend_of
 from chunkdata.errors import ChunkDataError, check_choice, check_int, differences, warn
 from chunkdata.loader.batches import Provenance
 from chunkdata.loader.changes import Changes, fit_ledger, fit_steering
@@ -26,7 +27,6 @@ from chunkdata.loader.state import Setup, decode_state, encode_state
 from chunkdata.loader.stats import Stats, epoch_progress
 from chunkdata.loader.steering import Steering
 from chunkdata.loader.verifying import verify_open_blocks
-from chunkdata.mixing import NO_PARALLEL_EXCLUSIONS, blend_of
 from chunkdata.processes import usable_cores
 from chunkdata.stream.excluding import Names, names_by_source
 from chunkdata.stream.geometry import USUAL_STREAMS, StreamCount

@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 
 from chunkdata.arrays import IGNORE_INDEX
+from chunkdata.batch.fields import WEIGHTS
+from chunkdata.batch.weights import labels_of
 from chunkdata.loader.loader import ChunkLoader
+from chunkdata.models.forms import move
 from chunkdata.processes import process_group_started
-from chunkdata.tasks.fields import WEIGHTS
-from chunkdata.tasks.forms import move
-from chunkdata.tasks.weights import labels_of
 
 
 class LossBySource:

@@ -17,15 +17,15 @@ from itertools import islice
 
 import torch
 
-from chunkdata.blend import Blend
+from chunkdata.batch.batch import Batch
+from chunkdata.batch.images import with_pixels, work_for
+from chunkdata.data.blend import Blend
 from chunkdata.errors import ChunkDataError
 from chunkdata.images.pixels import Made, Pixels
 from chunkdata.images.processor import Processor
 from chunkdata.loader.batches import Batches
 from chunkdata.loader.rounds import Round
 from chunkdata.stream.pool import Pool, forget_locals
-from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.image_batches import with_pixels, work_for
 
 UNDECODABLE = "undecodable_image"
 

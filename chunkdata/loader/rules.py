@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from chunkdata.blend import Blend, Shape
+from chunkdata.data.blend import Blend, Shape
 from chunkdata.stream.geometry import Sizing, StreamCount
 from chunkdata.stream.source import Source
 

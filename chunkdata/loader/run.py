@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from chunkdata.blend import WeightFunction
+from chunkdata.data.blend import WeightFunction
 from chunkdata.errors import ChunkDataError
 from chunkdata.loader.holdings import Holdings
 from chunkdata.loader.ranks import Disagreement, Interrupted, Lockstep

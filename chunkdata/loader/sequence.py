@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints, offsets_of
+from chunkdata.data.mixing import empty_source
 from chunkdata.loader.ledger import Key, Ledger, PassEnd
 from chunkdata.loader.rules import Rules
 from chunkdata.loader.turns import Turns
-from chunkdata.mixing import empty_source
 from chunkdata.stream.position import EXTENT_SCALE, Mark
 
 # A place that stays empty: in the rest of a "per_stream" step whose source runs out.

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct, structs
 
-from chunkdata.blend import Shape
+from chunkdata.data.blend import Shape
 from chunkdata.errors import ChunkDataError
 from chunkdata.hashing import digest
 from chunkdata.loader.absences import Absence

@@ -2,11 +2,11 @@
 
 from dataclasses import asdict, dataclass, field, replace
 
-from chunkdata.blend import Blend
+from chunkdata.data.blend import Blend
+from chunkdata.data.mixing import refuse_gaps, unequal_lengths
 from chunkdata.errors import ChunkDataError
 from chunkdata.loader.ledger import PASSES, ROWS, SAMPLES, TARGETS, TOKENS, Ledger, Plan
 from chunkdata.loader.rules import Rules
-from chunkdata.mixing import refuse_gaps, unequal_lengths
 from chunkdata.reporting import INTENDED, Tally
 from chunkdata.stream.position import EXTENT_SCALE
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints
-from chunkdata.blend import Blend
+from chunkdata.data.blend import Blend
 from chunkdata.hashing import digest
 from chunkdata.stream.excluding import Names
 from chunkdata.stream.position import decode_table, encode_table

@@ -15,10 +15,10 @@ from chunkdata.optimizing.job import Summary, describe_function, run_job
 from chunkdata.optimizing.storing import NULL, Item, store
 from chunkdata.optimizing.writers import Plan, Work
 from chunkdata.readers.base import ChunkDataReader
+from chunkdata.readers.formats.tokens import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
 from chunkdata.readers.ids import TokenSpan
 from chunkdata.readers.optimized import Kind, Part
 from chunkdata.readers.pieces import Needs
-from chunkdata.readers.tokens import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
 from chunkdata.reporting import Tally
 from chunkdata.storage.files import Path, Paths, StorageError
 from chunkdata.storage.folders import open_folder

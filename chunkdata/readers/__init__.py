@@ -1,1 +1,1 @@
-"""Readers: one file per format."""
+"""Readers: from files, tables and the classes of users to pieces of records."""

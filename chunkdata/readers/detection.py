@@ -12,19 +12,19 @@ from io import BytesIO, StringIO
 from typing import Any, BinaryIO, cast
 
 from chunkdata.errors import ChunkDataError, CorruptFile
-from chunkdata.readers import csv
-from chunkdata.readers.arrow import ArrowFileFormat, ArrowStreamFormat, arrow
 from chunkdata.readers.files import FORMATS, Format, Options, count_ranges, damaged
-from chunkdata.readers.json import JsonlFormat, JsonStreamFormat
-from chunkdata.readers.layouts import Layouts
-from chunkdata.readers.parquet import ParquetFormat
+from chunkdata.readers.formats import csv
+from chunkdata.readers.formats.arrow import ArrowFileFormat, ArrowStreamFormat, arrow
+from chunkdata.readers.formats.json import JsonlFormat, JsonStreamFormat
+from chunkdata.readers.formats.layouts import Layouts
+from chunkdata.readers.formats.parquet import ParquetFormat
+from chunkdata.readers.formats.prose import ProseFormat
+from chunkdata.readers.formats.raw import MediaDecoder, RawFormat, is_web_page, refuse_pointer
+from chunkdata.readers.formats.text import TextFormat
+from chunkdata.readers.formats.tokens import token_format
+from chunkdata.readers.formats.webdataset import WebDatasetFormat
 from chunkdata.readers.pieces import Needs, Piece
-from chunkdata.readers.prose import ProseFormat
-from chunkdata.readers.raw import MediaDecoder, RawFormat, is_web_page, refuse_pointer
 from chunkdata.readers.streams import Head, Memo, Saved
-from chunkdata.readers.text import TextFormat
-from chunkdata.readers.tokens import token_format
-from chunkdata.readers.webdataset import WebDatasetFormat
 from chunkdata.storage.codecs import SUFFIXES as CODEC_SUFFIXES
 from chunkdata.storage.codecs import codec_of
 from chunkdata.storage.concurrency import overlapped

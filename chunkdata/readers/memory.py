@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 from chunkdata.errors import ChunkDataError, check_bytes, check_int
 from chunkdata.hashing import best_digest, digest
 from chunkdata.readers import whole_numbers
-from chunkdata.readers.arrow import json_columns, plain_rows
 from chunkdata.readers.base import ChunkDataReader, PieceReader
 from chunkdata.readers.files import Limits, count_ranges, part_range
+from chunkdata.readers.formats.arrow import json_columns, plain_rows
 from chunkdata.readers.ids import count_span_parts, span_pieces
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
 

@@ -9,27 +9,31 @@ from typing import Any, overload
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.base import ChunkDataReader, PieceReader
-from chunkdata.readers.clutter import (
+from chunkdata.readers.custom import CustomFormat, FileFormat
+from chunkdata.readers.detection import DetectedFormat, format_by_name
+from chunkdata.readers.files import FileReader, Format, Options
+from chunkdata.readers.filters import Filters
+from chunkdata.readers.folders.clutter import (
     never_data,
     refuse_unpacked_copies,
     warn_of_unlisted,
     warn_unread,
     without_companions,
 )
-from chunkdata.readers.clutter import without_clutter as without_clutter
-from chunkdata.readers.completeness import refuse_gaps_and_repeats, refuse_unfinished, resolve_saved
-from chunkdata.readers.custom import CustomFormat, FileFormat
-from chunkdata.readers.detection import DetectedFormat, format_by_name
-from chunkdata.readers.files import FileReader, Format, Options
-from chunkdata.readers.filters import Filters
+from chunkdata.readers.folders.clutter import without_clutter as without_clutter
+from chunkdata.readers.folders.completeness import (
+    refuse_gaps_and_repeats,
+    refuse_unfinished,
+    resolve_saved,
+)
+from chunkdata.readers.folders.held_out import SPLIT_COLUMN, refuse_held_out
+from chunkdata.readers.folders.shards import resolve_shards
+from chunkdata.readers.folders.side_files import SideFiles
+from chunkdata.readers.formats.tokens import without_indexes
 from chunkdata.readers.given import as_folders, find_files, paths_in, rows_in
-from chunkdata.readers.held_out import SPLIT_COLUMN, refuse_held_out
 from chunkdata.readers.memory import SequenceReader, Table, table_reader
 from chunkdata.readers.optimized import PART_NAME, Part, as_passages, resolve_optimized
 from chunkdata.readers.pieces import Needs, Piece
-from chunkdata.readers.shards import resolve_shards
-from chunkdata.readers.side_files import SideFiles
-from chunkdata.readers.tokens import without_indexes
 from chunkdata.storage.access import Access
 from chunkdata.storage.concurrency import reads_in_flight
 from chunkdata.storage.files import File, Paths

@@ -19,9 +19,9 @@ from chunkdata.readers.base import (
     Reader,
     as_piece_reader,
 )
+from chunkdata.readers.folders.mask_files import MaskedRow
 from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.listings import Difference, Entry
-from chunkdata.readers.mask_files import MaskedRow
 from chunkdata.readers.pieces import Decoder, Needs, Piece
 from chunkdata.readers.records import RawRecords, Records
 from chunkdata.readers.split_keys import side_hash

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm  # type: ignore[import-untyped]
 
+from chunkdata.data.mixing import empty_source
 from chunkdata.errors import check_int, suggest, warn
 from chunkdata.loader.counting import Change, Stretch, count_steps, stretches
 from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.loader import ChunkLoader
-from chunkdata.mixing import empty_source
 from chunkdata.processes import usable_cores
 from chunkdata.readers.subset import held_out_share
 from chunkdata.recipe.charts import Span

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from chunkdata.dataset import ChunkDataset
+from chunkdata.data.dataset import ChunkDataset
 from chunkdata.load import open_dataset
 from chunkdata.readers.files import Options
 from chunkdata.readers.filters import Filters

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from chunkdata.dataset import ChunkDataset
+from chunkdata.data.dataset import ChunkDataset
+from chunkdata.data.mixing import CombinedDataset
 from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.loader import ChunkLoader
-from chunkdata.mixing import CombinedDataset
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.subset import unsplit
 from chunkdata.recipe.options import blaming

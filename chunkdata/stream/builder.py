@@ -20,7 +20,7 @@ from chunkdata.giving_way import small_calls
 from chunkdata.hashing import Rngs, digest, permutation, takes_rngs
 from chunkdata.readers.base import PieceReader, lock_for
 from chunkdata.readers.filters import Filters
-from chunkdata.readers.held_out import SPLIT_COLUMN
+from chunkdata.readers.folders.held_out import SPLIT_COLUMN
 from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.pieces import Needs, Origin, Piece
 from chunkdata.reporting import Tally

@@ -6,7 +6,7 @@ from typing import Any
 
 from chunkdata.errors import BadSample
 from chunkdata.readers.filters import Filters
-from chunkdata.readers.held_out import SPLIT_COLUMN
+from chunkdata.readers.folders.held_out import SPLIT_COLUMN
 from chunkdata.readers.pieces import Origin, reject
 from chunkdata.reporting import Tally
 from chunkdata.stream.blocks import Job

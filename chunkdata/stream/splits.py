@@ -13,7 +13,7 @@ import numpy as np
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.base import PieceReader
-from chunkdata.readers.held_out import is_held_out, names_held_out
+from chunkdata.readers.folders.held_out import is_held_out, names_held_out
 from chunkdata.readers.pieces import Origin, Piece
 from chunkdata.reporting import Tally
 from chunkdata.stream.blocks import Job

@@ -1,1 +1,1 @@
-"""Tasks: from samples to rows, and from rows to batches."""
+"""Tasks: from samples to rows."""

@@ -11,6 +11,8 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkdata.batch.fields import Carried
+from chunkdata.batch.segments import IGNORE, Flags
 from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation, ConversationRenderer, Rendered
@@ -23,11 +25,9 @@ from chunkdata.images.processor import Processor, is_processor
 from chunkdata.images.rendering import render_with_images
 from chunkdata.readers.pieces import Needs
 from chunkdata.reporting import Tally
-from chunkdata.tasks.fields import Carried
 from chunkdata.tasks.id_runs import framed
 from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tasks.samples import Portion, SampleReader
-from chunkdata.tasks.segments import IGNORE, Flags
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 Ids = NDArray[np.int32]

@@ -16,6 +16,8 @@ import torch
 from numpy.typing import NDArray
 
 from chunkdata.arrays import IGNORE_INDEX, slices_of
+from chunkdata.batch.batch import Batch
+from chunkdata.batch.fields import value_in
 from chunkdata.chat.shapes.fields import WEIGHT_NAMES
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample, ChunkDataError, check_choice, describe_failure
@@ -23,8 +25,6 @@ from chunkdata.hashing import digest
 from chunkdata.readers.base import lock_for
 from chunkdata.readers.custom import FileFormat, settings_of
 from chunkdata.readers.pieces import Needs
-from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.fields import value_in
 from chunkdata.tasks.protocol import BlockContext, Rows, Task
 from chunkdata.tasks.sft import SFT, Example
 from chunkdata.tokenizing.tokenizer import Tokenizer

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 
 from chunkdata.arrays import Ints, distinct, join_arrays, offsets_of, ranges_of
+from chunkdata.batch.fields import NOTHING, Carried, Values
+from chunkdata.batch.segments import NO_PAYLOAD, Payload
 from chunkdata.chat.shapes.values import scalar
 from chunkdata.errors import BadSample, Doubtful
+from chunkdata.readers.formats.prose import END_MARKS, Passage
 from chunkdata.readers.ids import PickedIds, TokenSpan
 from chunkdata.readers.pieces import OFFSETS
-from chunkdata.readers.prose import END_MARKS, Passage
 from chunkdata.tasks.document_fields import (
     FURTHER_NAMES,
     MAY_BE_CARRIED,
@@ -24,7 +26,6 @@ from chunkdata.tasks.document_fields import (
     refuse_doubtful,
     stored_documents,
 )
-from chunkdata.tasks.fields import NOTHING, Carried, Values
 from chunkdata.tasks.framing import Framed, Framing
 from chunkdata.tasks.id_runs import (
     Ids,
@@ -35,7 +36,6 @@ from chunkdata.tasks.id_runs import (
     run_at,
 )
 from chunkdata.tasks.protocol import BlockContext
-from chunkdata.tasks.segments import NO_PAYLOAD, Payload
 from chunkdata.tasks.stored_rows import Flags, shape_of
 from chunkdata.tokenizing.tokenizer import Tokenizer
 

@@ -8,9 +8,9 @@ from collections.abc import Collection
 from itertools import groupby
 from typing import NamedTuple
 
+from chunkdata.batch.fields import NO_VALUES, Values
 from chunkdata.errors import Doubtful
-from chunkdata.readers.prose import END_MARKS, Passage
-from chunkdata.tasks.fields import NO_VALUES, Values
+from chunkdata.readers.formats.prose import END_MARKS, Passage
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 Mark = re.Match[str]

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints, keep_runs, offsets_of
-from chunkdata.tasks.fields import WEIGHTS, Values
-from chunkdata.tasks.segments import Payload, joined_payload
+from chunkdata.batch.fields import WEIGHTS, Values
+from chunkdata.batch.segments import Payload, joined_payload
 from chunkdata.tasks.stored_rows import Flags
 
 Ids = NDArray[Any]

@@ -18,11 +18,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from chunkdata.arrays import Ints, join_arrays
+from chunkdata.batch.fields import Values
 from chunkdata.errors import ChunkDataError
 from chunkdata.hashing import derive
-from chunkdata.readers.text import replace_surrogates
+from chunkdata.readers.formats.text import replace_surrogates
 from chunkdata.reporting import FILLED_IN
-from chunkdata.tasks.fields import Values
 from chunkdata.tasks.fim_tokens import FimTokens
 from chunkdata.tasks.framing import Framed
 from chunkdata.tasks.id_runs import Ids

@@ -11,6 +11,11 @@ import numpy as np
 import torch
 
 from chunkdata.arrays import IGNORE_INDEX, Ints, objects, slices_of
+from chunkdata.batch.batch import Batch
+from chunkdata.batch.fields import NO_VALUES, Values
+from chunkdata.batch.images import finished, image_payload
+from chunkdata.batch.segments import IGNORE, Flags, Segments
+from chunkdata.batch.tensors import LateBatches
 from chunkdata.chat.renderer import Conversation, Rendered, Span
 from chunkdata.chat.shapes.messages import Message, is_trained
 from chunkdata.chat.shapes.sample import Sample
@@ -18,16 +23,11 @@ from chunkdata.errors import BadSample
 from chunkdata.images.reference import Reference
 from chunkdata.images.rendering import Images, before_cut
 from chunkdata.reporting import Tally
-from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.chat import ChatTask, Ids, has_target, shared_length
 from chunkdata.tasks.excerpts import newest_that_fit, trained_turns
-from chunkdata.tasks.fields import NO_VALUES, Values
-from chunkdata.tasks.image_batches import finished, image_payload
 from chunkdata.tasks.packing import tight_fit
 from chunkdata.tasks.protocol import SAMPLES, BlockContext, Rows
 from chunkdata.tasks.samples import Portion
-from chunkdata.tasks.segments import IGNORE, Flags, Segments
-from chunkdata.tasks.tensors import LateBatches
 
 # An answer's first characters may merge with the last tokens of the header before it.
 _MERGED_TOKENS = 2

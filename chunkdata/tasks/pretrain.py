@@ -9,20 +9,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from chunkdata.arrays import Ints, join_arrays, objects, offsets_of
+from chunkdata.batch.batch import Batch
+from chunkdata.batch.fields import Carried
+from chunkdata.batch.segments import IGNORE, Buffer, Segments, entries, joined_payload
+from chunkdata.batch.tensors import LateBatches, cut_items, stack_items
 from chunkdata.errors import check_choice, check_int, check_keys
 from chunkdata.readers.ids import are_spans
 from chunkdata.readers.pieces import OFFSETS, Needs, Origin
-from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.document_fields import ANSWER_NAMES, FURTHER_NAMES, HEEDED_NAMES
 from chunkdata.tasks.documents import IDS_FIELD, DocumentEncoder, Documents
-from chunkdata.tasks.fields import Carried
 from chunkdata.tasks.fim_tokens import find_fim_tokens
 from chunkdata.tasks.id_runs import Ids, narrowest
 from chunkdata.tasks.infilling import LEAST_SEQ_LEN, Excerpt, Infiller, check_rate, rejoined
 from chunkdata.tasks.packing import Packing, around_whole, end_to_end, limited, whole_where_they_fit
 from chunkdata.tasks.protocol import BlockContext, Earlier, Rows, Task
-from chunkdata.tasks.segments import IGNORE, Buffer, Segments, entries, joined_payload
-from chunkdata.tasks.tensors import LateBatches, cut_items, stack_items
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 _IGNORABLE = FURTHER_NAMES | {OFFSETS}

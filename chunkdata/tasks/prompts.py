@@ -9,6 +9,10 @@ import numpy as np
 import torch
 
 from chunkdata.arrays import objects, slices_of
+from chunkdata.batch.batch import Batch
+from chunkdata.batch.fields import Values
+from chunkdata.batch.images import finished
+from chunkdata.batch.segments import Payload, joined_payload
 from chunkdata.chat.renderer import Rendered
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.sample import Sample
@@ -16,13 +20,9 @@ from chunkdata.errors import BadSample
 from chunkdata.images.reference import Placed, Reference
 from chunkdata.readers.pieces import Needs
 from chunkdata.reporting import Tally
-from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.chat import ChatTask, Ids
 from chunkdata.tasks.excerpts import newest_that_fit
-from chunkdata.tasks.fields import Values
-from chunkdata.tasks.image_batches import finished
 from chunkdata.tasks.protocol import BlockContext, Rows
-from chunkdata.tasks.segments import Payload, joined_payload
 
 
 class PromptBatch(Batch):

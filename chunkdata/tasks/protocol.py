@@ -10,17 +10,17 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from chunkdata.arrays import Ints, join_arrays, objects
+from chunkdata.batch.batch import Batch
+from chunkdata.batch.blanking import blanked
+from chunkdata.batch.fields import NOTHING, Carried
+from chunkdata.batch.segments import Segments
+from chunkdata.batch.tensors import LateBatches
 from chunkdata.errors import BadSample
 from chunkdata.images.processor import Processor
 from chunkdata.images.reference import Reference
 from chunkdata.readers.pieces import Needs, Origin, reject
 from chunkdata.reporting import Tally
 from chunkdata.storage.access import Access
-from chunkdata.tasks.batch import Batch
-from chunkdata.tasks.blanking import blanked
-from chunkdata.tasks.fields import NOTHING, Carried
-from chunkdata.tasks.segments import Segments
-from chunkdata.tasks.tensors import LateBatches
 
 # The columns of `Rows.counts`.
 SAMPLES, TOKENS, FILLED, TARGETS = range(4)

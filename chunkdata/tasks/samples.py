@@ -9,6 +9,8 @@ from itertools import pairwise, repeat
 from operator import contains
 from typing import Any
 
+from chunkdata.batch.fields import NO_VALUES, NOTHING, Carried
+from chunkdata.batch.weights import refuse_weights, with_weights
 from chunkdata.chat.controls import STOPS
 from chunkdata.chat.renderer import Conversation, ConversationRenderer
 from chunkdata.chat.shapes.doubts import (
@@ -29,10 +31,8 @@ from chunkdata.errors import BadSample, Doubtful
 from chunkdata.images.locating import ImageOptions, Locator
 from chunkdata.images.rows import from_members, members_read, place_images, refuse_rejected_images
 from chunkdata.reporting import UNKNOWN_COLUMN, Tally
-from chunkdata.tasks.fields import NO_VALUES, NOTHING, Carried
 from chunkdata.tasks.protocol import BlockContext
 from chunkdata.tasks.speakers import merged_speakers
-from chunkdata.tasks.weights import refuse_weights, with_weights
 
 Portion = list[tuple[int, Sample]]  # each with its row's index in the block
 

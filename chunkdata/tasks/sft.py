@@ -12,6 +12,12 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from chunkdata.arrays import IGNORE_INDEX, offsets_of, slices_of
+from chunkdata.batch.batch import Batch
+from chunkdata.batch.fields import NO_VALUES, NOTHING, WEIGHTS, Carried, Values
+from chunkdata.batch.images import IMAGES, finished, image_payload, placed_by_row
+from chunkdata.batch.segments import IGNORE, TYPE_SHIFT, Flags, Payload, Segments
+from chunkdata.batch.tensors import LateBatches, cut_items, stack_items
+from chunkdata.batch.weights import target_weights, with_turn_weights
 from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.chat.renderer import TOKEN_TYPES, Rendered, Span
 from chunkdata.chat.shapes.messages import Message, is_trained
@@ -20,7 +26,6 @@ from chunkdata.errors import BadSample, ChunkDataError, check_choice, check_int,
 from chunkdata.images.reference import Reference
 from chunkdata.images.rendering import Images, before_cut, mark_images
 from chunkdata.reporting import Tally
-from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.chat import ChatTask, Ids, has_target, shared_length
 from chunkdata.tasks.excerpts import (
     Excerpt,
@@ -30,14 +35,9 @@ from chunkdata.tasks.excerpts import (
     turns_that_may_fit,
     with_other_reasoning,
 )
-from chunkdata.tasks.fields import NO_VALUES, NOTHING, WEIGHTS, Carried, Values
-from chunkdata.tasks.image_batches import IMAGES, finished, image_payload, placed_by_row
 from chunkdata.tasks.packing import tight_fit
 from chunkdata.tasks.protocol import FILLED, BlockContext, Earlier, Rows
 from chunkdata.tasks.samples import Portion
-from chunkdata.tasks.segments import IGNORE, TYPE_SHIFT, Flags, Payload, Segments
-from chunkdata.tasks.tensors import LateBatches, cut_items, stack_items
-from chunkdata.tasks.weights import target_weights, with_turn_weights
 
 _ROLES = ("system", "user", "assistant", "tool")
 _EVERY_TURN = ("auto", "all")

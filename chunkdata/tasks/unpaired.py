@@ -8,18 +8,18 @@ import numpy as np
 import torch
 
 from chunkdata.arrays import IGNORE_INDEX, objects, slices_of
+from chunkdata.batch.batch import Batch
+from chunkdata.batch.fields import NO_VALUES, Values
+from chunkdata.batch.segments import IGNORE, Flags, Segments
+from chunkdata.batch.tensors import LateBatches
 from chunkdata.chat.renderer import Rendered
 from chunkdata.chat.shapes.messages import Message, is_trained
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample
-from chunkdata.tasks.batch import Batch
 from chunkdata.tasks.chat import ChatTask, Ids, has_target
 from chunkdata.tasks.excerpts import newest_that_fit, trained_turns
-from chunkdata.tasks.fields import NO_VALUES, Values
 from chunkdata.tasks.protocol import BlockContext, Rows
 from chunkdata.tasks.samples import Portion
-from chunkdata.tasks.segments import IGNORE, Flags, Segments
-from chunkdata.tasks.tensors import LateBatches
 
 
 class Answer(NamedTuple):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkdata.blend import Blend
+from chunkdata.data.blend import Blend
 from chunkdata.errors import check_int, warn
 from chunkdata.loader.ledger import PASSES, Ledger
 from chunkdata.loader.loader import ChunkLoader

@@ -14,14 +14,14 @@ from typing import Any
 
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from chunkdata.blend import Blend
+from chunkdata.data.blend import Blend
+from chunkdata.data.mixing import MixedDataset, blend_of
 from chunkdata.errors import ChunkDataError, check_int, warn
 from chunkdata.loader.counting import stages
 from chunkdata.loader.ledger import Ledger, Pass
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.loader.state import Setup, decode_state
 from chunkdata.loader.steering import Steering
-from chunkdata.mixing import MixedDataset, blend_of
 from chunkdata.processes import SharedInt
 from chunkdata.stream.geometry import Division
 from chunkdata.stream.position import ALGORITHM

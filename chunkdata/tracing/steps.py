@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from chunkdata.blend import Blend
+from chunkdata.batch.showing import LEGEND, Shown, describe_rows
+from chunkdata.data.blend import Blend
 from chunkdata.errors import ChunkDataError, check_int
 from chunkdata.loader.counting import stages
 from chunkdata.loader.loader import ChunkLoader
@@ -15,7 +16,6 @@ from chunkdata.storage.listing import is_url
 from chunkdata.tasks.custom import ArrayAdapter
 from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.protocol import Task
-from chunkdata.tasks.showing import LEGEND, Shown, describe_rows
 from chunkdata.tracing.replay import Replay, Row, progress
 from chunkdata.tracing.states import States, read_states
 

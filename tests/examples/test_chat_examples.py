@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import chunkdata as cd
-from chunkdata.tasks.models import Form
+from chunkdata.models.isolation import Form
 from tests.support.conversations import chat, tiny_model
 from tests.support.data import write_jsonl
 from tests.support.docs import snippets_of
@@ -54,7 +54,7 @@ def test_the_dpo_code_serves_a_model_that_takes_one_row(monkeypatch):
     (snippet,) = (each for each in snippets_of("docs/tasks.md") if "sum_per_side" in each)
     model, results = tiny_model().eval(), []
     for form in Form.POSITIONS, Form.ONE_ROW:
-        monkeypatch.setattr("chunkdata.tasks.batch.form_for", lambda *_, form=form: form)
+        monkeypatch.setattr("chunkdata.batch.batch.form_for", lambda *_, form=form: form)
         names = {"cd": cd, "model": model, "tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct"}
         exec(snippet.replace("batch_size=1", "batch_size=2"), names)
         results.append((names["chosen"] - names["rejected"], margins(model, names["batch"])))

@@ -122,7 +122,7 @@ def test_a_blank_image_reaches_the_weights_that_a_real_one_does(data, family, mo
     model, reached = model_of(family), []
     text, real = (next(b for b in batches if bool(b.images) == each) for each in (False, True))
     expected = model(**text.for_model(model)).logits
-    monkeypatch.setattr("chunkdata.tasks.batch.process_group_started", lambda: True)
+    monkeypatch.setattr("chunkdata.batch.batch.process_group_started", lambda: True)
     for batch in (real, text):
         model.zero_grad()
         output = model(**batch.for_model(model))

@@ -15,7 +15,7 @@ from chunkdata.integrations.trl import (
     ChunkRLOOTrainer,
     ChunkSFTTrainer,
 )
-from chunkdata.tasks.models import Form
+from chunkdata.models.isolation import Form
 from tests.integrations.fields_job import (
     ANSWERS,
     KTO,
@@ -208,7 +208,7 @@ def test_two_ranks_have_the_loss_of_the_unpacked_rows_and_one_resumes(job, tmp_p
 
 @pytest.mark.parametrize("kind", ["weights", "distillation"])
 def test_fields_and_weights_follow_a_batch_that_becomes_one_row(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("chunkdata.tasks.batch.form_for", lambda *_: Form.BOUNDS | Form.ONE_ROW)
+    monkeypatch.setattr("chunkdata.batch.batch.form_for", lambda *_: Form.BOUNDS | Form.ONE_ROW)
     check_plainly(kind, run_tokenized(kind, tmp_path))
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import chunkdata as cd
 from chunkdata.integrations.lightning import ChunkDataModule
-from chunkdata.tasks.models import Form
+from chunkdata.models.isolation import Form
 from tests.integrations.huggingface_job import trainer
 from tests.integrations.lightning_job import Module, make_trainer
 from tests.integrations.losses_job import EVERY, RUNS
@@ -36,7 +36,7 @@ def test_two_ranks_log_the_loss_of_each_source_since_the_last_log(tmp_path):
 
 @pytest.mark.parametrize("name", ["trainer", "lightning"])
 def test_a_model_that_takes_one_row_is_scored_in_parts(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("chunkdata.tasks.batch.form_for", lambda *_: Form.ONE_ROW)
+    monkeypatch.setattr("chunkdata.batch.batch.form_for", lambda *_: Form.ONE_ROW)
     monkeypatch.setattr("chunkdata.integrations.training_losses._SCORED_LOGITS", 1000)
     model = make_model()
     check_logs(*RUNS[name](write_corpus(tmp_path), model))

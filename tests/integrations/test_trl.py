@@ -13,7 +13,7 @@ from trl import DPOConfig, DPOTrainer, GRPOTrainer, RewardConfig, RewardTrainer,
 import chunkdata as cd
 from chunkdata.integrations.trl import ChunkDPOTrainer
 from chunkdata.integrations.trl.completions import Generation
-from chunkdata.tasks.models import Form
+from chunkdata.models.isolation import Form
 from tests.integrations.huggingface_job import arguments, sft_trainer
 from tests.integrations.training import make_model, run_job
 from tests.integrations.trl_job import (
@@ -86,7 +86,7 @@ def test_one_rank_has_the_loss_metrics_and_weights_of_trl(tmp_path, kind):
 
 @pytest.mark.parametrize("form", [Form.POSITIONS, Form.BOUNDS | Form.ONE_ROW], ids=str)
 def test_packing_changes_nothing_under_lora_in_any_form_of_batch(tmp_path, monkeypatch, form):
-    monkeypatch.setattr("chunkdata.tasks.batch.form_for", lambda model, width: form)
+    monkeypatch.setattr("chunkdata.batch.batch.form_for", lambda model, width: form)
 
     def train(pack):
         tokenizer, settings = make_tokenizer(), {"max_steps": 2, "save_strategy": "no"}

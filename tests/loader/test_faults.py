@@ -22,7 +22,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import chunkdata as cd
-from chunkdata.readers import parquet
+from chunkdata.readers.formats import parquet
 from tests.support.data import ListReader, NumberTokenizer, real_tokens, write_jsonl
 from tests.support.ranks import on_ranks
 from tests.support.resume import plain

@@ -86,7 +86,7 @@ def test_a_compressed_shard_with_countless_offsets_and_no_samples(tmp_path):
 
 @pytest.mark.parametrize("samples", [99, 100, 101, 250])
 def test_a_table_of_offsets_is_read_a_stretch_at_a_time(tmp_path, monkeypatch, samples):
-    monkeypatch.setattr("chunkdata.readers.mds._HELD_OFFSETS", 100)
+    monkeypatch.setattr("chunkdata.readers.formats.mds._HELD_OFFSETS", 100)
     shard = shard_of_bytes(tmp_path, samples, bytes(range(samples)))
     assert read(shard) == [{"n": n} for n in range(samples)]
     shard.with_suffix("").write_bytes(zstandard.decompress(shard.read_bytes()))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import chunkdata as cd
-from chunkdata.readers import boundaries, tokens
+from chunkdata.readers.formats import boundaries, tokens
 from tests.readers.support import pieces_of, read, read_all, samples_of, write
 from tests.readers.test_tokens import write_megatron
 from tests.support.data import EOS, real_tokens

@@ -9,7 +9,7 @@ import pytest
 
 import chunkdata as cd
 from chunkdata.readers.files import FileReader
-from chunkdata.readers.json import JsonlFormat
+from chunkdata.readers.formats.json import JsonlFormat
 from chunkdata.storage.listing import list_files
 from tests.release import mended
 from tests.release.mended import EOS, ids_of

@@ -1,7 +1,7 @@
 """Packs documents for every causal and image-text class of the installed transformers.
 
 Each is built small, and must give the logits of each document alone or be refused by `for_model`.
-It fails if one does not, or if chunkdata/tasks/swept.py is not what the sweep finds.
+It fails if one does not, or if chunkdata/models/swept.py is not what the sweep finds.
 With --plain it tries `model(**batch)` instead, and fails if an ordinary model is not right.
 """
 
@@ -23,9 +23,9 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # Some configurations would fetch those of t
 import torch
 import transformers
 
-from chunkdata.tasks import swept
-from chunkdata.tasks.models import Form, names_of
-from chunkdata.tasks.probe import NoProbe, isolates
+from chunkdata.models import swept
+from chunkdata.models.isolation import Form, names_of
+from chunkdata.models.probe import NoProbe, isolates
 from tests.sweep.kernels import flash_attention, scan_kernels, takes_flash_attention
 from tests.sweep.plain import loaded_batch, plain_outcomes
 from tests.sweep.tiny import classes, tiny_model

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import chunkdata as cd
-from chunkdata.tasks.forms import Form, arrange
+from chunkdata.models.forms import Form, arrange
 from tests.sweep.kernels import scan_kernels
 
 LENGTHS = [[13, 30, 1, 6], [27, 23]]

@@ -15,7 +15,7 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import chunkdata as cd
-from chunkdata.tasks.models import _CHECKED_SINCE_LEAST
+from chunkdata.models.isolation import _CHECKED_SINCE_LEAST
 from tests.support.models import tiny_llama
 from tests.sweep.kernels import flash_attention, scan_kernels
 from tests.sweep.tiny import tiny_model

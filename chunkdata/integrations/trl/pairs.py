@@ -22,13 +22,13 @@ from trl.trainer.reward_config import RewardConfig
 from trl.trainer.reward_trainer import RewardTrainer
 
 from chunkdata.arrays import IGNORE_INDEX
+from chunkdata.batch.targets import targets_of
 from chunkdata.errors import ChunkDataError
 from chunkdata.integrations.feeding import first_items, sources_of, tell
 from chunkdata.integrations.hooks import check_hooks
 from chunkdata.integrations.trl.means import MeanTrainer, sequence_inputs
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.tasks.preference import Preference, PreferenceBatch
-from chunkdata.tasks.targets import targets_of
 
 _UNSTORED = (
     "has no ref_chosen_logps and ref_rejected_logps, and others have, so no reference model is "

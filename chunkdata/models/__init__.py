@@ -1,0 +1,1 @@
+"""What a model needs to keep packed documents apart, as swept or probed."""

@@ -1,0 +1,1 @@
+"""What else lies in a folder of data: indices, side files, clutter and held-out files."""

@@ -1,0 +1,338 @@
+"""Mosaic's MDS shards, whose layout LitData's chunks share. Numbers are little-endian.
+
+    shard     u32 n | u32 offsets[n + 1] | a copy of the settings (MDS only) | n samples
+    sample    u32 size of each column that has no fixed size | the columns' bytes
+
+A chunk is a range of samples: one read for its offsets, and one for each piece.
+"""
+
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import lru_cache
+from itertools import pairwise
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkdata.arrays import Ints
+from chunkdata.errors import BadSample, ChunkDataError, require
+from chunkdata.readers.files import SLACK_BYTES, Format, Limits, count_ranges, damaged, part_range
+from chunkdata.readers.formats.json import JsonDecoder
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.records import Picked, RawRecords, Records
+from chunkdata.readers.streams import Saved, Stream
+from chunkdata.reporting import Tally
+from chunkdata.storage.files import File
+
+Read = Callable[[int, int], bytes]
+Parse = Callable[[memoryview], Any]
+U32 = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]  # as a shard stores its counts and offsets
+
+_STREAMED_CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2"}
+_WHOLE_CODECS = {"br": "brotli", "snappy": "snappy"}
+_USUAL_EXPANSION = 32
+_HELD_OFFSETS = 1 << 20
+# By the byte that stands for each in an array's header: its bits, plus 1 if signed or 2 if float.
+_DTYPES = {
+    bits + code: f"{kind}{bits}"
+    for bits in (8, 16, 32, 64)
+    for code, kind in enumerate(("uint", "int", "float"))
+    if (bits, kind) != (8, "float")
+}
+_PARSERS: dict[str, Parse] = {
+    "bytes": bytes,
+    "str": lambda data: str(data, "utf-8"),
+    "int": lambda data: struct.unpack("<q", data)[0],
+    "str_int": lambda data: int(bytes(data)),
+    "str_float": lambda data: float(bytes(data)),
+    "str_decimal": lambda data: Decimal(str(data, "utf-8")),
+}
+_UNPARSABLE = ValueError, LookupError, ArithmeticError, RecursionError, struct.error, BadSample
+
+
+@dataclass(frozen=True)
+class ColumnDecoder(Decoder):
+    """Finds the columns of all samples at once, and parses them one column at a time."""
+
+    names: tuple[str, ...]
+    kinds: tuple[str, ...]
+    fixed_sizes: tuple[int, ...]  # 0 where each sample gives its own
+    json: JsonDecoder
+
+    def parser(self, kind: str, parse_json: Parse) -> Parse | None:
+        """None for a type that is not read."""
+        if kind.partition(":")[0] == "ndarray":
+            return _array_parser(*kind.split(":")[1:3])
+        if kind in _DTYPES.values():
+            return lambda data: np.frombuffer(data, kind)[0]
+        return parse_json if kind == "json" else _PARSERS.get(kind)
+
+    def assemble(self, columns: list[list[Any]]) -> list[Any]:
+        return [dict(zip(self.names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def refuse_unknown_types(self, where: str) -> None:
+        for name, kind in zip(self.names, self.kinds, strict=True):
+            if self.parser(kind, bytes) is None:
+                raise ChunkDataError(
+                    f"{where}: the column {name!r} has the type {kind!r}, which is not read. Only "
+                    "text, numbers, bytes, JSON and arrays are, and nothing is ever unpickled. "
+                    "Write it as one of those, or give its own library's dataset to SequenceReader."
+                )
+
+    def decode(self, record: bytes, tally: Tally) -> Any:
+        return self._decode(_joined([record]), tally)[0]
+
+    def decode_clean(self, records: Records) -> list[Any] | None:
+        raw, repairs = (
+            records.joined() if isinstance(records, Picked) else _joined([*records]),
+            Tally(),
+        )
+        try:
+            samples = self._decode(raw, repairs)
+        except BadSample:
+            return None
+        return None if repairs else samples
+
+    def _decode(self, records: RawRecords, tally: Tally) -> list[Any]:
+        data, columns = records.data.data, []
+        spans = pairwise(self._edges(records).T.tolist())
+        for name, kind, (starts, stops) in zip(self.names, self.kinds, spans, strict=True):
+            parse = self.parser(kind, lambda text: self.json.decode(bytes(text), tally))
+            assert parse is not None
+            try:
+                columns.append([parse(data[a:b]) for a, b in zip(starts, stops, strict=True)])
+            except _UNPARSABLE as error:
+                raise BadSample(
+                    f"the column {name!r} holds no valid {kind} ({error}). Write the shard again."
+                ) from error
+        return self.assemble(columns)
+
+    def _edges(self, records: RawRecords) -> Ints:
+        """For each sample, where each column starts and where the last one stops."""
+        varying = np.flatnonzero(np.array(self.fixed_sizes) == 0)
+        starts, header = records.cuts[:-1], np.arange(4 * len(varying))
+        sizes = np.tile([len(header), *self.fixed_sizes], (len(starts), 1))
+        if (np.diff(records.cuts) >= len(header)).all():
+            sizes[:, 1 + varying] = records.data[starts[:, None] + header].view("<u4")
+        edges: Ints = starts[:, None] + sizes.cumsum(axis=1)
+        if (edges[:, -1] != records.cuts[1:]).any():
+            raise BadSample("the sizes of its columns do not add up. Write the shard again.")
+        return edges
+
+
+def _joined(records: list[bytes]) -> RawRecords:
+    data = np.frombuffer(b"".join(records), np.uint8)
+    return RawRecords(data, np.cumsum([0, *map(len, records)]))
+
+
+def _array_parser(dtype: str = "", shape: str = "") -> Parse | None:
+    """What the column's type leaves open stands before each array."""
+    fixed = [int(length) for length in shape.split(",") if length.isdigit()]
+
+    def parse(data: memoryview) -> NDArray[Any]:
+        own_dtype, at = (dtype, 0) if dtype else (_DTYPES[data[0]], 1)
+        own_shape: Any = fixed
+        if not fixed:
+            dimensions, width = divmod(data[at], 4)
+            own_shape = struct.unpack_from(f"<{dimensions}{'BHIQ'[width]}", data, at + 1)
+            at += 1 + (dimensions << width)
+        return np.frombuffer(data[at:], own_dtype).reshape(own_shape).copy()
+
+    return parse if dtype in ("", *_DTYPES.values()) else None
+
+
+@dataclass(frozen=True)
+class MdsFormat(Format):
+    name = "mds"
+
+    samples: int
+    codec: str | None
+    limits: Limits = field(repr=False)
+    decoder: Decoder | None = field(repr=False)
+    raw_bytes: int = field(default=0, repr=False)
+
+    def count_parts(self, file: File, chunk_bytes: int) -> int:
+        return 1 if self.codec else max(1, min(self.samples, count_ranges(file.size, chunk_bytes)))
+
+    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
+        first, end = part_range(self.samples, part, parts)
+        if self.codec:
+            what = f"the offsets of its {self.samples} samples"
+            self.check_expansion(file, what, file.size, 4 * self.samples)
+        if self.codec in _STREAMED_CODECS:
+            yield from self._streamed(file, needs)
+        elif self.codec:
+            data = self._expanded(file)
+            for piece in self._range(file, lambda a, b: data[a:b], first, end, needs):
+                piece.held = len(data)
+                yield piece
+        else:
+            yield from self._range(file, file.read, first, end, needs)
+
+    def _streamed(self, file: File, needs: Needs) -> Iterator[Piece]:
+        saved = Saved(_STREAMED_CODECS[self.codec or ""])
+        with saved.open(file) as stream, ExitStack() as second:
+            read = read_table = self._forward(file, stream)
+            if self.samples > _HELD_OFFSETS:  # Such a table is read beside the samples.
+                read_table = self._forward(file, second.enter_context(saved.open(file)))
+            for piece in self._range(file, read, 0, self.samples, needs, read_table):
+                # Reading to the end also makes the codec check its sum.
+                if piece.last and stream.read(1):
+                    raise damaged(file.path, "more follows its last sample")
+                yield stream.account(piece, piece.last)
+
+    def _forward(self, file: File, stream: Stream) -> Read:
+        position = 0
+
+        def read(start: int, stop: int) -> bytes:
+            nonlocal position
+            gap = start - max(position, 8 + 4 * self.samples)
+            self.limits.check_record(gap - SLACK_BYTES, file.path)
+            while position < start and (passed := stream.read(min(start - position, 1 << 20))):
+                position += len(passed)
+            position = stop
+            return stream.read(stop - start)
+
+        return read
+
+    def _expanded(self, file: File) -> bytes:
+        pa = require("pyarrow", "arrow", f"Reading shards compressed with {self.codec}")
+        self.check_expansion(file, "its samples, by its index,", file.size, self.raw_bytes)
+        stored, codec = file.read(0, file.size), _WHOLE_CODECS[self.codec or ""]
+        try:
+            return bytes(pa.decompress(stored, self.raw_bytes, codec, asbytes=True))
+        except (OSError, pa.ArrowInvalid) as error:
+            raise damaged(file.path, str(error).rstrip(".")) from error
+
+    def check_expansion(self, file: File, what: str, stored: int, expanded: int) -> None:
+        """For what is held whole. It is many records, so a lower limit on one does not apply."""
+        if expanded > max(self.limits.record_bytes, Limits.record_bytes, _USUAL_EXPANSION * stored):
+            raise ChunkDataError(
+                f"{file.path}: {what} would expand from {stored} to {expanded} bytes at once. "
+                "Check the file and its index; if that is intended, raise max_record_bytes."
+            )
+
+    def _range(
+        self,
+        file: File,
+        read: Read,
+        first: int,
+        end: int,
+        needs: Needs,
+        read_table: Read | None = None,
+    ) -> Iterator[Piece]:
+        for base, offsets in self._offsets(file, read_table or read, first, end):
+            for low, high in piece_bounds(offsets, needs.piece_bytes):
+                start, stop = int(offsets[low]), int(offsets[high])
+                if len(data := read(start, stop)) < stop - start:
+                    raise damaged(file.path, f"it ends before sample {base + high - 1} does")
+                piece = self.piece(file, data, offsets[low : high + 1] - start, base + low)
+                piece.last = base + high == end
+                yield piece
+
+    def _offsets(self, file: File, read: Read, first: int, end: int) -> Iterator[tuple[int, Ints]]:
+        """A bounded stretch of the table at a time, with the number of its first sample."""
+        table, position = b"", 4 + 4 * first if first else 0
+        for low in range(first, max(end, first + 1), _HELD_OFFSETS):
+            high = min(end, low + _HELD_OFFSETS)
+            table, position = table[-4:] + read(position, 8 + 4 * high), 8 + 4 * high
+            if not low and table[:4] != self.samples.to_bytes(4, "little"):
+                raise damaged(
+                    file.path, f"it does not hold the {self.samples} samples of its index"
+                )
+            offsets = self.checked_offsets(file, table if low else table[4:], low, high)
+            # Only a table of empty samples is huge and yet takes no room when compressed.
+            is_empty = offsets[-1] - offsets[0] < (high - low) // 2
+            if self.codec and len(table) > SLACK_BYTES and is_empty:
+                raise damaged(file.path, f"its offsets leave no room for {self.samples} samples")
+            if offsets[0] < 8 + 4 * self.samples:
+                raise damaged(file.path, f"sample {low} has an impossible offset")
+            yield low, offsets
+
+    def checked_offsets(self, file: File, table: bytes, first: int, end: int) -> Ints:
+        if len(table) != 4 * (end - first + 1):
+            raise damaged(file.path, "it ends within its table of offsets")
+        offsets = np.frombuffer(table, "<u4").astype(np.int64)
+        if len(sizes := np.diff(offsets)):
+            if sizes.min() < 0:
+                raise damaged(file.path, f"sample {first + sizes.argmin()} has a negative size")
+            self.limits.check_record(sizes.max(), f"{file.path}, sample {first + sizes.argmax()}")
+        return offsets
+
+    def piece(self, file: File, data: bytes, cuts: Ints, first: int) -> Piece:
+        records = RawRecords(np.frombuffer(data, np.uint8), cuts)
+        sizes, positions = np.diff(cuts) + RECORD_OVERHEAD, first + np.arange(len(records))
+        extent = file.size * len(records) / self.samples
+        return Piece(records, sizes, file.path, "sample", positions, self.decoder, extent)
+
+
+def piece_bounds(offsets: Ints, piece_bytes: int) -> Iterator[tuple[int, int]]:
+    """Ranges of records, of about equal size in the cache."""
+    used = offsets - offsets[0] + RECORD_OVERHEAD * np.arange(len(offsets))
+    count = max(1, round(int(used[-1]) / piece_bytes))
+    cuts = np.searchsorted(used, used[-1] * np.arange(count + 1) // count)
+    return pairwise(np.unique(cuts).tolist())
+
+
+class Shard(NamedTuple):
+    """One way in which a shard may be stored, as an index lists it."""
+
+    name: str
+    least_bytes: int
+    format: Format
+
+
+class _StoredFile(msgspec.Struct):
+    basename: str
+    bytes: U32
+
+
+class _Entry(msgspec.Struct):
+    format: str
+    version: int
+    samples: U32
+    raw_data: _StoredFile
+    zip_data: _StoredFile | None = None
+    compression: str | None = None
+    column_names: tuple[str, ...] = ()
+    column_encodings: tuple[str, ...] = ()
+    column_sizes: tuple[U32 | None, ...] = ()
+
+
+def check_count(index: File, name: str, samples: int, size: int) -> None:
+    if 8 + 4 * samples > size:
+        raise damaged(index.path, f"{samples} samples do not fit in the {size} bytes of {name}")
+
+
+def mds_shards(content: dict[str, Any], index: File, limits: Limits) -> Iterator[list[Shard]]:
+    """For each shard of an `index.json`, the files of which any one will do."""
+
+    @lru_cache
+    def decoder(*columns: tuple[str, str, int | None]) -> ColumnDecoder:
+        names, kinds, sizes = zip(*columns, strict=True)
+        fixed_sizes = tuple(size or 0 for size in sizes)
+        made = ColumnDecoder(names, kinds, fixed_sizes, JsonDecoder.within(limits))
+        made.refuse_unknown_types(index.path)
+        return made
+
+    for entry in msgspec.convert(content["shards"], list[_Entry]):
+        codec = entry.compression.partition(":")[0] if entry.compression else None
+        known_codec = codec in (None, *_STREAMED_CODECS, *_WHOLE_CODECS)
+        if (entry.format, entry.version) != ("mds", 2) or not known_codec:
+            raise ChunkDataError(
+                f"{index.path} lists shards of the format {entry.format!r}, which are not read in "
+                f"version {entry.version} with compression {codec}. Write them with MDSWriter."
+            )
+        check_count(index, entry.raw_data.basename, entry.samples, entry.raw_data.bytes)
+        columns = zip(entry.column_names, entry.column_encodings, entry.column_sizes, strict=True)
+        shared = limits, decoder(*columns), entry.raw_data.bytes
+        yield [
+            Shard(stored.basename, stored.bytes, MdsFormat(entry.samples, its_codec, *shared))
+            for stored, its_codec in ((entry.zip_data, codec), (entry.raw_data, None))
+            if stored
+        ]
