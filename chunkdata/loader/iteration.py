@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from chunkdata.data.dataset import refuse_lightning_fit
+from chunkdata.data.guards import refuse_lightning_fit
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.loader.agreement import agreed
 from chunkdata.loader.batches import Assembler

@@ -9,7 +9,8 @@ from typing import Any
 import torch.distributed as dist
 
 from chunkdata.data.blend import Blend, Shape, Weights, checked_weights
-from chunkdata.data.dataset import EpochDataset, is_lightning_evaluating
+from chunkdata.data.dataset import EpochDataset
+from chunkdata.data.guards import is_lightning_evaluating
 from chunkdata.data.mixing import NO_PARALLEL_EXCLUSIONS, blend_of
 from chunkdata.errors import ChunkDataError, check_choice, check_int, differences, warn
 from chunkdata.loader.batches import Provenance
