@@ -70,15 +70,15 @@ class Mirror(Transport):
             message = (
                 None,
                 [
-                    (rank, [_in_lane(mark, rank) for mark in marks], *rest)
+                    (rank, [_in_seat(mark, rank) for mark in marks], *rest)
                     for _, marks, *rest in offers
                 ],
             )
         return pickle.dumps(message)
 
 
-def _in_lane(mark: Mark, shift: int) -> Mark:
-    at = structs.replace(mark.position, lane=mark.position.lane + shift)
+def _in_seat(mark: Mark, shift: int) -> Mark:
+    at = structs.replace(mark.position, seat=mark.position.seat + shift)
     return structs.replace(mark, position=at)
 
 
@@ -124,10 +124,12 @@ def plan_alone(ranks: int, chunks: int) -> Run:
         offered = list(ledger.passes[0, 0].offered)
         wanted = 2 + ROUND_STEPS * BATCH_SIZE * ranks // max(1, int((opened < chunks).sum()))
         while len(short := np.flatnonzero((held < wanted) & (opened < chunks))):
-            for lane, first in zip(short.tolist(), opened[short].tolist(), strict=True):
-                offered[lane] += (
+            for stream, first in zip(short.tolist(), opened[short].tolist(), strict=True):
+                offered[stream] += (
                     Mark(
-                        Position(0, lane, first, 1), is_last_fill=True, end=int(rows[lane, first])
+                        Position(0, stream, first, 1),
+                        is_last_fill=True,
+                        end=int(rows[stream, first]),
                     ),
                 )
             held[short] += rows[short, opened[short]]

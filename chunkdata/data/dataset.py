@@ -18,7 +18,7 @@ from chunkdata.readers.subset import adapted, unsplit
 from chunkdata.stream.beginning import with_settled_fields
 from chunkdata.stream.builder import Builder
 from chunkdata.stream.excluding import Excluded, Names, names_by_source
-from chunkdata.stream.iteration import StreamIterator
+from chunkdata.stream.iteration import ItemIterator
 from chunkdata.stream.position import ALGORITHM
 from chunkdata.stream.source import Source
 from chunkdata.tasks.custom import AnyTask, as_task
@@ -174,10 +174,10 @@ class ChunkDataset(EpochDataset):
     def _samplers(self) -> list[DistributedChunkSampler]:
         return [self.chunk_sampler]
 
-    def _iterate(self) -> StreamIterator:
-        return self.stream_iterator(0)
+    def _iterate(self) -> ItemIterator:
+        return self.iterate_lap(0)
 
-    def stream_iterator(self, lap: int, share: float = 1, is_whole: bool = False) -> StreamIterator:
+    def iterate_lap(self, lap: int, share: float = 1, is_whole: bool = False) -> ItemIterator:
         """This rank's share or this worker's part of it, with no lockstep; or the whole epoch."""
         sampler, worker = self.chunk_sampler, get_worker_info()
         if sampler.follows_group and process_group_started():
@@ -190,14 +190,20 @@ class ChunkDataset(EpochDataset):
                 "Outside a ChunkLoader, ranks get different numbers of batches, and DDP hangs when "
                 "the first runs out. Use ChunkLoader, or torch's Join."
             )
-        ranks, (lane, lanes) = (1, (0, 1)) if is_whole else (sampler.num_replicas, self.lane())
+        ranks = 1 if is_whole else sampler.num_replicas
+        stream, streams = (0, 1) if is_whole else self.own_stream()
+        own = {"ranks times workers": streams, "rank and worker": stream, "algorithm": ALGORITHM}
+        where = {
+            "epoch": self.epoch,
+            "lap": lap,
+            "ranks": ranks,
+            "streams": streams,
+            "stream": stream,
+        }
+        return ItemIterator(self, own, share, **where)
 
-        own = {"ranks times workers": lanes, "rank and worker": lane, "algorithm": ALGORITHM}
-        where = {"epoch": self.epoch, "lap": lap, "ranks": ranks, "lanes": lanes, "lane": lane}
-        return StreamIterator(self, own, share, **where)
-
-    def lane(self) -> tuple[int, int]:
-        """The number of this rank's worker among those of all ranks, and how many those are."""
+    def own_stream(self) -> tuple[int, int]:
+        """Outside a loader, each worker of each rank reads one. Its number, and their count."""
         sampler, worker = self.chunk_sampler, get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         return sampler.rank + sampler.num_replicas * number, sampler.num_replicas * workers

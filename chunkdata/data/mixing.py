@@ -21,7 +21,7 @@ from chunkdata.hashing import Rngs, derive, takes_rngs
 from chunkdata.readers.memory import SequenceReader
 from chunkdata.readers.subset import unsplit
 from chunkdata.reporting import Tally
-from chunkdata.stream.iteration import StreamIterator
+from chunkdata.stream.iteration import ItemIterator
 from chunkdata.tasks.custom import ArrayAdapter, TokenAdapter
 from chunkdata.tasks.infilling import LEAST_SEQ_LEN
 
@@ -298,21 +298,21 @@ class CombinedDataset(MixedDataset):
                 "max_passes what all ranks have read. Use a ChunkLoader."
             )
         pairs = zip(self.datasets.values(), blend.shares(), strict=True)
-        return self._interleave([dataset.stream_iterator(0, share) for dataset, share in pairs])
+        return self._interleave([dataset.iterate_lap(0, share) for dataset, share in pairs])
 
-    def _interleave(self, streams: list[Any]) -> Iterator[Any]:
+    def _interleave(self, iterators: list[Any]) -> Iterator[Any]:
         """With no lockstep, each rank and worker mixes its own share, and runs out on its own."""
-        blend, laps, weights = self._blend, [0] * len(streams), self._blend.table.copy()
+        blend, laps, weights = self._blend, [0] * len(iterators), self._blend.table.copy()
         for row in itertools.count():
             if not weights.any():
                 return
             source = int(blend.draw(np.array([row]), weights, np.zeros(1, np.int64))[0])
-            item = next(streams[source], _RAN_OUT)
+            item = next(iterators[source], _RAN_OUT)
             if item is _RAN_OUT and blend.until == "never":
                 name, laps[source] = list(self.datasets)[source], laps[source] + 1
                 share = blend.shares()[source]
-                streams[source] = self.datasets[name].stream_iterator(laps[source], share)
-                if (item := next(streams[source], _RAN_OUT)) is _RAN_OUT:
+                iterators[source] = self.datasets[name].iterate_lap(laps[source], share)
+                if (item := next(iterators[source], _RAN_OUT)) is _RAN_OUT:
                     raise empty_source(name, " for this rank or worker; a ChunkLoader shares them")
             if item is not _RAN_OUT:
                 yield item
@@ -412,23 +412,25 @@ class ParallelDataset(MixedDataset):
             raise ChunkDataError(refusal)
         datasets, share = self.blend().datasets, 1 / len(self.datasets)
         in_order = not any(each.shuffle_cache for each in datasets)
-        streams = [each.stream_iterator(0, share, is_whole=in_order) for each in datasets]
-        lane, lanes = datasets[0].lane()
-        pairs = enumerate(self._in_step(streams))
+        iterators = [each.iterate_lap(0, share, is_whole=in_order) for each in datasets]
+        stream, streams = datasets[0].own_stream()
+        pairs = enumerate(self._in_step(iterators))
         key: tuple[int | str, ...] = self.blend().seed, self.epoch, "row"
         if in_order:
-            own = itertools.islice(pairs, lane, None, lanes)
+            own = itertools.islice(pairs, stream, None, streams)
             return (self._join(samples, Rngs(*key, number)) for number, samples in own)
-        return (self._join(samples, Rngs(*key, lane + number * lanes)) for number, samples in pairs)
+        return (
+            self._join(samples, Rngs(*key, stream + number * streams)) for number, samples in pairs
+        )
 
-    def _in_step(self, streams: list[StreamIterator]) -> Iterator[tuple[Any, ...]]:
+    def _in_step(self, iterators: list[ItemIterator]) -> Iterator[tuple[Any, ...]]:
         is_aligned = self.blend().is_aligned
         if not is_aligned:
-            yield from zip(*streams, strict=False)
+            yield from zip(*iterators, strict=False)
             return
-        for samples in itertools.zip_longest(*streams, fillvalue=_RAN_OUT):
-            for stream in streams:
-                refuse_gaps(stream.tally)
+        for samples in itertools.zip_longest(*iterators, fillvalue=_RAN_OUT):
+            for iterator in iterators:
+                refuse_gaps(iterator.tally)
             if any(each is _RAN_OUT for each in samples):
                 pairs = zip(self.datasets, samples, strict=True)
                 longer = [name for name, each in pairs if each is not _RAN_OUT]

@@ -33,17 +33,17 @@ from chunkdata.stream.excluding import Names
 from chunkdata.stream.geometry import StreamCount
 from chunkdata.stream.position import (
     ALGORITHM,
+    CHUNK_SLOT,
     COUNT,
     EXTENT_SCALE,
-    SLOT,
     UNFINISHED,
-    Earlier,
+    EarlierRows,
     Position,
     Route,
     decode_ranges,
 )
+from chunkdata.stream.reading import Reading
 from chunkdata.stream.source import Part, Source
-from chunkdata.stream.stream import Streams
 
 _SIDES = "in the state", "here"
 _OF_FILES = {"data", "chunks"}
@@ -223,7 +223,7 @@ class _Fitter:
         """For a state of an earlier release."""
         if not own.has_begun:
             return own
-        pairs = zip(self._streams(own), own.routes, strict=True)
+        pairs = zip(self._readings(own), own.routes, strict=True)
         routes = (tuple(of_earlier_release(at, each) for at in route) for each, route in pairs)
         return replace(own, routes=tuple(routes))
 
@@ -270,13 +270,13 @@ class _Fitter:
         if (sizes := self.unlocated) is None:
             return own
         routes, has_restarted = [], False
-        for streams, route in zip(self._streams(own), own.routes, strict=True):
+        for reading, route in zip(self._readings(own), own.routes, strict=True):
             found = [
-                locate(at, sizes, None if _gone(streams, at).any() else streams) for at in route
+                locate(at, sizes, None if _gone(reading, at).any() else reading) for at in route
             ]
             if None in found and not may_repeat:
                 found = [
-                    new or not_found(at, streams) for new, at in zip(found, route, strict=True)
+                    new or not_found(at, reading) for new, at in zip(found, route, strict=True)
                 ]
             has_restarted |= None in found
             pairs = zip(found, route, strict=True)
@@ -322,16 +322,16 @@ class _Fitter:
             own = self._with_part(own, files, added, added.unopened())
         return replace(own, budget=0) if keys else own
 
-    def _streams(self, own: Pass) -> list[Streams]:
-        return own.streams(self.source, *self.epoch_and_lap)
+    def _readings(self, own: Pass) -> list[Reading]:
+        return own.readings(self.source, *self.epoch_and_lap)
 
     def _after_removal(self, own: Pass, files: Difference) -> Pass:
         if not files.removed:
             return own
         seq_len = own.lengths[0] if own.lengths else 0
         routes = tuple(
-            (*(self._without_removed(streams, at, seq_len) for at in route[:-1]), route[-1])
-            for streams, route in zip(self._streams(own), own.routes, strict=True)
+            (*(self._without_removed(reading, at, seq_len) for at in route[:-1]), route[-1])
+            for reading, route in zip(self._readings(own), own.routes, strict=True)
         )
         kept, removed = _size_kept(files), sum(entry.size for entry in files.removed)
         return replace(own, routes=routes, done=own.done * kept // max(1, kept + removed))
@@ -362,16 +362,16 @@ class _Fitter:
                 line = f"The files {names} are back, and go on from where they were removed."
                 self.changes.lines.append(f"{self.name}: {line}" if self.name else line)
                 part = _with_entries(absence.as_part(own.parts), entries)
-                streams = self._streams(own.with_parts([*own.by_part(), (part, absence.routes)]))
-                routes = [self._reopened(streams[-1], each, absence) for each in absence.routes]
+                readings = self._readings(own.with_parts([*own.by_part(), (part, absence.routes)]))
+                routes = [self._reopened(readings[-1], each, absence) for each in absence.routes]
                 own = self._with_part(own, files, part, routes, absence.seen)
         return replace(own, absences=tuple(absences)), files._replace(added=found.added)
 
-    def _reopened(self, streams: Streams, route: Route, absence: Absence) -> Route:
+    def _reopened(self, reading: Reading, route: Route, absence: Absence) -> Route:
         """The windows that held files which are back. Their open blocks are others now."""
-        windows = [at for at in route[:-1] if not _gone(streams, at).all()]
+        windows = [at for at in route[:-1] if not _gone(reading, at).all()]
         for at in windows:
-            if at.start < at.stop and not _gone_of_block(streams, at).all():
+            if at.start < at.stop and not _gone_of_block(reading, at).all():
                 self._count_block(at, absence.seq_len)
         return *map(Position.restarted, windows), route[-1]
 
@@ -400,35 +400,35 @@ class _Fitter:
         """Stored bytes would not do: the new files may be compressed, and the old ones not."""
         return replace(self.source, reader=self.source.reader.as_listed(entries)).guess_rows()
 
-    def _without_removed(self, streams: Streams, at: Position, seq_len: int) -> Position:
+    def _without_removed(self, reading: Reading, at: Position, seq_len: int) -> Position:
         """A block that held records of a removed file is another now, and starts over."""
-        if at.start == at.stop or not _gone(streams, at).any():
+        if at.start == at.stop or not _gone(reading, at).any():
             return at
-        if not _gone_of_block(streams, at).any():
+        if not _gone_of_block(reading, at).any():
             return at
         self._count_block(at, seq_len)
         return at.restarted()
 
     def _count_block(self, at: Position, seq_len: int) -> None:
-        for each in (*at.earlier, Earlier(seq_len, 0, at.row, 0)):
+        for each in (*at.earlier, EarlierRows(seq_len, 0, at.row, 0)):
             self.changes.repeated_rows += each.rows
             self.changes.repeated_tokens += each.rows * each.seq_len
 
 
-def _gone_of_block(streams: Streams, at: Position) -> Any:
+def _gone_of_block(reading: Reading, at: Position) -> Any:
     """For each record of the open block, whether its file has been removed."""
     ranges = decode_ranges(at.ranges)
     ranges = ranges[ranges[:, COUNT] != UNFINISHED]
-    lost = np.repeat(_gone(streams, at)[ranges[:, SLOT]], ranges[:, COUNT])
-    if streams.builder.shuffle:
-        lost = lost[permutation(len(lost), derive(streams.key, *at.window, at.fill))]
+    lost = np.repeat(_gone(reading, at)[ranges[:, CHUNK_SLOT]], ranges[:, COUNT])
+    if reading.builder.shuffle:
+        lost = lost[permutation(len(lost), derive(reading.key, *at.window, at.fill))]
     return lost[at.start : at.stop]
 
 
-def _gone(streams: Streams, at: Position) -> Any:
+def _gone(reading: Reading, at: Position) -> Any:
     """For each chunk of a window, whether its file has been removed."""
-    chunks = streams.deals[at.deal].chunks(at.lane, at.first, at.size)
-    return np.array([index >= 0 and streams.reader.lacks(index) for index in chunks], bool)
+    chunks = reading.deals[at.deal].chunks(at.seat, at.first, at.size)
+    return np.array([index >= 0 and reading.reader.lacks(index) for index in chunks], bool)
 
 
 def _with_entries(part: Part, entries: list[listings.Entry]) -> Part:

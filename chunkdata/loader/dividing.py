@@ -36,11 +36,11 @@ def needs_dividing(own: Pass, sizing: Sizing) -> bool:
 
 def divided(own: Pass, sizing: Sizing, profile: Profile) -> Pass:
     """Its parts share the streams by their pace, and so they share one cache."""
-    lanes, hand, geometry = sizing.divide(profile, len(own.parts) or 1)
-    parts: list[tuple[Part, Sequence[Route]]] = [(first := Part(lanes, hand), first.unopened())]
+    streams, hand, geometry = sizing.divide(profile, len(own.parts) or 1)
+    parts: list[tuple[Part, Sequence[Route]]] = [(first := Part(streams, hand), first.unopened())]
     if own.geometry:
         at_once = max(1, _MOST_CACHES * sizing.cache // own.geometry.cache)
-        spare, pace, parts = lanes - len(own.parts), sum(part.pace for part in own.parts), []
+        spare, pace, parts = streams - len(own.parts), sum(part.pace for part in own.parts), []
         for part, routes in own.by_part():
             windows = min(at_once, sum(len(route) > 1 for route in routes))
             busy = max(1, windows, unopened_chunks(part, routes, len(sizing.reader)))
@@ -56,16 +56,16 @@ def unopened_chunks(part: Part, routes: Sequence[Route], all_chunks: int) -> int
 
 
 def _dealt_again(
-    part: Part, routes: Sequence[Route], lanes: int, hand: int, readers: int
+    part: Part, routes: Sequence[Route], streams: int, hand: int, readers: int
 ) -> tuple[Part, Sequence[Route]]:
     """The open windows go to the first `readers` streams."""
     queues = [route[:-1] for route in routes if len(route) > 1]
-    if (part.lanes, part.hand) == (lanes, hand) and len(queues) <= readers:
+    if (part.streams, part.hand) == (streams, hand) and len(queues) <= readers:
         return part, routes
     history = *part.history, Dealt(tuple(route[-1].first for route in routes), part.hand)
-    part = part._replace(lanes=lanes, hand=hand, history=history)
+    part = part._replace(streams=streams, hand=hand, history=history)
     dealt = part.unopened()
-    for lane in range(readers):
-        windows = [at for queue in queues[lane::readers] for at in queue]
-        dealt[lane] = *sorted(windows, key=part.turn_of), *dealt[lane]
+    for seat in range(readers):
+        windows = [at for queue in queues[seat::readers] for at in queue]
+        dealt[seat] = *sorted(windows, key=part.turn_of), *dealt[seat]
     return part, dealt

@@ -72,11 +72,11 @@ class Holdings:
         passes = {key: self._at_lengths(ledger.passes.get(key, Pass()), key[0]) for key in keys}
         passes, spans = ledger.passes | passes | self._divided(passes), dict(self.supply.spans)
         ended, holders = self.supply.ended.tolist(), self.supply.holders.tolist()
-        lanes = [len(passes[key].routes) for key in enumerate(ledger.laps)]
+        counts = [len(passes[key].routes) for key in enumerate(ledger.laps)]
         for key in keys:
             own, first = passes[key], len(holders)
             # Sources begin at different ranks, so that many small ones spread evenly.
-            count, first_rank = len(own.routes), sum(lanes[: key[0]])
+            count, first_rank = len(own.routes), sum(counts[: key[0]])
             holders += [(first_rank + stream) % self._rules.ranks for stream in range(count)]
             self._feed(own, ledger.epoch, key, first, holders[first:])
             order = self.order_hash(own, ledger.epoch, key)
@@ -132,12 +132,12 @@ class Holdings:
                 feed.rewind(own.given[stream])
         else:
             self._close([key] if old else [])
-            feeds, every = {}, [] if own.is_over or not mine else own.streams(source, epoch, lap)
+            feeds, every = {}, [] if own.is_over or not mine else own.readings(source, epoch, lap)
             for stream in mine if every else ():
                 sharers = 1 if every[stream].by_hands else len(mine)
-                streams = self._pool.serving(number, every[stream], sharers)
+                reading = self._pool.serving(number, every[stream], sharers)
                 route, given = own.routes[stream], own.given[stream]
-                feeds[stream] = Feed(streams, route, given, self._pool, number)
+                feeds[stream] = Feed(reading, route, given, self._pool, number)
             self._open[key] = _Open(terms, feeds)
         self._feeds |= {first + stream: feed for stream, feed in self._open[key].feeds.items()}
 

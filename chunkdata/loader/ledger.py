@@ -14,8 +14,8 @@ from chunkdata.loader.steering import Steering
 from chunkdata.reporting import Tally
 from chunkdata.stream.geometry import Geometry, StreamCount
 from chunkdata.stream.position import Mark, Position, Route, advance
+from chunkdata.stream.reading import Reading
 from chunkdata.stream.source import Part, Source
-from chunkdata.stream.stream import Streams
 
 # The columns of `Ledger.counts`.
 ROWS, SAMPLES, TOKENS, PADDING, TARGETS, PASSES = range(6)
@@ -53,9 +53,9 @@ class Pass:
         return any(len(route) > 1 or route[0].first or route[0].deal for route in self.routes)
 
     def by_part(self) -> list[tuple[Part, Sequence[Route]]]:
-        ends = np.cumsum([part.lanes for part in self.parts]).tolist()
+        ends = np.cumsum([part.streams for part in self.parts]).tolist()
         pairs = zip(self.parts, ends, strict=True)
-        return [(part, self.routes[end - part.lanes : end]) for part, end in pairs]
+        return [(part, self.routes[end - part.streams : end]) for part, end in pairs]
 
     def with_parts(self, parts: Sequence[tuple[Part, Sequence[Route]]]) -> "Pass":
         routes = tuple(route for _, own in parts for route in own)
@@ -67,14 +67,14 @@ class Pass:
         routes = tuple((*map(change, route[:-1]), route[-1]) for route in self.routes)
         return replace(self, routes=routes)
 
-    def streams(self, source: Source, epoch: int, lap: int) -> list[Streams]:
-        """Those of each stream's part."""
+    def readings(self, source: Source, epoch: int, lap: int) -> list[Reading]:
+        """For each stream, that of its part."""
         assert self.geometry is not None
         parts = (
-            source.streams(part, self.geometry, epoch, lap, number, order_ranks=self.order_ranks)
+            source.reading(part, self.geometry, epoch, lap, number, order_ranks=self.order_ranks)
             for number, part in enumerate(self.parts)
         )
-        return [each for each in parts for _ in range(each.deals[-1].lanes)]
+        return [each for each in parts for _ in range(each.deals[-1].seats)]
 
     def after(self, taken: Ints | None, tally: Tally) -> "Pass":
         """After each stream's next `taken` rows; with None, after all that they have offered."""

@@ -224,7 +224,7 @@ class ChunkLoader:
         if exact:
             rows = self._connection.sum_over_ranks(
                 lambda rank, ranks: [
-                    source.count(division, epoch, range(rank, division.lanes, ranks)).rows
+                    source.count(division, epoch, range(rank, division.streams, ranks)).rows
                     for source, division in pairs
                 ]
             )

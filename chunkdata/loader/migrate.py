@@ -34,11 +34,11 @@ from chunkdata.stream.position import (
     LENIENT,
     MENDED,
     UNFINISHED,
-    Earlier,
+    EarlierRows,
     Position,
     encode_ranges,
 )
-from chunkdata.stream.stream import Streams
+from chunkdata.stream.reading import Reading
 from chunkdata.stream.window import Chunk
 from chunkdata.tasks.chat import ChatTask
 
@@ -56,7 +56,7 @@ _WEIGHED_NAMES = {
     "response_format",
 }
 _POSITION_FIELDS = (
-    *("deal", "lane", "first", "size", "fill", "block", "row", "check"),
+    *("deal", "seat", "first", "size", "fill", "block", "row", "check"),
     *("ranges", "start", "stop", "phase", "earlier"),
 )
 
@@ -89,19 +89,19 @@ def migrate_state(old: Any, version: int, step: int) -> tuple[Any, list[Unlocate
 
 def _source(old: Any) -> tuple[dict[str, Any], Unlocated | None]:
     parts, windows, routes, largest = [], list[Position](), iter(old["routes"]), list[Unlocated]()
-    for lanes, geometries, history, has_files, period in old["parts"]:
-        deals, pace = [{"opened": each} for each in history], lanes * _PERIOD / period
+    for streams, geometries, history, has_files, period in old["parts"]:
+        deals, pace = [{"opened": each} for each in history], streams * _PERIOD / period
         parts.append(
-            {"lanes": lanes, "hand": 1, "history": deals, "pace": pace, "has_files": has_files}
+            {"lanes": streams, "hand": 1, "history": deals, "pace": pace, "has_files": has_files}
         )
         sizes = [Unlocated(*each) for each in geometries]
-        own = [_position(at, sizes) for route in islice(routes, lanes) for at in route[:-1]]
+        own = [_position(at, sizes) for route in islice(routes, streams) for at in route[:-1]]
         windows += own
         largest += sizes[-1], *(sizes[at.deal] for at in own)
     is_unlocated = any(map(_is_unlocated, windows))
     fields = msgspec.to_builtins(windows)
-    # A sampler subclass was asked for its order on as many ranks as the first deal had lanes.
-    lanes, _, history, *_ = old["parts"][0] if parts else (1, [], [])
+    # A sampler subclass was asked for its order on as many ranks as the first deal had streams.
+    streams, _, history, *_ = old["parts"][0] if parts else (1, [], [])
     return old | {
         "parts": parts,
         "opened": [route[-1][2] for route in old["routes"]],
@@ -109,13 +109,13 @@ def _source(old: Any) -> tuple[dict[str, Any], Unlocated | None]:
         "windows": {name: [each[name] for each in fields] for name in (fields or [{}])[0]},
         "geometry": msgspec.to_builtins(Geometry(*max(largest)[:4])) if parts else None,
         "budget": 0,
-        "order_ranks": len(history[0]) if history else lanes,
+        "order_ranks": len(history[0]) if history else streams,
     }, Unlocated(*old["parts"][0][1][0]) if is_unlocated else None
 
 
 def _position(old: list[Any], sizes: list[Unlocated]) -> Position:
     fields = dict(zip(_POSITION_FIELDS, old, strict=False))
-    fields["earlier"] = tuple(Earlier(*each) for each in fields.get("earlier", ()))
+    fields["earlier"] = tuple(EarlierRows(*each) for each in fields.get("earlier", ()))
     if layout := fields.get("ranges"):
         planes = np.frombuffer(zlib.decompress(base64.b64decode(layout)), np.uint8).reshape(32, -1)
         pieces = np.cumsum(planes.T.copy().view("<i8"), axis=0)
@@ -124,9 +124,9 @@ def _position(old: list[Any], sizes: list[Unlocated]) -> Position:
     return Position(**fields, piece=own.piece * bool(fields.get("size")), wave=own.wave)
 
 
-def _route_of_format_1(place: Any, deal: int, lane: int) -> list[list[Any]]:
+def _route_of_format_1(place: Any, deal: int, seat: int) -> list[list[Any]]:
     opened, cursors = place
-    return [*([*window, *rest] for window, *rest in cursors), [deal, lane, opened]]
+    return [*([*window, *rest] for window, *rest in cursors), [deal, seat, opened]]
 
 
 def _from_format_1(old: Any, step: int) -> Any:
@@ -157,18 +157,18 @@ def _from_format_1(old: Any, step: int) -> Any:
 
 def migrate_iterator(
     old: list[Any],
-    lane: int,
+    seat: int,
     geometry: Geometry,
     check: Callable[[dict[str, Any]], None],
-    streams: Callable[[Geometry, int, int], Streams],
+    reading: Callable[[Geometry, int, int], Reading],
 ) -> dict[str, Any]:
-    """The state of a `StreamIterator`. `check` raises for other settings, before data is read."""
+    """The state of an `ItemIterator`. `check` raises for other settings, before data is read."""
     settings, epoch, lap, sizes, route, *rows = old
     check(settings := settings | {"algorithm": ALGORITHM})
-    sizes, route = Unlocated(*sizes), route if rows else _route_of_format_1(route, 0, lane)
+    sizes, route = Unlocated(*sizes), route if rows else _route_of_format_1(route, 0, seat)
     positions = []
     for at in (_position(each, [sizes]) for each in route):
-        own = streams(geometry, epoch, lap)
+        own = reading(geometry, epoch, lap)
         positions.append(of_earlier_release(locate(at, sizes, own) or not_found(at, own), own))
     place = {
         "epoch": epoch,
@@ -180,17 +180,17 @@ def migrate_iterator(
     return {"settings": settings, "place": msgspec.to_builtins(place)}
 
 
-def of_earlier_release(at: Position, streams: Streams) -> Position:
+def of_earlier_release(at: Position, reading: Reading) -> Position:
     """Marked, if a mended rule may change its rows. None touches a custom reader's samples."""
-    is_ours = streams.builder.task or streams.reader.weighs_bytes
+    is_ours = reading.builder.task or reading.reader.weighs_bytes
     if is_ours and at.check and not at.check.startswith((LENIENT, MENDED)):
         return replace(at, check=MENDED + at.check)
     return at
 
 
-def not_found(at: Position, streams: Streams) -> Position:
+def not_found(at: Position, reading: Reading) -> Position:
     """In place of a position that `locate` could not find."""
-    if not streams.reader.weighs_bytes:
+    if not reading.reader.weighs_bytes:
         raise changed(at, "other records")
     return window_again(at)
 
@@ -217,29 +217,29 @@ def _is_unlocated(at: Position) -> bool:
     return not at.ranges and bool(at.fill or at.block or at.row or at.check)
 
 
-def locate(at: Position, sizes: Unlocated, streams: Streams | None) -> Position | None:
+def locate(at: Position, sizes: Unlocated, reading: Reading | None) -> Position | None:
     """The position with its records named. None if its window cannot be read as it was."""
     if not _is_unlocated(at):
         return at
-    if streams is None:
+    if reading is None:
         return None
-    budget = sizes.cache if streams.builder.shuffle else sizes.block
-    reader = _rereadable(streams.reader, at.fill, -(-budget // sizes.piece) * sizes.piece)
+    budget = sizes.cache if reading.builder.shuffle else sizes.block
+    reader = _rereadable(reading.reader, at.fill, -(-budget // sizes.piece) * sizes.piece)
 
     def pieces_of(index: int, needs: Needs) -> Iterator[Piece]:
         columns = needs.columns
-        if columns and isinstance(streams.builder.task, ChatTask):
+        if columns and isinstance(reading.builder.task, ChatTask):
             columns &= needs.named | _WEIGHED_NAMES
         weighed = Needs(needs.piece_bytes, columns, needs.eos_token_id, tokenizer=needs.tokenizer)
         return reader.pieces(index, weighed)
 
-    as_then = dataclasses.replace(streams, pieces_of=pieces_of)
+    as_then = dataclasses.replace(reading, pieces_of=pieces_of)
     chunks = list(as_then.chunks(at, at.first + at.size, sizes.piece))
     if not (fill := next(islice(_fills(chunks, budget), at.fill, None), None)):
         return None
     ranges, weights = fill
-    if streams.builder.shuffle:
-        weights = weights[permutation(len(weights), derive(streams.key, *at.window, at.fill))]
+    if reading.builder.shuffle:
+        weights = weights[permutation(len(weights), derive(reading.key, *at.window, at.fill))]
     total = int(weights.sum())
     count = max(1, total // sizes.block, -(-len(weights) // (sizes.block_records or 1 << 62)))
     inner = weights.cumsum().searchsorted(total * np.arange(1, count) // count, "right")

@@ -43,7 +43,7 @@ class Setup(NamedTuple):
 
 
 class _SavedPart(Struct):
-    lanes: int
+    streams: int = msgspec.field(name="lanes")
     hand: int
     history: tuple[Dealt, ...]
     pace: float
@@ -126,11 +126,12 @@ def encode_position(ledger: Ledger, setup: Setup) -> str:
 
 def _saved_source(name: str, settings: Any, lap: int, own: Pass) -> _SavedSource:
     parts = [
-        _SavedPart(p.lanes, p.hand, p.history, p.pace, bool(p.files), p.follows) for p in own.parts
+        _SavedPart(p.streams, p.hand, p.history, p.pace, bool(p.files), p.follows)
+        for p in own.parts
     ]
     opened, counts = [each[-1].first for each in own.routes], [len(each) - 1 for each in own.routes]
     columns = zip(*(structs.astuple(at) for route in own.routes for at in route[:-1]), strict=True)
-    windows = dict(zip(Position.__struct_fields__, map(list, columns), strict=False))
+    windows = dict(zip(Position.__struct_encode_fields__, map(list, columns), strict=False))
     fields = {field: getattr(own, field) for field in _OF_PASS}
     return _SavedSource(name, settings, lap, parts, opened, counts, windows=windows, **fields)
 
@@ -159,7 +160,9 @@ def decode_state(state: Mapping[str, Any]) -> tuple[Ledger, Setup]:
 
 def _pass_of(saved: _SavedSource, listings: list[str]) -> Pass:
     parts = tuple(
-        Part(p.lanes, p.hand, p.history, p.pace, listing if p.has_files else "", follows=p.follows)
+        Part(
+            p.streams, p.hand, p.history, p.pace, listing if p.has_files else "", follows=p.follows
+        )
         for p, listing in zip(saved.parts, listings, strict=False)
     )
     rows = zip(*saved.windows.values(), strict=True)

@@ -70,16 +70,16 @@ class Turns(NamedTuple):
 
     def _periods(self) -> Ints:
         parts = self.own.parts
-        spans = [part.lanes / part.pace for part in parts]
+        spans = [part.streams / part.pace for part in parts]
         periods = [min(round(_PERIOD * span / min(spans)), _LONGEST_PERIOD) for span in spans]
-        return np.repeat(periods, [part.lanes for part in parts])
+        return np.repeat(periods, [part.streams for part in parts])
 
     def _row_by_row(self, taken: Ints, count: int) -> tuple[Ints, int]:
         """A stream's row number n is due at (n + 1) * period. Ties go by the stream's number."""
         held, ended = self.held - taken, self.ended
         limits = np.where(ended, held, count)
-        count, lanes = min(count, int(limits.sum())), len(held)
-        if lanes == 1 or not count:
+        count, streams = min(count, int(limits.sum())), len(held)
+        if streams == 1 or not count:
             return np.zeros(count, np.int64), min(count, int(held[0]))
         periods = self._periods()
         due = (self.own.given + taken + 1) * periods
@@ -87,8 +87,8 @@ class Turns(NamedTuple):
         while (rows := np.clip((start + reach - due) // periods + 1, 0, limits)).sum() < count:
             reach *= 2
         # A tick is a time with the stream's number in its low bits, so sorting ticks is enough.
-        bits = lanes.bit_length()
-        firsts, strides = ((due - start) << bits) + np.arange(lanes), periods << bits
+        bits = streams.bit_length()
+        firsts, strides = ((due - start) << bits) + np.arange(streams), periods << bits
         ticks = np.repeat(firsts - (np.cumsum(rows) - rows) * strides, rows)
         ticks += np.repeat(strides, rows) * np.arange(len(ticks))
         ticks.sort()
@@ -101,7 +101,9 @@ class Turns(NamedTuple):
         own, ended, runs = self.own, self.ended.tolist(), []
         fills = (_rows_of_fill(mark, 0) for marks in own.offered for mark in marks)
         hand = max(fills, default=0) or 1
-        parts = ((number, part) for number, part in enumerate(own.parts) for _ in range(part.lanes))
+        parts = (
+            (number, part) for number, part in enumerate(own.parts) for _ in range(part.streams)
+        )
         for stream, (number, part) in enumerate(parts):
             route, marks = own.routes[stream], own.offered[stream]
             runs += [_Run((number, *part.turn_of(m.position)), stream, m.left) for m in marks]

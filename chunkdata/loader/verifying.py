@@ -36,11 +36,13 @@ def verify_open_blocks(edition: Edition, rules: Rules, ledger: Ledger, also_othe
         source = edition.source(name, dataset, ledger.steering)
         if source.reader.is_one_shot or (source.reader.weighs_bytes and not has_code):
             continue
-        pairs = zip(own.streams(source, ledger.epoch, ledger.laps[number]), own.routes, strict=True)
-        opened = ((streams, at) for streams, route in pairs for at in route if at.is_checked)
-        for streams, at in islice(opened, None if is_rare else 1):
+        pairs = zip(
+            own.readings(source, ledger.epoch, ledger.laps[number]), own.routes, strict=True
+        )
+        opened = ((reading, at) for reading, route in pairs for at in route if at.is_checked)
+        for reading, at in islice(opened, None if is_rare else 1):
             try:
-                with closing(streams.blocks((at,))) as blocks:
+                with closing(reading.blocks((at,))) as blocks:
                     next(blocks, None)
             except ChunkDataError as error:
                 if not edition.blend.is_mixture:

@@ -24,7 +24,7 @@ from chunkdata.recipe.run_plan import Draw, Moment, PhasePlan, RunPlan, SourcePl
 from chunkdata.recipe.sources import ACCESS
 from chunkdata.reporting import abbreviated
 from chunkdata.stream.geometry import Division, Sizing
-from chunkdata.stream.source import Size, Source
+from chunkdata.stream.source import Source, Volume
 
 # Decompressing is cheap next to tokenizing, so the sample is spread over 20 times its size.
 _REACH = 20
@@ -136,7 +136,7 @@ class _Planner:
             mixture=[Span(each.start, each.stop, self._by_name(each.shares)) for each in course],
         )
 
-    def _measure(self) -> dict[int, list[Size]]:
+    def _measure(self) -> dict[int, list[Volume]]:
         """By `seq_len`, a pass over each source. Those that are not read at a length count 0."""
         blend, steering = self._rules.blend, self._ledger.steering
         wanted = {blend.seq_len: np.ones(len(self._names), bool)}
@@ -150,7 +150,7 @@ class _Planner:
             sources = [self._edition.source(*each, steering) for each in datasets.items()]
             pairs = list(zip(sources, self._rules.sizings(sources), strict=True))
             passes |= {(length, n): pairs[n] for n in np.flatnonzero(is_read).tolist()}
-        sizes = {length: [Size(0, 0)] * len(self._names) for length in wanted}
+        sizes = {length: [Volume(0, 0)] * len(self._names) for length in wanted}
         measured = _sizes(list(passes.values()), self._ledger.epoch, self._exact)
         for (length, number), size in zip(passes, measured, strict=True):
             if not size.rows:
@@ -189,7 +189,7 @@ class _Planner:
                 sources={name: draw for name, draw in draws.items() if draw.drawn},
             )
 
-    def _source(self, number: int, size: Size, course: list[Stretch]) -> SourcePlan:
+    def _source(self, number: int, size: Volume, course: list[Stretch]) -> SourcePlan:
         blend, name = self._rules.blend, self._names[number]
         dataset, limit, draw = blend.sources[name], blend.most_passes[number], _draw(course, number)
         assert dataset.task is not None
@@ -243,7 +243,7 @@ def _draw(course: list[Stretch], source: int) -> Draw:
     return Draw(round(tokens), round(float(sum(each.passes[source] for each in course)), 4))
 
 
-def _sizes(passes: list[tuple[Source, Sizing]], epoch: int, exact: bool) -> list[Size]:
+def _sizes(passes: list[tuple[Source, Sizing]], epoch: int, exact: bool) -> list[Volume]:
     stored = sum(source.reader.size for source, _ in passes)
     # It appears only on a terminal, and only if the work takes a while.
     bar = tqdm(None, "Counting", stored, False, unit="B", unit_scale=True, delay=1, disable=None)
@@ -254,9 +254,9 @@ def _sizes(passes: list[tuple[Source, Sizing]], epoch: int, exact: bool) -> list
             raise CancelledError
         bar.update(stored)
 
-    def measure(source: Source, division: Division, lane: int) -> Size:
+    def measure(source: Source, division: Division, stream: int) -> Volume:
         if exact:
-            return source.count(division, epoch, [lane], advance)
+            return source.count(division, epoch, [stream], advance)
         size = source.estimate(division, epoch, _REACH)
         advance(source.reader.size)
         return size
@@ -265,10 +265,10 @@ def _sizes(passes: list[tuple[Source, Sizing]], epoch: int, exact: bool) -> list
     try:
         divisions = pool.map(lambda each: Source.division(*each), passes)
         jobs = [
-            [pool.submit(measure, source, each, n) for n in range(each.lanes if exact else 1)]
+            [pool.submit(measure, source, each, n) for n in range(each.streams if exact else 1)]
             for (source, _), each in zip(passes, divisions, strict=True)
         ]
-        return [Size.total([job.result() for job in own]) for own in jobs]
+        return [Volume.total([job.result() for job in own]) for own in jobs]
     finally:
         has_ended.set()
         pool.shutdown(wait=False, cancel_futures=True)

@@ -28,7 +28,7 @@ from chunkdata.storage.access import Access
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.geometry import weight_of
 from chunkdata.stream.mended import counted_block
-from chunkdata.stream.position import LENIENT, MENDED, Earlier, Mark, Position
+from chunkdata.stream.position import LENIENT, MENDED, EarlierRows, Mark, Position
 from chunkdata.stream.selecting import Splits, filtered, has_splits, splits_in
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.protocol import SAMPLES, TOKENS, BlockContext, Rows, Task
@@ -59,7 +59,7 @@ class Samples(NamedTuple):
 
 def changed(at: Position, found: str) -> ChunkDataError:
     return ChunkDataError(
-        f"The rows that were open when the state was saved are not the same now (stream {at.lane}, "
+        f"The rows that were open when the state was saved are not the same now (stream {at.seat}, "
         f"fill {at.fill}, block {at.block}): now {found}, saved check value {at.check}. The data, "
         "reader, transform or task has changed, or is random. Restore them, let a transform take "
         "`rngs` for randomness, or load the state with force_override_state_dict=True."
@@ -229,7 +229,7 @@ class Builder:
         tally.changed -= before.changed
         return rows
 
-    def _delivered(self, job: Job, earlier: Earlier, rows: Rows) -> Ints:
+    def _delivered(self, job: Job, earlier: EarlierRows, rows: Rows) -> Ints:
         """Which of the rows that the task built at that length have been delivered."""
         order = permutation(len(rows), job.key) if self.shuffle else np.arange(len(rows))
         if self.task and self.task.group_by_length and (wave := job.mark.position.wave):

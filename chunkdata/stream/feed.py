@@ -10,7 +10,7 @@ from typing import NamedTuple
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.pool import Built, Cancelled, Pool, forget_locals
 from chunkdata.stream.position import Mark, Route
-from chunkdata.stream.stream import Streams
+from chunkdata.stream.reading import Reading
 from chunkdata.tasks.protocol import Rows
 
 
@@ -33,14 +33,14 @@ class Feed:
     """
 
     def __init__(
-        self, streams: Streams, route: Route, rows_before: int, pool: Pool, source: int
+        self, reading: Reading, route: Route, rows_before: int, pool: Pool, source: int
     ) -> None:
-        self._stream, self._finish = streams.fills(route), streams.finish
+        self._fills, self._finish = reading.fills(route), reading.finish
         self._pool, self._source = pool, source
         self._rows_before, self._block_rows, self._row_bytes = rows_before, 0, 0
         # Streams use up their blocks and fills together. To even out the work, each goes on to
         # the next when another part of the current one is left.
-        self._lead = 0.7 - 0.6 * ((route[-1].lane + source) * 0.618 % 1)
+        self._lead = 0.7 - 0.6 * ((route[-1].seat + source) * 0.618 % 1)
         self._asked: deque[Future[Built] | Job] = deque()  # the next blocks, begun or not
         self._rows: deque[Rows] = deque()
         self._taken = 0  # of the first of those
@@ -54,7 +54,7 @@ class Feed:
         self._jobs: deque[Job] = deque()
         self._jobless: deque[Future[Built]] = deque()
         self._few_jobs = 0  # With fewer left, the next fill is read.
-        self._reading = False
+        self._is_reading = False
         self._end: BaseException | None = None
 
     def ask(self, demand: Demand) -> None:
@@ -142,20 +142,20 @@ class Feed:
         if self._end is not None:
             while self._jobless:  # A failure waits its turn behind the blocks before it.
                 self._jobless.popleft().set_exception(self._end)
-        elif (self._jobless or len(self._jobs) < self._few_jobs) and not self._reading:
-            self._reading = True
+        elif (self._jobless or len(self._jobs) < self._few_jobs) and not self._is_reading:
+            self._is_reading = True
             self._pool.fill(self._source, self._read_fill)
 
     def _read_fill(self, may_build: bool) -> None:
         jobs, end, first = deque[Job](), None, None
         try:
-            jobs = next(self._stream)
+            jobs = next(self._fills)
         except BaseException as error:  # also a reader's sys.exit(), or nobody would hear of it
             forget_locals(end := error)
         with self._lock:
             if isinstance(self._end, Cancelled):
                 return
-            self._reading, self._end = False, end
+            self._is_reading, self._end = False, end
             # A fill of a block or two is not read before it is asked for, which saves memory.
             self._few_jobs = int(len(jobs) * self._lead)
             self._jobs += jobs
@@ -169,6 +169,6 @@ class Feed:
     def close(self) -> None:
         """Let go of all memory now, since an error's traceback may still refer to this object."""
         with self._lock:
-            self._stream, self._end = iter(()), Cancelled()
+            self._fills, self._end = iter(()), Cancelled()
             for queue in (self._jobs, self._jobless, self._asked, self._rows, self._kept):
                 queue.clear()

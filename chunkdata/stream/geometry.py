@@ -79,7 +79,7 @@ class Geometry(Struct, frozen=True):
 
 
 class Division(NamedTuple):
-    lanes: int  # the number of streams
+    streams: int
     hand: int  # the chunks that each is dealt at a time
     geometry: Geometry
 
@@ -117,14 +117,14 @@ class Sizing:
 
     @property
     def needs_profile(self) -> bool:
-        return min(self._most_lanes, len(self.reader)) > 1
+        return min(self._most_streams, len(self.reader)) > 1
 
     @property
-    def _most_lanes(self) -> int:
-        lanes = max(1, round(self.count.number * self.share))
+    def _most_streams(self) -> int:
+        streams = max(1, round(self.count.number * self.share))
         if self.task and self.task.group_by_length and self.reader.weighs_bytes:
-            lanes = min(lanes, 1 + self.reader.size // _LEAST_GROUPED_BYTES)
-        return lanes
+            streams = min(streams, 1 + self.reader.size // _LEAST_GROUPED_BYTES)
+        return streams
 
     @property
     def _least_bytes(self) -> int:
@@ -144,7 +144,7 @@ class Sizing:
             least = max(1, min(int(IMAGE_BLOCK_ROWS * profile.image_row), self.cache))
         # What a transform loads is in no cache.
         loaded = int(IMAGE_BLOCK_ROWS * profile.image_row_bytes) * self.has_transform
-        lanes, loaded = self._most_lanes, min(loaded, _ALL_MADE_BYTES)
+        streams, loaded = self._most_streams, min(loaded, _ALL_MADE_BYTES)
         if not self.count.is_fixed:
             # Bytes leave the cache as their block is built, so the next fill's room serves too.
             # Those of images stay, in the rows.
@@ -152,8 +152,8 @@ class Sizing:
             fitting = min(room // max(least, profile.piece), 2 * room // max(1, profile.held))
             fitting = min(fitting, 2 * _ALL_MADE_BYTES // loaded) if loaded else fitting
             filled = profile.size / least if self.task else math.inf
-            lanes = max(1, int(min(lanes, chunks, 4 * profile.chunks, filled, max(2, fitting))))
-        lanes, readers, hand = max(lanes, parts), max(min(lanes, chunks), parts), 1
+            streams = max(1, int(min(streams, chunks, 4 * profile.chunks, filled, max(2, fitting))))
+        streams, readers, hand = max(streams, parts), max(min(streams, chunks), parts), 1
         if not self.shuffle:
             # A hand makes one block. Without a task nothing pads, so every stream can have a hand.
             hand = max(1, math.ceil(least * chunks / max(1, profile.size)))
@@ -162,21 +162,21 @@ class Sizing:
         if profile.image_row:
             made = geometry.made_bytes and max(geometry.made_bytes, 2 * loaded)
             geometry = replace(geometry, block=least, made_bytes=made)
-        return Division(lanes, hand, geometry)
+        return Division(streams, hand, geometry)
 
-    def _geometry(self, lanes: int, least: int, unit: int, are_ids: bool) -> Geometry:
-        task, cache = self.task, max(self.budget // lanes, least)
+    def _geometry(self, streams: int, least: int, unit: int, are_ids: bool) -> Geometry:
+        task, cache = self.task, max(self.budget // streams, least)
         if self.reader.weighs_bytes:
             piece, block = min(_PIECE_BYTES, cache if are_ids else cache // 5), _PLAIN_BLOCK_BYTES
         else:
             piece, block = min(_PIECE_SAMPLES, self.cache // 4), _PLAIN_BLOCK_SAMPLES
-        made, records = int(_ALL_MADE_BYTES * self.share / lanes), _PLAIN_BLOCK_SAMPLES
+        made, records = int(_ALL_MADE_BYTES * self.share / streams), _PLAIN_BLOCK_SAMPLES
         if task:
             records = task.bytes_per_sample and max(1, made // task.bytes_per_sample)
             block = max(1, task.block_bytes // unit)
         block = min(block, cache)
         made = 2 * block * unit if task else max(min(made, _MOST_MADE_BYTES), _LEAST_BLOCK_BYTES)
-        wave = min(max(64, 128 // lanes * 8), 512) if task and task.group_by_length else 0
+        wave = min(max(64, 128 // streams * 8), 512) if task and task.group_by_length else 0
         made = max(made, 2 * self._least_bytes) if self.has_transform else 0
         return Geometry(cache, max(1, piece), block, records, made, wave)
 

@@ -14,15 +14,15 @@ from chunkdata.readers.subset import advice_on_key
 from chunkdata.reporting import Tally
 from chunkdata.stream.geometry import Geometry
 from chunkdata.stream.position import Mark, Position, Route, advance
+from chunkdata.stream.reading import Reading
 from chunkdata.stream.source import Part, Source
-from chunkdata.stream.stream import Streams
 from chunkdata.tasks.protocol import FILLED, VOID, items_of
 
 FORMAT_VERSION = 3
 _ROWS_AT_ONCE = 16
 
 
-class _Place(msgspec.Struct, frozen=True):
+class _Bookmark(msgspec.Struct, frozen=True):
     epoch: int
     lap: int
     geometry: Geometry
@@ -38,8 +38,8 @@ class _Dataset(Protocol):
     def as_saved(self, settings: Mapping[str, Any]) -> "_Dataset": ...
 
 
-class StreamIterator(Iterator[Any]):
-    """Stream `lane` of `lanes`. Its state serves `StatefulDataLoader`.
+class ItemIterator(Iterator[Any]):
+    """The items of stream number `stream` of `streams`. Its state serves `StatefulDataLoader`.
 
     `layout` must be the same for a state to fit, as the dataset's settings must.
     """
@@ -53,13 +53,13 @@ class StreamIterator(Iterator[Any]):
         epoch: int,
         lap: int,
         ranks: int,
-        lanes: int,
-        lane: int,
+        streams: int,
+        stream: int,
     ) -> None:
         self._dataset, self._layout, self._source = dataset, layout, dataset.source()
         self._known_settings: dict[str, Any] = {}
-        self._ranks, self._lanes, self._lane = ranks, lanes, lane
-        self._start(_Place(epoch, lap, self._source.geometry(share), (Position(0, lane),)))
+        self._ranks, self._streams, self._stream = ranks, streams, stream
+        self._start(_Bookmark(epoch, lap, self._source.geometry(share), (Position(0, stream),)))
 
     def _settings(self) -> dict[str, Any]:
         if not self._known_settings:
@@ -67,7 +67,7 @@ class StreamIterator(Iterator[Any]):
             self._known_settings = own | self._layout
         return self._known_settings
 
-    def _start(self, place: _Place) -> None:
+    def _start(self, place: _Bookmark) -> None:
         self._place = place  # before the current block
         self._mark: Mark | None = None
         self._taken = 0  # of that block
@@ -77,15 +77,15 @@ class StreamIterator(Iterator[Any]):
     def __next__(self) -> Any:
         return next(self._items)
 
-    def _streams(self, geometry: Geometry, epoch: int, lap: int) -> Streams:
-        return self._source.streams(
-            Part(self._lanes), geometry, epoch, lap, order_ranks=self._ranks, is_alone=True
+    def _reading(self, geometry: Geometry, epoch: int, lap: int) -> Reading:
+        return self._source.reading(
+            Part(self._streams), geometry, epoch, lap, order_ranks=self._ranks, is_alone=True
         )
 
     def _generate(self) -> Iterator[Any]:
         place, total = self._place, self.tally
-        streams = self._streams(place.geometry, place.epoch, place.lap)
-        for mark, rows, *_ in streams.blocks(place.route, place.rows):
+        reading = self._reading(place.geometry, place.epoch, place.lap)
+        for mark, rows, *_ in reading.blocks(place.route, place.rows):
             self._place, self._mark, self._taken = self._now(), mark, 0
             known = set(total.doubts)
             total.add(mark.tally or Tally())
@@ -94,7 +94,7 @@ class StreamIterator(Iterator[Any]):
             for start in range(0, len(rows), _ROWS_AT_ONCE):
                 some = rows[start : start + _ROWS_AT_ONCE]
                 places = start + np.flatnonzero(some.counts[:, FILLED] != VOID)
-                items = items_of(streams.builder.task, some)
+                items = items_of(reading.builder.task, some)
                 for row, item in zip(places.tolist(), items, strict=True):
                     self._taken = row + 1
                     yield item
@@ -108,9 +108,9 @@ class StreamIterator(Iterator[Any]):
     def _is_all_empty(self) -> bool:
         """Given that this stream is."""
         source = self._source
-        return self._lanes == 1 or not (source.reader.is_one_shot or source.has_rows())
+        return self._streams == 1 or not (source.reader.is_one_shot or source.has_rows())
 
-    def _now(self) -> _Place:
+    def _now(self) -> _Bookmark:
         place = self._place
         route = advance(place.route, self._mark, self._taken) if self._mark else place.route
         return msgspec.structs.replace(place, route=route, rows=place.rows + self._taken)
@@ -130,12 +130,12 @@ class StreamIterator(Iterator[Any]):
         saved = json.loads(state["state"])
         if version != FORMAT_VERSION:
             geometry = self._place.geometry
-            saved = migrate_iterator(saved, self._lane, geometry, self._fit, self._streams)
+            saved = migrate_iterator(saved, self._stream, geometry, self._fit, self._reading)
         self._fit(saved["settings"])
         reader, listing = self._source.reader, saved.get("files")
         if listing and listing != reader.listing() and (found := str(reader.compare([listing]))):
             raise ChunkDataError(f"The state does not fit this dataset: {found}. Restore them.")
-        self._start(msgspec.convert(saved["place"], _Place))
+        self._start(msgspec.convert(saved["place"], _Bookmark))
 
     def _fit(self, saved: dict[str, Any]) -> None:
         self._dataset = self._dataset.as_saved(saved)

@@ -7,16 +7,16 @@ corpus mixes as well as a shuffled one. With 3 strata:
     strata   [0 1 2] [3 4 5] [6 7 8 9]
     order    7 2 3 | 5 9 0 | 1 4 6 | 8
 
-The order is dealt to streams like cards, so the number that each has opened says which chunks are
-left, and those can be dealt again:
+The order is dealt like cards, with a seat for each stream. So the number that each seat has opened
+says which chunks are left, and those can be dealt again:
 
-    deal 0, 3 streams    a b c d e f g h i j     stream 0: a d g j    1: b e h    2: c f i
+    deal 0, 3 seats      a b c d e f g h i j     seat 0: a d g j    1: b e h    2: c f i
     opened 2, 1, 0       . . c . e f g h i j
-    deal 1, 2 streams    c e f g h i j           stream 0: c f h j    1: e g i
+    deal 1, 2 seats      c e f g h i j           seat 0: c f h j    1: e g i
 
 Unshuffled data is dealt in hands of several cards, so that a stream can pack them together:
 
-    hands of 2           a b c d e f g h i j     stream 0: a b g h    1: c d i j    2: e f
+    hands of 2           a b c d e f g h i j     seat 0: a b g h    1: c d i j    2: e f
 """
 
 from collections.abc import Sequence
@@ -92,7 +92,7 @@ def _permute(values: Ints, sizes: Ints, strata: Ints, bits: int, key: int) -> In
 class Dealt(Struct, frozen=True):
     """What a state keeps of an earlier deal."""
 
-    opened: tuple[int, ...]  # chunks, by each lane
+    opened: tuple[int, ...]  # chunks, by each seat
     hand: int = 1
 
 
@@ -101,7 +101,7 @@ class Deal:
     """The places `ragged`, then all places of the order from `rest` on, `hand` at a time."""
 
     order: Order
-    lanes: int
+    seats: int
     hand: int = 1
     ragged: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     rest: int = 0
@@ -109,24 +109,24 @@ class Deal:
     def __len__(self) -> int:
         return len(self.ragged) + len(self.order) - self.rest
 
-    def share(self, lane: int) -> int:
-        rounds, left = divmod(len(self), self.lanes * self.hand)
-        return rounds * self.hand + min(max(left - lane * self.hand, 0), self.hand)
+    def share(self, seat: int) -> int:
+        rounds, left = divmod(len(self), self.seats * self.hand)
+        return rounds * self.hand + min(max(left - seat * self.hand, 0), self.hand)
 
-    def chunks(self, lane: int, first: int, count: int) -> list[int]:
-        hands, within = np.divmod(np.arange(first, min(first + count, self.share(lane))), self.hand)
-        cards = (hands * self.lanes + lane) * self.hand + within
+    def chunks(self, seat: int, first: int, count: int) -> list[int]:
+        hands, within = np.divmod(np.arange(first, min(first + count, self.share(seat))), self.hand)
+        cards = (hands * self.seats + seat) * self.hand + within
         return list(self.order[self._places(cards)].tolist())
 
-    def again(self, opened: Sequence[int], lanes: int, hand: int) -> "Deal":
-        """What is left after each lane has opened so many chunks, dealt to `lanes` lanes."""
-        each_round = self.lanes * self.hand
+    def again(self, opened: Sequence[int], seats: int, hand: int) -> "Deal":
+        """What is left after each seat has opened so many chunks, dealt to `seats` new ones."""
+        each_round = self.seats * self.hand
         end = min(len(self), -(-max(opened) // self.hand) * each_round)
         cards = np.arange(min(opened) // self.hand * each_round, end)
         numbers = cards // each_round * self.hand + cards % self.hand
-        unopened = cards[numbers >= np.asarray(opened)[cards // self.hand % self.lanes]]
+        unopened = cards[numbers >= np.asarray(opened)[cards // self.hand % self.seats]]
         ragged = np.concatenate([self._places(unopened), self.ragged[end:]])
-        return Deal(self.order, lanes, hand, ragged, self.rest + max(0, end - len(self.ragged)))
+        return Deal(self.order, seats, hand, ragged, self.rest + max(0, end - len(self.ragged)))
 
     def _places(self, cards: Ints) -> Ints:
         places = cards - len(self.ragged) + self.rest
@@ -135,9 +135,9 @@ class Deal:
         return places
 
 
-def replay_deals(order: Order, history: Sequence[Dealt], lanes: int, hand: int) -> list[Deal]:
+def replay_deals(order: Order, history: Sequence[Dealt], seats: int, hand: int) -> list[Deal]:
     """Every deal so far, the current one last."""
-    shapes = [*((len(each.opened), each.hand) for each in history), (lanes, hand)]
+    shapes = [*((len(each.opened), each.hand) for each in history), (seats, hand)]
     deals = [Deal(order, *shapes[0])]
     for earlier, following in zip(history, shapes[1:], strict=True):
         deals.append(deals[-1].again(earlier.opened, *following))

@@ -21,8 +21,8 @@ from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.builder import Block, PiecesOf
 from chunkdata.stream.geometry import Profile, Sizing, StartRead
+from chunkdata.stream.reading import Reading
 from chunkdata.stream.source import Source
-from chunkdata.stream.stream import Streams
 
 T = TypeVar("T")
 
@@ -179,7 +179,7 @@ class Pool:
         """For a local file, a hop to another thread costs more than the read."""
         return self._sources[source].reader.weighs_bytes and self._reads_ahead(source) == 1
 
-    def _reading(self, source: int) -> tuple[StartRead, PiecesOf | None]:
+    def _reads(self, source: int) -> tuple[StartRead, PiecesOf | None]:
         threads = self._readers if self._reads_ahead(source) > 1 else self._user_reader
         start_read = partial(self._start_read, None if self.reads_in_place(source) else threads)
         if self._processes and not self._sources[source].reader.weighs_bytes:
@@ -188,13 +188,13 @@ class Pool:
 
     def profile(self, source: int, sizing: Sizing) -> Profile:
         """A user's reader is probed where it will be read, since it may keep a handle."""
-        return self._sources[source].profile(sizing, *self._reading(source))
+        return self._sources[source].profile(sizing, *self._reads(source))
 
-    def serving(self, source: int, streams: Streams, sharers: int) -> Streams:
-        """The same streams with their reads in this pool, of which this rank holds `sharers`."""
-        start_read, pieces_of = self._reading(source)
+    def serving(self, source: int, reading: Reading, sharers: int) -> Reading:
+        """The same, with its reads in this pool. This rank holds `sharers` of its streams."""
+        start_read, pieces_of = self._reads(source)
         ahead = -(-self._reads_ahead(source) // sharers)
-        return replace(streams, start_read=start_read, ahead=ahead, pieces_of=pieces_of)
+        return replace(reading, start_read=start_read, ahead=ahead, pieces_of=pieces_of)
 
     def _start_read(
         self, threads: Threads | None, read: Callable[[], Piece]

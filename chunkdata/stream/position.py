@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Sequence
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from chunkdata.arrays import Ints
@@ -34,7 +34,7 @@ class Split(Struct, frozen=True):
     records: int
 
 
-class Earlier(Struct, frozen=True):
+class EarlierRows(Struct, frozen=True):
     """What a block delivered at a length that the run has since left."""
 
     seq_len: int
@@ -44,10 +44,10 @@ class Earlier(Struct, frozen=True):
 
 
 class Position(Struct, frozen=True):
-    """The next row of a window: `size` chunks, from number `first` of a lane's share of a deal."""
+    """The next row of a window: `size` chunks, from number `first` of a seat's share of a deal."""
 
     deal: int
-    lane: int
+    seat: int = field(name="lane")  # as states have it
     first: int = 0
     size: int = 0  # 0 for the rest of the share, whose windows are not open yet
     piece: int = 0  # how much of a chunk the window reads at once
@@ -63,11 +63,11 @@ class Position(Struct, frozen=True):
     # Under `group_by_length`: the rows in which lengths rise and fall, and where it begins in them.
     wave: int = 0
     phase: int = 0
-    earlier: tuple[Earlier, ...] = ()
+    earlier: tuple[EarlierRows, ...] = ()
 
     @property
     def window(self) -> tuple[int, int, int, int]:
-        return self.deal, self.lane, self.first, self.size
+        return self.deal, self.seat, self.first, self.size
 
     @property
     def is_checked(self) -> bool:
@@ -78,12 +78,12 @@ class Position(Struct, frozen=True):
         check = self.check.lstrip(LENIENT + MENDED)
         return replace(self, check=LENIENT + check) if check else self
 
-    def restarted(self, earlier: tuple[Earlier, ...] = ()) -> "Position":
+    def restarted(self, earlier: tuple[EarlierRows, ...] = ()) -> "Position":
         return replace(self.lenient(), row=0, earlier=earlier)
 
     def repacked(self, seq_len: int, stride: int) -> "Position":
         """For what is left of its block, which had these lengths so far."""
-        delivered = (Earlier(seq_len, stride, self.row, self.phase),) if self.row else ()
+        delivered = (EarlierRows(seq_len, stride, self.row, self.phase),) if self.row else ()
         return self.restarted(self.earlier + delivered)
 
 
@@ -145,7 +145,7 @@ def advance(route: Route, mark: Mark, rows: int) -> Route:
     if at is route[0] and at.size and rows < mark.left:  # The usual case, once for every round.
         return replace(at, row=at.row + rows), *route[1:]
     if at.deal == rest.deal and rest.first != at.first + at.size:
-        rest = Position(rest.deal, rest.lane, at.first + at.size)
+        rest = Position(rest.deal, rest.seat, at.first + at.size)
     windows = [each.window for each in route]
     later = route[windows.index(at.window) + 1 : -1] if at.window in windows else ()
     if rows < mark.left:
@@ -157,7 +157,7 @@ def advance(route: Route, mark: Mark, rows: int) -> Route:
 
 # The columns of a fill's ranges. There is a row for each run of records, in the order in which
 # they were read. Then each chunk that goes on after the fill has one with the count UNFINISHED.
-SLOT, FIRST_RECORD, COUNT = range(3)
+CHUNK_SLOT, FIRST_RECORD, COUNT = range(3)
 UNFINISHED = -1
 
 

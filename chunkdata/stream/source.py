@@ -27,7 +27,7 @@ from chunkdata.stream.geometry import (
 from chunkdata.stream.judging import Judge
 from chunkdata.stream.order import Dealt, Order, SeededOrder, replay_deals
 from chunkdata.stream.position import EXTENT_SCALE, Position, Route
-from chunkdata.stream.stream import Streams
+from chunkdata.stream.reading import Reading
 from chunkdata.tasks.protocol import TOKENS, Rows
 
 _PROBES = 384
@@ -43,7 +43,7 @@ _MOST_BUILT, _MOST_READ, _LEAST_EXTENT = 96 << 20, 768 << 20, 1 << 20
 class Part(NamedTuple):
     """Files that joined a pass together: those it began with, and those of each later addition."""
 
-    lanes: int  # its number of streams
+    streams: int
     hand: int = 1
     history: tuple[Dealt, ...] = ()
     pace: float = 1.0  # the rows that it gives, against those of the other parts
@@ -52,24 +52,24 @@ class Part(NamedTuple):
     follows: int | None = None  # for files that came back, the part whose order they had
 
     def unopened(self) -> list[Route]:
-        return [(Position(len(self.history), lane),) for lane in range(self.lanes)]
+        return [(Position(len(self.history), seat),) for seat in range(self.streams)]
 
     def turn_of(self, at: Position) -> tuple[int, int, int]:
         """Unshuffled windows come in this order."""
         hand = self.history[at.deal].hand if at.deal < len(self.history) else self.hand
-        return at.deal, at.first // hand, at.lane
+        return at.deal, at.first // hand, at.seat
 
 
-class Size(NamedTuple):
+class Volume(NamedTuple):
     rows: int
     tokens: int
 
     @classmethod
-    def of(cls, rows: Rows) -> "Size":
+    def of(cls, rows: Rows) -> "Volume":
         return cls(len(rows), int(rows.counts[:, TOKENS].sum()))
 
     @classmethod
-    def total(cls, sizes: Sequence["Size"]) -> "Size":
+    def total(cls, sizes: Sequence["Volume"]) -> "Volume":
         return cls(sum(each.rows for each in sizes), sum(each.tokens for each in sizes))
 
 
@@ -121,7 +121,7 @@ class Source:
         """Of a stream that has this share of the cache to itself."""
         return self.sizing(share).divide(Profile()).geometry
 
-    def streams(
+    def reading(
         self,
         part: Part,
         geometry: Geometry,
@@ -131,8 +131,8 @@ class Source:
         *,
         order_ranks: int = 1,
         is_alone: bool = False,
-    ) -> Streams:
-        """Those of part `number`. `lap` counts the passes of a cycling source within an epoch.
+    ) -> Reading:
+        """That of part `number`. `lap` counts the passes of a cycling source within an epoch.
 
         A sampler subclass is asked for its order on `order_ranks` ranks. A stream that `is_alone`
         takes no turns with the others.
@@ -144,11 +144,11 @@ class Source:
             order: Order = SeededOrder(len(reader), key if shuffle else None)
         else:
             order = self.order_of(part, epoch, lap, order_ranks)
-        deals = replay_deals(order, part.history, part.lanes, part.hand)
+        deals = replay_deals(order, part.history, part.streams, part.hand)
         by_hands = not shuffle and not is_alone
         watch = partial(self.judge.watch, not (epoch or lap or number))
         options = self.cache, by_hands, watch, self.excluded
-        return Streams(reader, self.builder, deals, geometry, key, *options)
+        return Reading(reader, self.builder, deals, geometry, key, *options)
 
     def order_of(self, part: Part, epoch: int, lap: int, ranks: int) -> Order:
         """The sampler's, for the first part of a pass."""
@@ -157,27 +157,27 @@ class Source:
 
     def has_rows(self) -> bool:
         """Reads as far as the first."""
-        blocks = self.streams(Part(1), self.geometry(), 0).blocks((Position(0, 0),))
+        blocks = self.reading(Part(1), self.geometry(), 0).blocks((Position(0, 0),))
         return any(len(block.rows) for block in blocks)
 
     def count(
         self,
         division: Division,
         epoch: int,
-        lanes: Sequence[int],
+        streams: Sequence[int],
         advance: Callable[[float], object] = lambda _: None,
-    ) -> Size:
+    ) -> Volume:
         """What these streams make in an epoch. `advance` hears of each block's stored size."""
         self.reader.refuse_one_shot()
-        streams = self.streams(Part(division.lanes, division.hand), division.geometry, epoch)
+        reading = self.reading(Part(division.streams, division.hand), division.geometry, epoch)
         sizes = []
-        for lane in lanes:
-            for block in streams.blocks((Position(0, lane),)):
-                sizes.append(Size.of(block.rows))
+        for stream in streams:
+            for block in reading.blocks((Position(0, stream),)):
+                sizes.append(Volume.of(block.rows))
                 advance(block.mark.extent_of(block.mark.end) / EXTENT_SCALE)
-        return Size.total(sizes)
+        return Volume.total(sizes)
 
-    def estimate(self, division: Division, epoch: int, reach: int = 1) -> Size:
+    def estimate(self, division: Division, epoch: int, reach: int = 1) -> Volume:
         """Scale up what evenly spaced probes make. Data no larger than the probes is counted."""
         self.reader.refuse_one_shot()
         in_bytes, geometry = self.reader.weighs_bytes, division.geometry
@@ -188,12 +188,12 @@ class Source:
             kept, is_all = _thinned(pieces, _MOST_BUILT)
             pieces, is_small = iter(kept), is_small and is_all
         if is_small:
-            return self.count(division, epoch, range(division.lanes))
+            return self.count(division, epoch, range(division.streams))
         sizes, extent = [], 0.0
         for fill in _in_fills(pieces, geometry.cache):
             extent += sum(piece.extent for piece in fill)
             sizes.append(self._size_of(fill, geometry))
-        return Size(*(round(each * self.reader.size / extent) for each in Size.total(sizes)))
+        return Volume(*(round(each * self.reader.size / extent) for each in Volume.total(sizes)))
 
     def guess_rows(self, among: int = 1) -> float:
         """Rougher and quicker: the records of a few probes, and the rows that some of them make.
@@ -235,15 +235,15 @@ class Source:
 
         return probe(pieces_of, self.reader.chunk_extents(), probes * width, probes, reach)
 
-    def _size_of(self, pieces: list[Piece], geometry: Geometry) -> Size:
+    def _size_of(self, pieces: list[Piece], geometry: Geometry) -> Volume:
         jobs = cut_blocks(Position(0, 0), pieces, True, geometry, True, 0)
         sizes = []
         while jobs:
             job = self.excluded.marked(jobs.pop()) if self.excluded else jobs.pop()
             block = self.builder.build(job)
             jobs += job.after(block.mark.position)
-            sizes.append(Size.of(block.rows))
-        return Size.total(sizes)
+            sizes.append(Volume.of(block.rows))
+        return Volume.total(sizes)
 
 
 def _epoch_of(epoch: int, lap: int) -> int:

@@ -64,7 +64,7 @@ class Window:
             self._add_piece(waiting)
         self.peak = self._used + self._held
         self._fill_up()
-        self.at = Position(at.deal, at.lane, at.first, size, piece)
+        self.at = Position(at.deal, at.seat, at.first, size, piece)
 
     def _is_full(self, chunks: int, left: int) -> bool:
         if chunks >= _MOST_CHUNKS or (self._unfinished and not self._shuffle):

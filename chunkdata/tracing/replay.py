@@ -261,7 +261,10 @@ def _of_this_run(states: list[Saved], own: Saved) -> list[Saved]:
 
 
 def _is_as_begun(own: Pass, division: Division) -> bool:
-    return (own.parts, own.geometry) == ((Part(division.lanes, division.hand),), division.geometry)
+    return (own.parts, own.geometry) == (
+        (Part(division.streams, division.hand),),
+        division.geometry,
+    )
 
 
 def _start_of_epoch(of: Ledger, own: Saved) -> Saved:

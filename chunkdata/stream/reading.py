@@ -23,15 +23,15 @@ _REAL_CACHE = 2000
 
 
 @dataclass(frozen=True)
-class Streams:
-    """The streams that share one pass over a reader. None depends on `start_read` or `ahead`."""
+class Reading:
+    """A pass over a reader, shared by its streams. No block depends on `start_read` or `ahead`."""
 
     reader: PieceReader
     builder: Builder
     deals: Sequence[Deal]
     geometry: Geometry
     key: int
-    whole_cache: int  # of all of them together
+    whole_cache: int  # of all its streams together
     by_hands: bool  # whether they take turns by whole hands, which a window then keeps within
     watch: Callable[[Block], None]  # raises if a block shows that the source must be refused
     excluded: Excluded | None = None
@@ -43,7 +43,7 @@ class Streams:
         """One stream from a position on: for each fill, read when asked for, its blocks' jobs."""
         for at in route:
             deal, piece = self.deals[at.deal], at.piece or self.geometry.piece
-            end = at.first + at.size if at.size else deal.share(at.lane)
+            end = at.first + at.size if at.size else deal.share(at.seat)
             upcoming, waiting = self.chunks(at, end, piece), deque[Chunk]()
             while at.first < end:
                 window = Window(
@@ -66,7 +66,7 @@ class Streams:
                 yield first.pop()
                 while window.next_fill():
                     yield counted(self._jobs(window))
-                at = Position(at.deal, at.lane, at.first + window.at.size)
+                at = Position(at.deal, at.seat, at.first + window.at.size)
 
     def _jobs(self, window: Window) -> deque[Job]:
         return deque(map(self.excluded.marked, window.jobs())) if self.excluded else window.jobs()
@@ -91,10 +91,10 @@ class Streams:
         return self.builder.finish(block, rows_before)
 
     def chunks(self, at: Position, end: int, piece: int) -> Iterator[Chunk]:
-        """Those of a lane from a position up to number `end`. Nothing is read yet."""
+        """Those of a seat from a position up to number `end`. Nothing is read yet."""
         deal, needs = self.deals[at.deal], self.builder.needs(piece)
         starts = range(at.first, end, _CHUNKS_AT_ONCE)
-        runs = (deal.chunks(at.lane, n, min(_CHUNKS_AT_ONCE, end - n)) for n in starts)
+        runs = (deal.chunks(at.seat, n, min(_CHUNKS_AT_ONCE, end - n)) for n in starts)
         for index in itertools.chain.from_iterable(runs):
             exists = index != NO_CHUNK and not self.reader.lacks(index)
             pieces = self.builder.pieces(self.reader, needs, index, self.pieces_of)
@@ -104,7 +104,7 @@ class Streams:
         """Whether a mended rule has changed the open block, and perhaps which records were seen."""
         if not at.check.startswith(MENDED) or at.start == at.stop:
             return False
-        chunks = self.deals[at.deal].chunks(at.lane, at.first, at.size)
+        chunks = self.deals[at.deal].chunks(at.seat, at.first, at.size)
         there = (n for n in chunks if n != NO_CHUNK and not self.reader.lacks(n))
         if not at.earlier and SAME_RECORDS.issuperset(map(self.reader.format_of, there)):
             return False
