@@ -68,6 +68,14 @@ def _litdata(at: Setting, drop_last: bool | None = None) -> Any:
     return StreamingDataLoader(rows, batch_size=BATCH_SIZE, num_workers=WORKERS)
 
 
+def _pipeline(at: Setting, lanes: int = RANKS * RESUMED_RANKS, drop_last: bool = False) -> Any:
+    """Its steps are nearest to equal with small chunks, and lanes that both rank counts divide."""
+    from litdata import Pipeline
+
+    rows = Pipeline.from_path(str(at.folder / "litdata-small"), num_lanes=lanes)
+    return rows.batch(BATCH_SIZE, drop_last=drop_last)
+
+
 def _mosaic(at: Setting) -> Any:
     streaming = import_mosaic()
     local = str(at.folder / "mosaic")
@@ -108,6 +116,8 @@ LOADERS: dict[str, Callable[[Setting], Any]] = {
     "datasets streaming, unshuffled": _datasets,
     "litdata": _litdata,
     "litdata, drop_last=False": partial(_litdata, drop_last=False),
+    "litdata Pipeline": _pipeline,
+    "litdata Pipeline, drop_last=True": partial(_pipeline, drop_last=True),
     "Mosaic": _mosaic,
     "Zephon": _Zephon,
 }
@@ -125,7 +135,8 @@ def _write(folder: Path) -> None:
     (folder / "jsonl").mkdir()
     for file in files:
         write_jsonl(folder / "jsonl" / f"{file}.jsonl", _rows_of(file))
-    optimize(_rows_of, files, str(folder / "litdata"), chunk_size=100, num_workers=1)
+    for name, size in {"litdata": 100, "litdata-small": BATCH_SIZE}.items():
+        optimize(_rows_of, files, str(folder / name), chunk_size=size, num_workers=1)
     with import_mosaic().MDSWriter(out=str(folder / "mosaic"), columns={"id": "int"}) as writer:
         for row in itertools.chain(*map(_rows_of, files)):
             writer.write(row)
@@ -148,7 +159,8 @@ def first_job(name: str, folder: Path, scratch: Path, rank: int, ranks: int) -> 
 
 def second_job(name: str, folder: Path, scratch: Path, states: Any, rank: int, ranks: int) -> Steps:
     loader = LOADERS[name](Setting(folder, scratch, rank, ranks))
-    loader.load_state_dict(states[rank])
+    merge = getattr(loader, "merge_state_dicts", None)
+    loader.load_state_dict(merge(states) if merge else states[rank])
     return _ids(loader)
 
 
@@ -184,7 +196,7 @@ def row_of(name: str, folder: Path) -> list[str]:
 
 
 def measure(options: Options) -> Findings:
-    folder = cached("guarantees", lambda folder: fresh(partial(_write, folder)))
+    folder = cached("ids-in-each-format", lambda folder: fresh(partial(_write, folder)))
     rows = {name: row_of(name, folder) for name in LOADERS}
     fewest = -(-SAMPLES // (RANKS * BATCH_SIZE))
     rest = -(-(SAMPLES - STOP_AT * RANKS * BATCH_SIZE) // (RESUMED_RANKS * BATCH_SIZE))
@@ -192,9 +204,10 @@ def measure(options: Options) -> Findings:
     expect("chunkdata's promises", rows["chunkdata"], promised)
     note = (
         f"{SAMPLES:,} samples in files of {'/'.join(map(str, FILE_SIZES))}; {RANKS} ranks, "
-        f"{WORKERS} workers (Zephon: its own threads), batches of {BATCH_SIZE}. The resume is "
-        f"after step {STOP_AT}, on {RESUMED_RANKS} ranks, each with the state that its number "
-        "saved. Unequal steps hang DDP."
+        f"{WORKERS} workers (Zephon and Pipeline: their own way), batches of {BATCH_SIZE}. The "
+        f"resume is after step {STOP_AT}, on {RESUMED_RANKS} ranks, each with the state that its "
+        f"number saved. Pipeline gets all states, merged, and has {RANKS * RESUMED_RANKS} lanes "
+        "and chunks of one batch. Unequal steps hang DDP."
     )
     head = "Loader", "Epoch: repeated/lost", "Steps a rank", "Resume: repeated/lost", "Steps a rank"
     markdown = table(head, ([name, *cells] for name, cells in rows.items()))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import fastokens
@@ -17,12 +18,13 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import chunkdata as cd
-from benchmarks.checks import BATCH_SIZE, Oracle, expect, timed_epoch
+from benchmarks.checks import BATCH_SIZE, SEQ_LEN, Oracle, expect, timed_epoch
 from benchmarks.corpus import read_texts
-from benchmarks.inputs import EOS, gpt2, reference_ids, repeated, size_name
+from benchmarks.inputs import EOS, derived, gpt2, reference_ids, repeated, size_name
 from benchmarks.options import Options, run_alone
-from benchmarks.packing import Tensors, packed, text_task
-from benchmarks.processes import Run, in_turn
+from benchmarks.packing import Tensors, packed, tensors_of, text_task
+from benchmarks.peers import PIPELINES
+from benchmarks.processes import Run, fresh, in_turn
 from benchmarks.report import Findings, against, runs_table, speeds
 
 SHARDS = 16  # Peers shuffle and share out whole files, so everyone reads several.
@@ -140,6 +142,39 @@ def with_fastokens(
     return timed_epoch(lambda: packed(run.numpy() for run in loader), oracle)
 
 
+def _convert(folder: Path, target: Path) -> None:
+    from litdata.streaming.writer import BinaryWriter
+
+    # Small chunks, so that each of a Pipeline's lanes has some.
+    chunks = BinaryWriter(str(target), chunk_bytes=1 << 20)
+    texts = (text for path in sorted(folder.iterdir()) for text in read_texts(path))
+    for number, text in enumerate(texts):
+        chunks[number] = {"text": text}
+    chunks.done()
+    chunks.merge()
+
+
+def _without_padding(rows: list[dict[str, Any]]) -> Tensors:
+    return tensors_of(np.concatenate([row["input_ids"][: row["cu_seqlens"][-1]] for row in rows]))
+
+
+def with_pipeline(converted: Path, how: dict[str, Any], _: Path, oracle: Oracle) -> Run:
+    from litdata import Pipeline
+
+    encode = partial(_fast_tokenizer().encode_batch_flat, split_special_tokens=True)
+    # It passes no options to a tokenizer, and the corpus mentions special tokens.
+    tokenizer = SimpleNamespace(
+        encode_batch_flat=encode, encode=lambda text: np.frombuffer(encode([text])[0], "<u4")
+    )
+
+    def batches() -> Iterable[Tensors]:
+        texts = Pipeline.from_path(str(converted), batch_decode=1, **how)
+        rows = texts.tokenize(tokenizer, eos_token_id=EOS).pack(SEQ_LEN, flush_every_k_chunks=0)
+        return rows.batch(BATCH_SIZE, collate_fn=_without_padding)
+
+    return timed_epoch(batches, oracle)
+
+
 def tokenizer_alone(threads: int, folder: Path, oracle: Oracle) -> Run:
     if threads > 1:
         os.environ["FASTOKENS_BPE_THREADS"] = "1"
@@ -158,11 +193,15 @@ def race(options: Options, copies: int) -> Findings:
     """The slow peers take part only on one copy of the corpus."""
     folder = repeated(options.data, copies, files=SHARDS * copies)
     oracle, size = Oracle(reference_ids(options.data), copies), size_name(options.data, copies)
+    converted = derived(
+        options.data, f"litdata-text-{copies}", lambda at: fresh(partial(_convert, folder, at))
+    )
     stock, zephon = "datasets streaming, as it comes", "Zephon + fastokens"
     slow = {stock: with_stock_datasets, zephon: partial(with_fastokens, zephon_texts, 0)}
     peers = {
         "datasets streaming + fastokens": partial(with_fastokens, datasets_texts, 0),
         "datasets streaming + fastokens, 2 workers": partial(with_fastokens, datasets_texts, 2),
+        **{name: partial(with_pipeline, converted, how) for name, how in PIPELINES.items()},
     }
     alone = {
         "fastokens alone, on its own 2 threads": partial(tokenizer_alone, 1),
@@ -196,7 +235,9 @@ def measure(options: Options) -> Findings:
         "GPT-2 tokens, from opening the files to the last batch. Tokenizers are freshly loaded. "
         "In the first table all text is new, so their caches stay cold. The second repeats the "
         "corpus, so start-up counts for little, but the tokenizer is faster than on new text. The "
-        "plain loop is no loader: it shuffles only within a file, and cannot resume."
+        "plain loop is no loader: it shuffles only within a file, and cannot resume. litdata's "
+        "Pipeline has fastokens too. It reads the text in its own format, and the conversion is "
+        "not timed."
     )
     markdown = "\n\n".join([note, new.markdown, long.markdown])
     runs = {"new": new.runs, "repeated": long.runs}

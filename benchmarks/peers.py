@@ -18,6 +18,16 @@ NO_CALLS_HOME = {
     "DO_NOT_TRACK": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+# Settings of litdata's Pipeline. 64 lanes are its default.
+PIPELINES: dict[str, dict[str, Any]] = {
+    "litdata Pipeline, 1 lane": {"num_lanes": 1},
+    "litdata Pipeline, 64 lanes": {},
+    "litdata Pipeline, 2 lanes in 2 threads": {
+        "num_lanes": 2,
+        "num_workers": 2,
+        "runner": "thread",
+    },
+}
 
 
 def peers_folder() -> Path:

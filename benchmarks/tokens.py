@@ -14,6 +14,7 @@ from benchmarks.checks import BATCH_SIZE, SEQ_LEN, Oracle, timed_epoch
 from benchmarks.inputs import EOS, derived, reference_ids
 from benchmarks.options import Options, run_alone
 from benchmarks.packing import Tensors, packed, tensors_of, token_loader
+from benchmarks.peers import PIPELINES
 from benchmarks.processes import Run, fresh, in_turn
 from benchmarks.report import Findings, against, runs_table, speeds
 
@@ -82,26 +83,43 @@ def with_litdata(folder: Path, oracle: Oracle, workers: int, collate: Any = _all
     return timed_epoch(batches, oracle)
 
 
+def with_pipeline(folder: Path, oracle: Oracle, collate: Any = _all_tensors, **how: Any) -> Run:
+    from litdata import Pipeline, TokensLoader
+
+    def batches() -> Iterable[Tensors]:
+        rows = Pipeline.from_path(str(folder), item_loader=TokensLoader(SEQ_LEN), **how)
+        return rows.batch(BATCH_SIZE, collate_fn=collate)
+
+    return timed_epoch(batches, oracle)
+
+
 def measure(options: Options) -> Findings:
     files, oracle = token_files(options)
-    litdata = partial(with_litdata, converted(options), oracle)
-    same = {"litdata TokensLoader": partial(litdata, 0), "litdata, 2 workers": partial(litdata, 2)}
-    bare = "litdata, input_ids only"
-    calls = {
-        "chunkdata": partial(with_chunkdata, files, oracle),
-        **same,
-        bare: partial(litdata, 0, _ids_only),
+    folder = converted(options)
+    litdata, pipeline = (
+        partial(with_litdata, folder, oracle),
+        partial(with_pipeline, folder, oracle),
+    )
+    same = {
+        "litdata TokensLoader": partial(litdata, 0),
+        "litdata, 2 workers": partial(litdata, 2),
+        **{name: partial(pipeline, **how) for name, how in PIPELINES.items()},
     }
+    bare = {
+        "litdata, input_ids only": partial(litdata, 0, _ids_only),
+        "litdata Pipeline, 1 lane, input_ids only": partial(pipeline, _ids_only, num_lanes=1),
+    }
+    calls = {"chunkdata": partial(with_chunkdata, files, oracle), **same, **bare}
     runs = in_turn(calls, options.repeats)
     note = (
         f"{oracle.tokens / 1e6:.0f} million uint16 tokens in the page cache. litdata reads its own "
         "format, and the conversion is not timed. NumPy code adds its labels, positions and "
-        "segments."
+        "segments. A Pipeline of one lane cannot resume on several ranks."
     )
     table = runs_table("Loader", runs, speed="Million tokens a second", first="First batch, s")
     targets = [
         against("Token files against litdata's best setting", runs, same, "x", 2.5, 4),
-        against("Token files against litdata's bare ids", runs, [bare], "x", 1.2, 2),
+        against("Token files against litdata's bare ids", runs, bare, "x", 1.2, 2),
     ]
     panels = {"Token files, million tokens a second": speeds(runs)}
     return Findings(f"{note}\n\n{table}", targets, runs, panels)
