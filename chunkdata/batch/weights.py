@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, pad
 from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.batch.fields import WEIGHTS, Field, Values
 from chunkdata.chat.renderer import Span
-from chunkdata.chat.shapes.fields import WEIGHT_FIELDS, Fields
+from chunkdata.chat.shapes.meanings import WEIGHT_MEANINGS, Cells
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.chat.shapes.values import read_weight, unexpected
@@ -28,10 +28,10 @@ _ROUTER_FACTORS = "router_aux_loss_coef", "aux_loss_coef"
 _LEAST = np.finfo(np.float32).tiny  # A product must not round to 0, which stands for 1.
 
 
-def _token_weights(rest: Fields) -> dict[str, NDArray[np.float32]]:
+def _token_weights(rest: Cells) -> dict[str, NDArray[np.float32]]:
     """Takes the lists of weights out of a tokenized row's other fields."""
     found = {}
-    for field in WEIGHT_FIELDS if rest.stored is not None else ():
+    for field in WEIGHT_MEANINGS if rest.stored is not None else ():
         value, name = rest.get(field), rest.names.get(field, "")
         if isinstance(value, _LISTS):
             weights, _ = Field(name, "token", "float32", ()).read(rest.pop(field), rest.stored)
@@ -41,7 +41,7 @@ def _token_weights(rest: Fields) -> dict[str, NDArray[np.float32]]:
     return found
 
 
-def refuse_weights(sample: Sample, rest: Fields, can_weigh: bool) -> None:
+def refuse_weights(sample: Sample, rest: Cells, can_weigh: bool) -> None:
     """For a task that would train all targets alike."""
     remedy = "To train so, pass weighted=True" if can_weigh else "This task cannot weigh"
     for messages in sample.messages, sample.chosen, sample.rejected:
@@ -58,7 +58,9 @@ def refuse_weights(sample: Sample, rest: Fields, can_weigh: bool) -> None:
     lists = _token_weights(rest)
     uneven = [field for field, weights in lists.items() if (weights[targets] != 1).any()]
     if uneven or sample.weight not in (None, 1):
-        field = (uneven or [each for each in WEIGHT_FIELDS if each in rest.names] or ["weight"])[0]
+        field = (uneven or [each for each in WEIGHT_MEANINGS if each in rest.names] or ["weight"])[
+            0
+        ]
         raise BadSample(
             f"the field {rest.names.get(field, field)!r} weighs this row, and would not be "
             f"applied. {remedy}. For a loss of your own, name it in fields=. If it means something "
@@ -67,7 +69,7 @@ def refuse_weights(sample: Sample, rest: Fields, can_weigh: bool) -> None:
         )
 
 
-def with_weights(values: Values, sample: Sample, rest: Fields) -> Values:
+def with_weights(values: Values, sample: Sample, rest: Cells) -> Values:
     """Adds the row's weights. A token that has the weight 0 becomes no target."""
     if (own := read_weight(1 if sample.weight is None else sample.weight)) is None:
         raise unexpected("a sample's weight", "a number above 0", sample.weight)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 # How models of all families end a turn or a text.
 STOPS = (
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<turn|>", "<|end|>", "</s>"),

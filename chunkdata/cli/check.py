@@ -14,14 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chunkdata.batch.fields import Carried
-from chunkdata.chat.shapes.fields import names_in
-from chunkdata.chat.shapes.sample import BOUND_NAMES
+from chunkdata.chat.shapes.meanings import names_in
+from chunkdata.chat.shapes.sample import messages_of
+from chunkdata.chat.shapes.tokenized import BOUND_NAMES
 from chunkdata.cli import output
 from chunkdata.cli.findings import Findings, Found, access_of
 from chunkdata.cli.setup import NO_SHAPE, Setup
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.images.reference import Reference
-from chunkdata.images.rows import image_parts, messages_of
+from chunkdata.images.rows import image_parts
 from chunkdata.loader.pixels import UNDECODABLE
 from chunkdata.processes import usable_cores
 from chunkdata.readers.files import FileReader, Format
@@ -180,7 +181,7 @@ def _undecodable(images: Iterable[Reference]) -> list[tuple[Origin, BadSample]]:
             return str(error)  # Its traceback would keep the pixels.
         return None
 
-    distinct = {(each.origin, id(each.source)): each for each in images}.values()
+    distinct = {(each.origin, id(each.stored)): each for each in images}.values()
     faults: dict[Origin, BadSample] = {}
     with ThreadPoolExecutor(usable_cores()) as pool:
         for image, fault in zip(distinct, pool.map(fault_of, distinct), strict=True):

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from chunkdata.chat.shapes.rows import Shapes
 from chunkdata.cli.findings import Findings, Found
 from chunkdata.errors import BadSample, ChunkDataError, Doubtful, require, warn
-from chunkdata.images.loading import load_processor
 from chunkdata.images.locating import MOST_PIXELS, ImageOptions
+from chunkdata.images.processor import load_processor
 from chunkdata.images.rows import from_members, place_images
 from chunkdata.load import open_dataset
 from chunkdata.readers.base import probe

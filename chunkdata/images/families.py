@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
-from chunkdata.images.reference import Size
+from chunkdata.images.reference import ImageSize
 
 _LONGEST_IDEFICS_EDGE = 4096
 
@@ -16,7 +16,7 @@ _LONGEST_IDEFICS_EDGE = 4096
 class Family(NamedTuple):
     # From the image processor and a size, a key that sizes with equal tokens share. None if the
     # settings allow no such thing.
-    key_of: Callable[[Any, Size], Hashable]
+    key_of: Callable[[Any, ImageSize], Hashable]
     key_is_count: bool = False  # of the markers that are all of its tokens
     axis: int = 0  # along which the tensors of several images are joined
     options: Mapping[str, Any] = {}  # for every call
@@ -24,15 +24,15 @@ class Family(NamedTuple):
     is_heavy: bool = False  # if so, pixels wait as bytes. They are `[..., colours, height, width]`.
     is_plain: bool = False  # whether its model takes images just as it takes text
     # The size to which it first scales an image, if it does.
-    scaled: Callable[[Any, Size], Size | None] | None = None
+    scaled: Callable[[Any, ImageSize], ImageSize | None] | None = None
 
 
-def _shorter(longer: int, like: Size) -> int:
+def _shorter(longer: int, like: ImageSize) -> int:
     ratio = like[0] / like[1]
     return int(longer / ratio if like[0] >= like[1] else longer * ratio)
 
 
-def _to_longest_edge(images: Any, size: Size) -> Size | None:
+def _to_longest_edge(images: Any, size: ImageSize) -> ImageSize | None:
     edge = images.size.get("longest_edge")
     if not images.do_resize or not edge or edge > _LONGEST_IDEFICS_EDGE:
         return None
@@ -41,7 +41,7 @@ def _to_longest_edge(images: Any, size: Size) -> Size | None:
     return (edge, other) if size[0] >= size[1] else (other, edge)
 
 
-def _tiles(images: Any, size: Size) -> Hashable:
+def _tiles(images: Any, size: ImageSize) -> Hashable:
     """The image is scaled to a longest edge, and then each edge up to whole tiles."""
     if not images.do_image_splitting:
         return ()
@@ -52,16 +52,16 @@ def _tiles(images: Any, size: Size) -> Hashable:
     return (scaled[0] >= scaled[1], across) if across and min(scaled) > 1 else None
 
 
-def _cropped(images: Any, size: Size) -> Hashable:
+def _cropped(images: Any, size: ImageSize) -> Hashable:
     return () if getattr(images, "do_center_crop", False) or _squashed(images, size) == () else None
 
 
-def _squashed(images: Any, size: Size) -> Hashable:
+def _squashed(images: Any, size: ImageSize) -> Hashable:
     is_fixed = images.do_resize and images.size.get("height")
     return () if is_fixed and not getattr(images, "do_pan_and_scan", False) else None
 
 
-def _merged_patches(images: Any, size: Size) -> Hashable:
+def _merged_patches(images: Any, size: ImageSize) -> Hashable:
     if not images.do_resize:
         return None
     patches = images.get_number_of_image_patches(size[1], size[0], {})

@@ -4,9 +4,8 @@ from contextlib import suppress
 from typing import Any
 
 from chunkdata.errors import BadSample
-from chunkdata.images.reference import (
-    Size,
-    Source,
+from chunkdata.images.decoding import (
+    StoredImage,
     decoded,
     decoding,
     opened,
@@ -15,6 +14,7 @@ from chunkdata.images.reference import (
     reading,
     too_large,
 )
+from chunkdata.images.reference import ImageSize
 from chunkdata.storage.files import File
 
 _END_BYTES = 64 << 10
@@ -25,10 +25,10 @@ _LATE_ORIENTATIONS = b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp"
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 
 
-def size_of(source: Source, name: str, most_pixels: int) -> Size:
+def size_of(stored: StoredImage, name: str, most_pixels: int) -> ImageSize:
     """Decodes only an image whose ends leave a doubt. Raises BadSample."""
-    is_file = not hasattr(source, "getbands")
-    image, tail = _ends(source, name) if is_file else (source, b"")
+    is_file = not hasattr(stored, "getbands")
+    image, tail = _ends(stored, name) if is_file else (stored, b"")
     width, height = image.size
     if width * height > most_pixels:
         raise too_large(name, f"{width} x {height}", most_pixels)
@@ -40,20 +40,20 @@ def size_of(source: Source, name: str, most_pixels: int) -> Size:
             return width, height
         if image.format in ("JPEG", "MPO", "PNG", "WEBP"):  # Others turn themselves, or may.
             return height, width
-    size: Size = decoded(source, name, most_pixels).size
+    size: ImageSize = decoded(stored, name, most_pixels).size
     return size
 
 
-def _ends(source: Source, name: str) -> tuple[Any, bytes]:
+def _ends(stored: StoredImage, name: str) -> tuple[Any, bytes]:
     """The image with its header read, and its last bytes."""
-    if isinstance(source, str | File):
-        with reading(source, name) as file:
+    if isinstance(stored, str | File):
+        with reading(stored, name) as file:
             data = file.read(0, file.size if file.size <= 2 * _END_BYTES else _END_BYTES)
             if len(data) < file.size and (image := _from_start(data, name)):
                 return image, file.read(file.size - _END_BYTES, file.size)
             data += file.read(len(data), file.size)
     else:
-        data = read(source, name)
+        data = read(stored, name)
     with decoding(name):
         return opened(data), data[-_END_BYTES:]
 

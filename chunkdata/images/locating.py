@@ -8,12 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from chunkdata.chat.shapes.sample import Sample
+from chunkdata.chat.shapes.sample import Sample, messages_of
 from chunkdata.chat.shapes.values import printed_by_python
 from chunkdata.errors import BadSample, check_choice, check_int
+from chunkdata.images.decoding import StoredImage, WebImage, unusable
 from chunkdata.images.headers import size_of
-from chunkdata.images.reference import Reference, Source, WebImage, unusable
-from chunkdata.images.rows import BASE64, image_parts, messages_of, source_in
+from chunkdata.images.reference import Reference
+from chunkdata.images.rows import BASE64, image_parts, stored_in
 from chunkdata.readers.pieces import Origin
 from chunkdata.storage.access import Access
 from chunkdata.storage.concurrency import overlapped
@@ -61,9 +62,9 @@ class Locator:
         sample, origin = pair
         try:
             for number, part in enumerate(image_parts(messages_of(sample)), 1):
-                source, name = self._source(part["image"], f"image {number}", origin)
-                size = size_of(source, name, self.most_pixels)
-                part["image"] = Reference(source, size, name, origin, self.on_error)
+                stored, name = self._stored(part["image"], f"image {number}", origin)
+                size = size_of(stored, name, self.most_pixels)
+                part["image"] = Reference(stored, size, name, origin, self.on_error)
         except BadSample as error:
             return error
         return None
@@ -73,8 +74,8 @@ class Locator:
             return self.image_root
         return os.path.dirname(origin.source) if _is_in_file(origin) else os.getcwd()
 
-    def _source(self, given: Any, name: str, origin: Origin) -> tuple[Source, str]:
-        value = source_in(given)
+    def _stored(self, given: Any, name: str, origin: Origin) -> tuple[StoredImage, str]:
+        value = stored_in(given)
         if isinstance(value, bytes | bytearray | memoryview):
             return bytes(value), name
         if hasattr(value, "getbands"):
@@ -146,7 +147,7 @@ class Locator:
             raise _missing(name, root)
         return path
 
-    def _remote(self, text: str, name: str, root: str) -> Source:
+    def _remote(self, text: str, name: str, root: str) -> StoredImage:
         text = text.removeprefix(f"{root}/")
         relative = posixpath.normpath(text)
         if _SCHEME.match(text) or relative.split("/")[0] in ("", ".", ".."):

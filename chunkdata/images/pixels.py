@@ -21,7 +21,7 @@ from chunkdata.reporting import Tally
 Call = list[list[Placed]]
 
 
-class Made(NamedTuple):
+class Processed(NamedTuple):
     """What one call gives."""
 
     output: Output
@@ -48,10 +48,10 @@ class PixelWork:
             # Both sides of a pair have the images of its prompt.
             firsts: dict[int, Placed] = {}
             for each in images:
-                firsts.setdefault(id(each.image.source), each)
+                firsts.setdefault(id(each.image.stored), each)
             numbers = {key: number for number, key in enumerate(firsts)}
             self.calls = [[[each]] for each in firsts.values()]
-            self._places = [(numbers[id(each.image.source)], 0) for each in images]
+            self._places = [(numbers[id(each.image.stored)], 0) for each in images]
         elif packed:  # Only the processor knows how it lays out several images.
             self.calls = [[[*own] for _, own in groupby(images, self._conversation)]]
         else:
@@ -65,7 +65,7 @@ class PixelWork:
     def bytes_of(self, call: Call) -> int:
         return self._processor.pixel_bytes(sum(len(a.image.ids) for own in call for a in own))
 
-    def make(self, call: Call) -> Made:
+    def make(self, call: Call) -> Processed:
         faults: dict[int, str] = {}
         references = [each.image for own in call for each in own]
         opened = (_opened(image, number, faults) for number, image in enumerate(references))
@@ -87,7 +87,7 @@ class PixelWork:
             for row, own in enumerate(call)
             for start in self._find([each.image for each in own], output.ids[row])
         ]
-        return Made(output, starts, faults)
+        return Processed(output, starts, faults)
 
     def _text(self, images: list[Placed]) -> str:
         """Markers, with a word wherever the conversation has text."""
@@ -118,34 +118,34 @@ class PixelWork:
     def all_at_once(self) -> Pixels:
         return self.join([*map(self.make, self.calls)])
 
-    def join(self, made: list[Made], pins: bool = False) -> Pixels:
+    def join(self, done: list[Processed], pins: bool = False) -> Pixels:
         """It empties what it is given, so that no pixel is held twice for long."""
-        if not made:
+        if not done:
             return Pixels({}, [])
         if self._processor.shades is not None:
             _trim_heaps()
-        tensors = self._by_token(made, pins)
+        tensors = self._by_token(done, pins)
         family = self._processor.family
-        for name in list(made[0].output.by_image):
-            parts = [each.output.by_image.pop(name) for each in made]
+        for name in list(done[0].output.by_image):
+            parts = [each.output.by_image.pop(name) for each in done]
             order = [call for call, _ in self._places] if family else [0]
             shades = self._processor.shades if name == "pixel_values" else None
             tensors[name] = _joined(parts, order, family.axis if family else 0, shades, pins)
         pairs = zip(self._images, self._places, strict=True)
-        skipped = [(a, fault) for a, (call, n) in pairs if (fault := made[call].faults.get(n))]
+        skipped = [(a, fault) for a, (call, n) in pairs if (fault := done[call].faults.get(n))]
         return Pixels(tensors, skipped)
 
-    def _by_token(self, made: list[Made], pins: bool) -> dict[str, torch.Tensor]:
+    def _by_token(self, done: list[Processed], pins: bool) -> dict[str, torch.Tensor]:
         """An image's tokens get its values, and the text after it those of the word after it."""
         tensors = {}
-        for name, like in made[0].output.by_token.items():
+        for name, like in done[0].output.by_token.items():
             shape = *self._segments.shape, *like.shape[2:]
             tensors[name] = tensor = torch.zeros(shape, dtype=like.dtype, pin_memory=pins)
             for (row, column, image), (call, number) in zip(
                 self._images, self._places, strict=True
             ):
-                own_row, start = made[call].starts[number]
-                values, size = made[call].output.by_token[name][own_row, start:], len(image.ids)
+                own_row, start = done[call].starts[number]
+                values, size = done[call].output.by_token[name][own_row, start:], len(image.ids)
                 length = int((self._segments[row, column:] == self._segments[row, column]).sum())
                 tensor[row, column : column + length] = values[size]
                 tensor[row, column : column + size] = values[:size]
@@ -163,9 +163,9 @@ def _opened(image: Reference, number: int, faults: dict[int, str]) -> object:
 
 def _off_the_heap(tensor: torch.Tensor) -> torch.Tensor:
     """In pages that go back to the system once it is joined. A thread's heap would keep them."""
-    source = tensor.numpy()
-    copy = np.ndarray(source.shape, source.dtype, mmap.mmap(-1, source.nbytes))
-    copy[...] = source
+    array = tensor.numpy()
+    copy = np.ndarray(array.shape, array.dtype, mmap.mmap(-1, array.nbytes))
+    copy[...] = array
     return torch.from_numpy(copy)
 
 
@@ -193,12 +193,12 @@ def _joined(
     for place, (number, into) in enumerate(
         zip(order, torch.split(whole, sizes, axis), strict=True)
     ):
-        source, target = parts[number].numpy(), into.numpy()
+        array, target = parts[number].numpy(), into.numpy()
         if shades is None:
-            target[...] = source
+            target[...] = array
         else:
-            for plane in np.ndindex(source.shape[:-2]):
-                shades[plane[-1]].take(source[plane], out=target[plane], mode="wrap")
+            for plane in np.ndindex(array.shape[:-2]):
+                shades[plane[-1]].take(array[plane], out=target[plane], mode="wrap")
         if last[number] == place:
             parts[number] = torch.empty(0)
     return whole

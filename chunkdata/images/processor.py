@@ -12,15 +12,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from chunkdata.errors import BadSample, ChunkDataError, describe_failure
+from chunkdata.errors import BadSample, ChunkDataError, describe_failure, require
 from chunkdata.hashing import digest
+from chunkdata.images.decoding import pillow
 from chunkdata.images.families import family_of, is_stock
-from chunkdata.images.reference import Reference, Size, pillow
+from chunkdata.images.reference import ImageSize, Reference
 
 WORD = "a"  # stands for the text around images
 AS_BYTES = {"do_rescale": False, "do_normalize": False}
 
-_SMALL: Size = 64, 64
+_SMALL: ImageSize = 64, 64
 _TRIED_SIZES = (640, 480), (500, 365), (90, 400), (260, 1200)
 # Below this, processors take an edge for the colours, or scale it to nothing.
 _LEAST_USUAL_EDGE = 5
@@ -54,19 +55,41 @@ def is_processor(value: Any) -> bool:
     return hasattr(value, "image_processor") and hasattr(value, "tokenizer")
 
 
+def load_processor(name: str, trust_remote_code: bool = False) -> Any:
+    transformers = require("transformers", "images", "Loading a processor")
+    pillow()
+    try:
+        found = transformers.AutoProcessor.from_pretrained(
+            name, trust_remote_code=trust_remote_code
+        )
+    except ImportError:  # It names what this processor needs, such as torchvision.
+        raise
+    except Exception as error:
+        raise ChunkDataError(
+            f"The processor {name!r} cannot be loaded ({describe_failure(error)}). Give a hub "
+            "name, or a folder that processor.save_pretrained has written."
+        ) from error
+    if not is_processor(found):
+        raise ChunkDataError(
+            f"The processor {name!r} is a {type(found).__name__}, which does not take both images "
+            "and text. For text alone, name it as the tokenizer."
+        )
+    return found
+
+
 def is_by_token(name: str, tensor: torch.Tensor, ids: torch.Tensor) -> bool:
     return tensor.shape[:2] == ids.shape and not name.startswith(("pixel", "image"))
 
 
 class Processor:
-    def __init__(self, source: Any) -> None:
+    def __init__(self, original: Any) -> None:
         pillow()
         # Each call sets a tokenizer's padding, which threads cannot share with the user's calls.
-        self._source = copy.deepcopy(source)
-        self._tokenizer = tokenizer = self._source.tokenizer
+        self._original = copy.deepcopy(original)
+        self._tokenizer = tokenizer = self._original.tokenizer
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        self.name, self.family = type(source).__name__, family_of(source)
-        self.marker = str(getattr(source, "image_token", None) or "")
+        self.name, self.family = type(original).__name__, family_of(original)
+        self.marker = str(getattr(original, "image_token", None) or "")
         marker_ids = tokenizer.encode(self.marker, add_special_tokens=False)
         if len(marker_ids) != 1:
             raise ChunkDataError(
@@ -93,9 +116,9 @@ class Processor:
         _living[self._key] = self
 
     def settings(self) -> str:
-        own = self._source.image_processor.to_dict() | {
+        own = self._original.image_processor.to_dict() | {
             f"processor {name}": value
-            for name, value in self._source.to_dict().items()
+            for name, value in self._original.to_dict().items()
             if not isinstance(value, Mapping)
         }
         deciding = {
@@ -110,7 +133,7 @@ class Processor:
         try:
             if self.family:
                 return [self._by_size(image.size) for image in images]
-            if not is_stock(self._source):
+            if not is_stock(self._original):
                 return self._ask([image.open() for image in images])
             # Some give an image fewer tokens if it has company.
             sizes = tuple(image.size for image in images)
@@ -125,13 +148,13 @@ class Processor:
                 "bad_image",
             ) from error
 
-    def _by_size(self, size: Size) -> ImageTokens:
+    def _by_size(self, size: ImageSize) -> ImageTokens:
         is_usual = min(size) >= _LEAST_USUAL_EDGE and self._has_shortcut
         return (self._shortcut(size) if is_usual else None) or self._remembered((size,), [size])[0]
 
-    def _shortcut(self, size: Size) -> ImageTokens | None:
+    def _shortcut(self, size: ImageSize) -> ImageTokens | None:
         assert self.family is not None
-        key: Any = self.family.key_of(self._source.image_processor, size)
+        key: Any = self.family.key_of(self._original.image_processor, size)
         if key is None:
             return None
         if self.family.key_is_count:
@@ -146,7 +169,7 @@ class Processor:
                 return False
         return True
 
-    def _remembered(self, key: Hashable, sizes: Sequence[Size]) -> list[ImageTokens]:
+    def _remembered(self, key: Hashable, sizes: Sequence[ImageSize]) -> list[ImageTokens]:
         if (found := self._known.get(key)) is None:
             if len(self._known) >= _MOST_REMEMBERED:
                 self._known = {}
@@ -175,7 +198,7 @@ class Processor:
     def call(self, texts: list[str], images: list[list[Any]], **options: Any) -> Output:
         options = {**(self.family.options if self.family else {}), **options}
         fixed = {"add_special_tokens": False, "padding": True, "return_tensors": "pt"}
-        found = self._source(text=texts, images=images, **fixed, **options)
+        found = self._original(text=texts, images=images, **fixed, **options)
         output = Output(found["input_ids"], {}, {})
         for name in (name for name in found if name not in _OF_TEXT):
             tensor = torch.as_tensor(found[name])
@@ -190,17 +213,17 @@ class Processor:
             return image
         return self._scaled(image) if self._scales_as_pillow else image
 
-    def _first_size(self, image: Any) -> Size | None:
+    def _first_size(self, image: Any) -> ImageSize | None:
         scaled = self.family.scaled if self.family else None
-        return scaled(self._source.image_processor, image.size) if scaled else None
+        return scaled(self._original.image_processor, image.size) if scaled else None
 
     def _scaled(self, image: Any) -> Any:
-        return image.resize(self._first_size(image), self._source.image_processor.resample)
+        return image.resize(self._first_size(image), self._original.image_processor.resample)
 
     @cached_property
     def _scales_as_pillow(self) -> bool:
         """Those that use torchvision round differently."""
-        images = self._source.image_processor
+        images = self._original.image_processor
         if not isinstance(images.resample, int):
             return False
         edge = images.size["longest_edge"]
@@ -277,5 +300,5 @@ class Handle:
         return self._processor
 
 
-def blank(size: Size) -> Any:
+def blank(size: ImageSize) -> Any:
     return pillow().new("RGB", size, "white")

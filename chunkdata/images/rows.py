@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from chunkdata.chat.shapes.fields import Fields
+from chunkdata.chat.shapes.meanings import Cells
 from chunkdata.chat.shapes.messages import Message
-from chunkdata.chat.shapes.sample import Sample
+from chunkdata.chat.shapes.sample import Sample, messages_of
 from chunkdata.chat.shapes.values import maybe_parsed, scalar, texts_in
 from chunkdata.errors import BadSample, Doubtful
 
@@ -17,7 +17,7 @@ BASE64 = re.compile(r"data:[^,]{0,100};base64,|(?=/9j/|iVBORw0KGg|UklGR|R0lGOD)(
 
 _PART_TYPES = "image", "image_url", "input_image"
 # Where `datasets`, transformers and the providers' requests keep an image, the surest first.
-_SOURCE_KEYS = "bytes", "image", "image_url", "url", "path", "base64", "source", "data", "value"
+_STORED_KEYS = "bytes", "image", "image_url", "url", "path", "base64", "source", "data", "value"
 _SUFFIX = "(jpe?g|png|webp|gif|bmp|tiff?|avif)"
 _MEMBER = re.compile(rf"(.*\.)?{_SUFFIX}")
 _FILE_NAME = re.compile(rf"\.{_SUFFIX}(\?|\s*\Z)", re.IGNORECASE)
@@ -72,10 +72,10 @@ def _is_same_file(first: Any, second: Any) -> bool:
     return long.endswith(short) and long.removesuffix(short)[-1:] in ("", "/", ".")
 
 
-def refuse_rejected_images(rest: Fields) -> None:
+def refuse_rejected_images(rest: Cells) -> None:
     """ms-swift's pairs may differ in their images, where ours share their whole prompt."""
-    own = [*map(source_in, _listed(rest.pop("rejected_images", None)))]
-    if own and own != [*map(source_in, _listed(rest.get("images")))]:
+    own = [*map(stored_in, _listed(rest.pop("rejected_images", None)))]
+    if own and own != [*map(stored_in, _listed(rest.get("images")))]:
         raise BadSample(
             "this pair has other images in 'rejected_images', but its sides must share their "
             "prompt. Drop such rows in a transform.",
@@ -83,7 +83,7 @@ def refuse_rejected_images(rest: Fields) -> None:
         )
 
 
-def place_images(sample: Sample, rest: Fields) -> bool:
+def place_images(sample: Sample, rest: Cells) -> bool:
     """Gives each image a part `{"type": "image", "image": value}`, and says if there are any."""
     has_column, values = "images" in rest, _listed(rest.pop("images", None))
     if "media" in rest:
@@ -128,20 +128,16 @@ def place_images(sample: Sample, rest: Fields) -> bool:
     return bool(parts or values)
 
 
-def messages_of(sample: Sample) -> list[Message]:
-    return [*(sample.messages or ()), *(sample.chosen or ()), *(sample.rejected or ())]
-
-
 def image_parts(messages: Iterable[Message]) -> Iterator[dict[str, Any]]:
     for message in messages:
         if not isinstance(message["content"], str):
             yield from (part for part in message["content"] if part["type"] in _PART_TYPES)
 
 
-def source_in(value: Any) -> Any:
+def stored_in(value: Any) -> Any:
     """What an image's object holds, at any depth. None if it holds nothing."""
     while isinstance(value, Mapping):
-        held = (value.get(key) for key in _SOURCE_KEYS)
+        held = (value.get(key) for key in _STORED_KEYS)
         value = next((each for each in held if not _is_absent(each)), None)
     return value
 
@@ -153,7 +149,7 @@ def _is_absent(value: Any) -> bool:
 def _listed(given: Any) -> list[Any]:
     given = maybe_parsed(given)
     values = given if isinstance(given, list | tuple) else [given]
-    return [each for each in values if not _is_absent(source_in(each)) or _is_unknown(each)]
+    return [each for each in values if not _is_absent(stored_in(each)) or _is_unknown(each)]
 
 
 def _is_unknown(value: Any) -> bool:
@@ -162,10 +158,10 @@ def _is_unknown(value: Any) -> bool:
 
 
 def _looks_like_image(value: Any) -> bool:
-    source = source_in(value)
-    if isinstance(source, str):
-        return bool(BASE64.match(source) or _FILE_NAME.search(source))
-    return isinstance(source, bytes) or hasattr(source, "getbands")
+    stored = stored_in(value)
+    if isinstance(stored, str):
+        return bool(BASE64.match(stored) or _FILE_NAME.search(stored))
+    return isinstance(stored, bytes) or hasattr(stored, "getbands")
 
 
 def _as_messages(sample: Sample) -> None:
@@ -181,7 +177,7 @@ def _as_messages(sample: Sample) -> None:
 
 
 def _fill_parts(parts: list[dict[str, Any]], values: list[Any]) -> None:
-    own = [source_in(part) for part in parts]
+    own = [stored_in(part) for part in parts]
     own = [None if isinstance(each, str) and each == MARKER else each for each in own]
     open_places = [number for number, each in enumerate(own) if each is None]
     if len(values) == len(parts):

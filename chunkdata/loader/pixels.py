@@ -21,7 +21,7 @@ from chunkdata.batch.batch import Batch
 from chunkdata.batch.images import with_pixels, work_for
 from chunkdata.data.blend import Blend
 from chunkdata.errors import ChunkDataError
-from chunkdata.images.pixels import Made, Pixels
+from chunkdata.images.pixels import Pixels, Processed
 from chunkdata.images.processor import Processor
 from chunkdata.loader.batches import Batches
 from chunkdata.loader.rounds import Round
@@ -41,13 +41,13 @@ class _Making:
         self.batch, self.work, self._cuda_device = batch, work_for(batch, processor), cuda_device
         self.sizes = [*map(self.work.bytes_of, self.work.calls)]
         self.begun, self.done = 0, Future[Pixels]()
-        self._results: dict[int, Made | Exception] = {}
+        self._results: dict[int, Processed | Exception] = {}
         self._lock = threading.Lock()
         if not self.sizes:
             self.done.set_result(self.work.join([]))
 
     def make(self, number: int) -> None:
-        result: Made | Exception
+        result: Processed | Exception
         try:
             result = self.work.make(self.work.calls[number])
         except Exception as error:  # The trainer raises it, at its own step.

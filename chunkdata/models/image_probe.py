@@ -13,9 +13,10 @@ import numpy as np
 import torch
 
 from chunkdata.errors import describe_failure
+from chunkdata.images.decoding import pillow
 from chunkdata.images.pixels import PixelWork
 from chunkdata.images.processor import Processor
-from chunkdata.images.reference import Placed, Reference, pillow
+from chunkdata.images.reference import Placed, Reference
 from chunkdata.models.forms import Form
 from chunkdata.models.image_forms import arrange_images
 from chunkdata.models.probe import (

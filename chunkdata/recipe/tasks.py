@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from chunkdata.errors import suggest
-from chunkdata.images.loading import load_processor
+from chunkdata.images.processor import load_processor
 from chunkdata.recipe.nodes import Node
 from chunkdata.recipe.options import beside, blaming, entries_of, hints_of, values_of
 from chunkdata.tasks.preference import Preference

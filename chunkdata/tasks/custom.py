@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from chunkdata.arrays import IGNORE_INDEX, slices_of
 from chunkdata.batch.batch import Batch
 from chunkdata.batch.fields import value_in
-from chunkdata.chat.shapes.fields import WEIGHT_NAMES
+from chunkdata.chat.shapes.meanings import WEIGHT_NAMES
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample, ChunkDataError, check_choice, describe_failure
 from chunkdata.hashing import digest

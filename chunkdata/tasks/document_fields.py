@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.batch.fields import NO_VALUES, WEIGHTS, Carried, Field, Values, value_in
-from chunkdata.chat.shapes.fields import SIGNAL_NAMES, WEIGHT_NAMES, is_prose
-from chunkdata.chat.shapes.sample import BOUND_NAMES, MASK_NAMES, read_bounds
+from chunkdata.chat.shapes.meanings import SIGNAL_NAMES, WEIGHT_NAMES, is_prose
+from chunkdata.chat.shapes.tokenized import BOUND_NAMES, MASK_NAMES, read_bounds
 from chunkdata.chat.shapes.values import read_flag, read_weight, scalar
 from chunkdata.errors import BadSample, Doubtful
 

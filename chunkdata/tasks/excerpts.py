@@ -6,7 +6,7 @@ from functools import cache
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
-from chunkdata.chat.jinja.skeleton import THINK_CLOSE, THINK_OPEN
+from chunkdata.chat.controls import THINK_CLOSE, THINK_OPEN
 from chunkdata.chat.renderer import Rendered
 from chunkdata.chat.shapes.messages import Message, is_trained
 

@@ -263,7 +263,7 @@ class Task(ABC):
         """What a row holds until it is handed out, which limits how far loaders look ahead."""
         payload = self.seq_len * self.carried.bytes_per_token
         if self.processor and len(rows):
-            held = {id(image.source): image.nbytes for image in self.images_in(rows)}
+            held = {id(image.stored): image.nbytes for image in self.images_in(rows)}
             payload += self.seq_len * np.dtype(object).itemsize + sum(held.values()) // len(rows)
         if rows.segments is None:
             return max(self.bytes_per_sample, self.seq_len * TENSOR_BYTES_PER_POSITION) + payload

@@ -22,10 +22,11 @@ from chunkdata.chat.shapes.doubts import (
     is_unsaid,
     untrained_target,
 )
-from chunkdata.chat.shapes.fields import Fields
+from chunkdata.chat.shapes.meanings import Cells
 from chunkdata.chat.shapes.messages import Message, PlainChat, read_plain
 from chunkdata.chat.shapes.rows import Shapes, packed_already
-from chunkdata.chat.shapes.sample import Sample, unpacked
+from chunkdata.chat.shapes.sample import Sample
+from chunkdata.chat.shapes.tokenized import unpacked
 from chunkdata.chat.shapes.values import texts_in, without_nulls
 from chunkdata.errors import BadSample, Doubtful
 from chunkdata.images.locating import ImageOptions, Locator
@@ -136,7 +137,7 @@ class SampleReader:
         self,
         row: Any,
         sample: Sample,
-        rest: Fields,
+        rest: Cells,
         context: BlockContext,
         index: int,
         is_graded: bool,
@@ -184,7 +185,7 @@ class SampleReader:
                     chat = None
             yield chat if chat and chat[0][-1] == "assistant" else None
 
-    def settle(self, sample: Sample, rest: Fields, tally: Tally) -> list[Doubt]:
+    def settle(self, sample: Sample, rest: Cells, tally: Tally) -> list[Doubt]:
         """Does with a sample what depends on the template, and says what is doubtful about it."""
         trains, found = "answer" not in self.reads, list[Doubt]()
         if not trains and _is_prefilled(sample, rest):
@@ -344,7 +345,7 @@ def _parts(sample: Sample, starts: list[int]) -> list[Sample]:
     return parts
 
 
-def _is_prefilled(sample: Sample, rest: Fields) -> bool:
+def _is_prefilled(sample: Sample, rest: Cells) -> bool:
     is_prompt = sample.format == "prompt_completion" and bool(rest.names) and not sample.chosen
     return is_prompt and sample.is_answered and "response" not in rest.names
 

@@ -565,7 +565,7 @@ def _joined(turns: list[Example]) -> list[Example]:
 def _begins_with_images(host: Example, turn: Example) -> bool:
     """Different images may have the same tokens."""
     pairs = zip(host.images, turn.images, strict=False)
-    return all(ours.source is theirs.source for (_, ours), (_, theirs) in pairs)
+    return all(ours.stored is theirs.stored for (_, ours), (_, theirs) in pairs)
 
 
 def _ignore_differences(flags: Flags, ours: Rendered, theirs: Rendered | BadSample) -> None:

@@ -68,7 +68,7 @@ class _SentencePiece(FastBackend):
         space: str,
         added: list[Any],
         fragments: Fragments | None,
-        exact: "Reference",
+        exact: "Original",
     ) -> None:
         super().__init__(tokenizer)
         self._space, self._fragments, self._exact = space, fragments, exact
@@ -96,7 +96,7 @@ class _Model(msgspec.Struct):
     byte_fallback: bool | None = None
 
 
-class Reference(ABC):
+class Original(ABC):
     """The user's own tokenizer, which decides what the right ids are."""
 
     @abstractmethod
@@ -121,7 +121,7 @@ class Reference(ABC):
         return None
 
 
-class TokenizersReference(Reference):
+class JsonOriginal(Original):
     """A `tokenizer.json`, under tokenizers 0.2x or 1.x."""
 
     def __init__(self, spec: str) -> None:
@@ -176,8 +176,8 @@ class TokenizersReference(Reference):
         return dict(self._matching.get_vocab())
 
     def control_tokens(self) -> dict[str, int]:
-        source = self._matching
-        added = source.added_tokens if self._compiled else source.get_added_tokens_decoder()
+        given = self._matching
+        added = given.added_tokens if self._compiled else given.get_added_tokens_decoder()
         return {token.content: number for number, token in added.items() if token.special}
 
     def fast(self) -> FastBackend:
@@ -206,7 +206,7 @@ def _load(parts: dict[str, Any]) -> fastokens.Tokenizer:
     return fastokens.Tokenizer.from_json_str(msgspec.json.encode(parts).decode())
 
 
-class TiktokenReference(Reference):
+class TiktokenOriginal(Original):
     def __init__(self, encoding: Any) -> None:
         self._encoding = encoding
 
@@ -246,7 +246,7 @@ class TiktokenReference(Reference):
             )
 
 
-class ObjectReference(Reference):
+class ObjectOriginal(Original):
     """Anything with `encode(text)`, such as a transformers tokenizer written in Python."""
 
     def __init__(self, tokenizer: Any) -> None:

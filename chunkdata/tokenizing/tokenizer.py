@@ -1,6 +1,6 @@
 """One tokenizer from a hub name, a path or an object: its own ids, at the fast backend's speed.
 
-It encodes on the fast backend for as long as that agrees with the reference.
+It encodes on the fast backend for as long as that agrees with the original.
 """
 
 import base64
@@ -23,8 +23,8 @@ from chunkdata.tokenizing.backends import (
     FastBackend,
     limit_fast_threads,
 )
+from chunkdata.tokenizing.description import describe
 from chunkdata.tokenizing.sentencepiece import LETTER_OF
-from chunkdata.tokenizing.sources import describe
 
 # Their ids are part of the fingerprint in saved states, so these never change.
 _PROBES = [
@@ -48,18 +48,18 @@ _THREAD_NAME = "chunkdata-tokenizer"
 
 
 class Tokenizer:
-    """Wraps a hub name, a path or an object. Thread-safe, and picklable if its source is.
+    """Wraps a hub name, a path or an object. Thread-safe, and picklable if that is.
 
     With `background`, the fast backend is loaded and checked in a thread, which `encode` awaits.
     """
 
-    def __init__(self, source: Any, *, background: bool = False) -> None:
-        description = describe(source)
-        self._reference = description.reference
+    def __init__(self, given: Any, *, background: bool = False) -> None:
+        description = describe(given)
+        self._original = description.original
         self.named_tokens = description.named_tokens
         self.chat_templates = description.chat_templates
-        self.control_tokens = self._reference.control_tokens()
-        vocabulary = self._reference.vocabulary()
+        self.control_tokens = self._original.control_tokens()
+        vocabulary = self._original.vocabulary()
         self.vocabulary_size = max(vocabulary.values()) + 1 if vocabulary else None
 
         def named_id(role: str) -> int | None:
@@ -77,7 +77,7 @@ class Tokenizer:
         if self.eos_id is None and (after or len(usual) == 1):
             self.eos_id = (after or usual)[-1]
 
-        self._probed = self._reference.encode(_PROBES, False).ids
+        self._probed = self._original.encode(_PROBES, False).ids
         self.fingerprint = self._fingerprint_of(_in_order(vocabulary))
         self._matches = {self.fingerprint: True}
         self._unknown_id = named_id("unk")
@@ -94,8 +94,8 @@ class Tokenizer:
             _warn_slow(self._prepare())
 
     @classmethod
-    def of(cls, source: Any, *, background: bool = False) -> "Tokenizer":
-        return source if isinstance(source, cls) else cls(source, background=background)
+    def of(cls, given: Any, *, background: bool = False) -> "Tokenizer":
+        return given if isinstance(given, cls) else cls(given, background=background)
 
     def wait(self) -> None:
         """Until it is ready to encode."""
@@ -109,7 +109,7 @@ class Tokenizer:
         They do if tokens have only been added since, or if one of the two is from tiktoken.
         """
         if fingerprint not in self._matches:
-            words = _in_order(self._reference.vocabulary())[: int(fingerprint.split()[0])]
+            words = _in_order(self._original.vocabulary())[: int(fingerprint.split()[0])]
             spellings = [words]
             for respell in _to_base64, _from_base64:
                 with suppress(KeyError, ValueError):
@@ -127,7 +127,7 @@ class Tokenizer:
         return self.__dict__ | {"_fast": self._fast is not None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state | {"_fast": state["_reference"].fast() if state["_fast"] else None}
+        self.__dict__ = state | {"_fast": state["_original"].fast() if state["_fast"] else None}
 
     def encode(
         self, texts: list[str], tally: Tally | None = None, *, control: bool = False
@@ -149,14 +149,14 @@ class Tokenizer:
             return self._encode(list(repaired), control)
 
     def probe(self, text: str, *, control: bool = False) -> list[int]:
-        """The reference's ids for a short text of our own. It waits for no backend."""
-        return list(self._reference.encode([text], control).ids.tolist())
+        """The original's ids for a short text of our own. It waits for no backend."""
+        return list(self._original.encode([text], control).ids.tolist())
 
     def vocabulary(self) -> dict[str, int]:
-        return self._reference.vocabulary()
+        return self._original.vocabulary()
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._reference.decode([int(number) for number in ids])
+        return self._original.decode([int(number) for number in ids])
 
     def _encode(self, texts: list[str], control: bool) -> Encoded:
         if control or self._leaks is None:
@@ -179,10 +179,10 @@ class Tokenizer:
             if self._fast is not None:
                 self._fast = None
                 _warn_slow([cause])
-        return self._reference.encode(texts, control)
+        return self._original.encode(texts, control)
 
     def _sample_to_check(self, texts: list[str]) -> list[str]:
-        """Several texts at first, then one now and again: the reference is slow."""
+        """Several texts at first, then one now and again: the original is slow."""
         if self._unchecked is None:
             self._unchecked = 0
             chosen = texts[:: -(-len(texts) // _FIRST_CHECKED_TEXTS)]
@@ -195,7 +195,7 @@ class Tokenizer:
         return [text[:_CHECKED_CHARACTERS] for text in chosen]
 
     def _difference(self, fast: FastBackend, texts: list[str], control: bool) -> str | None:
-        expected, found = self._reference.encode(texts, control), fast.encode(texts, control)
+        expected, found = self._original.encode(texts, control), fast.encode(texts, control)
         for number, text in enumerate(texts):
             if not np.array_equal(expected.row(number), found.row(number)):
                 return f"it gives other ids for {text[:60]!r}"
@@ -206,7 +206,7 @@ class Tokenizer:
         literals = [f"a{token}b {token} c" for token in list(self.control_tokens)[:32]]
         cause = None
         try:
-            if fast := self._reference.fast():  # first, since it leaves the GIL to the caller
+            if fast := self._original.fast():  # first, since it leaves the GIL to the caller
                 cause = self._difference(fast, _PROBES + literals, False)
                 cause = cause or self._difference(fast, literals, True)
                 self._fast = None if cause else fast
@@ -217,7 +217,7 @@ class Tokenizer:
 
     def _frame(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer itself puts before and after a text."""
-        bare, framed = self.probe("a"), self._reference.encode_framed("a")
+        bare, framed = self.probe("a"), self._original.encode_framed("a")
         for start in range(len(framed) - len(bare) + 1):
             if framed[start : start + len(bare)] == bare:
                 return framed[:start], framed[start + len(bare) :]
@@ -230,7 +230,7 @@ class Tokenizer:
         of control tokens is not enough for them.
         """
         tokens = [token for token in self.control_tokens if len(token) > 1]
-        encoded = self._reference.encode(tokens, False)
+        encoded = self._original.encode(tokens, False)
         cuts = [
             f"(?<={re.escape(token[0])})(?={re.escape(token[1:])})"
             for number, token in enumerate(tokens)

@@ -90,7 +90,7 @@ def test_columns_name_fields_and_win_over_other_forms():
     sample = read(row, columns={"prompt": "ask", "response": "text", "labels": "kind"})
     assert (sample.conversation(), sample.labels) == (PLAIN, 1)
     assert read("Q", columns={"prompt": "text"}).prompt == "Q"
-    with pytest.raises(ValueError, match="The fields are messages"):
+    with pytest.raises(ValueError, match="The meanings are messages"):
         read(row, columns={"ask": "prompt"})
 
 

@@ -342,7 +342,7 @@ def test_check_fails_if_nothing_is_left_to_train_on(run, write, bytewise):
         (["preview", "data.jsonl", "TOKENIZER", "--chat-template=no"], 1, "--chat-template no is"),
         (["preview", "data.jsonl", "TOKENIZER", "--renderer=kimi-k3"], 2, "--trust-remote-code"),
         (["inspect", "data.jsonl", "--packing=best_fit"], 2, "does not apply to the task sft"),
-        (["inspect", "data.jsonl", "--columns=promt=q"], 2, "The fields are"),
+        (["inspect", "data.jsonl", "--columns=promt=q"], 2, "The meanings are"),
         (["inspect", "data.jsonl", "--dtype=float32"], 2, "integer type"),
         (["tokenize", "data.jsonl", "out", "TOKENIZER", "--task=prompts"], 2, "not prompts"),
     ],

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import chunkdata as cd
-from chunkdata.chat.jinja.plans import LayoutPlanner
+from chunkdata.chat.jinja.planner import LayoutPlanner
 from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.readers.pieces import Origin
 from chunkdata.reporting import Tally

@@ -16,7 +16,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import chunkdata as cd
 from chunkdata.reporting import Tally
-from chunkdata.tokenizing.backends import FastBackend, TokenizersReference
+from chunkdata.tokenizing.backends import FastBackend, JsonOriginal
 from chunkdata.tokenizing.tokenizer import Tokenizer
 from tests.chat.test_renderers import sentencepiece
 from tests.support.data import real_tokens
@@ -65,7 +65,7 @@ def test_ids_equal_the_references_and_a_fallback_is_said_once(name, fast):
 
 
 def test_a_chat_task_is_built_while_its_backend_loads_and_no_text_escapes_the_check(monkeypatch):
-    built, load, honest = threading.Event(), TokenizersReference.fast, FastBackend.encode
+    built, load, honest = threading.Event(), JsonOriginal.fast, FastBackend.encode
 
     def late(self):
         assert built.wait(60)
@@ -74,7 +74,7 @@ def test_a_chat_task_is_built_while_its_backend_loads_and_no_text_escapes_the_ch
     def faulty(self, texts, control):
         return honest(self, [text.replace("quokka", "cat") for text in texts], control)
 
-    monkeypatch.setattr(TokenizersReference, "fast", late)
+    monkeypatch.setattr(JsonOriginal, "fast", late)
     monkeypatch.setattr(FastBackend, "encode", faulty)
     task = cd.SFT(SMOL, 64)
     built.set()

@@ -30,7 +30,7 @@ from typing import Any
 
 from chunkdata.chat.controls import free_tokens
 from chunkdata.chat.encoding import Encoder, Joined, Layout, LayoutRenderer
-from chunkdata.chat.jinja.plans import LayoutPlanner
+from chunkdata.chat.jinja.planner import LayoutPlanner
 from chunkdata.chat.jinja.probing import turn_markers
 from chunkdata.chat.jinja.template import Template
 from chunkdata.chat.renderer import Conversation

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from chunkdata.chat.controls import THINK_CLOSE, THINK_OPEN
 from chunkdata.chat.encoding import any_of
 from chunkdata.chat.jinja.template import ImagePart, Template
 from chunkdata.chat.renderer import Conversation
@@ -21,7 +22,6 @@ from chunkdata.chat.shapes.messages import Roles
 from chunkdata.errors import BadSample
 
 SPOKEN = ("content", "reasoning")
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 # Plain ASCII without letters, so that no escape and no change of case touches them.
 _STEM = "~73904"
 _OPEN, _CLOSE, _SLOT, BREAK = (f"{_STEM}{digit}~" for digit in range(4))

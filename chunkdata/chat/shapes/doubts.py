@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkdata.chat.shapes.fields import REFERENCE_FIELDS, Fields, is_prose, names_in
+from chunkdata.chat.shapes.meanings import LOGP_MEANINGS, Cells, is_prose, names_in
 from chunkdata.chat.shapes.messages import TRAINING_KEYS, Message, is_trained
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.chat.shapes.values import maybe_parsed, read_flag, texts_in
@@ -62,8 +62,8 @@ def _is_negative(label: Any) -> bool:
 
 _JOIN = "Join it to the prompt in a transform"
 _DROP = "Drop bad answers in a transform"
-# For a field that was not used: whether that may matter, what follows, and the remedy.
-_FIELDS: dict[str, tuple[Callable[[Any, Sample], bool], str, str]] = {
+# For each meaning that was not used: whether that may matter, what follows, and the remedy.
+_UNUSED: dict[str, tuple[Callable[[Any, Sample], bool], str, str]] = {
     "input": (is_unsaid, "is not shown to the model", _JOIN),
     "history": (is_unsaid, "is not shown to the model", "Put it in the messages in a transform"),
     "system": (is_unsaid, "gives way to the messages' own", "Join the two in a transform"),
@@ -79,7 +79,7 @@ _FIELDS: dict[str, tuple[Callable[[Any, Sample], bool], str, str]] = {
     "token_weights": (lambda *_: True, "has no input_ids to weigh", "Store them beside it"),
     "signal": (lambda *_: True, "would not reach the batch", "Name it in the task's fields"),
     **dict.fromkeys(
-        REFERENCE_FIELDS,
+        LOGP_MEANINGS,
         (
             lambda _, row: bool(row.rejected),
             "is not one of two log-probabilities",
@@ -103,17 +103,17 @@ _MESSAGE_KEYS = {
 }
 
 
-def doubts(sample: Sample, rest: Fields, *, trains: bool, reasoning: bool) -> Iterator[Doubt]:
+def doubts(sample: Sample, rest: Cells, *, trains: bool, reasoning: bool) -> Iterator[Doubt]:
     """`trains` says whether the answers are to be trained, and `reasoning` whether that is too."""
     unwanted: tuple[str, ...] = () if trains and reasoning else ("reasoning", *_THOUGHT_KEYS)
     if not trains or is_prose(rest.names.get("signal", ""), rest.get("signal")):
         unwanted = ("signal", *unwanted)
     if sample.rejected and rest.names.get("reasoning", "").lower() == "rationale":
         unwanted = ("reasoning", *unwanted)  # Beside a pair, it is the judge's.
-    for field, value in rest.items():
-        if field in _FIELDS and field not in unwanted and _FIELDS[field][0](value, sample):
-            _, consequence, remedy = _FIELDS[field]
-            yield doubt(field, rest.names[field], f"{consequence}. {remedy}")
+    for meaning, value in rest.items():
+        if meaning in _UNUSED and meaning not in unwanted and _UNUSED[meaning][0](value, sample):
+            _, consequence, remedy = _UNUSED[meaning]
+            yield doubt(meaning, rest.names[meaning], f"{consequence}. {remedy}")
     for key, values in rest.unread.items():
         if key in unwanted:
             continue
@@ -124,18 +124,18 @@ def doubts(sample: Sample, rest: Fields, *, trains: bool, reasoning: bool) -> It
             yield f"ignored_message_{key}", f"a message's {key!r} is false, but unread. {remedy}."
 
 
-def doubt(field: str, name: str, consequence: str) -> Doubt:
-    silence = f'or confirm that with columns={{"{field}": None}}'
-    return f"ignored_{field}", f"the field {name!r} {consequence}, {silence}."
+def doubt(meaning: str, name: str, consequence: str) -> Doubt:
+    silence = f'or confirm that with columns={{"{meaning}": None}}'
+    return f"ignored_{meaning}", f"the field {name!r} {consequence}, {silence}."
 
 
-def untrained_target(sample: Sample, rest: Fields) -> Iterator[Doubt]:
+def untrained_target(sample: Sample, rest: Cells) -> Iterator[Doubt]:
     """For a bare text, beside which the row has what the model is probably meant to make of it."""
-    for field, value in (("target", rest.get("target")), ("answer", sample.answer)):
-        if value is not None and field in rest.names and is_unsaid(value, sample):
-            name = rest.names[field]
+    for meaning, value in (("target", rest.get("target")), ("answer", sample.answer)):
+        if value is not None and meaning in rest.names and is_unsaid(value, sample):
+            name = rest.names[meaning]
             columns = f'{{"prompt": "{rest.names.get("text")}", "response": "{name}"}}'
-            yield doubt(field, name, f"is not trained, only the text. Pass columns={columns}")
+            yield doubt(meaning, name, f"is not trained, only the text. Pass columns={columns}")
 
 
 def blanks(messages: list[Message], *, answers: bool) -> Iterator[Doubt]:
@@ -156,9 +156,9 @@ def _is_space(content: Any) -> bool:
     return isinstance(content, str) and content.isspace()
 
 
-def ignored_names(row: Any, rest: Fields) -> list[str]:
+def ignored_names(row: Any, rest: Cells) -> list[str]:
     """All that holds a value in this row and was not used, with the keys of its messages."""
-    used = {name for field, name in rest.names.items() if field not in rest}
+    used = {name for meaning, name in rest.names.items() if meaning not in rest}
     opened = {name.partition(".")[0] for name in rest.names.values() if "." in name}
     names = names_in(row, opened) if isinstance(row, Mapping) else []
     paths = [f"{name}." for name in used]

@@ -1,4 +1,4 @@
-"""Recognising the shape of a row, by the fields that it has."""
+"""Recognising the shape of a row, by what its fields mean."""
 
 import dataclasses
 import math
@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from chunkdata.chat.shapes.fields import (
-    REFERENCE_FIELDS,
+from chunkdata.chat.shapes.meanings import (
+    LOGP_MEANINGS,
     REQUEST_OPTIONS,
     REWARD_ANSWER,
-    WEIGHT_FIELDS,
+    WEIGHT_MEANINGS,
+    Cells,
     Columns,
-    FieldFinder,
-    Fields,
+    MeaningFinder,
     differ,
     would_be_lost,
 )
@@ -29,7 +29,8 @@ from chunkdata.chat.shapes.messages import (
     unquoted,
 )
 from chunkdata.chat.shapes.pairs import add_pair, add_rejected
-from chunkdata.chat.shapes.sample import MASK_NAMES, Sample, read_tokenized
+from chunkdata.chat.shapes.sample import Sample
+from chunkdata.chat.shapes.tokenized import MASK_NAMES, read_tokenized
 from chunkdata.chat.shapes.tools import read_tools, restore_integers
 from chunkdata.chat.shapes.values import (
     maybe_parsed,
@@ -50,7 +51,7 @@ _PLACEHOLDER = re.compile(r"<\|?(image|img|video|audio)[\w ]{0,12}\|?>", re.IGNO
 
 
 def as_sample(row: Any, *, columns: Columns | None = None) -> Sample:
-    """Recognise a row's shape. `columns` maps fields to the row's own names for them."""
+    """Recognise a row's shape. `columns` maps meanings to the row's own fields."""
     sample, rest = Shapes(columns).read(row)
     if rest.starts:
         raise packed_already()
@@ -79,17 +80,17 @@ class Shapes:
     ) -> None:
         self.columns, self._takes_verdicts = dict(columns or {}), takes_verdicts
         carried = {*carried} - {*_VERDICTS * takes_verdicts}
-        self.finder = FieldFinder(self.columns, carried, takes_images)
+        self.finder = MeaningFinder(self.columns, carried, takes_images)
 
-    def read(self, row: Any) -> tuple[Sample, Fields]:
-        """The sample, and the fields that did not go into it."""
+    def read(self, row: Any) -> tuple[Sample, Cells]:
+        """The sample, and the cells that did not go into it."""
         if type(row) is not dict:
             if isinstance(row, Sample):
                 return _checked(row)
             row = _as_mapping(row)
-        fields = self.finder.find(row)
-        for field, read in _SHAPES:
-            if field in fields and (sample := read(fields)):
+        cells = self.finder.find(row)
+        for meaning, read in _SHAPES:
+            if meaning in cells and (sample := read(cells)):
                 break
         else:
             present = [key for key in row if row[key] is not None]
@@ -99,17 +100,17 @@ class Shapes:
                 'in columns={"prompt": "my_question", "response": "my_answer"}.',
                 "unknown_shape",
             )
-        if sample.text is None and sample.input_ids is None and fields:
-            _complete(sample, fields, "response" in self.finder.named)
-        sample.answer, sample.labels = fields.pop("answer", None), fields.pop("labels", None)
-        if fields or fields.unread:
+        if sample.text is None and sample.input_ids is None and cells:
+            _complete(sample, cells, "response" in self.finder.named)
+        sample.answer, sample.labels = cells.pop("answer", None), cells.pop("labels", None)
+        if cells or cells.unread:
             if self._takes_verdicts:
-                _add_verdict(sample, fields)
-            _refuse_marked(sample, fields)
-            _refuse_media(sample, fields)
-            _add_documents(sample, fields, self.columns.get("documents", "") is not None)
-            _add_extras(sample, fields)
-        return sample, fields
+                _add_verdict(sample, cells)
+            _refuse_marked(sample, cells)
+            _refuse_media(sample, cells)
+            _add_documents(sample, cells, self.columns.get("documents", "") is not None)
+            _add_extras(sample, cells)
+        return sample, cells
 
 
 def _as_mapping(row: Any) -> Mapping[str, Any]:
@@ -127,14 +128,14 @@ def _as_mapping(row: Any) -> Mapping[str, Any]:
     )
 
 
-def _checked(sample: Sample) -> tuple[Sample, Fields]:
+def _checked(sample: Sample) -> tuple[Sample, Cells]:
     """A sample that the user has made may hold messages, tools and ids in any shape."""
-    sample, rest = dataclasses.replace(sample, tools=read_tools(sample.tools)), Fields()
-    for field in ("text", "prompt", "response", "reasoning"):
-        setattr(sample, field, read_text(getattr(sample, field), field))
-    for field in ("chosen", "rejected"):
-        if (side := getattr(sample, field)) is not None:
-            setattr(sample, field, read_turns(side, "assistant", rest.unread))
+    sample, rest = dataclasses.replace(sample, tools=read_tools(sample.tools)), Cells()
+    for meaning in ("text", "prompt", "response", "reasoning"):
+        setattr(sample, meaning, read_text(getattr(sample, meaning), meaning))
+    for meaning in ("chosen", "rejected"):
+        if (side := getattr(sample, meaning)) is not None:
+            setattr(sample, meaning, read_turns(side, "assistant", rest.unread))
     if sample.messages is not None:
         sample.messages = read_messages(sample.messages, rest.unread)
     if sample.input_ids is not None:
@@ -146,38 +147,38 @@ def _checked(sample: Sample) -> tuple[Sample, Fields]:
     return sample, rest
 
 
-def _tokenized(fields: Fields) -> Sample | None:
-    has_labels = isinstance(fields.get("labels"), list | tuple | np.ndarray | torch.Tensor)
-    is_masked = has_labels or not fields.keys().isdisjoint(MASK_NAMES)
-    if not is_masked and fields.keys() & {"messages", "prompt"}:
+def _tokenized(cells: Cells) -> Sample | None:
+    has_labels = isinstance(cells.get("labels"), list | tuple | np.ndarray | torch.Tensor)
+    is_masked = has_labels or not cells.keys().isdisjoint(MASK_NAMES)
+    if not is_masked and cells.keys() & {"messages", "prompt"}:
         return None
-    ids = fields["input_ids"]
-    sample, fields.real, fields.starts = read_tokenized(fields)
-    fields.stored = len(ids)
+    ids = cells["input_ids"]
+    sample, cells.real, cells.starts = read_tokenized(cells)
+    cells.stored = len(ids)
     return sample
 
 
-def _messages(fields: Fields) -> Sample:
-    raw = fields.pop("messages")
+def _messages(cells: Cells) -> Sample:
+    raw = cells.pop("messages")
     raw = raw if type(raw) is list else parsed(raw, "the conversation")
-    messages = read_messages(raw, fields.unread)
+    messages = read_messages(raw, cells.unread)
     # A prompt beside them is usually a copy. If not, they may be the history before that prompt.
-    if "response" in fields and "prompt" in fields:
+    if "response" in cells and "prompt" in cells:
         said = (message["content"] for message in messages)
-        if all(differ(fields["prompt"], text) for text in said if text):
-            raise would_be_lost(fields.names["prompt"], fields.names["messages"])
+        if all(differ(cells["prompt"], text) for text in said if text):
+            raise would_be_lost(cells.names["prompt"], cells.names["messages"])
     is_sharegpt = raw and isinstance(raw[0], (dict, Mapping)) and "from" in raw[0]
     return Sample(messages=messages, format="sharegpt" if is_sharegpt else "messages")
 
 
-def _prompt(fields: Fields) -> Sample:
-    name = fields.names.get("prompt", "").lower()
-    asked = unquoted(fields.pop("prompt" if name else "input"), "the prompt")
+def _prompt(cells: Cells) -> Sample:
+    name = cells.names.get("prompt", "").lower()
+    asked = unquoted(cells.pop("prompt" if name else "input"), "the prompt")
     if is_messages(asked):
-        return Sample(messages=read_turns(asked, "user", fields.unread), format="prompt_completion")
-    prompt = read_text(asked, "the prompt" if name else repr(fields.names["input"]))
-    if "input" in fields:
-        extra = read_text(fields.pop("input"), repr(fields.names["input"])) or ""
+        return Sample(messages=read_turns(asked, "user", cells.unread), format="prompt_completion")
+    prompt = read_text(asked, "the prompt" if name else repr(cells.names["input"]))
+    if "input" in cells:
+        extra = read_text(cells.pop("input"), repr(cells.names["input"])) or ""
         # A field called "prompt" is often made from the others.
         if name != "prompt" or extra not in (prompt or ""):
             prompt = f"{prompt}\n\n{extra}" if prompt else extra
@@ -185,47 +186,47 @@ def _prompt(fields: Fields) -> Sample:
         shape = "alpaca"
     elif name in ("question", "problem"):
         shape = "question_answer"
-    elif fields.names.get("response", "").lower() == "completion":
+    elif cells.names.get("response", "").lower() == "completion":
         shape = "prompt_completion"
     else:
         shape = "prompt_response"
-    history = read_messages(fields.pop("history"), fields.unread) if "history" in fields else None
+    history = read_messages(cells.pop("history"), cells.unread) if "history" in cells else None
     return Sample(prompt=prompt, messages=history, format=shape)
 
 
-def _request(fields: Fields) -> Sample | None:
+def _request(cells: Cells) -> Sample | None:
     """OpenAI's pairs have a whole request as their input."""
-    request = maybe_parsed(fields["input"]) if "chosen" in fields else None
+    request = maybe_parsed(cells["input"]) if "chosen" in cells else None
     if not isinstance(request, Mapping) or not is_messages(request.get("messages")):
         return None
-    del fields["input"]
-    fields.unread["tools"] = [request.get("tools")]
-    return Sample(messages=read_messages(request["messages"], fields.unread))
+    del cells["input"]
+    cells.unread["tools"] = [request.get("tools")]
+    return Sample(messages=read_messages(request["messages"], cells.unread))
 
 
-def _input(fields: Fields) -> Sample | None:
-    return _prompt(fields) if "response" in fields or "text" not in fields else None
+def _input(cells: Cells) -> Sample | None:
+    return _prompt(cells) if "response" in cells or "text" not in cells else None
 
 
-def _sides(fields: Fields) -> Sample | None:
-    return Sample(messages=[]) if "rejected" in fields else None
+def _sides(cells: Cells) -> Sample | None:
+    return Sample(messages=[]) if "rejected" in cells else None
 
 
-def _text(fields: Fields) -> Sample:
-    if differ(fields["text"], fields.get("response")):
-        raise would_be_lost(fields.names["response"], fields.names["text"])
-    return Sample(text=read_text(fields.pop("text"), "text"), format="text")
+def _text(cells: Cells) -> Sample:
+    if differ(cells["text"], cells.get("response")):
+        raise would_be_lost(cells.names["response"], cells.names["text"])
+    return Sample(text=read_text(cells.pop("text"), "text"), format="text")
 
 
-def _contents(fields: Fields) -> Sample | None:
-    if not is_messages(maybe_parsed(fields["contents"])):
+def _contents(cells: Cells) -> Sample | None:
+    if not is_messages(maybe_parsed(cells["contents"])):
         return None
-    fields.names["messages"] = fields.names["contents"]
-    return Sample(messages=read_messages(fields.pop("contents"), fields.unread), format="messages")
+    cells.names["messages"] = cells.names["contents"]
+    return Sample(messages=read_messages(cells.pop("contents"), cells.unread), format="messages")
 
 
-# A row has the first of these shapes whose field it has, and whose reader does not pass.
-_SHAPES: tuple[tuple[str, Callable[[Fields], Sample | None]], ...] = (
+# A row has the first of these shapes whose meaning it has, and whose reader does not pass.
+_SHAPES: tuple[tuple[str, Callable[[Cells], Sample | None]], ...] = (
     ("input_ids", _tokenized),
     ("messages", _messages),
     ("prompt", _prompt),
@@ -237,21 +238,21 @@ _SHAPES: tuple[tuple[str, Callable[[Fields], Sample | None]], ...] = (
 )
 
 
-def _complete(sample: Sample, fields: Fields, wants_response: bool) -> None:
+def _complete(sample: Sample, cells: Cells, wants_response: bool) -> None:
     """Adds what comes before the messages or the prompt, and the answers that come after."""
-    messages, names = sample.messages, fields.names
-    if "system" in fields and not (messages and messages[0]["role"] in ("system", "developer")):
-        sample.messages = _read_system(fields) + (messages or [])
-    if "chosen" in fields and "rejected" in fields:
-        add_pair(sample, fields.unread, fields.pop("chosen"), fields.pop("rejected"))
+    messages, names = sample.messages, cells.names
+    if "system" in cells and not (messages and messages[0]["role"] in ("system", "developer")):
+        sample.messages = _read_system(cells) + (messages or [])
+    if "chosen" in cells and "rejected" in cells:
+        add_pair(sample, cells.unread, cells.pop("chosen"), cells.pop("rejected"))
         return
     if sample.prompt is not None or not messages or messages[-1]["role"] != "assistant":
-        _add_response(sample, fields, wants_response)
-    elif "response" in fields and (wants_response or "messages" not in names):
+        _add_response(sample, cells, wants_response)
+    elif "response" in cells and (wants_response or "messages" not in names):
         beside = names.get("messages") or names.get("prompt") or names["input"]
         raise would_be_lost(names["response"], beside)
-    if "rejected" in fields and sample.is_answered and _is_side(fields["rejected"]):
-        add_rejected(sample, fields.unread, fields.pop("rejected"))
+    if "rejected" in cells and sample.is_answered and _is_side(cells["rejected"]):
+        add_rejected(sample, cells.unread, cells.pop("rejected"))
 
 
 def _is_side(value: Any) -> bool:
@@ -261,8 +262,8 @@ def _is_side(value: Any) -> bool:
     )
 
 
-def _read_system(fields: Fields) -> list[Message]:
-    value = unquoted(fields.pop("system"), "system", "system")
+def _read_system(cells: Cells) -> list[Message]:
+    value = unquoted(cells.pop("system"), "system", "system")
     if isinstance(value, str) and _SYSTEM_BLOCKS.match(value):
         value = maybe_parsed(value)
     if not is_messages(value):
@@ -270,16 +271,16 @@ def _read_system(fields: Fields) -> list[Message]:
     items = [value] if isinstance(value, Mapping) else list(value)
     if not items[0].keys() & {"role", "parts"}:
         items = [{"parts": items}]
-    return read_messages([{**item, "role": "system"} for item in items], fields.unread)
+    return read_messages([{**item, "role": "system"} for item in items], cells.unread)
 
 
-def _add_response(sample: Sample, fields: Fields, is_named: bool) -> None:
-    given = fields.pop("response", None)
+def _add_response(sample: Sample, cells: Cells, is_named: bool) -> None:
+    given = cells.pop("response", None)
     # An answer that is kept for a reward is there to grade against, and not to imitate.
-    may_answer = given is None and not is_named and fields.names.get("answer") != REWARD_ANSWER
-    if may_answer and isinstance(fields.get("answer"), str | int | float):
-        given, fields.names["response"] = fields["answer"], fields.names["answer"]
-    sample.reasoning = read_text(fields.pop("reasoning", None), "reasoning")
+    may_answer = given is None and not is_named and cells.names.get("answer") != REWARD_ANSWER
+    if may_answer and isinstance(cells.get("answer"), str | int | float):
+        given, cells.names["response"] = cells["answer"], cells.names["answer"]
+    sample.reasoning = read_text(cells.pop("reasoning", None), "reasoning")
     if sample.format == "prompt_completion":
         # The row says which part is the target.
         for message in sample.messages or ():
@@ -287,7 +288,7 @@ def _add_response(sample: Sample, fields: Fields, is_named: bool) -> None:
                 message["weight"] = 0
     response = unquoted(given, "the response", "assistant")
     if is_messages(response):
-        asked, turns = sample.conversation(), read_turns(response, "assistant", fields.unread)
+        asked, turns = sample.conversation(), read_turns(response, "assistant", cells.unread)
         repeats = turns[0]["role"] != "assistant" and bool(asked) and asked[-1] in turns[:-1]
         # A text that spells some other conversation is an answer like any other.
         if repeats or turns[0]["role"] == "assistant" or response is given:
@@ -301,44 +302,44 @@ def _add_response(sample: Sample, fields: Fields, is_named: bool) -> None:
         sample.format = "reasoning"
 
 
-def _add_verdict(sample: Sample, fields: Fields) -> None:
+def _add_verdict(sample: Sample, cells: Cells) -> None:
     """Beside a kto_tag, or beside a pair, a label means something else."""
-    given = {field: fields.pop(field) for field in _VERDICTS if field in fields}
+    given = {meaning: cells.pop(meaning) for meaning in _VERDICTS if meaning in cells}
     if given and not sample.chosen:
-        field = next(iter(given))
-        sample.desirable = read_flag(given[field])
+        meaning = next(iter(given))
+        sample.desirable = read_flag(given[meaning])
         if sample.desirable is None:
-            raise unexpected(fields.names[field], "true or false", given[field])
+            raise unexpected(cells.names[meaning], "true or false", given[meaning])
 
 
-def _refuse_marked(sample: Sample, fields: Fields) -> None:
+def _refuse_marked(sample: Sample, cells: Cells) -> None:
     """Refuses an answer that its row marks as bad."""
-    for field in ("kto_tag", *WEIGHT_FIELDS, "label"):
-        if field not in fields or (flag := read_flag(fields[field])) is None:
+    for meaning in ("kto_tag", *WEIGHT_MEANINGS, "label"):
+        if meaning not in cells or (flag := read_flag(cells[meaning])) is None:
             continue
-        is_kto = sample.format in _KTO_SHAPES and (fields[field] is False or sample.is_answered)
+        is_kto = sample.format in _KTO_SHAPES and (cells[meaning] is False or sample.is_answered)
         if flag:
-            del fields[field]
-        elif field != "label" or is_kto:
+            del cells[meaning]
+        elif meaning != "label" or is_kto:
             raise Doubtful(
-                f"{fields.names[field]} is {str(fields[field]).lower()}, which marks this answer "
+                f"{cells.names[meaning]} is {str(cells[meaning]).lower()}, which marks this answer "
                 "as one not to imitate. Drop such rows in a transform, or use Unpaired for KTO. "
-                f'If it means something else, pass columns={{"{field}": None}}.',
+                f'If it means something else, pass columns={{"{meaning}": None}}.',
                 "undesirable",
             )
 
 
-def _refuse_media(sample: Sample, fields: Fields) -> None:
+def _refuse_media(sample: Sample, cells: Cells) -> None:
     """Refuses a row whose text stands in for media that lie beside it."""
-    keys = [key for key in fields.unread if key.rstrip("s") in ("image", "video", "audio")]
-    names = [key for key in keys if any(fields.unread[key])]
-    media = fields.get("media")
+    keys = [key for key in cells.unread if key.rstrip("s") in ("image", "video", "audio")]
+    names = [key for key in keys if any(cells.unread[key])]
+    media = cells.get("media")
     media = maybe_parsed(media) if isinstance(media, str) else media
     if isinstance(media, list | tuple | np.ndarray) and all(each is None for each in media):
-        del fields["media"]
+        del cells["media"]
     elif media is not None:
         said = [sample.text, sample.conversation(), sample.chosen]
-        names += [fields.names["media"]] * any(map(_PLACEHOLDER.search, texts_in(said)))
+        names += [cells.names["media"]] * any(map(_PLACEHOLDER.search, texts_in(said)))
     if names:
         raise Doubtful(
             f"this row has media in {names[0]!r}, and would be trained without them. Drop such "
@@ -348,45 +349,45 @@ def _refuse_media(sample: Sample, fields: Fields) -> None:
         )
 
 
-def _add_documents(sample: Sample, fields: Fields, are_wanted: bool) -> None:
+def _add_documents(sample: Sample, cells: Cells, are_wanted: bool) -> None:
     """A context is the input of a prompt. Where no prompt has taken it, it is a document."""
-    documents, name = fields.pop("documents", None), fields.names.get("input", "")
-    if name == fields.names.get("documents"):
-        documents = fields.pop("input", None)
+    documents, name = cells.pop("documents", None), cells.names.get("input", "")
+    if name == cells.names.get("documents"):
+        documents = cells.pop("input", None)
     elif name.lower() == "context" and not are_wanted:
-        fields.pop("input", None)
+        cells.pop("input", None)
     sample.documents = maybe_parsed(documents)
 
 
-def _add_extras(sample: Sample, fields: Fields) -> None:
-    sample.tools = read_tools(fields.pop("tools", None))
-    _add_message_tools(sample, fields)
+def _add_extras(sample: Sample, cells: Cells) -> None:
+    sample.tools = read_tools(cells.pop("tools", None))
+    _add_message_tools(sample, cells)
     for messages in (sample.messages, sample.chosen, sample.rejected) if sample.tools else ():
         restore_integers(messages or [], sample.tools or [])
-    config = parsed(fields.pop("generation_config", None), "generation_config") or {}
+    config = parsed(cells.pop("generation_config", None), "generation_config") or {}
     if not isinstance(config, Mapping):
         raise unexpected("generation_config", "an object", config)
-    options = {name: fields.pop(name) for name in REQUEST_OPTIONS if name in fields}
+    options = {name: cells.pop(name) for name in REQUEST_OPTIONS if name in cells}
     sample.generation_config = {**config, **options} or None
-    if sample.rejected and "margin" in fields:
+    if sample.rejected and "margin" in cells:
         with suppress(TypeError, ValueError, OverflowError):  # What stays is doubtful.
-            if math.isfinite(float(fields["margin"])):
-                sample.margin = float(fields.pop("margin"))
-    if sample.rejected and not fields.keys().isdisjoint(REFERENCE_FIELDS):
+            if math.isfinite(float(cells["margin"])):
+                sample.margin = float(cells.pop("margin"))
+    if sample.rejected and not cells.keys().isdisjoint(LOGP_MEANINGS):
         with suppress(KeyError, TypeError, ValueError, OverflowError):
-            chosen, rejected = (float(fields[field]) for field in REFERENCE_FIELDS)
+            chosen, rejected = (float(cells[meaning]) for meaning in LOGP_MEANINGS)
             if math.isfinite(chosen + rejected) and max(chosen, rejected) <= 0:
                 sample.reference_logps = chosen, rejected
-                del fields["ref_chosen_logps"], fields["ref_rejected_logps"]
-    for field in WEIGHT_FIELDS:
-        if field in fields and (weight := read_weight(fields[field])):
+                del cells["ref_chosen_logps"], cells["ref_rejected_logps"]
+    for meaning in WEIGHT_MEANINGS:
+        if meaning in cells and (weight := read_weight(cells[meaning])):
             sample.weight = weight * (sample.weight or 1)
-            del fields[field]
+            del cells[meaning]
 
 
-def _add_message_tools(sample: Sample, fields: Fields) -> None:
+def _add_message_tools(sample: Sample, cells: Cells) -> None:
     """Some formats define the tools on the system message. Templates take them beside it."""
-    for value in fields.unread.pop("tools", []) + fields.unread.pop("functions", []):
+    for value in cells.unread.pop("tools", []) + cells.unread.pop("functions", []):
         known = sample.tools or []
         more = [tool for tool in read_tools(value or None) or () if tool not in known]
         sample.tools = known + more or None

@@ -1,4 +1,4 @@
-"""What a hub name, a path or an object holds: a reference, named tokens and chat templates."""
+"""What a hub name, a path or an object holds: a tokenizer, named tokens and chat templates."""
 
 import json
 import os
@@ -10,10 +10,10 @@ from typing import Any
 from chunkdata.errors import ChunkDataError
 from chunkdata.storage.stores import Unavailable
 from chunkdata.tokenizing.backends import (
-    ObjectReference,
-    Reference,
-    TiktokenReference,
-    TokenizersReference,
+    JsonOriginal,
+    ObjectOriginal,
+    Original,
+    TiktokenOriginal,
 )
 
 ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
@@ -22,45 +22,45 @@ _TEMPLATES_FOLDER = "additional_chat_templates"
 
 @dataclass
 class Description:
-    reference: Reference
+    original: Original
     named_tokens: dict[str, str] = field(default_factory=dict)  # such as {"eos_token": "</s>"}
     named_ids: dict[str, Any] = field(default_factory=dict)  # such as {"eos_token_id": 2}
     chat_templates: dict[str, str] = field(default_factory=dict)  # "default", "tool_use", ...
 
 
-def describe(source: Any) -> Description:
-    if isinstance(source, str | os.PathLike):
-        return _from_files(os.fspath(source))
-    template = getattr(source, "chat_template", None)
-    if hasattr(source, "image_processor") and hasattr(source, "tokenizer"):
+def describe(given: Any) -> Description:
+    if isinstance(given, str | os.PathLike):
+        return _from_files(os.fspath(given))
+    template = getattr(given, "chat_template", None)
+    if hasattr(given, "image_processor") and hasattr(given, "tokenizer"):
         # A processor's template may differ from its tokenizer's, and is the one that serves.
-        source = source.tokenizer
-        template = template or getattr(source, "chat_template", None)
-    reference = _reference(source)
+        given = given.tokenizer
+        template = template or getattr(given, "chat_template", None)
+    original = _original_of(given)
     names = [f"{role}_token" for role in ROLES]
-    extra = getattr(source, "special_tokens_map", {})
+    extra = getattr(given, "special_tokens_map", {})
     return Description(
-        reference,
-        _named_tokens({name: getattr(source, name, None) for name in names} | extra),
-        {f"{name}_id": getattr(source, f"{name}_id", None) for name in names},
+        original,
+        _named_tokens({name: getattr(given, name, None) for name in names} | extra),
+        {f"{name}_id": getattr(given, f"{name}_id", None) for name in names},
         _templates(template),
     )
 
 
-def _reference(source: Any) -> Reference:
-    inner = getattr(source, "backend_tokenizer", source)
+def _original_of(given: Any) -> Original:
+    inner = getattr(given, "backend_tokenizer", given)
     if type(inner).__name__ == "CompiledTokenizer":
         # It offers its tokenizer.json only through the pickle protocol.
-        return TokenizersReference(inner.__reduce__()[1][0].decode())
+        return JsonOriginal(inner.__reduce__()[1][0].decode())
     if hasattr(inner, "to_str"):
-        return TokenizersReference(inner.to_str())
-    if hasattr(source, "encode_single_token"):
-        return TiktokenReference(source)
-    if callable(getattr(source, "encode", None)):
-        return ObjectReference(source)
+        return JsonOriginal(inner.to_str())
+    if hasattr(given, "encode_single_token"):
+        return TiktokenOriginal(given)
+    if callable(getattr(given, "encode", None)):
+        return ObjectOriginal(given)
     raise ValueError(
         "tokenizer must be a hub name, a path, or an object with encode(text), "
-        f"not a {type(source).__name__}."
+        f"not a {type(given).__name__}."
     )
 
 
@@ -77,7 +77,7 @@ def _from_files(name: str) -> Description:
         spec = read(spec_name)
         if spec is None:
             raise FileNotFoundError(f"found no {spec_name} there")
-        reference = TokenizersReference(spec)
+        original = JsonOriginal(spec)
         special, settings, model = (
             json.loads(read(file) or "{}")
             for file in ("special_tokens_map.json", "tokenizer_config.json", "config.json")
@@ -97,7 +97,7 @@ def _from_files(name: str) -> Description:
             "with a tokenizer.json, or load the tokenizer yourself and pass the object."
         ) from error
     return Description(
-        reference,
+        original,
         _named_tokens(special) | _named_tokens(settings),
         {f"{role}_token_id": model.get(f"{role}_token_id") for role in ROLES},
         templates,

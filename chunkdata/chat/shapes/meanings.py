@@ -1,4 +1,4 @@
-"""The fields that a row's names stand for."""
+"""What a row's fields mean: "question" and "instruction" both have the meaning `prompt`."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from chunkdata.chat.shapes.messages import Unread
-from chunkdata.chat.shapes.sample import BOUND_NAMES, MASK_NAMES
+from chunkdata.chat.shapes.tokenized import BOUND_NAMES, MASK_NAMES
 from chunkdata.chat.shapes.values import maybe_parsed, scalar, texts_in
 from chunkdata.errors import BadSample
 from chunkdata.readers.pieces import OFFSETS, Needs
@@ -16,8 +16,8 @@ from chunkdata.readers.pieces import OFFSETS, Needs
 # Logged requests have these beside their messages.
 REQUEST_OPTIONS = ("tool_choice", "response_format")
 REWARD_ANSWER = "reward_model.ground_truth"  # as verl keeps it
-WEIGHT_FIELDS = ("weight", "token_weights")
-REFERENCE_FIELDS = ("ref_chosen_logps", "ref_rejected_logps")
+WEIGHT_MEANINGS = ("weight", "token_weights")
+LOGP_MEANINGS = ("ref_chosen_logps", "ref_rejected_logps")
 # Columns that are stored only for a loss to read them, so that leaving them behind is doubtful.
 _ADVANTAGES = ("advantage", "advantages")
 SIGNAL_NAMES = (
@@ -32,7 +32,7 @@ _WORD = re.compile(r"(?!inf|nan)(?<![^\W\d])[^\W\d]{2}", re.IGNORECASE)
 ROW_WEIGHT_NAMES = ("weight", "sample_weight", "loss_weight")
 TOKEN_WEIGHT_NAMES = ("loss_weights", "token_weights", "target_weights")
 WEIGHT_NAMES = (*ROW_WEIGHT_NAMES, *TOKEN_WEIGHT_NAMES)
-# For each field, the names that it goes by. Where a row has several, the first counts.
+# For each meaning, the names of its fields. Where a row has several, the first counts.
 _NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("instruction", "prompt", "question", "problem", "query"),
@@ -75,9 +75,9 @@ _NAMES = {
     "weight": ROW_WEIGHT_NAMES,
     "token_weights": TOKEN_WEIGHT_NAMES,
     "signal": SIGNAL_NAMES,
-    **{name: (name, name.replace("ref", "reference")) for name in REFERENCE_FIELDS},
+    **{name: (name, name.replace("ref", "reference")) for name in LOGP_MEANINGS},
 }
-# For a task that trains images. They are a field of their own, which leaves "media" the others.
+# For a task that trains images. They have a meaning of their own, which leaves "media" the others.
 _WITH_IMAGES = _NAMES | {
     "images": tuple(name for name in _NAMES["media"] if name.startswith("im")),
     "media": tuple(name for name in _NAMES["media"] if not name.startswith("im")),
@@ -99,11 +99,11 @@ _WITH_IMAGES = _NAMES | {
 # These only qualify a sample, so a table that has nothing else is none that a task can use.
 _QUALIFIERS = frozenset(
     {"documents", "passage", "choices", "media", "target", "kto_tag", "margin", "signal"}
-    | {"images", "other_images", "rejected_images", *WEIGHT_FIELDS, *REFERENCE_FIELDS}
+    | {"images", "other_images", "rejected_images", *WEIGHT_MEANINGS, *LOGP_MEANINGS}
 )
 # A column that the user's own loss reads no longer has these meanings.
-_MAY_BE_CARRIED = _QUALIFIERS - {"margin", *REFERENCE_FIELDS} | {"label"}
-# A row may hold the same sample in several forms. Naming a field switches its rivals off.
+_MAY_BE_CARRIED = _QUALIFIERS - {"margin", *LOGP_MEANINGS} | {"label"}
+# A row may hold the same sample in several forms. Naming a meaning switches its rivals off.
 _PAIR = ("chosen", "rejected")
 _RIVALS = {
     "input_ids": ("messages", "prompt", "input", "text"),
@@ -112,114 +112,116 @@ _RIVALS = {
     "text": ("input_ids", "messages", "prompt", "input", "response", *_PAIR),
     "response": ("input_ids", *_PAIR),
 }
-# In the other fields, an empty cell of a table means that the row has no such field.
+# For the other meanings, an empty cell of a table counts as absent.
 _MAY_BE_BLANK = frozenset({"prompt", "response", "text", "labels", *_PAIR})
-_MOST_PLANS = 1024
+_MOST_ROUTED = 1024
 
 Columns = Mapping[str, str | None]
-# A row's key, the path from there, the two as one name, and the field. Preferred names come first.
-Plan = list[tuple[Any, list[str], str, str]]
+# A row's key, the path from there, the two as one name, and its meaning. The preferred first.
+_Routes = list[tuple[Any, list[str], str, str]]
 
 
-class Fields(dict[str, Any]):
-    """A row's values by field. Reading takes them out, so those that remain were not used."""
+class Cells(dict[str, Any]):
+    """A row's values by meaning. Reading takes them out, so those that remain were not used."""
 
     __slots__ = ("names", "real", "starts", "stored", "unread")
 
     def __init__(self) -> None:
-        self.names: dict[str, str] = {}  # the row's own name for each field that it had
+        self.names: dict[str, str] = {}  # the row's own name for each meaning that it had
         self.unread: Unread = {}
         self.starts: list[int] = []  # of each later sample, in a row that is packed
         self.stored: int | None = None  # how many input_ids the row has, with its padding
         self.real: Any = None  # an index of those that are no padding
 
 
-class FieldFinder:
-    """`columns` maps fields to the data's own names for them, or to None to pass them over."""
+class MeaningFinder:
+    """`columns` maps meanings to the data's own fields, or to None to pass them over."""
 
     def __init__(
         self, columns: Columns, carried: Collection[str] = (), takes_images: bool = False
     ) -> None:
         all_names = _WITH_IMAGES if takes_images else _NAMES
-        for field, name in columns.items():
-            if field not in all_names or not isinstance(name, str | None):
+        for meaning, name in columns.items():
+            if meaning not in all_names or not isinstance(name, str | None):
                 raise ValueError(
-                    'columns maps a field to its name in the data, as in {"prompt": "my_column"}, '
-                    f"but has {field!r}: {name!r}. The fields are {', '.join(all_names)}."
+                    'columns maps a meaning to a field of the data, as in {"prompt": "my_field"}, '
+                    f"but has {meaning!r}: {name!r}. The meanings are {', '.join(all_names)}."
                 )
-        self.named = {field: name for field, name in columns.items() if name is not None}
-        off = {*columns, *(rival for field in self.named for rival in _RIVALS.get(field, ()))}
+        self.named = {meaning: name for meaning, name in columns.items() if name is not None}
+        off = {*columns, *(rival for meaning in self.named for rival in _RIVALS.get(meaning, ()))}
         off |= {"other_images"} if "images" in columns else set()
         given = frozenset(each for name in self.named.values() for each in (name, _root(name)))
         taken = {name.lower() for name in given}
         known = [
-            (name, field)
-            for field, names in all_names.items()
+            (name, meaning)
+            for meaning, names in all_names.items()
             for name in names
-            if field not in off and name.lower() not in taken
-            if field not in _MAY_BE_CARRIED or name not in map(str.lower, carried)
+            if meaning not in off and name.lower() not in taken
+            if meaning not in _MAY_BE_CARRIED or name not in map(str.lower, carried)
         ]
-        self._names = [*((name, field) for field, name in self.named.items()), *known]
+        self._names = [*((name, meaning) for meaning, name in self.named.items()), *known]
         self.needs = Needs(
-            columns=given.union(_root(name) for name, field in known if field not in _QUALIFIERS),
-            optional=frozenset(name for name, field in known if field in _QUALIFIERS),
-            presence=frozenset(name for name, field in known if field == "media"),
+            columns=given.union(
+                _root(name) for name, meaning in known if meaning not in _QUALIFIERS
+            ),
+            optional=frozenset(name for name, meaning in known if meaning in _QUALIFIERS),
+            presence=frozenset(name for name, meaning in known if meaning == "media"),
             named=frozenset(map(_root, self.named.values())),
             side_files=frozenset({OFFSETS, *(name for name, _ in known)}),
         )
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._routes: dict[tuple[Any, ...], _Routes] = {}
 
-    def find(self, row: Mapping[str, Any]) -> Fields:
-        keys, fields = tuple(row), Fields()
-        for key, path, name, field in self._plans.get(keys) or self._plan(keys):
+    def find(self, row: Mapping[str, Any]) -> Cells:
+        keys, cells = tuple(row), Cells()
+        for key, path, name, meaning in self._routes.get(keys) or self._route(keys):
             value = _follow(row[key], path) if path else row[key]
             if type(value) not in (str, list):
                 value = scalar(value)
-            if value is None or (type(value) is str and not value and field not in _MAY_BE_BLANK):
+            if value is None or (type(value) is str and not value and meaning not in _MAY_BE_BLANK):
                 continue
-            first = fields.get(field)
+            first = cells.get(meaning)
             if first is None or (type(first) is str and not first):
-                fields[field], fields.names[field] = value, name
-            elif field in ("prompt", "input") and differ(first, value):
-                raise would_be_lost(name, fields.names[field])
-            elif field in WEIGHT_FIELDS and not np.array_equal(first, value):
+                cells[meaning], cells.names[meaning] = value, name
+            elif meaning in ("prompt", "input") and differ(first, value):
+                raise would_be_lost(name, cells.names[meaning])
+            elif meaning in WEIGHT_MEANINGS and not np.array_equal(first, value):
                 raise BadSample(
-                    f"this row has two weights, {fields.names[field]!r} and {name!r}. Name the one "
-                    f'that counts, as in columns={{"{field}": "{name}"}}, or multiply them in a '
-                    "transform.",
+                    f"this row has two weights, {cells.names[meaning]!r} and {name!r}. Name the "
+                    f'one that counts, as in columns={{"{meaning}": "{name}"}}, or multiply them '
+                    "in a transform.",
                     "ambiguous_fields",
                 )
-        return fields
+        return cells
 
     def messages_alone(self, row: dict[str, Any]) -> Any:
         """The row's messages, if `find` would find nothing else. Otherwise None."""
         keys, found = tuple(row), None
-        for key, path, _, field in self._plans.get(keys) or self._plan(keys):
+        for key, path, _, meaning in self._routes.get(keys) or self._route(keys):
             if row[key] is not None:
-                if path or field != "messages" or found is not None:
+                if path or meaning != "messages" or found is not None:
                     return None
                 found = row[key]
         return found
 
-    def _plan(self, keys: tuple[Any, ...]) -> Plan:
-        plan, lowered = [], _lowered(keys)
-        for name, field in self._names:
+    def _route(self, keys: tuple[Any, ...]) -> _Routes:
+        routes, lowered = [], _lowered(keys)
+        for name, meaning in self._names:
             if (place := _locate(name, lowered)) is not None:
                 key, path = place
-                plan.append((key, path, ".".join([str(key), *path]), field))
-        if len(self._plans) < _MOST_PLANS:
-            self._plans[keys] = plan
-        return plan
+                routes.append((key, path, ".".join([str(key), *path]), meaning))
+        if len(self._routes) < _MOST_ROUTED:
+            self._routes[keys] = routes
+        return routes
 
     def misnamed(self, rows: Sequence[Any]) -> str | None:
         """What to tell a user whose `columns` has a name that none of these rows has."""
         if not self.named or not (rows := [row for row in rows if isinstance(row, Mapping)]):
             return None
-        for field, name in self.named.items():
+        for meaning, name in self.named.items():
             if not any(_has(row, name) for row in rows):
                 near = get_close_matches(name, names_in(rows[0], {_root(name)}), 1)
                 remedy = f"Did you mean {near[0]!r}?" if near else "Check its spelling."
-                return f"columns names {name!r} as the {field}, but these rows lack it. {remedy}"
+                return f"columns names {name!r} as the {meaning}, but these rows lack it. {remedy}"
         return None
 
 
