@@ -1,23 +1,17 @@
-"""The reader that users subclass, the protocol of ours, and the adapter between them."""
+"""The reader that users subclass, and the protocol of ours."""
 
-import math
-import os
-import threading
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.arrays import Floats
 from chunkdata.errors import BadSample, ChunkDataError, check_choice, warn
 from chunkdata.readers.listings import Difference, Entry
-from chunkdata.readers.pieces import Needs, Piece, reject
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.origins import reject
+from chunkdata.readers.pieces import Piece
 from chunkdata.reporting import Tally
 
 Reader = Callable[[int], Iterable[Any]]
@@ -136,140 +130,6 @@ def as_piece_reader(reader: object) -> PieceReader | None:
     return None
 
 
-class CustomReader(PieceReader):
-    """A user's reader under the protocol of ours. `needs.piece_bytes` counts its samples."""
-
-    weighs_bytes = False
-
-    def __init__(self, reader: Reader, chunks: int) -> None:
-        super().__init__()
-        self.reader, self._chunks = reader, chunks
-        self.thread_safe = getattr(reader, "thread_safe", False)
-        self.is_one_shot = isinstance(getattr(reader, "samples", None), Iterator)
-
-    def __len__(self) -> int:
-        return self._chunks
-
-    @property
-    def size(self) -> int:
-        return self._chunks
-
-    def fingerprint(self) -> str:
-        return str(getattr(self.reader, "fingerprint", str)())
-
-    def name_of(self, index: int) -> str:
-        """A chunk's, in origins and errors."""
-        return f"{getattr(self.reader, '__name__', type(self.reader).__name__)}, chunk {index}"
-
-    def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
-        source = self.name_of(index)
-        samples: Iterator[Any] | None = None
-        position, last = 0, False
-        while not last:
-            try:
-                with nullcontext() if self.thread_safe else lock_for(self.reader):
-                    if samples is None:
-                        result = _check_result(self.reader(index))
-                        # A list is in memory already, so it gains nothing by coming in pieces.
-                        limit = None if isinstance(result, list | tuple) else needs.piece_bytes
-                        samples = iter(result)
-                    records = list(islice(samples, limit))
-            except Exception as error:
-                raise ChunkDataError(
-                    f"{source}: reading failed with {type(error).__name__}: {error}"
-                ) from error
-            last = limit is None or len(records) < limit
-            positions = np.arange(position, position + len(records))
-            position += len(records)
-            sizes = np.ones(len(records), np.int64)
-            yield Piece(records, sizes, source, "sample", positions, extent=last, last=last)
-
-
-def _check_result(result: Any) -> Iterable[Any]:
-    if result is None or isinstance(result, str | bytes | Mapping):
-        raise TypeError(
-            f"the reader returned {type(result).__name__}. Return a list or iterator of samples."
-        )
-    if hasattr(result, "columns") and hasattr(result, "shape"):
-        raise TypeError(
-            f"the reader returned a {type(result).__name__}, which iterates over its columns. "
-            'Return its rows, as from to_dict("records"), to_dicts() or to_pylist().'
-        )
-    samples: Iterable[Any] = result
-    return samples
-
-
-_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_locks_guard = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    # A forked worker must not inherit a lock that one of our threads holds.
-    os.register_at_fork(before=_locks_guard.acquire, after_in_parent=_locks_guard.release)
-    os.register_at_fork(after_in_child=_locks.clear)
-    os.register_at_fork(after_in_child=_locks_guard.release)
-
-
-def lock_for(user_code: object) -> AbstractContextManager[Any]:
-    """One lock for each object, however many datasets and loaders share it."""
-    with _locks_guard:
-        lock: AbstractContextManager[Any] = _locks.setdefault(id(user_code), threading.RLock())
-        return lock
-
-
-# A sample of the data from evenly spaced places, which stands for all of it.
-#
-# chunks    |----a----|-b-|-c-|------d------|
-# probes    ==        ==        ==        ==      two probes' worth of d is read, from its start
-
-# A stream compresses worse at its start, so a short probe of it misleads.
-_MOST_STREAMS = 12
-
-
-def probe(
-    pieces_of: Callable[[int], Iterator[Piece]],
-    extents: Floats,
-    budget: float,
-    probes: int,
-    reach: int = 1,
-) -> Iterator[Piece]:
-    """Pieces that cover about `budget` of the chunks' `extents`; all, if there is no more.
-
-    Of a compressed stream, up to `reach` times as much is read, to spread the pieces over it.
-    """
-    if extents.sum() <= budget:
-        for index in range(len(extents)):
-            yield from pieces_of(index)
-        return
-    width, edges = budget / probes, np.append(0, np.cumsum(extents))
-    periods, within = np.divmod(edges, edges[-1] / probes)
-    quotas = np.diff(periods * width + np.minimum(within, width))
-    owed = 0.0
-    for index in np.flatnonzero(quotas > 0).tolist():
-        # Pieces are coarse, so what one chunk gives too much is taken off the next.
-        owed += quotas[index]
-        if owed <= 0:
-            continue
-        pieces = pieces_of(index)
-        first = piece = next(pieces, Piece.empty())
-        wanted = owed
-        if first.held:
-            wanted = max(owed, budget / _MOST_STREAMS, first.extent + 1)
-            if (every := min(reach, math.ceil(extents[index] / wanted))) > 1:
-                pieces = _thinned(chain([first], pieces), every)
-                first = piece = next(pieces)
-        read = first.extent
-        while not piece.last and read < wanted:
-            piece = next(pieces, Piece.empty())
-            read += piece.extent
-            yield piece
-        owed -= read
-        # A stream's first piece is charged for the read-ahead, which only its end repays.
-        if piece.last or piece is first or not first.held:
-            yield first
-
-
-def _thinned(pieces: Iterator[Piece], every: int) -> Iterator[Piece]:
-    """The middle one of every so many, with its share of their extent."""
-    while group := list(islice(pieces, every)):
-        sizes, middle = [int(piece.sizes.sum()) for piece in group], len(group) // 2
-        extent = sum(piece.extent for piece in group) * sizes[middle] / max(1, sum(sizes))
-        yield replace(group[middle], extent=extent, last=group[-1].last)
+# Until every importer names the new modules.
+from chunkdata.readers.locks import lock_for  # noqa
+from chunkdata.readers.probing import probe  # noqa

@@ -19,7 +19,9 @@ from chunkdata.hashing import digest
 from chunkdata.processes import dumps
 from chunkdata.readers.files import Format, Limits, damaged
 from chunkdata.readers.formats.raw import refuse_pointer
-from chunkdata.readers.pieces import Decoder, Needs, Origin, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.origins import Origin
+from chunkdata.readers.pieces import Decoder, Piece
 from chunkdata.readers.records import Records
 from chunkdata.readers.streams import Head, Saved, Stream
 from chunkdata.reporting import Tally

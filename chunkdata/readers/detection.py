@@ -23,7 +23,8 @@ from chunkdata.readers.formats.raw import MediaDecoder, RawFormat, is_web_page, 
 from chunkdata.readers.formats.text import TextFormat
 from chunkdata.readers.formats.tokens import token_format
 from chunkdata.readers.formats.webdataset import WebDatasetFormat
-from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import Piece
 from chunkdata.readers.streams import Head, Memo, Saved
 from chunkdata.storage.codecs import SUFFIXES as CODEC_SUFFIXES
 from chunkdata.storage.codecs import codec_of

@@ -18,7 +18,8 @@ from chunkdata.errors import ChunkDataError, CorruptFile, check_bytes, check_cho
 from chunkdata.hashing import digest
 from chunkdata.readers import listings
 from chunkdata.readers.base import PieceReader
-from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import Piece
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import File
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints, distinct
 from chunkdata.readers.files import part_range
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.readers.records import Picked, RawRecords, Records
 from chunkdata.reporting import Tally
 

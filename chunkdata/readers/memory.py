@@ -23,7 +23,8 @@ from chunkdata.readers.base import ChunkDataReader, PieceReader
 from chunkdata.readers.files import Limits, count_ranges, part_range
 from chunkdata.readers.formats.arrow import json_columns, plain_rows
 from chunkdata.readers.ids import count_span_parts, span_pieces
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 
 
 class Indexable(Protocol):

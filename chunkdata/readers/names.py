@@ -16,10 +16,12 @@ import numpy as np
 
 from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError, suggest
-from chunkdata.readers.base import CustomReader, PieceReader
+from chunkdata.readers.base import PieceReader
+from chunkdata.readers.custom_reader import CustomReader
 from chunkdata.readers.files import FileReader, Format
 from chunkdata.readers.ids import document_starts
-from chunkdata.readers.pieces import Needs, Origin
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.origins import Origin
 from chunkdata.readers.subset import needs_of_whole, unsplit
 from chunkdata.storage.files import File
 from chunkdata.storage.listing import is_url, resolve

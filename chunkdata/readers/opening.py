@@ -32,8 +32,9 @@ from chunkdata.readers.folders.side_files import SideFiles
 from chunkdata.readers.formats.tokens import without_indexes
 from chunkdata.readers.given import as_folders, find_files, paths_in, rows_in
 from chunkdata.readers.memory import SequenceReader, Table, table_reader
+from chunkdata.readers.needs import Needs
 from chunkdata.readers.optimized import PART_NAME, Part, as_passages, resolve_optimized
-from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.readers.pieces import Piece
 from chunkdata.storage.access import Access
 from chunkdata.storage.concurrency import reads_in_flight
 from chunkdata.storage.files import File, Paths

@@ -27,7 +27,8 @@ from chunkdata.arrays import Ints
 from chunkdata.errors import BadSample, ChunkDataError, require
 from chunkdata.readers.files import Format, count_ranges, damaged, part_range
 from chunkdata.readers.ids import with_edges
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 

@@ -13,7 +13,8 @@ import numpy as np
 
 from chunkdata.errors import CorruptFile
 from chunkdata.readers.files import Format, Limits
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.storage.codecs import Decompressed, Read
 from chunkdata.storage.files import File
 

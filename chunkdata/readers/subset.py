@@ -12,17 +12,13 @@ from numpy.typing import NDArray
 
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.hashing import derive, digest, scramble
-from chunkdata.readers.base import (
-    ChunkDataReader,
-    CustomReader,
-    PieceReader,
-    Reader,
-    as_piece_reader,
-)
+from chunkdata.readers.base import ChunkDataReader, PieceReader, Reader, as_piece_reader
+from chunkdata.readers.custom_reader import CustomReader
 from chunkdata.readers.folders.mask_files import MaskedRow
 from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.listings import Difference, Entry
-from chunkdata.readers.pieces import Decoder, Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import Decoder, Piece
 from chunkdata.readers.records import RawRecords, Records
 from chunkdata.readers.split_keys import side_hash
 from chunkdata.reporting import Tally

@@ -24,7 +24,8 @@ from chunkdata.readers.formats.tokens import (
     npy_header,
 )
 from chunkdata.readers.ids import IdDecoder
-from chunkdata.readers.pieces import OFFSETS, Piece
+from chunkdata.readers.needs import OFFSETS
+from chunkdata.readers.pieces import Piece
 from chunkdata.storage.files import File
 
 _HEADER_BYTES = 4096

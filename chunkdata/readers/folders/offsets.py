@@ -27,7 +27,8 @@ from chunkdata.readers.formats.tokens import (
     document_pieces,
     npy_header,
 )
-from chunkdata.readers.pieces import OFFSETS, Needs, Piece
+from chunkdata.readers.needs import OFFSETS, Needs
+from chunkdata.readers.pieces import Piece
 from chunkdata.readers.streams import Memo
 from chunkdata.storage.files import File
 

@@ -21,7 +21,8 @@ from chunkdata.readers.folders.offsets import (
     row_lengths,
 )
 from chunkdata.readers.formats.tokens import TokenRowsFormat, TokenStreamFormat, label_names
-from chunkdata.readers.pieces import OFFSETS, Needs, Piece
+from chunkdata.readers.needs import OFFSETS, Needs
+from chunkdata.readers.pieces import Piece
 from chunkdata.storage.files import File
 
 _ROLES = re.compile(

@@ -14,7 +14,8 @@ from chunkdata.errors import BadSample, require
 from chunkdata.readers.files import Format, Limits, count_ranges, damaged, part_range
 from chunkdata.readers.formats.json import JsonDecoder
 from chunkdata.readers.formats.number_lists import NumberLists, number_lists
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.readers.streams import Stream, StreamedFormat
 from chunkdata.reporting import Tally
 from chunkdata.storage.files import File

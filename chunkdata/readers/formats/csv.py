@@ -12,7 +12,8 @@ from typing import Any
 from chunkdata.errors import BadSample, ChunkDataError, CorruptFile
 from chunkdata.readers.files import Limits, Options
 from chunkdata.readers.formats.text import NEWLINE, Scanner
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.readers.streams import Saved, Stream, StreamedFormat
 from chunkdata.reporting import Tally
 from chunkdata.storage.files import File

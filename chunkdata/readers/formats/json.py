@@ -21,7 +21,8 @@ from chunkdata.errors import BadSample, ChunkDataError, CorruptFile
 from chunkdata.readers.files import Limits, damaged
 from chunkdata.readers.formats.json_marks import SCAN_BYTES, Gauge, Lexer, surely_fits
 from chunkdata.readers.formats.text import DelimitedFormat, Watch, decode_utf8, replace_surrogates
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.readers.records import Records
 from chunkdata.readers.streams import Stream, StreamedFormat
 from chunkdata.reporting import Tally

@@ -39,7 +39,8 @@ from chunkdata.readers.formats.mds import (
 from chunkdata.readers.formats.separators import ended_by_separators
 from chunkdata.readers.formats.tokens import TokenStreamFormat
 from chunkdata.readers.ids import IdDecoder
-from chunkdata.readers.pieces import Decoder, Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import Decoder, Piece
 from chunkdata.readers.streams import Memo
 from chunkdata.storage.codecs import codec_of
 from chunkdata.storage.files import File

@@ -23,7 +23,8 @@ from chunkdata.arrays import Ints
 from chunkdata.errors import BadSample, ChunkDataError, require
 from chunkdata.readers.files import SLACK_BYTES, Format, Limits, count_ranges, damaged, part_range
 from chunkdata.readers.formats.json import JsonDecoder
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.readers.records import Picked, RawRecords, Records
 from chunkdata.readers.streams import Saved, Stream
 from chunkdata.reporting import Tally

@@ -11,7 +11,8 @@ from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.files import SLACK_BYTES, Format, Limits, count_ranges, part_range
 from chunkdata.readers.formats.arrow import ArrowErrors, RangeFile, arrow, table_pieces
-from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import Piece
 from chunkdata.readers.streams import Memo
 from chunkdata.storage.files import File
 

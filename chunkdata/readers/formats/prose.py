@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from chunkdata.arrays import Ints
 from chunkdata.readers.files import Format, Limits, count_ranges, part_range
 from chunkdata.readers.formats.text import NEWLINE, DelimitedFormat, Scanner, decode_utf8
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.readers.records import RawRecords
 from chunkdata.readers.streams import Saved
 from chunkdata.reporting import Tally

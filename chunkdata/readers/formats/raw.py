@@ -9,7 +9,8 @@ import numpy as np
 
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.files import Format, Limits
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 

@@ -22,7 +22,8 @@ from numpy.typing import NDArray
 from chunkdata.arrays import Ints
 from chunkdata.errors import BadSample
 from chunkdata.readers.files import SLACK_BYTES, Format, Limits, count_ranges, part_range
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.readers.records import RawRecords
 from chunkdata.readers.streams import Saved, Stream
 from chunkdata.reporting import Tally

@@ -18,7 +18,8 @@ from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.files import Format, Limits, count_ranges, damaged, part_range
 from chunkdata.readers.formats.boundaries import Boundaries, boundaries_of
 from chunkdata.readers.ids import IdRuns, count_span_parts, id_piece, span_pieces, with_edges
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Piece
 from chunkdata.storage.files import File
 
 MEGATRON_MAGIC = b"MMIDIDX\0\0"

@@ -11,7 +11,8 @@ from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.files import SLACK_BYTES, Limits, damaged
 from chunkdata.readers.formats.json import JsonDecoder, bomb_watch
 from chunkdata.readers.formats.text import decode_utf8
-from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.readers.streams import Stream, StreamedFormat
 from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
