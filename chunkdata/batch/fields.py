@@ -28,7 +28,7 @@ from numpy.typing import NDArray
 from chunkdata.batch.segments import NO_PAYLOAD, Payload
 from chunkdata.chat.shapes.values import scalar
 from chunkdata.errors import BadSample, ChunkDataError
-from chunkdata.readers.pieces import Needs
+from chunkdata.readers.needs import Needs
 
 # Each target's weight in the loss. In a payload, 0 stands for 1: a token of no weight is no target.
 WEIGHTS = "target_weights"

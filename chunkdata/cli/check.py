@@ -27,8 +27,10 @@ from chunkdata.loader.pixels import UNDECODABLE
 from chunkdata.processes import usable_cores
 from chunkdata.readers.files import FileReader, Format
 from chunkdata.readers.formats.tokens import without_indexes
+from chunkdata.readers.needs import Needs
 from chunkdata.readers.opening import without_clutter
-from chunkdata.readers.pieces import LineCounter, Needs, Origin, Piece
+from chunkdata.readers.origins import LineCounter, Origin
+from chunkdata.readers.pieces import Piece
 from chunkdata.recipe.tasks import TASKS
 from chunkdata.reporting import Tally, count, say
 from chunkdata.storage.access import Access

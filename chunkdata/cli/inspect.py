@@ -19,10 +19,12 @@ from chunkdata.cli.findings import Findings, Found, access_of
 from chunkdata.cli.setup import NO_SHAPE, UNLIMITED, Setup
 from chunkdata.errors import BadSample
 from chunkdata.images.reference import Reference
-from chunkdata.readers.base import PieceReader, probe
+from chunkdata.readers.base import PieceReader
 from chunkdata.readers.detection import FEW_FILES, DetectedFormat, split_name
 from chunkdata.readers.files import FileReader
-from chunkdata.readers.pieces import Needs, in_lines
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.origins import in_lines
+from chunkdata.readers.probing import probe
 from chunkdata.reporting import count, say
 from chunkdata.stream.geometry import IMAGE_BLOCK_ROWS
 from chunkdata.tasks.pretrain import Pretrain

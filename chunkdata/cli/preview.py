@@ -10,7 +10,7 @@ from chunkdata.cli.findings import Findings, Found, access_of
 from chunkdata.cli.setup import Setup
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.base import PieceReader
-from chunkdata.readers.pieces import in_lines
+from chunkdata.readers.origins import in_lines
 from chunkdata.reporting import count
 from chunkdata.tasks.protocol import Rows, Task
 from chunkdata.tracing.steps import describe_row

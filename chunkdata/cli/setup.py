@@ -17,10 +17,12 @@ from chunkdata.images.locating import MOST_PIXELS, ImageOptions
 from chunkdata.images.processor import load_processor
 from chunkdata.images.rows import from_members, place_images
 from chunkdata.load import open_dataset
-from chunkdata.readers.base import probe
 from chunkdata.readers.files import FileReader, Options
+from chunkdata.readers.needs import Needs
 from chunkdata.readers.opening import open_reader
-from chunkdata.readers.pieces import Needs, Origin, Piece
+from chunkdata.readers.origins import Origin
+from chunkdata.readers.pieces import Piece
+from chunkdata.readers.probing import probe
 from chunkdata.recipe.tasks import TASKS
 from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.pretrain import Pretrain

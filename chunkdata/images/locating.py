@@ -15,7 +15,7 @@ from chunkdata.images.decoding import StoredImage, WebImage, unusable
 from chunkdata.images.headers import size_of
 from chunkdata.images.reference import Reference
 from chunkdata.images.rows import BASE64, image_parts, stored_in
-from chunkdata.readers.pieces import Origin
+from chunkdata.readers.origins import Origin
 from chunkdata.storage.access import Access
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import Path

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkdata.images.decoding import StoredImage, decoded, unusable
-from chunkdata.readers.pieces import Origin
+from chunkdata.readers.origins import Origin
 
 ImageSize = tuple[int, int]  # width and height, once the image stands upright
 

@@ -14,7 +14,7 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.loader.adapting import is_spent, rewind_alone
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.readers.files import FileReader
-from chunkdata.readers.pieces import Origin
+from chunkdata.readers.origins import Origin
 from chunkdata.readers.subset import unsplit
 from chunkdata.storage.files import File
 from chunkdata.stream.beginning import first_blocks

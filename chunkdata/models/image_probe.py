@@ -27,7 +27,7 @@ from chunkdata.models.probe import (
     rounding_of,
     undisturbed,
 )
-from chunkdata.readers.pieces import Origin
+from chunkdata.readers.origins import Origin
 
 _WIDE, _TALL = (112, 56), (56, 112)
 _WORDS = 4

@@ -18,8 +18,8 @@ import numpy as np
 from chunkdata.arrays import Ints, distinct, ranges_of
 from chunkdata.errors import ChunkDataError, CorruptFile
 from chunkdata.hashing import digest
-from chunkdata.readers.base import lock_for
 from chunkdata.readers.ids import LONGEST_SPAN
+from chunkdata.readers.locks import lock_for
 from chunkdata.readers.names import (
     NUMBER,
     WHOLE,
@@ -31,7 +31,8 @@ from chunkdata.readers.names import (
     no_document,
     read_names,
 )
-from chunkdata.readers.pieces import Needs, Origin
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.origins import Origin
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.position import decode_table, encode_table
 

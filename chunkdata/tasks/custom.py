@@ -22,9 +22,9 @@ from chunkdata.chat.shapes.meanings import WEIGHT_NAMES
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample, ChunkDataError, check_choice, describe_failure
 from chunkdata.hashing import digest
-from chunkdata.readers.base import lock_for
 from chunkdata.readers.custom import FileFormat, settings_of
-from chunkdata.readers.pieces import Needs
+from chunkdata.readers.locks import lock_for
+from chunkdata.readers.needs import Needs
 from chunkdata.tasks.protocol import BlockContext, Rows, Task
 from chunkdata.tasks.sft import SFT, Example
 from chunkdata.tokenizing.tokenizer import Tokenizer

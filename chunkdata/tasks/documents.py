@@ -15,7 +15,7 @@ from chunkdata.chat.shapes.values import scalar
 from chunkdata.errors import BadSample, Doubtful
 from chunkdata.readers.formats.prose import END_MARKS, Passage
 from chunkdata.readers.ids import PickedIds, TokenSpan
-from chunkdata.readers.pieces import OFFSETS
+from chunkdata.readers.needs import OFFSETS
 from chunkdata.tasks.document_fields import (
     FURTHER_NAMES,
     MAY_BE_CARRIED,

@@ -18,7 +18,8 @@ from chunkdata.batch.tensors import LateBatches
 from chunkdata.errors import BadSample
 from chunkdata.images.processor import Processor
 from chunkdata.images.reference import Reference
-from chunkdata.readers.pieces import Needs, Origin, reject
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.origins import Origin, reject
 from chunkdata.reporting import Tally
 from chunkdata.storage.access import Access
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import chunkdata as cd
-from chunkdata.readers.pieces import Needs
+from chunkdata.readers.needs import Needs
 from chunkdata.stream import excluding
 from tests.support.changes import FIRST_ID, Shards, numbered_shards, pretrain
 from tests.support.data import ListReader, NumberTokenizer, write_jsonl

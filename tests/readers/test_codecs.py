@@ -9,7 +9,7 @@ import pytest
 import zstandard
 
 import chunkdata as cd
-from chunkdata.readers.pieces import Needs
+from chunkdata.readers.needs import Needs
 from chunkdata.storage.codecs import Decompressed, codec_of
 from tests.readers.support import CODECS, WRITERS, jsonl_bytes, random_rows, read, write
 

@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 import chunkdata as cd
-from chunkdata.readers.pieces import Needs
+from chunkdata.readers.needs import Needs
 
 WRITERS = {
     "parquet": lambda table, path: pyarrow.parquet.write_table(table, path, row_group_size=150),

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import chunkdata as cd
-from chunkdata.readers.pieces import Needs
+from chunkdata.readers.needs import Needs
 from tests.readers.support import (
     WRITERS,
     parquet_bytes,

@@ -7,7 +7,7 @@ import pytest
 import chunkdata as cd
 from chunkdata.chat.jinja.planner import LayoutPlanner
 from chunkdata.chat.jinja.renderer import JinjaRenderer
-from chunkdata.readers.pieces import Origin
+from chunkdata.readers.origins import Origin
 from chunkdata.reporting import Tally
 from chunkdata.tasks.protocol import BlockContext
 from tests.support.chat import say, stock_renderer

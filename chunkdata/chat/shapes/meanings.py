@@ -11,7 +11,7 @@ from chunkdata.chat.shapes.messages import Unread
 from chunkdata.chat.shapes.tokenized import BOUND_NAMES, MASK_NAMES
 from chunkdata.chat.shapes.values import maybe_parsed, scalar, texts_in
 from chunkdata.errors import BadSample
-from chunkdata.readers.pieces import OFFSETS, Needs
+from chunkdata.readers.needs import OFFSETS, Needs
 
 # Logged requests have these beside their messages.
 REQUEST_OPTIONS = ("tool_choice", "response_format")
