@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from chunkdata.errors import BadSample, Doubtful
 from chunkdata.readers.pieces import Origin, Piece
-from chunkdata.reporting import Tally
 from chunkdata.storage.access import Access
+from chunkdata.tally import Tally
 from chunkdata.tasks.protocol import BlockContext, Rows, Task
 
 

@@ -15,10 +15,11 @@ from difflib import get_close_matches
 from typing import Any
 
 import chunkdata
+from chunkdata.arguments import check_bytes
 from chunkdata.cli import check, inspect, plan, preview, tokenize, trace
 from chunkdata.cli.output import complain, print_json, with_flags
 from chunkdata.cli.setup import UsageError
-from chunkdata.errors import ChunkDataError, ChunkDataWarning, check_bytes
+from chunkdata.errors import ChunkDataError, ChunkDataWarning
 from chunkdata.readers.files import FORMATS
 from chunkdata.recipe.tasks import TASKS
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from chunkdata.reporting import Tally, printable
+from chunkdata.reporting import printable
+from chunkdata.tally import Tally
 
 _OPTION = re.compile(r"""(?<!\S)(\w+)=("[^"]*"|'[^']*'|\{[^}]*\}|True|(?=[.,]?(?:\s|$)))""")
 

@@ -19,8 +19,9 @@ import numpy as np
 from chunkdata.arrays import Floats, Ints
 from chunkdata.data.dataset import ChunkDataset
 from chunkdata.errors import ChunkDataError
-from chunkdata.hashing import derive, digest
+from chunkdata.hashing import digest
 from chunkdata.images.processor import Processor
+from chunkdata.randomness import derive
 
 Weights = Sequence[float] | Mapping[str, float]
 

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from chunkdata.arguments import check_bytes, check_choice, check_int
 from chunkdata.data.guards import refuse_second_sharding
 from chunkdata.data.sampler import DistributedChunkSampler, chunk_order, refuse_missing_rank
-from chunkdata.errors import check_bytes, check_choice, check_int, warn
-from chunkdata.processes import SharedInt, launched_ranks, process_group_started
+from chunkdata.errors import warn
+from chunkdata.processes import launched_ranks, process_group_started
 from chunkdata.readers.base import Reader, as_piece_reader
 from chunkdata.readers.filters import Filters
 from chunkdata.readers.subset import adapted, unsplit
+from chunkdata.shared_int import SharedInt
 from chunkdata.stream.beginning import with_settled_fields
 from chunkdata.stream.builder import Builder
 from chunkdata.stream.excluding import Excluded, Names, names_by_source

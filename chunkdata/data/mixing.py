@@ -12,16 +12,17 @@ from typing import Any, Literal
 
 import numpy as np
 
+from chunkdata.arguments import check_choice, check_count, check_int, check_keys
 from chunkdata.batch.fields import Carried
 from chunkdata.data.blend import Blend, Shape, WeightFunction, checked_weights
 from chunkdata.data.dataset import ChunkDataset, EpochDataset
 from chunkdata.data.sampler import DistributedChunkSampler
-from chunkdata.errors import ChunkDataError, check_choice, check_count, check_int, check_keys
-from chunkdata.hashing import Rngs, derive, takes_rngs
+from chunkdata.errors import ChunkDataError
+from chunkdata.randomness import Rngs, derive, takes_rngs
 from chunkdata.readers.memory import SequenceReader
 from chunkdata.readers.subset import unsplit
-from chunkdata.reporting import Tally
 from chunkdata.stream.iteration import ItemIterator
+from chunkdata.tally import Tally
 from chunkdata.tasks.custom import ArrayAdapter, TokenAdapter
 from chunkdata.tasks.infilling import LEAST_SEQ_LEN
 

@@ -7,9 +7,11 @@ from dataclasses import replace
 import numpy as np
 from torch.utils.data import Sampler, get_worker_info
 
-from chunkdata.errors import ChunkDataError, check_int
-from chunkdata.hashing import derive
-from chunkdata.processes import SharedInt, launched_ranks
+from chunkdata.arguments import check_int
+from chunkdata.errors import ChunkDataError
+from chunkdata.processes import launched_ranks
+from chunkdata.randomness import derive
+from chunkdata.shared_int import SharedInt
 from chunkdata.stream.order import NO_CHUNK, Deal, Order, SeededOrder
 
 

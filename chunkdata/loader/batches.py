@@ -15,9 +15,9 @@ from chunkdata.batch.fields import WEIGHTS
 from chunkdata.batch.tensors import LateBatches
 from chunkdata.errors import ChunkDataError
 from chunkdata.giving_way import small_calls
-from chunkdata.hashing import Rngs
 from chunkdata.loader.ledger import PADDING, PASSES, Ledger, Plan, sources_of
 from chunkdata.loader.rules import Rules
+from chunkdata.randomness import Rngs
 from chunkdata.tasks.protocol import FILLED, Rows, Task, items_of
 
 # What a source's task or the collate_fn has made for its steps.

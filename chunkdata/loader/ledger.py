@@ -11,11 +11,11 @@ from chunkdata.arrays import Floats, Ints
 from chunkdata.data.blend import Shape
 from chunkdata.loader.absences import Absence
 from chunkdata.loader.steering import Steering
-from chunkdata.reporting import Tally
 from chunkdata.stream.geometry import Geometry, StreamCount
 from chunkdata.stream.position import Mark, Position, Route, advance
 from chunkdata.stream.reading import Reading
 from chunkdata.stream.source import Part, Source
+from chunkdata.tally import Tally
 
 # The columns of `Ledger.counts`.
 ROWS, SAMPLES, TOKENS, PADDING, TARGETS, PASSES = range(6)

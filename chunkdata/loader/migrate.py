@@ -20,7 +20,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from chunkdata.hashing import derive, permutation
+from chunkdata.randomness import derive, permutation
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.memory import IterableReader

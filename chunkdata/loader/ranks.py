@@ -21,7 +21,8 @@ import torch.distributed as dist
 
 from chunkdata.errors import ChunkDataError, describe_failure, differences
 from chunkdata.hashing import digest
-from chunkdata.processes import dumps, process_group_started
+from chunkdata.processes import process_group_started
+from chunkdata.workers import dumps
 
 _FRAME_BYTES = 2048
 _RELEASE_SECONDS = 5

@@ -19,8 +19,8 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.loader.holdings import Holdings
 from chunkdata.loader.ranks import Disagreement, Interrupted, Lockstep
 from chunkdata.loader.rounds import Round
-from chunkdata.processes import WorkerProcess, end_processes
 from chunkdata.stream.pool import THREAD_PREFIX, Cancelled, Pool, forget_locals
+from chunkdata.workers import WorkerProcess, end_processes
 
 # How long stopping waits for the user's code, and for other ranks to stop too.
 _GRACE_SECONDS = 1

@@ -32,10 +32,11 @@ from chunkdata.optimizing.writers import Plan, Receipt, check_pickles, run_write
 from chunkdata.processes import launched_ranks, process_group_started
 from chunkdata.readers.memory import Indexable
 from chunkdata.readers.optimized import MANIFEST, PART_NAME, VERSION, Manifest, parse_manifest
-from chunkdata.reporting import Tally, printable
+from chunkdata.reporting import printable
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import StorageError
 from chunkdata.storage.folders import Folder
+from chunkdata.tally import Tally
 
 # The entries of a job that may change on request, since a failing function needs mending.
 _CODE, _CALLED = "code", "called"

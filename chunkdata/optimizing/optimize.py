@@ -10,16 +10,17 @@ import msgspec
 import numpy as np
 import torch
 
-from chunkdata.errors import BadSample, check_bytes, check_int, require
+from chunkdata.arguments import check_bytes, check_int
+from chunkdata.errors import BadSample, require
 from chunkdata.hashing import best_digest, digest
 from chunkdata.optimizing.job import Summary, describe_function, run_job
 from chunkdata.optimizing.storing import Item, store
 from chunkdata.optimizing.writers import Plan, Work
 from chunkdata.processes import usable_cores
 from chunkdata.readers.memory import Indexable
-from chunkdata.reporting import Tally
 from chunkdata.storage.files import Path
 from chunkdata.storage.folders import open_folder
+from chunkdata.tally import Tally
 
 _SAMPLED_INPUTS = 16
 

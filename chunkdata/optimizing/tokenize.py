@@ -8,22 +8,23 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.errors import check_bytes, check_int, require
-from chunkdata.hashing import derive
+from chunkdata.arguments import check_bytes, check_int
+from chunkdata.errors import require
 from chunkdata.load import open_dataset
 from chunkdata.optimizing.job import Summary, describe_function, run_job
 from chunkdata.optimizing.storing import NULL, Item, store
 from chunkdata.optimizing.writers import Plan, Work
+from chunkdata.randomness import derive
 from chunkdata.readers.base import ChunkDataReader
 from chunkdata.readers.formats.tokens import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
 from chunkdata.readers.ids import TokenSpan
 from chunkdata.readers.optimized import Kind, Part
 from chunkdata.readers.pieces import Needs
-from chunkdata.reporting import Tally
 from chunkdata.storage.files import Path, Paths, StorageError
 from chunkdata.storage.folders import open_folder
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.source import Source
+from chunkdata.tally import Tally
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tasks.sft import SFT

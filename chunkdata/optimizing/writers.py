@@ -26,11 +26,11 @@ import numpy as np
 from chunkdata.arrays import Ints
 from chunkdata.errors import BadSample, ChunkDataError, describe_failure
 from chunkdata.optimizing.storing import CommonKind, Item, arrow_file
-from chunkdata.processes import WorkerProcess, dumps
 from chunkdata.readers.memory import Indexable
 from chunkdata.readers.optimized import Kind, Part
-from chunkdata.reporting import Tally
 from chunkdata.storage.folders import Folder
+from chunkdata.tally import Tally
+from chunkdata.workers import WorkerProcess, dumps
 
 # A worker reports back this often, so that progress shows and other workers can take its inputs.
 _TURN_SECONDS = 0.2

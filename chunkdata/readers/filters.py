@@ -15,7 +15,8 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from chunkdata.errors import BadSample, Doubtful, suggest
+from chunkdata.arguments import suggest
+from chunkdata.errors import BadSample, Doubtful
 
 _ORDERS: dict[str, Callable[[Any, Any], Any]] = {
     "<": operator.lt,

@@ -6,9 +6,9 @@ The whole file is checked before any tokenizer is loaded or any data is listed.
 import os
 from typing import Any
 
+from chunkdata.arguments import suggest
 from chunkdata.data.dataset import ChunkDataset
 from chunkdata.data.mixing import CombinedDataset
-from chunkdata.errors import suggest
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.recipe.nodes import read_yaml
 from chunkdata.recipe.options import blaming, entries_of, hints_of, values_of

@@ -11,7 +11,8 @@ from typing import Any
 
 import yaml
 
-from chunkdata.errors import ChunkDataError, suggest
+from chunkdata.arguments import suggest
+from chunkdata.errors import ChunkDataError
 
 _MOST_BYTES = 1 << 20
 _MOST_EXPANDED = 4 * _MOST_BYTES

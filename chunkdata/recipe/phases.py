@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from chunkdata.errors import check_count
+from chunkdata.arguments import check_count
 from chunkdata.recipe.nodes import Node
 from chunkdata.recipe.options import blaming, entries_of
 

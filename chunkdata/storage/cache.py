@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from chunkdata.errors import check_bytes, warn
+from chunkdata.arguments import check_bytes
+from chunkdata.errors import warn
 from chunkdata.reporting import printable
 from chunkdata.storage.files import StorageError
 

@@ -16,7 +16,8 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar, cast
 
-from chunkdata.errors import ChunkDataError, check_int
+from chunkdata.arguments import check_int
+from chunkdata.errors import ChunkDataError
 from chunkdata.storage.files import File
 
 T = TypeVar("T")

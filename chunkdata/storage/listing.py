@@ -12,7 +12,7 @@ from typing import Any
 
 import bracex
 
-from chunkdata.errors import check_int
+from chunkdata.arguments import check_int
 from chunkdata.storage.azure import AzureBucket
 from chunkdata.storage.cache import DEFAULT_CACHE_BYTES, DiskCache
 from chunkdata.storage.concurrency import overlapped

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from chunkdata.readers.base import PieceReader
-from chunkdata.reporting import Tally, count
+from chunkdata.reporting import count
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.builder import Block, Builder
+from chunkdata.tally import Tally
 from chunkdata.tasks.protocol import Task
 
 FIRST_RECORDS = 1000

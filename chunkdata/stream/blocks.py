@@ -9,12 +9,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from chunkdata.arrays import Ints
-from chunkdata.hashing import derive, permutation
+from chunkdata.randomness import derive, permutation
 from chunkdata.readers.pieces import Decoder, Origin, Piece
 from chunkdata.readers.records import Records, pick
-from chunkdata.reporting import Tally
 from chunkdata.stream.geometry import Geometry
 from chunkdata.stream.position import EXTENT_SCALE, Mark, Position, Split
+from chunkdata.tally import Tally
 
 
 class Job(NamedTuple):

@@ -17,19 +17,20 @@ from msgspec.structs import replace
 from chunkdata.arrays import Ints, objects
 from chunkdata.errors import BadSample, ChunkDataError, CorruptFile, warn
 from chunkdata.giving_way import small_calls
-from chunkdata.hashing import Rngs, digest, permutation, takes_rngs
+from chunkdata.hashing import digest
+from chunkdata.randomness import Rngs, permutation, takes_rngs
 from chunkdata.readers.base import PieceReader, lock_for
 from chunkdata.readers.filters import Filters
 from chunkdata.readers.folders.held_out import SPLIT_COLUMN
 from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.pieces import Needs, Origin, Piece
-from chunkdata.reporting import Tally
 from chunkdata.storage.access import Access
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.geometry import weight_of
 from chunkdata.stream.mended import counted_block
 from chunkdata.stream.position import LENIENT, MENDED, EarlierRows, Mark, Position
 from chunkdata.stream.selecting import Splits, filtered, has_splits, splits_in
+from chunkdata.tally import Tally
 from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.protocol import SAMPLES, TOKENS, BlockContext, Rows, Task
 

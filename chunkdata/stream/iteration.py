@@ -11,11 +11,11 @@ import numpy as np
 from chunkdata.errors import ChunkDataError, differences, warn
 from chunkdata.loader.migrate import migrate_iterator
 from chunkdata.readers.subset import advice_on_key
-from chunkdata.reporting import Tally
 from chunkdata.stream.geometry import Geometry
 from chunkdata.stream.position import Mark, Position, Route, advance
 from chunkdata.stream.reading import Reading
 from chunkdata.stream.source import Part, Source
+from chunkdata.tally import Tally
 from chunkdata.tasks.protocol import FILLED, VOID, items_of
 
 FORMAT_VERSION = 3

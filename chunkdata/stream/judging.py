@@ -10,10 +10,11 @@ from functools import cached_property
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.base import PieceReader
-from chunkdata.reporting import UNKNOWN_COLUMN, Tally, count
+from chunkdata.reporting import count
 from chunkdata.stream.beginning import FIRST_RECORDS, first_blocks
 from chunkdata.stream.builder import Block, Builder
 from chunkdata.stream.splits import SplitGuard
+from chunkdata.tally import UNKNOWN_COLUMN, Tally
 
 
 @dataclass

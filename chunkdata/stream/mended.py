@@ -9,9 +9,9 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from chunkdata.reporting import Tally
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.position import MENDED, Position
+from chunkdata.tally import Tally
 
 # No release has numbered the records of these formats in another way. "" is data in memory.
 SAME_RECORDS = frozenset({"", "jsonl", "json", "parquet", "arrow", "webdataset", "raw", "custom"})

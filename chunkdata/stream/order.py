@@ -27,7 +27,7 @@ import numpy as np
 from msgspec import Struct
 
 from chunkdata.arrays import Ints
-from chunkdata.hashing import derive, permutation, scramble
+from chunkdata.randomness import derive, permutation, scramble
 
 STRATA = 64
 # Near 64 / golden ratio, so that neighbours within a round lie far apart in the corpus.

@@ -16,13 +16,13 @@ from typing import Any, TypeVar
 
 from chunkdata.arrays import let_malloc_keep_blocks
 from chunkdata.errors import ChunkDataError
-from chunkdata.processes import WorkerProcess, dumps
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.builder import Block, PiecesOf
 from chunkdata.stream.geometry import Profile, Sizing, StartRead
 from chunkdata.stream.reading import Reading
 from chunkdata.stream.source import Source
+from chunkdata.workers import WorkerProcess, dumps
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from chunkdata.arrays import Ints
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 
 # Raise this when the same data and settings give another sequence of rows.
 ALGORITHM = 2

@@ -8,8 +8,8 @@ from chunkdata.errors import BadSample
 from chunkdata.readers.filters import Filters
 from chunkdata.readers.folders.held_out import SPLIT_COLUMN
 from chunkdata.readers.pieces import Origin, reject
-from chunkdata.reporting import Tally
 from chunkdata.stream.blocks import Job
+from chunkdata.tally import Tally
 
 _SPELLINGS = SPLIT_COLUMN, SPLIT_COLUMN.title(), SPLIT_COLUMN.upper()
 

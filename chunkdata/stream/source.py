@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkdata.hashing import derive
+from chunkdata.randomness import derive
 from chunkdata.readers.base import PieceReader, probe
 from chunkdata.readers.listings import Entry
 from chunkdata.readers.names import Shelf

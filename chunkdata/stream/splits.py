@@ -15,10 +15,10 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.folders.held_out import is_held_out, names_held_out
 from chunkdata.readers.pieces import Origin, Piece
-from chunkdata.reporting import Tally
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.builder import Builder
 from chunkdata.stream.selecting import Splits, split_of, splits_in
+from chunkdata.tally import Tally
 
 # About how much a survey reads, of how many chunks: in bytes, or else in a custom reader's samples.
 _SURVEYS = {True: (4 << 20, 32), False: (4096, 8)}

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from chunkdata.giving_way import small_calls
-from chunkdata.hashing import derive
+from chunkdata.randomness import derive
 from chunkdata.readers.pieces import Piece
 from chunkdata.stream.blocks import Job, cut_blocks
 from chunkdata.stream.geometry import Geometry, StartRead

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkdata.arguments import check_choice, check_int
 from chunkdata.batch.fields import Carried
 from chunkdata.batch.segments import IGNORE, Flags
 from chunkdata.chat.jinja.renderer import JinjaRenderer
@@ -19,12 +20,12 @@ from chunkdata.chat.renderer import Conversation, ConversationRenderer, Rendered
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.rows import Shapes
 from chunkdata.chat.shapes.sample import Sample
-from chunkdata.errors import BadSample, ChunkDataError, Doubtful, check_choice, check_int
+from chunkdata.errors import BadSample, ChunkDataError, Doubtful
 from chunkdata.images.locating import MOST_PIXELS, ImageOptions
 from chunkdata.images.processor import Processor, is_processor
 from chunkdata.images.rendering import render_with_images
 from chunkdata.readers.pieces import Needs
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 from chunkdata.tasks.id_runs import framed
 from chunkdata.tasks.protocol import BlockContext, Task
 from chunkdata.tasks.samples import Portion, SampleReader

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from chunkdata.errors import check_int
+from chunkdata.arguments import check_int
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 # Of the families whose prompts have the order prefix, suffix, middle.

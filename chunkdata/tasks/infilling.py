@@ -20,9 +20,9 @@ import numpy as np
 from chunkdata.arrays import Ints, join_arrays
 from chunkdata.batch.fields import Values
 from chunkdata.errors import ChunkDataError
-from chunkdata.hashing import derive
+from chunkdata.randomness import derive
 from chunkdata.readers.formats.text import replace_surrogates
-from chunkdata.reporting import FILLED_IN
+from chunkdata.tally import FILLED_IN
 from chunkdata.tasks.fim_tokens import FimTokens
 from chunkdata.tasks.framing import Framed
 from chunkdata.tasks.id_runs import Ids

@@ -22,7 +22,7 @@ from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample
 from chunkdata.images.reference import Reference
 from chunkdata.images.rendering import Images, before_cut
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 from chunkdata.tasks.chat import ChatTask, Ids, has_target, shared_length
 from chunkdata.tasks.excerpts import newest_that_fit, trained_turns
 from chunkdata.tasks.packing import tight_fit

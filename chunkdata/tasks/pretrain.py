@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from chunkdata.arguments import check_choice, check_int, check_keys
 from chunkdata.arrays import Ints, join_arrays, objects, offsets_of
 from chunkdata.batch.batch import Batch
 from chunkdata.batch.fields import Carried
 from chunkdata.batch.segments import IGNORE, Buffer, Segments, entries, joined_payload
 from chunkdata.batch.tensors import LateBatches, cut_items, stack_items
-from chunkdata.errors import check_choice, check_int, check_keys
 from chunkdata.readers.ids import are_spans
 from chunkdata.readers.pieces import OFFSETS, Needs, Origin
 from chunkdata.tasks.document_fields import ANSWER_NAMES, FURTHER_NAMES, HEEDED_NAMES

@@ -19,7 +19,7 @@ from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample
 from chunkdata.images.reference import Placed, Reference
 from chunkdata.readers.pieces import Needs
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 from chunkdata.tasks.chat import ChatTask, Ids
 from chunkdata.tasks.excerpts import newest_that_fit
 from chunkdata.tasks.protocol import BlockContext, Rows

@@ -7,7 +7,7 @@ from chunkdata.chat.renderer import Conversation, ConversationRenderer
 from chunkdata.chat.shapes.doubts import Doubt
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 
 
 def merged_speakers(sample: Sample, renderer: ConversationRenderer) -> Iterator[Doubt]:

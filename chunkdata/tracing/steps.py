@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from chunkdata.arguments import check_int
 from chunkdata.batch.showing import LEGEND, Shown, describe_rows
 from chunkdata.data.blend import Blend
-from chunkdata.errors import ChunkDataError, check_int
+from chunkdata.errors import ChunkDataError
 from chunkdata.loader.counting import stages
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.readers.names import Shelf

@@ -20,7 +20,7 @@ from chunkdata.chat.jinja.template import Template, _Deadline
 from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation
 from chunkdata.errors import BadSample
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 from chunkdata.tokenizing.tokenizer import Tokenizer
 from tests.support.chat import (
     SMOL,

@@ -14,7 +14,7 @@ from chunkdata.chat.jinja.template import CLOCK, Template
 from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation
 from chunkdata.errors import BadSample
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 from tests.support.chat import (
     FOLDER,
     STOCK,

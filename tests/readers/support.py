@@ -14,8 +14,8 @@ import zstandard
 
 import chunkdata as cd
 from chunkdata.readers.pieces import Needs
-from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
+from chunkdata.tally import Tally
 
 CODECS = {
     ".gz": gzip.compress,

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import chunkdata as cd
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 from chunkdata.tasks.packing import best_fit, tight_fit
 from chunkdata.tasks.protocol import BlockContext
 from tests.support.chat import template as stock_template
