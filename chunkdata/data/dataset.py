@@ -1,15 +1,17 @@
 """The dataset: a sampler's chunks, read, shuffled and made into samples."""
 
 import copy
-from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import get_worker_info
 
 from chunkdata.arguments import check_bytes, check_choice, check_int
+from chunkdata.data.epochs import EpochDataset as EpochDataset
+from chunkdata.data.epochs import Requests as Requests
 from chunkdata.data.guards import refuse_second_sharding
+from chunkdata.data.iteration import ItemIterator
 from chunkdata.data.sampler import DistributedChunkSampler, chunk_order, refuse_missing_rank
 from chunkdata.errors import warn
 from chunkdata.processes import launched_ranks, process_group_started
@@ -20,74 +22,9 @@ from chunkdata.shared_int import SharedInt
 from chunkdata.stream.beginning import with_settled_fields
 from chunkdata.stream.builder import Builder
 from chunkdata.stream.excluding import Excluded, Names, names_by_source
-from chunkdata.stream.iteration import ItemIterator
-from chunkdata.stream.position import ALGORITHM
 from chunkdata.stream.source import Source
 from chunkdata.tasks.custom import AnyTask, as_task
 from chunkdata.tasks.protocol import Task
-
-
-class Requests(NamedTuple):
-    """What the user has asked of a dataset so far. It does not know its loaders, so they look."""
-
-    choices: int  # of an epoch
-    epoch: int  # the last one chosen
-    resets: int
-    restarts: int  # resets that named no epoch
-
-
-class EpochDataset(IterableDataset[Any]):
-    """What all our datasets share: epochs, `reset`, and `next(dataset)`."""
-
-    _resets = _restarts = 0
-    _iterator: Iterator[Any] | None = None
-
-    @property
-    @abstractmethod
-    def _samplers(self) -> list[DistributedChunkSampler]:
-        """They hold the epoch."""
-
-    @property
-    def epoch(self) -> int:
-        return self._samplers[0].epoch
-
-    def _set_epoch(self, epoch: int) -> None:
-        for sampler in self._samplers:
-            sampler.epoch = epoch
-            sampler.set_epoch(epoch)
-
-    def follow(self, epoch: int) -> None:
-        """Go to a loader's epoch. That is no request, so other loaders stay where they are."""
-        samplers = self._samplers
-        choices = [sampler._choice for sampler in samplers]
-        self._set_epoch(epoch)
-        for sampler, choice in zip(samplers, choices, strict=True):
-            sampler._choice = choice
-        self._iterator = None
-
-    def requests(self) -> Requests:
-        return Requests(*self._samplers[0]._choice, self._resets, self._restarts)
-
-    @abstractmethod
-    def _iterate(self) -> Iterator[Any]: ...
-
-    def reset(self, epoch: int | None = None) -> None:
-        """Rewind to the start of `epoch`, or of the current one."""
-        if epoch is not None:
-            self._set_epoch(check_int("epoch", epoch, 0))
-        self._resets += 1
-        self._restarts += epoch is None
-        self._iterator = None
-
-    def __iter__(self) -> Iterator[Any]:
-        self._iterator = self._iterate()
-        return self._iterator
-
-    def __next__(self) -> Any:
-        return next(self._iterator or iter(self))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_iterator": None}
 
 
 class ChunkDataset(EpochDataset):
@@ -107,7 +44,7 @@ class ChunkDataset(EpochDataset):
     """
 
     _is_paired = False
-    _excluded: Excluded | None = None
+    excluded: Excluded | None = None
 
     def __init__(
         self,
@@ -157,12 +94,15 @@ class ChunkDataset(EpochDataset):
             self.task = with_settled_fields(task, source.reader, source.builder)
         self.exclude = Names()
         if exclude is not None:
-            self._exclude(exclude)
+            self.read_exclusions(exclude)
 
-    def _exclude(self, documents: Any, folder: str = "", others: Collection[str] = ()) -> None:
+    def read_exclusions(
+        self, documents: Any, folder: str = "", others: Collection[str] = ()
+    ) -> None:
+        """Sets `exclude`, the names, and `excluded`, which finds their documents in a block."""
         shelf = self.source().shelf
         self.exclude = names_by_source(documents, {"": shelf}, folder, others).get("", Names())
-        self._excluded = Excluded([self.exclude], *shelf)
+        self.excluded = Excluded([self.exclude], *shelf)
 
     def __repr__(self) -> str:
         reader, chunks = type(self.chunk_reader).__name__, self.chunk_sampler.num_chunks
@@ -192,17 +132,9 @@ class ChunkDataset(EpochDataset):
                 "Outside a ChunkLoader, ranks get different numbers of batches, and DDP hangs when "
                 "the first runs out. Use ChunkLoader, or torch's Join."
             )
-        ranks = 1 if is_whole else sampler.num_replicas
-        stream, streams = (0, 1) if is_whole else self.own_stream()
-        own = {"ranks times workers": streams, "rank and worker": stream, "algorithm": ALGORITHM}
-        where = {
-            "epoch": self.epoch,
-            "lap": lap,
-            "ranks": ranks,
-            "streams": streams,
-            "stream": stream,
-        }
-        return ItemIterator(self, own, share, **where)
+        if is_whole:
+            return ItemIterator(self, share, self.epoch, lap)
+        return ItemIterator(self, share, self.epoch, lap, sampler.num_replicas, *self.own_stream())
 
     def own_stream(self) -> tuple[int, int]:
         """Outside a loader, each worker of each rank reads one. Its number, and their count."""
@@ -224,7 +156,7 @@ class ChunkDataset(EpochDataset):
         sampler = self.chunk_sampler
         reader = adapted(self.chunk_reader, sampler.num_chunks)
         # A user's reader and transform may share state, so they take turns.
-        shares_state = not reader.weighs_bytes and not reader.thread_safe
+        shares_state = reader.is_custom and not reader.thread_safe
         exclusive = (*[unsplit(self.chunk_reader)] * shares_state, self.transform)
         has_images = self.task and self.task.processor
         builder = Builder(
@@ -234,13 +166,13 @@ class ChunkDataset(EpochDataset):
             self.on_error,
             track_origins,
             exclusive,
-            self._is_paired,
-            self.filters,
+            notes_gaps=self._is_paired,
+            filters=self.filters,
             access=getattr(unsplit(self.chunk_reader), "access", None) if has_images else None,
         )
-        cache = self.cache_bytes if reader.weighs_bytes else self.cache_samples
+        cache = reader.in_unit(bytes=self.cache_bytes, samples=self.cache_samples)
         order = partial(chunk_order, sampler)
-        return Source(reader, builder, cache, sampler.seed, order, self._excluded)
+        return Source(reader, builder, cache, sampler.seed, order, self.excluded)
 
     def paired(self) -> "ChunkDataset":
         """A copy whose row n must be line n, so that it counts blank lines as left out."""

@@ -15,13 +15,14 @@ import numpy as np
 from chunkdata.arguments import check_choice, check_count, check_int, check_keys
 from chunkdata.batch.fields import Carried
 from chunkdata.data.blend import Blend, Shape, WeightFunction, checked_weights
-from chunkdata.data.dataset import ChunkDataset, EpochDataset
+from chunkdata.data.dataset import ChunkDataset
+from chunkdata.data.epochs import EpochDataset
+from chunkdata.data.iteration import ItemIterator
 from chunkdata.data.sampler import DistributedChunkSampler
 from chunkdata.errors import ChunkDataError
 from chunkdata.randomness import Rngs, derive, takes_rngs
 from chunkdata.readers.memory import SequenceReader
 from chunkdata.readers.subset import unsplit
-from chunkdata.stream.iteration import ItemIterator
 from chunkdata.tally import Tally
 from chunkdata.tasks.custom import ArrayAdapter, TokenAdapter
 from chunkdata.tasks.infilling import LEAST_SEQ_LEN
@@ -183,7 +184,7 @@ class CombinedDataset(MixedDataset):
         for name, dataset in self.datasets.items():
             source = dataset.source()
             guess = source.guess_rows(len(self.datasets))
-            if not (guess or source.reader.weighs_bytes or source.has_rows()):
+            if not guess and source.reader.is_custom and not source.has_rows():
                 raise empty_source(name)
             rows.append(max(1.0, guess))
         return tuple(rows)
@@ -447,9 +448,9 @@ def _length(dataset: ChunkDataset) -> int | None:
         return None
     if type(dataset.chunk_reader) is SequenceReader:
         return len(dataset.chunk_reader.samples)
-    if not reader.weighs_bytes or reader.size > _COUNTED_BYTES:
+    if reader.is_custom or reader.size > _COUNTED_BYTES:
         return None
-    needs = builder.needs(1 << 20)
+    needs = builder.needs()
     with suppress(ChunkDataError):  # The run reports faults and gaps, each in its own words.
         for piece in (p for n in range(len(reader)) for p in builder.pieces(reader, needs, n)):
             records, room = records + len(piece.records), room - int(piece.sizes.sum())

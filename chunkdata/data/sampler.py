@@ -24,7 +24,7 @@ class DistributedChunkSampler(Sampler[int]):
         rank: 0 if not given, but under torchrun it must be given here or to `set_rank`.
     """
 
-    _choice = 0, 0  # how often the user has chosen an epoch, and the last one
+    _choice = 0, 0
 
     def __init__(
         self,
@@ -88,6 +88,31 @@ def _seeded_order(sampler: DistributedChunkSampler, epoch: int) -> SeededOrder:
     return SeededOrder(sampler.num_chunks, key)
 
 
+def choose_epoch(sampler: DistributedChunkSampler, epoch: int) -> None:
+    """A subclass's `set_epoch` must hear of it, but need not set it."""
+    sampler.epoch = epoch
+    sampler.set_epoch(epoch)
+
+
+def follow_epoch(sampler: DistributedChunkSampler, epoch: int) -> None:
+    """The same, but it does not count as the user's choice."""
+    choice = sampler._choice
+    choose_epoch(sampler, epoch)
+    sampler._choice = choice
+
+
+def epoch_choices(sampler: DistributedChunkSampler) -> tuple[int, int]:
+    """How often the user has chosen an epoch, and the last one."""
+    return sampler._choice
+
+
+def detached(sampler: DistributedChunkSampler, epoch: int) -> DistributedChunkSampler:
+    """A copy with an epoch of its own. A plain copy shares it."""
+    twin = copy.copy(sampler)
+    twin._epoch = SharedInt(epoch)
+    return twin
+
+
 def refuse_missing_rank(sampler: DistributedChunkSampler) -> None:
     if sampler._rank is None and sampler.num_replicas > 1 and launched_ranks()[1] > 1:
         raise ChunkDataError(
@@ -105,8 +130,8 @@ def chunk_order(sampler: DistributedChunkSampler, epoch: int, ranks: int, chunks
     """The order whose place `i * ranks + rank` holds that rank's chunk number i."""
     if type(sampler) is DistributedChunkSampler:
         return replace(_seeded_order(sampler, epoch), size=chunks)
-    twin = copy.copy(sampler)
-    twin._epoch, twin.num_replicas, twin.num_chunks = SharedInt(epoch), ranks, chunks
+    twin = detached(sampler, epoch)
+    twin.num_replicas, twin.num_chunks = ranks, chunks
     # The sampler's own epoch has been through its set_epoch already, but not in a worker's copy.
     if epoch != sampler.epoch or get_worker_info():
         twin.set_epoch(epoch)

@@ -19,7 +19,6 @@ from chunkdata.readers.base import ChunkDataReader
 from chunkdata.readers.formats.tokens import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
 from chunkdata.readers.ids import TokenSpan
 from chunkdata.readers.optimized import Kind, Part
-from chunkdata.readers.pieces import Needs
 from chunkdata.storage.files import Path, Paths, StorageError
 from chunkdata.storage.folders import open_folder
 from chunkdata.stream.blocks import Job
@@ -114,7 +113,7 @@ def tokenize(
         Plan(work, folder, most_bytes, math.inf, ordered=True),
         range(chunks),
         job,
-        workers=num_workers or (_THREADS if source.reader.weighs_bytes else 1),
+        workers=num_workers or (1 if source.reader.is_custom else _THREADS),
         processes=num_workers > 0,
         overwrite=overwrite,
         accept_changed_code=accept_changed_code,
@@ -127,8 +126,8 @@ def _blocks(
     source: Source, chunk: int, tally: Tally
 ) -> Iterator[tuple[Sequence[Any], BlockContext]]:
     """A chunk's samples, parsed and transformed, a piece at a time."""
-    size = Needs().piece_bytes if source.reader.weighs_bytes else _PIECE_SAMPLES
-    for number, piece in enumerate(source.reader.pieces(chunk, source.builder.needs(size))):
+    needs = source.builder.needs(piece_samples=_PIECE_SAMPLES)
+    for number, piece in enumerate(source.reader.pieces(chunk, needs)):
         tally.add(piece.tally)
         job = Job.of(piece, derive(chunk, number))
         job = source.excluded.marked(job) if source.excluded else job

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,9 @@ class ChunkDataReader(ABC):
 class PieceReader(ChunkDataReader):
     """A built-in reader: it knows its records' bytes and origins, and leaves parsing for later."""
 
-    weighs_bytes = True  # If not, its sizes and caches count samples, and its `size` chunks.
+    # Whether it adapts the user's code, whose samples can be counted but not weighed. So its unit,
+    # of pieces and caches, is samples and not bytes, and its `size` counts chunks.
+    is_custom = False
     is_one_shot = False
 
     def __init__(self, on_error: str = "raise") -> None:
@@ -55,6 +58,20 @@ class PieceReader(ChunkDataReader):
     def concurrency(self) -> int:
         """How many reads are worth having under way at once."""
         return 1
+
+    @property
+    def weighs_bytes(self) -> bool:
+        return not self.is_custom
+
+    def in_unit(self, *, bytes: int, samples: int) -> int:
+        """The amount that applies to this reader."""
+        return samples if self.is_custom else bytes
+
+    def in_pieces_of(self, size: int, needs: Needs) -> Needs:
+        """For a size in this reader's unit."""
+        if self.is_custom:
+            return replace(needs, piece_samples=size)
+        return replace(needs, piece_bytes=size)
 
     def chunk_extents(self) -> NDArray[np.float64]:
         """About how much of `size` each chunk covers."""

@@ -15,9 +15,9 @@ from chunkdata.readers.pieces import Piece
 
 
 class CustomReader(PieceReader):
-    """A user's reader under the protocol of ours. `needs.piece_bytes` counts its samples."""
+    """A user's reader under the protocol of ours."""
 
-    weighs_bytes = False
+    is_custom = True
 
     def __init__(self, reader: Reader, chunks: int) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class CustomReader(PieceReader):
                     if samples is None:
                         result = _check_result(self.reader(index))
                         # A list is in memory already, so it gains nothing by coming in pieces.
-                        limit = None if isinstance(result, list | tuple) else needs.piece_bytes
+                        limit = None if isinstance(result, list | tuple) else needs.piece_samples
                         samples = iter(result)
                     records = list(islice(samples, limit))
             except Exception as error:

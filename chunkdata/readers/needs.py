@@ -30,6 +30,7 @@ class Needs:
     arrays: frozenset[str] = frozenset()  # columns whose lists of numbers it takes as arrays
     is_transformed: bool = False  # whether a transform comes first, which may expect lines
     passage_bytes: int = 256 << 10  # of prose
+    piece_samples: int = 128  # for a custom reader, in place of `piece_bytes`
 
     def of_all_columns(self, piece_bytes: int) -> "Needs":
         return replace(self, piece_bytes=piece_bytes, columns=None)

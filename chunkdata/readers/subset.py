@@ -185,7 +185,7 @@ class _PieceSubset(PieceReader):
     def __init__(self, whole: PieceReader, sieve: _Sieve) -> None:
         super().__init__(whole.on_error)
         self.whole, self.sieve = whole, sieve
-        self.weighs_bytes, self.is_one_shot = whole.weighs_bytes, whole.is_one_shot
+        self.is_custom, self.is_one_shot = whole.is_custom, whole.is_one_shot
         self.thread_safe = whole.thread_safe
 
     def listing(self) -> str:

@@ -80,7 +80,7 @@ class RecipeSource:
             trained, *held_out = datasets.values()
             self._exclude(trained, node)
             for dataset in held_out:  # It has the same files, and the names may be millions.
-                dataset.exclude, dataset._excluded = trained.exclude, trained._excluded
+                dataset.exclude, dataset.excluded = trained.exclude, trained.excluded
         return datasets
 
     def _exclude(self, dataset: ChunkDataset, node: Node) -> None:
@@ -90,7 +90,7 @@ class RecipeSource:
         given = names if isinstance(node.content, list) else names[0]
         try:
             with blaming(entries[0], {}):
-                dataset._exclude(given, self._folder, self._others)
+                dataset.read_exclusions(given, self._folder, self._others)
         except YamlError:
             if middle := len(entries) // 2:  # Halving finds the line of the name at fault.
                 for half in (entries[:middle], entries[middle:]):

@@ -19,7 +19,7 @@ _ENOUGH_BYTES = 8 << 20
 def first_blocks(reader: PieceReader, builder: Builder) -> Iterator[tuple[Block, Job]]:
     """A bad sample is only counted. It is for the run to report, when it gets there."""
     builder = replace(builder, on_error="skip", shuffle=False)
-    needs = builder.needs(_PIECE_BYTES if reader.weighs_bytes else FIRST_RECORDS)
+    needs = builder.needs(_PIECE_BYTES, FIRST_RECORDS)
     room = FIRST_RECORDS
     for chunk in range(0 if reader.is_one_shot else len(reader)):
         for piece in builder.pieces(reader, needs, chunk):

@@ -15,7 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from chunkdata.arrays import Ints, objects
-from chunkdata.errors import BadSample, ChunkDataError, CorruptFile, warn
+from chunkdata.errors import BadSample, ChunkDataError, CorruptFile
 from chunkdata.giving_way import small_calls
 from chunkdata.hashing import digest
 from chunkdata.randomness import Rngs, permutation, takes_rngs
@@ -26,16 +26,15 @@ from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.pieces import Needs, Origin, Piece
 from chunkdata.storage.access import Access
 from chunkdata.stream.blocks import Job
-from chunkdata.stream.geometry import weight_of
-from chunkdata.stream.mended import counted_block
-from chunkdata.stream.position import LENIENT, MENDED, EarlierRows, Mark, Position
+from chunkdata.stream.position import EarlierRows, Mark
 from chunkdata.stream.selecting import Splits, filtered, has_splits, splits_in
+from chunkdata.stream.waves import in_waves
+from chunkdata.stream.weighing import weight_of
 from chunkdata.tally import Tally
 from chunkdata.tasks.pretrain import Pretrain
-from chunkdata.tasks.protocol import SAMPLES, TOKENS, BlockContext, Rows, Task
+from chunkdata.tasks.protocol import BlockContext, Rows, Task
 
 _CHECKED_SAMPLES = 4
-_RUN = 8
 
 # Reads a chunk somewhere else, in place of `PieceReader.pieces`.
 PiecesOf = Callable[[int, Needs], Iterator[Piece]]
@@ -44,7 +43,7 @@ PiecesOf = Callable[[int, Needs], Iterator[Piece]]
 class Block(NamedTuple):
     mark: Mark
     rows: Rows
-    # Only until `finish`:
+    # Only until it is `finished`:
     check: str = ""  # as found
     excluded: frozenset[Origin] = frozenset()
     splits: Splits | None = None
@@ -56,15 +55,6 @@ class Samples(NamedTuple):
     job: Job  # as far as they are of it
     check: str  # of the first few as they were read, if there is no task
     splits: Splits
-
-
-def changed(at: Position, found: str) -> ChunkDataError:
-    return ChunkDataError(
-        f"The rows that were open when the state was saved are not the same now (stream {at.seat}, "
-        f"fill {at.fill}, block {at.block}): now {found}, saved check value {at.check}. The data, "
-        "reader, transform or task has changed, or is random. Restore them, let a transform take "
-        "`rngs` for randomness, or load the state with force_override_state_dict=True."
-    )
 
 
 @dataclass(frozen=True)
@@ -80,13 +70,16 @@ class Builder:
     filters: Filters | None = None
     access: Access | None = None  # to the images that rows name
 
-    def needs(self, piece_size: int) -> Needs:
+    def needs(
+        self, piece_bytes: int = Needs.piece_bytes, piece_samples: int = Needs.piece_samples
+    ) -> Needs:
         needs = self.task.needs if self.task else Needs()
         columns = None if self.transform else needs.columns  # A transform may read any.
         asked = self.filters.stored_columns if self.filters else frozenset()
         return dataclasses.replace(
             needs,
-            piece_bytes=piece_size,
+            piece_bytes=piece_bytes,
+            piece_samples=piece_samples,
             columns=columns,
             optional=needs.optional | asked | {SPLIT_COLUMN},
             presence=needs.presence - asked,
@@ -164,58 +157,6 @@ class Builder:
         own = job.pass_key, job.excluded, self.access, self.transform is None
         return BlockContext(job.origin, tally, self.on_error, tracks, *own)
 
-    def finish(self, block: Block, rows_before: int) -> Block:
-        """Leave out what was delivered before a resume. `rows_before` counts its stream's rows."""
-        mark, rows, check, excluded, _ = block
-        at = mark.position
-        if at.check and (at.row or not at.earlier):
-            mark = replace(mark, tally=None)
-        if at.check and at.check.lstrip(LENIENT + MENDED) != check:
-            if self.is_mended(at, check):
-                mark = replace(mark, tally=counted_block(at))
-            elif not at.check.startswith(LENIENT):
-                raise changed(at, f"check value {check}")
-            elif at.row:
-                warn("A block that was open in the state has changed. It starts over, and repeats.")
-            at = replace(at, row=0)
-        if self.task and self.task.group_by_length and at.wave:
-            at = at if at.row else replace(at, phase=rows_before % at.wave)
-            rows = rows[_in_waves(self.task.row_widths(rows), at.phase, at.wave)]
-        mark = replace(mark, position=replace(at, check=check))
-        if excluded:
-            rows, blanks = self._without(excluded, rows)
-            mark = replace(mark, blanks=blanks)
-        return Block(mark, rows[at.row :] if at.row else rows)
-
-    def _without(self, excluded: frozenset[Origin], rows: Rows) -> tuple[Rows, Any]:
-        """The rows with padding in place of these documents, and `Mark.blanks` for them."""
-        columns = dict(rows.columns)
-        origins, before = columns.pop("origins").tolist(), rows.counts[:, TOKENS]
-        if files := {each.source for each in excluded if not each.unit}:
-            excluded |= {each for row in origins for each in row if each.source in files}
-        are_gone = [[each in excluded for each in row] for row in origins]
-        last_rows = {each: n for n, row in enumerate(origins) for each in row if each in excluded}
-        if self.track_origins:
-            kept = ([each for each in row if each not in excluded] for row in origins)
-            columns["origins"] = objects(list(kept))
-        rows = dataclasses.replace(rows, columns=columns)
-        if not last_rows:
-            return rows, ()
-        task = self.task
-        rows = task.blanked(rows, are_gone) if task else rows.voided([*map(any, are_gone)])
-        documents = np.bincount([*last_rows.values()], minlength=len(rows))
-        rows.counts[:, SAMPLES] -= documents
-        table = np.column_stack([range(len(rows)), before - rows.counts[:, TOKENS], documents])
-        return rows, tuple(map(tuple, table[table[:, 1:].any(1)].tolist()))
-
-    def is_mended(self, at: Position, check: str) -> bool:
-        """Whether a mended rule can be why a block has another check value than in the state."""
-        if not at.check.startswith(MENDED) or at.check == MENDED + check:
-            return False
-        # If the samples were read alike and only their number differs, it is the transform.
-        is_read_alike = at.check.partition("-")[2] == check.partition("-")[2]
-        return bool(self.task or self.filters or not self.transform or not is_read_alike)
-
     def _rebuild(self, task: Task, job: Job, samples: Sequence[Any], context: BlockContext) -> Rows:
         """The block has been counted, so its tally keeps only what the new length adds to that."""
         earlier = [
@@ -234,7 +175,7 @@ class Builder:
         """Which of the rows that the task built at that length have been delivered."""
         order = permutation(len(rows), job.key) if self.shuffle else np.arange(len(rows))
         if self.task and self.task.group_by_length and (wave := job.mark.position.wave):
-            order = order[_in_waves(self.task.row_widths(rows[order]), earlier.phase, wave)]
+            order = order[in_waves(self.task.row_widths(rows[order]), earlier.phase, wave)]
         return order[: earlier.rows]
 
     def decode(self, job: Job, tally: Tally) -> tuple[Sequence[Any], Sequence[int]]:
@@ -301,25 +242,6 @@ class Builder:
                     kept.append(index)
                     made += limit and weight_of(result)
         return results, kept, len(job.records)
-
-
-def _in_waves(widths: Ints, phase: int, wave: int) -> Ints:
-    """An order whose widths fall and rise once in every `wave` rows, in step on all streams.
-
-    Rows stay in their wave, so they stay shuffled. A run of `_RUN` holds neighbours in width.
-    A block that is shorter than a wave is one of its own. With runs of 2:
-
-        widths    8 9 | 4 5 | 0 1 | 2 3 | 6 7
-    """
-    if len(widths) < wave:
-        phase, wave = 0, len(widths) + -len(widths) % _RUN or _RUN
-    waves, places = np.divmod(np.arange(len(widths)) + phase, wave)
-    heights = np.abs(4 * (places // _RUN) + 1 - 2 * (wave // _RUN))
-    if len(widths) % _RUN and not waves[-1]:
-        heights[places // _RUN == places[-1] // _RUN] = -1  # A short last batch gets filler rows.
-    order = np.empty(len(widths), np.int64)
-    order[np.lexsort((heights, waves))] = np.lexsort((widths, waves))
-    return order
 
 
 def _checksum(task: Task, rows: Rows) -> int:

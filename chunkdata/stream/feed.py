@@ -8,9 +8,10 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from chunkdata.stream.blocks import Job
-from chunkdata.stream.pool import Built, Cancelled, Pool, forget_locals
+from chunkdata.stream.pool import Built, Pool
 from chunkdata.stream.position import Mark, Route
 from chunkdata.stream.reading import Reading
+from chunkdata.stream.threads import Cancelled, forget_locals
 from chunkdata.tasks.protocol import Rows
 
 

@@ -10,11 +10,21 @@ from collections import deque
 from msgspec.structs import replace
 
 from chunkdata.stream.blocks import Job
+from chunkdata.stream.builder import Builder
 from chunkdata.stream.position import MENDED, Position
 from chunkdata.tally import Tally
 
 # No release has numbered the records of these formats in another way. "" is data in memory.
 SAME_RECORDS = frozenset({"", "jsonl", "json", "parquet", "arrow", "webdataset", "raw", "custom"})
+
+
+def is_mended(builder: Builder, at: Position, check: str) -> bool:
+    """Whether a mended rule can be why a block has another check value than in the state."""
+    if not at.check.startswith(MENDED) or at.check == MENDED + check:
+        return False
+    # If the samples were read alike and only their number differs, it is the transform.
+    is_read_alike = at.check.partition("-")[2] == check.partition("-")[2]
+    return bool(builder.task or builder.filters or not builder.transform or not is_read_alike)
 
 
 def window_again(at: Position) -> Position:

@@ -4,7 +4,6 @@ import itertools
 import pickle
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from concurrent.futures import Future
@@ -19,81 +18,22 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.readers.pieces import Needs, Piece
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.builder import Block, PiecesOf
-from chunkdata.stream.geometry import Profile, Sizing, StartRead
+from chunkdata.stream.geometry import Profile, Sizing
 from chunkdata.stream.reading import Reading
 from chunkdata.stream.source import Source
+from chunkdata.stream.threads import THREAD_PREFIX as THREAD_PREFIX
+from chunkdata.stream.threads import Cancelled as Cancelled
+from chunkdata.stream.threads import Threads, settle
+from chunkdata.stream.threads import forget_locals as forget_locals
+from chunkdata.stream.window import StartRead
 from chunkdata.workers import WorkerProcess, dumps
 
 T = TypeVar("T")
 
-THREAD_PREFIX = "chunkdata-"
 _THREAD_SAFE_READS = 4
 
 # A block, and the jobs that are left of its own if it ended early.
 Built = tuple[Block, list[Job]]
-
-
-class Cancelled(BaseException):
-    """The iteration was stopped. Not an Exception, so that nothing mistakes it for a fault."""
-
-
-def forget_locals(error: BaseException | None) -> None:
-    """A stored error keeps the frames that it passed through, and with them the cache."""
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__ or error.__context__
-
-
-class Threads:
-    """Unlike ThreadPoolExecutor's, these are daemons, so a stuck reader cannot block the exit."""
-
-    def __init__(self, name: str, size: int) -> None:
-        self._name, self._size, self._started = THREAD_PREFIX + name, size, itertools.count()
-        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self._idle: list[None] = []
-        self._closed = False
-
-    def submit(self, function: Callable[[], T], future: "Future[T] | None" = None) -> "Future[T]":
-        """It takes no lock, which a finalizer could find held."""
-        if self._closed:
-            raise Cancelled
-        future = future or Future()
-        self._jobs.put((future, function))
-        try:
-            self._idle.pop()
-        except IndexError:
-            if next(self._started) < self._size:
-                thread = threading.Thread(None, self._work, self._name, daemon=True)
-                self._threads.append(thread)
-                thread.start()
-        return future
-
-    def _work(self) -> None:
-        while job := self._jobs.get():
-            if not self._closed:
-                forget_locals(_run(*job))
-            del job
-            self._idle.append(None)
-        self._jobs.put(None)
-
-    def close(self) -> None:
-        """Start nothing more."""
-        self._closed = True
-        self._jobs.put(None)
-
-    def join(self, deadline: float) -> None:
-        for thread in filter(threading.Thread.is_alive, self._threads):
-            thread.join(max(0, deadline - time.monotonic()))
-
-
-def _run(future: "Future[T]", function: Callable[[], T]) -> BaseException | None:
-    try:
-        future.set_result(function())
-    except BaseException as error:  # whoever waits for the future raises it
-        future.set_exception(error)
-        return error
-    return None
 
 
 class _Resident:
@@ -113,8 +53,9 @@ class _Resident:
         block: Block = self._builders[source].build(job)
         return block
 
-    def read(self, source: int, ticket: int, index: int, size: int) -> Piece | None:
-        pieces = self._open.pop(ticket, None) or self._readers[source].pieces(index, Needs(size))
+    def read(self, source: int, ticket: int, index: int, samples: int) -> Piece | None:
+        needs = Needs(piece_samples=samples)
+        pieces = self._open.pop(ticket, None) or self._readers[source].pieces(index, needs)
         piece = next(pieces, None)
         if piece and not piece.last:
             self._open[ticket] = pieces
@@ -160,7 +101,7 @@ class Pool:
 
     def _pickled(self) -> bytes:
         builders = [replace(source.builder, exclusive=()) for source in self._sources]
-        readers = [None if each.reader.weighs_bytes else each.reader for each in self._sources]
+        readers = [each.reader if each.reader.is_custom else None for each in self._sources]
         try:
             return dumps((builders, readers))
         except Exception as error:  # pickling raises whatever the objects do
@@ -171,18 +112,18 @@ class Pool:
 
     def _reads_ahead(self, source: int) -> int:
         reader = self._sources[source].reader
-        if reader.weighs_bytes:
+        if not reader.is_custom:
             return reader.concurrency
         return 2 * len(self._processes) or (_THREAD_SAFE_READS if reader.thread_safe else 1)
 
-    def reads_in_place(self, source: int) -> bool:
+    def _reads_in_place(self, source: int) -> bool:
         """For a local file, a hop to another thread costs more than the read."""
-        return self._sources[source].reader.weighs_bytes and self._reads_ahead(source) == 1
+        return not self._sources[source].reader.is_custom and self._reads_ahead(source) == 1
 
     def _reads(self, source: int) -> tuple[StartRead, PiecesOf | None]:
         threads = self._readers if self._reads_ahead(source) > 1 else self._user_reader
-        start_read = partial(self._start_read, None if self.reads_in_place(source) else threads)
-        if self._processes and not self._sources[source].reader.weighs_bytes:
+        start_read = partial(self._start_read, None if self._reads_in_place(source) else threads)
+        if self._processes and self._sources[source].reader.is_custom:
             return start_read, partial(self._read_in_process, source)
         return start_read, None
 
@@ -205,7 +146,7 @@ class Pool:
     def _read_in_process(self, source: int, index: int, needs: Needs) -> Iterator[Piece]:
         ticket = next(self._tickets)  # A chunk stays with the process that has it open.
         number = ticket % len(self._processes)
-        while piece := self._call(number, "read", source, ticket, index, needs.piece_bytes):
+        while piece := self._call(number, "read", source, ticket, index, needs.piece_samples):
             yield piece
 
     def _call(self, number: int, *request: Any) -> Any:
@@ -219,12 +160,12 @@ class Pool:
 
     def fill(self, source: int, read: Callable[[bool], None]) -> None:
         """`read` is told whether its thread may go on to build, while the bytes are at hand."""
-        may_build = self.reads_in_place(source) and not self._processes
+        may_build = self._reads_in_place(source) and not self._processes
         (self._builders if may_build else self._fillers).submit(partial(read, may_build))
 
     def build(self, source: int, job: Job, into: "Future[Built]", here: bool = False) -> None:
         if here:
-            forget_locals(_run(into, partial(self._build, source, job)))
+            forget_locals(settle(into, partial(self._build, source, job)))
         else:
             self._builders.submit(partial(self._build, source, job), into)
 

@@ -18,6 +18,8 @@ from chunkdata.tally import Tally
 
 # Raise this when the same data and settings give another sequence of rows.
 ALGORITHM = 2
+# Of all states. Raise this too when a stored position means other records or rows.
+FORMAT_VERSION = 3
 # Before a check value: what is no longer the same starts over, instead of failing.
 LENIENT = "?"
 # Before one of an earlier release, whose rules may have been mended since: the same, but counted.
@@ -89,6 +91,9 @@ class Position(Struct, frozen=True):
 
 # A stream finishes its open windows in order. Its last position is the rest of its own share.
 Route = tuple[Position, ...]
+# For each row that has lost tokens to an exclusion: its number, those, and the documents that have
+# no later row.
+Blanks = tuple[tuple[int, int, int], ...]
 
 
 class Mark(Struct, frozen=True):
@@ -103,9 +108,7 @@ class Mark(Struct, frozen=True):
     tally: Tally | None = None  # None once counted
     end: int = 0  # its number of rows
     row_bytes: int = 0
-    # For each row that has lost tokens to an exclusion: its number, those, and the documents that
-    # have no later row. They are counted as it is delivered, so a resume counts none again.
-    blanks: tuple[tuple[int, int, int], ...] = ()
+    blanks: Blanks = ()  # They are counted as each row is delivered, so a resume counts none again.
 
     @property
     def left(self) -> int:

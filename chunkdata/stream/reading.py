@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 from chunkdata.errors import warn
 from chunkdata.readers.base import PieceReader
 from chunkdata.stream.blocks import Job
-from chunkdata.stream.builder import Block, Builder, PiecesOf, changed
+from chunkdata.stream.builder import Block, Builder, PiecesOf
 from chunkdata.stream.excluding import Excluded
-from chunkdata.stream.geometry import Geometry, StartRead
-from chunkdata.stream.mended import SAME_RECORDS, counted_fill, window_again
+from chunkdata.stream.finishing import changed, finished
+from chunkdata.stream.geometry import Geometry
+from chunkdata.stream.mended import SAME_RECORDS, counted_fill, is_mended, window_again
 from chunkdata.stream.order import NO_CHUNK, Deal
 from chunkdata.stream.position import LENIENT, MENDED, Position, Route
-from chunkdata.stream.window import Chunk, Window
+from chunkdata.stream.window import Chunk, StartRead, Window, read_in_place
 
 _CHUNKS_AT_ONCE = 1024
 # Whoever sets a smaller cache than this does not expect it to mix.
@@ -35,7 +36,7 @@ class Reading:
     by_hands: bool  # whether they take turns by whole hands, which a window then keeps within
     watch: Callable[[Block], None]  # raises if a block shows that the source must be refused
     excluded: Excluded | None = None
-    start_read: StartRead = lambda read: read
+    start_read: StartRead = read_in_place
     ahead: int = 1  # reads under way
     pieces_of: PiecesOf | None = None
 
@@ -88,11 +89,11 @@ class Reading:
 
     def finish(self, block: Block, rows_before: int) -> Block:
         self.watch(block)
-        return self.builder.finish(block, rows_before)
+        return finished(self.builder, block, rows_before)
 
     def chunks(self, at: Position, end: int, piece: int) -> Iterator[Chunk]:
         """Those of a seat from a position up to number `end`. Nothing is read yet."""
-        deal, needs = self.deals[at.deal], self.builder.needs(piece)
+        deal, needs = self.deals[at.deal], self.reader.in_pieces_of(piece, self.builder.needs())
         starts = range(at.first, end, _CHUNKS_AT_ONCE)
         runs = (deal.chunks(at.seat, n, min(_CHUNKS_AT_ONCE, end - n)) for n in starts)
         for index in itertools.chain.from_iterable(runs):
@@ -108,11 +109,11 @@ class Reading:
         there = (n for n in chunks if n != NO_CHUNK and not self.reader.lacks(n))
         if not at.earlier and SAME_RECORDS.issuperset(map(self.reader.format_of, there)):
             return False
-        return self.builder.is_mended(at, self.builder.build(jobs[0]).check)
+        return is_mended(self.builder, at, self.builder.build(jobs[0]).check)
 
     def _start_over(self, at: Position) -> Position:
         """For a window that is not what it was when the position was saved."""
-        if at.check.startswith(MENDED) and self.reader.weighs_bytes:
+        if at.check.startswith(MENDED) and not self.reader.is_custom:
             return window_again(at)
         if not at.check.startswith(LENIENT):
             raise changed(at, "other records")

@@ -12,7 +12,7 @@ from chunkdata.readers.base import PieceReader, probe
 from chunkdata.readers.listings import Entry
 from chunkdata.readers.names import Shelf
 from chunkdata.readers.pieces import Needs, Piece
-from chunkdata.stream.blocks import Job, cut_blocks
+from chunkdata.stream.blocks import cut_blocks
 from chunkdata.stream.builder import Builder, PiecesOf
 from chunkdata.stream.excluding import Excluded
 from chunkdata.stream.geometry import (
@@ -21,13 +21,14 @@ from chunkdata.stream.geometry import (
     Geometry,
     Profile,
     Sizing,
-    StartRead,
     StreamCount,
 )
 from chunkdata.stream.judging import Judge
 from chunkdata.stream.order import Dealt, Order, SeededOrder, replay_deals
 from chunkdata.stream.position import EXTENT_SCALE, Position, Route
+from chunkdata.stream.profiling import Profiler
 from chunkdata.stream.reading import Reading
+from chunkdata.stream.window import StartRead, read_in_place
 from chunkdata.tasks.protocol import TOKENS, Rows
 
 _PROBES = 384
@@ -77,7 +78,7 @@ class Volume(NamedTuple):
 class Source:
     reader: PieceReader
     builder: Builder
-    cache: int  # in bytes, or in samples for a custom reader
+    cache: int  # in the reader's unit
     seed: int
     # The sampler's order for an epoch, a number of ranks and a number of chunks.
     order: Callable[[int, int, int], Order]
@@ -90,7 +91,7 @@ class Source:
     @property
     def shelf(self) -> tuple[Shelf, Needs]:
         """Where its documents are found by their names."""
-        return Shelf(self.reader), self.builder.needs(Needs.piece_bytes)
+        return Shelf(self.reader), self.builder.needs()
 
     def sizing(self, share: float = 1, count: StreamCount = ONE_STREAM) -> Sizing:
         task, transform, shuffle = self.builder.task, self.builder.transform, self.builder.shuffle
@@ -99,19 +100,10 @@ class Source:
     def profile(
         self,
         sizing: Sizing,
-        start_read: StartRead = lambda read: read,
+        start_read: StartRead = read_in_place,
         pieces_of: PiecesOf | None = None,
     ) -> Profile:
-        """Probes the data, if the sizing depends on it."""
-
-        def pieces(size: int, index: int) -> Iterator[Piece]:
-            return self.builder.pieces(self.reader, self.builder.needs(size), index, pieces_of)
-
-        def build(piece: Piece) -> Rows:
-            return replace(self.builder, on_error="skip").build(Job.of(piece, 0)).rows
-
-        found = sizing.probe(pieces, start_read) if sizing.needs_profile else Profile()
-        return sizing.with_images(found, pieces, start_read, build)
+        return Profiler(sizing, self.builder, start_read, pieces_of).profile()
 
     def division(self, sizing: Sizing) -> Division:
         """As a new pass gets it."""
@@ -180,7 +172,7 @@ class Source:
     def estimate(self, division: Division, epoch: int, reach: int = 1) -> Volume:
         """Scale up what evenly spaced probes make. Data no larger than the probes is counted."""
         self.reader.refuse_one_shot()
-        in_bytes, geometry = self.reader.weighs_bytes, division.geometry
+        in_bytes, geometry = not self.reader.is_custom, division.geometry
         probes, width = (_PROBES, _PROBE_BYTES) if in_bytes else (_PROBED_CHUNKS, 1)
         is_small = self.reader.size <= probes * width
         pieces = self._probe(probes, width, geometry, reach)
@@ -202,7 +194,7 @@ class Source:
         """
         if self.reader.is_one_shot:
             return self.cache
-        in_bytes, geometry = self.reader.weighs_bytes, self.geometry()
+        in_bytes, geometry = not self.reader.is_custom, self.geometry()
         probes, width = (16, _PROBE_BYTES) if in_bytes else (32, 1)
         width //= 4 if in_bytes and among > _FEW_SOURCES else 1
         lenient = replace(self, builder=replace(self.builder, on_error="skip"))
@@ -228,7 +220,7 @@ class Source:
     def _probe(
         self, probes: int, width: int, geometry: Geometry, reach: int = 1
     ) -> Iterator[Piece]:
-        needs = self.builder.needs(width if self.reader.weighs_bytes else geometry.piece)
+        needs = self.builder.needs(width, geometry.piece)
 
         def pieces_of(index: int) -> Iterator[Piece]:
             return self.builder.pieces(self.reader, needs, index)

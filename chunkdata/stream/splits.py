@@ -20,8 +20,9 @@ from chunkdata.stream.builder import Builder
 from chunkdata.stream.selecting import Splits, split_of, splits_in
 from chunkdata.tally import Tally
 
-# About how much a survey reads, of how many chunks: in bytes, or else in a custom reader's samples.
-_SURVEYS = {True: (4 << 20, 32), False: (4096, 8)}
+# About how much a survey reads, and of how many chunks.
+_SURVEYED_BYTES, _SURVEYED_CHUNKS = 4 << 20, 32
+_SURVEYED_SAMPLES, _SURVEYED_CUSTOM_CHUNKS = 4096, 8
 _TRANSFORMED_ROWS = 32
 
 
@@ -82,11 +83,14 @@ class SplitGuard:
 
     def _pieces(self) -> Iterator[Piece]:
         """Of evenly spaced chunks, or of all. Splits are often appended, so the last gets more."""
-        reader, (size, chunks) = self.reader, _SURVEYS[self.reader.weighs_bytes]
-        is_small = reader.weighs_bytes and reader.size <= size
-        chunks = len(reader) if is_small else chunks
+        reader = self.reader
+        size = reader.in_unit(bytes=_SURVEYED_BYTES, samples=_SURVEYED_SAMPLES)
+        chunks = _SURVEYED_CUSTOM_CHUNKS if reader.is_custom else _SURVEYED_CHUNKS
+        if is_small := not reader.is_custom and reader.size <= size:
+            chunks = len(reader)
         chosen = np.unique(np.linspace(0, len(reader) - 1, chunks, dtype=int)).tolist()
-        needs = self.builder.needs(share := max(1, size // len(chosen)))
+        share = max(1, size // len(chosen))
+        needs = reader.in_pieces_of(share, self.builder.needs())
         for chunk in chosen:
             room = size if chunk == chosen[-1] else share * (4 if is_small else 1)
             with suppress(ChunkDataError):

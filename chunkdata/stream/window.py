@@ -16,10 +16,17 @@ from chunkdata.giving_way import small_calls
 from chunkdata.randomness import derive
 from chunkdata.readers.pieces import Piece
 from chunkdata.stream.blocks import Job, cut_blocks
-from chunkdata.stream.geometry import Geometry, StartRead
+from chunkdata.stream.geometry import Geometry
 from chunkdata.stream.position import UNFINISHED, Position, decode_ranges, encode_ranges
 
 _MOST_CHUNKS = 4096
+
+# Starts a read, here or in another thread. The result waits for its piece.
+StartRead = Callable[[Callable[[], Piece]], Callable[[], Piece]]
+
+
+def read_in_place(read: Callable[[], Piece]) -> Callable[[], Piece]:
+    return read
 
 
 @dataclass

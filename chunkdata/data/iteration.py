@@ -9,16 +9,15 @@ import msgspec
 import numpy as np
 
 from chunkdata.errors import ChunkDataError, differences, warn
-from chunkdata.loader.migrate import migrate_iterator
 from chunkdata.readers.subset import advice_on_key
 from chunkdata.stream.geometry import Geometry
-from chunkdata.stream.position import Mark, Position, Route, advance
+from chunkdata.stream.migrate import migrate_iterator
+from chunkdata.stream.position import ALGORITHM, FORMAT_VERSION, Mark, Position, Route, advance
 from chunkdata.stream.reading import Reading
 from chunkdata.stream.source import Part, Source
 from chunkdata.tally import Tally
 from chunkdata.tasks.protocol import FILLED, VOID, items_of
 
-FORMAT_VERSION = 3
 _ROWS_AT_ONCE = 16
 
 
@@ -39,24 +38,19 @@ class _Dataset(Protocol):
 
 
 class ItemIterator(Iterator[Any]):
-    """The items of stream number `stream` of `streams`. Its state serves `StatefulDataLoader`.
-
-    `layout` must be the same for a state to fit, as the dataset's settings must.
-    """
+    """The items of stream number `stream` of `streams`. Its state serves `StatefulDataLoader`."""
 
     def __init__(
         self,
         dataset: _Dataset,
-        layout: dict[str, Any],
         share: float,
-        *,
         epoch: int,
         lap: int,
-        ranks: int,
-        streams: int,
-        stream: int,
+        ranks: int = 1,
+        stream: int = 0,
+        streams: int = 1,
     ) -> None:
-        self._dataset, self._layout, self._source = dataset, layout, dataset.source()
+        self._dataset, self._source = dataset, dataset.source()
         self._known_settings: dict[str, Any] = {}
         self._ranks, self._streams, self._stream = ranks, streams, stream
         self._start(_Bookmark(epoch, lap, self._source.geometry(share), (Position(0, stream),)))
@@ -64,11 +58,12 @@ class ItemIterator(Iterator[Any]):
     def _settings(self) -> dict[str, Any]:
         if not self._known_settings:
             own = self._dataset.data_settings() | self._dataset.row_settings()
-            self._known_settings = own | self._layout
+            layout = {"ranks times workers": self._streams, "rank and worker": self._stream}
+            self._known_settings = own | layout | {"algorithm": ALGORITHM}
         return self._known_settings
 
-    def _start(self, place: _Bookmark) -> None:
-        self._place = place  # before the current block
+    def _start(self, bookmark: _Bookmark) -> None:
+        self._bookmark = bookmark  # before the current block
         self._mark: Mark | None = None
         self._taken = 0  # of that block
         self.tally = Tally()
@@ -83,10 +78,10 @@ class ItemIterator(Iterator[Any]):
         )
 
     def _generate(self) -> Iterator[Any]:
-        place, total = self._place, self.tally
-        reading = self._reading(place.geometry, place.epoch, place.lap)
-        for mark, rows, *_ in reading.blocks(place.route, place.rows):
-            self._place, self._mark, self._taken = self._now(), mark, 0
+        bookmark, total = self._bookmark, self.tally
+        reading = self._reading(bookmark.geometry, bookmark.epoch, bookmark.lap)
+        for mark, rows, *_ in reading.blocks(bookmark.route, bookmark.rows):
+            self._bookmark, self._mark, self._taken = self._now(), mark, 0
             known = set(total.doubts)
             total.add(mark.tally or Tally())
             for reason in total.doubts.keys() - known:
@@ -100,7 +95,7 @@ class ItemIterator(Iterator[Any]):
                     yield item
             self._taken = len(rows)
         if total.left_out and not self._now().rows and self._is_all_empty():
-            raise ChunkDataError(total.no_rows(place.epoch))
+            raise ChunkDataError(total.no_rows(bookmark.epoch))
         # There is no `stats` here to hold the counts.
         if replace(total, left_out=total.left_out - total.doubts).is_unexpected:
             warn(total.describe())
@@ -111,9 +106,9 @@ class ItemIterator(Iterator[Any]):
         return self._streams == 1 or not (source.reader.is_one_shot or source.has_rows())
 
     def _now(self) -> _Bookmark:
-        place = self._place
-        route = advance(place.route, self._mark, self._taken) if self._mark else place.route
-        return msgspec.structs.replace(place, route=route, rows=place.rows + self._taken)
+        bookmark = self._bookmark
+        route = advance(bookmark.route, self._mark, self._taken) if self._mark else bookmark.route
+        return msgspec.structs.replace(bookmark, route=route, rows=bookmark.rows + self._taken)
 
     def state_dict(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"settings": self._settings(), "place": self._now()}
@@ -129,7 +124,7 @@ class ItemIterator(Iterator[Any]):
             )
         saved = json.loads(state["state"])
         if version != FORMAT_VERSION:
-            geometry = self._place.geometry
+            geometry = self._bookmark.geometry
             saved = migrate_iterator(saved, self._stream, geometry, self._fit, self._reading)
         self._fit(saved["settings"])
         reader, listing = self._source.reader, saved.get("files")
