@@ -21,6 +21,7 @@ from benchmarks.processes import Run, fresh
 from benchmarks.report import Findings, Target, median, runs_table
 from chunkdata.data.mixing import blend_of
 from chunkdata.loader.ledger import PASSES, Course, Ledger, Pass, Plan
+from chunkdata.loader.loader import engine_of
 from chunkdata.loader.plan import plan_steps
 from chunkdata.loader.ranks import Transport
 from chunkdata.loader.rules import Rules
@@ -88,7 +89,7 @@ def job(steps: int, state: Any) -> tuple[Run, Any, Counter[int]]:
     task = cd.Pretrain(None, SEQ_LEN, eos_token_id=0)
     # With room for a stream on every rank.
     with cd.load(ManyChunks(), task, batch_size=BATCH_SIZE, cache_samples=25_000) as loader:
-        loader._connection.transport = mirror
+        engine_of(loader).connection.transport = mirror
         if state:
             loader.load_state_dict(state)
         iterator = iter(loader)

@@ -6,6 +6,7 @@ from argparse import Namespace
 
 from chunkdata.cli import output
 from chunkdata.cli.setup import UsageError
+from chunkdata.loader.loader import engine_of
 from chunkdata.recipe.loading import load_recipe
 from chunkdata.reporting import say
 from chunkdata.tracing.finding import find_steps
@@ -18,7 +19,7 @@ def run(args: Namespace) -> int:
     if args.until is not None and args.until <= (args.step or 0):
         raise UsageError("--until must be greater than --step.")
     loader = load_recipe(args.recipe, batch_size=args.global_batch or 1, distributed=False)
-    named = [shape.global_batch for shape in loader._blend.shapes]
+    named = [shape.global_batch for shape in engine_of(loader).blend.shapes]
     if not args.global_batch and not (named and all(named)):
         raise UsageError(
             "Give --global-batch ROWS: ranks times batch size times accumulation steps. Only a "

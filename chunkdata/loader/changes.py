@@ -10,13 +10,14 @@ made. With `force`, the loader's settings win in any case, and what no longer fi
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from chunkdata.arrays import Ints
-from chunkdata.data.blend import Blend
 from chunkdata.errors import ChunkDataError, differences, warn
 from chunkdata.hashing import derive, permutation
 from chunkdata.loader.absences import Absence
@@ -24,6 +25,7 @@ from chunkdata.loader.dividing import unopened_chunks
 from chunkdata.loader.edition import Edition
 from chunkdata.loader.ledger import PASSES, ROWS, TOKENS, Ledger, Pass
 from chunkdata.loader.migrate import Unlocated, locate, not_found, of_earlier_release, unnamed_files
+from chunkdata.loader.rules import Rules
 from chunkdata.loader.state import Setup
 from chunkdata.readers import listings
 from chunkdata.readers.listings import Difference
@@ -44,7 +46,10 @@ from chunkdata.stream.position import (
 )
 from chunkdata.stream.reading import Reading
 from chunkdata.stream.source import Part, Source
+from chunkdata.tasks.custom import ArrayAdapter, TokenAdapter
 
+# The open blocks of a source with a smaller share are not all reached in the first steps.
+_RARE = 0.01
 _SIDES = "in the state", "here"
 _OF_FILES = {"data", "chunks"}
 _ADAPTABLE = _OF_FILES | {"cache", "seq_len", "stride"}
@@ -74,13 +79,13 @@ class Changes:
 def fit_ledger(
     ledger: Ledger,
     saved: Setup,
-    own: Setup,
-    blend: Blend,
+    edition: Edition,
     streams: StreamCount | None,
     adapt: bool,
     force: bool,
 ) -> tuple[Ledger, Changes]:
     """`streams` is the user's choice, if there is one."""
+    own, blend = edition.setup, edition.blend
     changes, before, streams = Changes(), ledger.streams, streams or ledger.streams
     if gone := sorted(set(saved.names) - set(own.names)):
         if not (adapt or force):
@@ -163,6 +168,33 @@ def fit_steering(
     if documents := sum(map(len, new.values())):
         changes.lines.append(f"{count(documents, 'more document')} excluded from step {step:,}.")
     return replace(ledger, steering=steering.with_excluded(step, new))
+
+
+def verify_open_blocks(edition: Edition, rules: Rules, ledger: Ledger, also_others: bool) -> None:
+    """A state cannot hash the user's code, so only building its open blocks shows a change."""
+    shares = rules.blend.shares_at(ledger.tokens_drawn, ledger.optimizer_step)
+    for number, (name, own) in enumerate(zip(edition.blend.sources, ledger.current(), strict=True)):
+        dataset, is_rare = edition.blend.datasets[number], shares[number] < _RARE
+        if not own.geometry or own.is_over or not (is_rare or also_others):
+            continue
+        has_code = dataset.transform or isinstance(dataset.task, TokenAdapter | ArrayAdapter)
+        if dataset.task and own.lengths and own.lengths != dataset.task.lengths:
+            dataset = dataset.with_task(dataset.task.at_length(*own.lengths))
+        source = edition.source(name, dataset, ledger.steering)
+        if source.reader.is_one_shot or (source.reader.weighs_bytes and not has_code):
+            continue
+        pairs = zip(
+            own.readings(source, ledger.epoch, ledger.laps[number]), own.routes, strict=True
+        )
+        opened = ((reading, at) for reading, route in pairs for at in route if at.is_checked)
+        for reading, at in islice(opened, None if is_rare else 1):
+            try:
+                with closing(reading.blocks((at,))) as blocks:
+                    next(blocks, None)
+            except ChunkDataError as error:
+                if not edition.blend.is_mixture:
+                    raise
+                raise ChunkDataError(f"The source {name!r}: {error}") from error
 
 
 @dataclass

@@ -10,6 +10,7 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.loader.ranks import GlooTransport, Lockstep, Transport
 from chunkdata.loader.run import Run
 from chunkdata.processes import WorkerProcess, end_processes, launched_ranks, process_group_started
+from chunkdata.stream.pool import start_processes
 
 
 class Connection:
@@ -18,14 +19,14 @@ class Connection:
     ) -> None:
         if group is not None and not distributed:
             raise ValueError("distributed=False runs alone, so it takes no group.")
-        self._group, self._distributed, self._timeout = group, distributed, timeout
+        self.group, self._distributed, self._timeout = group, distributed, timeout
         self.transport: Transport | None = None
         self.processes: list[WorkerProcess] = []
         self.run: Run | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy makes its own."""
-        if self._group is not None:
+        if self.group is not None:
             raise ChunkDataError(
                 "A loader with group= cannot be copied or pickled, since its process group cannot. "
                 "Make one in each process, and pass its state_dict() on."
@@ -38,8 +39,8 @@ class Connection:
             return self.transport.rank, self.transport.ranks
         if not self._distributed:
             return 0, 1
-        if self._group is not None:
-            return dist.get_rank(self._group), dist.get_world_size(self._group)
+        if self.group is not None:
+            return dist.get_rank(self.group), dist.get_world_size(self.group)
         return launched_ranks()
 
     def start(self) -> Lockstep:
@@ -55,11 +56,17 @@ class Connection:
                     "not keep step. Call torch.distributed.init_process_group before iterating, or "
                     "pass distributed=False to read all data in this process."
                 )
-            self.transport = GlooTransport(self._group, self._timeout)
-        return self.next_leg()
+            self.transport = GlooTransport(self.group, self._timeout)
+        return self.lockstep()
 
-    def next_leg(self) -> Lockstep:
+    def lockstep(self) -> Lockstep:
         return Lockstep(self.transport or Transport())
+
+    def workers(self, count: int, start_method: str) -> list[WorkerProcess]:
+        if len(self.processes) != count:
+            end_processes(self.processes)
+            self.processes += start_processes(count, start_method)
+        return self.processes
 
     def sum_over_ranks(self, count: Callable[[int, int], Sequence[int]]) -> list[int]:
         """Add up `count(rank, ranks)`, in which all ranks share once their group has started."""
@@ -67,7 +74,7 @@ class Connection:
         if ranks == 1 or not process_group_started():
             return list(count(0, 1))
         # A line of its own, since an epoch may be under way on the loader's.
-        with closing(GlooTransport(self._group, self._timeout)) as transport:
+        with closing(GlooTransport(self.group, self._timeout)) as transport:
             lockstep = Lockstep(transport)
             try:
                 parts = lockstep.exchange(count(rank, ranks))

@@ -9,9 +9,11 @@ import numpy as np
 
 from chunkdata.arrays import Floats
 from chunkdata.errors import ChunkDataError
+from chunkdata.loader.connection import Connection
 from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.rules import Rules
 from chunkdata.loader.sequence import schedule
+from chunkdata.stream.source import Source
 
 _AT_ONCE = 1 << 20
 
@@ -99,6 +101,25 @@ def stretches(
             yield Stretch(stage, phase, steps, tokens, row, stop - row, shares, passes, dry)
             left, row = np.where(is_dry, 0, left - passes), stop
         steps, tokens = steps + int(count) // unit, tokens + int(count) * stage.seq_len
+
+
+def estimate_steps(rules: Rules, start: Ledger, counters: Connection | None) -> int:
+    """As `count_steps`, from a sample of the data; or from all, which these ranks then share."""
+    blend, epoch = rules.blend, start.epoch
+    if blend.phase_ends and not blend.max_passes:
+        return count_steps(rules, [1] * len(blend.sources), start)
+    sources = [dataset.source() for dataset in blend.datasets]
+    pairs = [*zip(sources, map(Source.division, sources, rules.sizings(sources)), strict=True)]
+    if counters:
+        rows = counters.sum_over_ranks(
+            lambda rank, ranks: [
+                source.count(division, epoch, range(rank, division.streams, ranks)).rows
+                for source, division in pairs
+            ]
+        )
+    else:
+        rows = [source.estimate(division, epoch).rows for source, division in pairs]
+    return count_steps(rules, rows, start)
 
 
 def count_steps(rules: Rules, rows: Sequence[int], ledger: Ledger) -> int:

@@ -1,40 +1,44 @@
-"""The loader."""
+"""The loader, as users see it."""
 
-import copy
-import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import torch.distributed as dist
 
-from chunkdata.data.blend import Blend, Shape, Weights, checked_weights
+from chunkdata.data.blend import Weights, checked_weights
 from chunkdata.data.dataset import EpochDataset
-from chunkdata.data.guards import is_lightning_evaluating
-from chunkdata.data.mixing import NO_PARALLEL_EXCLUSIONS, blend_of
-from chunkdata.errors import ChunkDataError, check_choice, check_int, differences, warn
+from chunkdata.data.mixing import NO_PARALLEL_EXCLUSIONS
+from chunkdata.errors import ChunkDataError, check_choice, check_int
 from chunkdata.loader.batches import Provenance
-from chunkdata.loader.changes import Changes, fit_ledger, fit_steering
+from chunkdata.loader.changes import Changes
 from chunkdata.loader.connection import Connection
-from chunkdata.loader.counting import count_steps
-from chunkdata.loader.cursor import Cursor
-from chunkdata.loader.edition import Edition
-from chunkdata.loader.iteration import Epoch, has_next, pass_batch, start_run
-from chunkdata.loader.ledger import Ledger
+from chunkdata.loader.counting import estimate_steps
+from chunkdata.loader.engine import Engine, LoaderOptions
+from chunkdata.loader.iteration import begin_epoch, peek_batch, skip_steps
 from chunkdata.loader.pixels import UNDECODABLE
-from chunkdata.loader.rules import Rules
-from chunkdata.loader.run import Run
-from chunkdata.loader.state import Setup, decode_state, encode_state
+from chunkdata.loader.state import decode_state, encode_state
 from chunkdata.loader.stats import Stats, epoch_progress
-from chunkdata.loader.steering import Steering
-from chunkdata.loader.verifying import verify_open_blocks
 from chunkdata.processes import usable_cores
-from chunkdata.stream.excluding import Names, names_by_source
-from chunkdata.stream.geometry import USUAL_STREAMS, StreamCount
-from chunkdata.stream.source import Source
+from chunkdata.stream.excluding import names_by_source
 from chunkdata.tasks.protocol import Task
 
 _MOST_THREADS = 16
+
+_Value = TypeVar("_Value")
+
+
+class _Option(Generic[_Value]):
+    """An attribute of the loader that its engine keeps."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, loader: "ChunkLoader | None", owner: type | None = None) -> _Value:
+        value = self if loader is None else getattr(engine_of(loader).options, self._name)
+        return cast(_Value, value)
+
+    def __set__(self, loader: "ChunkLoader", value: _Value) -> None:
+        setattr(engine_of(loader).options, self._name, value)
 
 
 class ChunkLoader:
@@ -61,6 +65,14 @@ class ChunkLoader:
         start_method: How workers start: "spawn" or "forkserver".
     """
 
+    batch_size = _Option[int]()
+    streams = _Option[int | None]()
+    rewind = _Option[bool]()
+    num_workers = _Option[int]()
+    collate_fn = _Option[Callable[[list[Any]], Any] | None]()
+    drop_last = _Option[bool]()
+    accumulation_steps = _Option[int]()
+
     def __init__(
         self,
         dataset: EpochDataset,
@@ -81,48 +93,28 @@ class ChunkLoader:
         track_origins: bool = False,
         start_method: str = "spawn",
     ) -> None:
-        self._given = Edition(blend_of(dataset))
-        fresh = Ledger.fresh(len(self._given.blend.sources), dataset.epoch)
-        self._cursor = Cursor(fresh, dataset.requests())
-        self._loaded = -1, self._given  # a loaded state's epoch, and its defaults
-        self.dataset = dataset
-        self.batch_size = check_int("batch_size", batch_size)
-        self.streams = None if streams is None else check_int("streams", streams)
-        self.rewind = bool(rewind)
-        self.num_workers = check_int("num_workers", num_workers, 0)
-        self._threads = min(max(usable_cores(), 2), _MOST_THREADS)
-        if num_threads is not None:
-            self._threads = check_int("num_threads", num_threads)
-        # A task's own is what the loader does anyway, and that way it adds filler rows.
-        own = [source.task.collate for source in self._blend.sources.values() if source.task]
-        self.collate_fn = None if collate_fn in own else collate_fn
-        has_tasks = bool(self.task) and len(own) == len(self._blend.sources)
-        self._adds_filler = has_tasks and not self.collate_fn
-        self.drop_last = bool(drop_last)
-        self.accumulation_steps = check_int("accumulation_steps", accumulation_steps)
-        self._prefetch_factor = check_int("prefetch_factor", prefetch_factor)
-        self._pin_memory = pin_memory
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-        self._timeout = timeout
-        self._track_origins = track_origins
         # A plain fork is unsafe beside the prefetch threads.
         check_choice("start_method", start_method, ("spawn", "forkserver"))
-        self._start_method = start_method
-        self._connection = Connection(group, distributed, timeout)
-        weakref.finalize(self, self._connection.close)
-
-        given = {name: each.exclude for name, each in self._blend.sources.items()}
-        steering = Steering().with_excluded(0, given)
-        self._place(replace(fresh, streams=self._fixed_streams, steering=steering))
-        self._exclude_calls: tuple[dict[str, Names], ...] = ()  # which outlast loading a state
-        self._last_batch = Provenance.of_no_batch(True), 0
-        self._said: set[str] = set()
-        self._waited, self._slowest_rank, self._undecodable = 0.0, 0, 0
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        weakref.finalize(self, self._connection.close)
+        if num_threads is None:
+            num_threads = min(max(usable_cores(), 2), _MOST_THREADS)
+        options = LoaderOptions(
+            batch_size=check_int("batch_size", batch_size),
+            streams=None if streams is None else check_int("streams", streams),
+            rewind=bool(rewind),
+            num_workers=check_int("num_workers", num_workers, 0),
+            num_threads=check_int("num_threads", num_threads),
+            collate_fn=collate_fn,
+            drop_last=bool(drop_last),
+            accumulation_steps=check_int("accumulation_steps", accumulation_steps),
+            prefetch_factor=check_int("prefetch_factor", prefetch_factor),
+            pin_memory=pin_memory,
+            timeout=timeout,
+            track_origins=track_origins,
+            start_method=start_method,
+        )
+        self._engine = Engine(dataset, options, Connection(group, distributed, timeout))
 
     def __repr__(self) -> str:
         options = {"streams": self.streams, "accumulation_steps": self.accumulation_steps}
@@ -133,78 +125,84 @@ class ChunkLoader:
         )
 
     @property
+    def dataset(self) -> EpochDataset:
+        return self._engine.dataset
+
+    @property
     def epoch(self) -> int:
         """The current epoch, from 0."""
-        return self._cursor.epoch(self.dataset.requests())
+        return self._engine.epoch
 
     @property
     def task(self) -> Task | None:
         """The task that makes the batches; in a mixture, that of the first source."""
-        first = next(iter(self._blend.sources.values()))
-        return None if self._blend.method == "parallel" else first.task
+        first = next(iter(self._engine.blend.sources.values()))
+        return None if self._engine.blend.method == "parallel" else first.task
 
     @property
     def num_replicas(self) -> int:
         """The number of data-parallel ranks that share the data."""
-        return self._connection.find_ranks()[1]
+        return self._engine.connection.find_ranks()[1]
 
     @property
     def step(self) -> int:
         """The number of batches handed out or skipped in this epoch."""
-        return 0 if self._was_rewound else self._cursor.start.step + self._cursor.steps
+        cursor = self._engine.cursor
+        return 0 if self._engine.was_rewound else cursor.start.step + cursor.steps
 
     @property
     def optimizer_step(self) -> int:
         """The number of optimizer steps that are complete or skipped, over all epochs."""
-        return self._ledger().optimizer_step
+        return self._engine.ledger().optimizer_step
 
     @property
     def ends_optimizer_step(self) -> bool:
         """Whether the batch just handed out is the last of its accumulation group."""
-        provenance, step = self._last_batch
+        provenance, step = self._engine.last_batch
         return provenance.closes[step]
 
     @property
     def sets_accumulation(self) -> bool:
         """Whether phases decide the batches in an optimizer step, and not `accumulation_steps`."""
-        return bool(self._blend.shapes)
+        return bool(self._engine.blend.shapes)
 
     @property
     def batches_left_in_step(self) -> int:
         """Those of its optimizer step that follow the batch just handed out."""
-        provenance, step = self._last_batch
+        provenance, step = self._engine.last_batch
         if provenance.closes[-1]:
             return provenance.closes.index(True, step) - step
-        ledger = self._ledger()  # which was loaded inside a step
-        rules = self._stage(self._rules(ledger), ledger)
+        ledger = self._engine.ledger()  # which was loaded inside a step
+        rules = self._engine.stage_rules(ledger)
         rows = rules.global_batch - ledger.into_rows
         return len(rules.batch_sizes(rows, False, ledger.into_group))
 
     @property
     def origins(self) -> list[list[Any]]:
         """For each row of the batch just handed out, where its documents came from."""
-        if not self._track_origins:
+        if not self._engine.options.track_origins:
             raise ChunkDataError("Origins are recorded only with track_origins=True.")
-        return Provenance.origins_of(*self._last_batch)
+        return Provenance.origins_of(*self._engine.last_batch)
 
     @property
     def source_ids(self) -> list[int]:
         """For each row of the batch just handed out, the index of its source; -1 for filler."""
-        ids = Provenance.source_ids(*self._last_batch)
-        return ids if self._blend.is_mixture else [each for each in ids if each >= 0]
+        ids = Provenance.source_ids(*self._engine.last_batch)
+        return ids if self._engine.blend.is_mixture else [each for each in ids if each >= 0]
 
     @property
     def stats(self) -> Stats:
         """What was delivered, left out and changed, over all ranks and epochs."""
-        stats = Stats.of(self._ledger_of_run(), self._blend, self._waited, self._slowest_rank)
-        if self._undecodable:  # Only this rank knows of these, since they are found after planning.
-            stats.left_out[UNDECODABLE] = self._undecodable
+        engine = self._engine
+        stats = Stats.of(engine.ledger_of_run(), engine.blend, engine.waited, engine.slowest_rank)
+        if engine.undecodable:  # Only this rank knows of these: they are found after planning.
+            stats.left_out[UNDECODABLE] = engine.undecodable
         return stats
 
     @property
     def progress(self) -> float:
         """The fraction of the epoch that all ranks together have done, for progress bars."""
-        return epoch_progress(self._ledger(), self._blend)
+        return epoch_progress(self._engine.ledger(), self._engine.blend)
 
     def estimate_steps(self, *, exact: bool = False) -> int:
         """Each rank's batches in the current epoch, from a sample of the data. Equal on all ranks.
@@ -212,25 +210,13 @@ class ChunkLoader:
         `exact` reads and tokenizes everything. Once the process group has started, the ranks share
         that work, so all of them must call it.
         """
-        ledger, blend, epoch = self._ledger(), self._blend, self.epoch
-        rules = self._rules(ledger)
+        engine = self._engine
+        ledger, blend = engine.ledger(), engine.blend
         is_limited = len(blend.max_passes) == len(blend.sources) and not blend.schedule
         if blend.until == "never" and not (blend.phase_ends or is_limited):
             raise ChunkDataError("With cycle=True an epoch has no end. Choose a number of steps.")
-        if blend.phase_ends and not blend.max_passes:
-            return count_steps(rules, [1] * len(blend.sources), ledger.rewound(epoch))
-        sources = [dataset.source() for dataset in blend.datasets]
-        pairs = [*zip(sources, map(Source.division, sources, rules.sizings(sources)), strict=True)]
-        if exact:
-            rows = self._connection.sum_over_ranks(
-                lambda rank, ranks: [
-                    source.count(division, epoch, range(rank, division.streams, ranks)).rows
-                    for source, division in pairs
-                ]
-            )
-        else:
-            rows = [source.estimate(division, epoch).rows for source, division in pairs]
-        return count_steps(rules, rows, ledger.rewound(epoch))
+        start = ledger.rewound(engine.epoch)
+        return estimate_steps(engine.rules(ledger), start, engine.connection if exact else None)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batch just handed out. Equal on all ranks; no communication."""
@@ -238,10 +224,8 @@ class ChunkLoader:
 
     def bookmark(self) -> Callable[[], dict[str, Any]]:
         """A function that gives the state as of now. It costs nothing until it is called."""
-        cursor, epoch = copy.copy(self._cursor), self.epoch if self._was_rewound else None
-        end = cursor.end_of_run if epoch is None else None
-        edition = self._loaded[1] if end and end.epoch == self._loaded[0] else self._edition
-        return lambda: encode_state(end or cursor.ledger(epoch), edition.setup)
+        position = self._engine.bookmark()
+        return lambda: encode_state(*position())
 
     def load_state_dict(
         self,
@@ -256,74 +240,22 @@ class ChunkLoader:
         changed: nothing unseen is lost, and the result says what changed and what repeats. With
         `force_override_state_dict` anything may, and a warning says which samples will repeat.
         """
-        changes = self._restore(*decode_state(state), adapt, force_override_state_dict, True)
-        return changes if adapt else None
-
-    def _restore(
-        self, ledger: Ledger, saved: Setup, adapt: bool, force: bool, verifies: bool = False
-    ) -> Changes:
-        edition, streams = self._given.as_saved(saved), self._fixed_streams
-        ledger, changes = fit_ledger(
-            ledger, saved, edition.setup, edition.blend, streams, adapt, force
+        ledger, saved = decode_state(state)
+        changes = self._engine.restore(
+            ledger, saved, adapt, force_override_state_dict, verifies=True
         )
-        if edition is not self._given and not ledger.step:  # Nothing of this epoch was made so.
-            edition, ledger = self._given, ledger.rewound(ledger.epoch)
-        if force and self._misfit(ledger):
-            ledger = replace(ledger, into_group=0, into_rows=0)
-        if changes.lines and adapt and ledger.into_group and not force:
-            raise ChunkDataError(
-                f"{changes.lines[0]} But the state was saved inside an optimizer step, so it "
-                "cannot adapt. Save only when loader.ends_optimizer_step is true."
-            )
-        self._check_group(ledger)
-        ledger = fit_steering(ledger, saved, edition, self._exclude_calls, changes)
-        self._connection.stop()
-        if verifies:
-            verify_open_blocks(edition, self._rules(ledger, edition.blend), ledger, adapt)
-        self.dataset.follow(ledger.epoch)
-        self._place(ledger, is_kept=True, is_resumed=True)
-        self._loaded = ledger.epoch, edition
-        self._last_batch = Provenance.of_no_batch(not ledger.into_group), 0
-        return changes
+        return changes if adapt else None
 
     def peek(self) -> Any:
         """The next batch, or None at the end of the epoch. Position and `stats` stay as they are.
 
         Outside a loop it starts and stops the loader as `iter()` does, so all ranks must call it.
         """
-        # Before training begins a rank may not have chosen its GPU, which pinning would then pick.
-        live = self._live_run()
-        run = live or start_run(self, self._first_ledger(warns=False), may_pin=False)
-        try:
-            if run and has_next(self, run) and run.round:
-                return run.round.batches[run.handed_out]
-            return None
-        finally:
-            if run and not live:
-                run.stop()
+        return peek_batch(self._engine)
 
     def skip(self, steps: int) -> None:
         """Pass over the next optimizer steps, as far as the epoch goes. All ranks must call it."""
-        self._cursor.refuse_going_back(self.dataset.requests())
-        left, before = check_int("steps", steps, 0), self._ledger()
-        if before.into_group:
-            raise ChunkDataError(
-                "skip() was called inside an optimizer step, whose loss is scaled for all of its "
-                "batches. Call it when loader.ends_optimizer_step is true."
-            )
-        run = live = self._live_run()
-        if run is None:
-            run = start_run(self, before)
-            self._place(before, is_kept=True, is_resumed=self._is_resumed)
-        try:
-            while run and left and pass_batch(self, run) and run.round:
-                left -= run.round.batches.provenance.closes[run.handed_out - 1]
-        finally:
-            self._cursor.count_as_skipped(before)
-        if run and not live:
-            run.stop()
-        if left:
-            warn(f"The epoch ended after {steps - left} of the {steps} steps to skip.")
+        skip_steps(self._engine, check_int("steps", steps, 0))
 
     def set_weights(self, weights: Weights) -> None:
         """Mix by these from the next optimizer step to the end of its phase. Call it on all ranks.
@@ -331,13 +263,13 @@ class ChunkLoader:
         Args:
             weights: A list, or a dict by name, in which sources that are paused may be left out.
         """
-        ledger, blend = self._ledger(), self._blend
+        ledger, blend = self._engine.ledger(), self._engine.blend
         if not blend.is_mixture or blend.method == "parallel" or blend.until == "all":
             raise ChunkDataError(
                 "set_weights needs a mixture that follows weights, and this loader delivers all of "
                 "its data once. Give a CombinedDataset phases, or weights and cycle=True."
             )
-        rules = self._stage(self._rules(ledger), ledger)
+        rules = self._engine.stage_rules(ledger)
         rest = -ledger.into_rows % rules.global_batch
         tokens, names = ledger.tokens_drawn + rest * rules.blend.seq_len, tuple(blend.sources)
         if isinstance(weights, Mapping):
@@ -354,7 +286,7 @@ class ChunkLoader:
             bare = [name for name, dataset in blend.sources.items() if not dataset.task]
             self._refuse_reading_again(bare, "Give it a task, or do without collate_fn.")
         phase = blend.phase_at(tokens)
-        self._steer(ledger.steering.with_weights(ledger.next_step, blend, phase, own))
+        self._engine.steer(ledger.steering.with_weights(ledger.next_step, blend, phase, own))
 
     def exclude(self, documents: Any) -> None:
         """Make padding of these documents from the next optimizer step on. Call it on all ranks.
@@ -363,32 +295,27 @@ class ChunkLoader:
             documents: Their names as `trace` prints them, such as `["a.jsonl:17"]`; or the path of
                 a file with such a name in each line.
         """
-        if self._blend.method == "parallel":
+        if self._engine.blend.method == "parallel":
             raise ChunkDataError(NO_PARALLEL_EXCLUSIONS)
-        shelves = {name: each.source().shelf for name, each in self._blend.sources.items()}
-        ledger, names = self._ledger(), names_by_source(documents, shelves)
-        new = self._edition.not_excluded(names, ledger.steering)
+        shelves = {name: each.source().shelf for name, each in self._engine.blend.sources.items()}
+        ledger, names = self._engine.ledger(), names_by_source(documents, shelves)
+        new = self._engine.edition.not_excluded(names, ledger.steering)
         affected = [name for name in new if new[name]]
         self._refuse_reading_again(affected, "Give it exclude= from the start, or a transform.")
-        self._exclude_calls += (names,)
-        self._steer(ledger.steering.with_excluded(ledger.next_step, new))
+        self._engine.exclude_calls.append(names)
+        self._engine.steer(ledger.steering.with_excluded(ledger.next_step, new))
 
     def _refuse_reading_again(self, sources: list[str], remedy: str) -> None:
-        for name in sources if self._live_run() else ():
-            if self._blend.sources[name].source().reader.is_one_shot:
+        for name in sources if self._engine.live_run else ():
+            if self._engine.blend.sources[name].source().reader.is_one_shot:
                 raise ChunkDataError(
                     f"This call would make the source {name!r} read its open samples again, and it "
                     f"is a one-shot iterator. {remedy}"
                 )
 
-    def _steer(self, steering: Steering) -> None:
-        self._cursor.steer(steering)
-        if run := self._connection.run:
-            run.is_outdated = True
-
     def close(self) -> None:
         """Stop all threads and workers. The position stays, and the loader can be used again."""
-        self._connection.close()
+        self._engine.connection.close()
 
     def __enter__(self) -> "ChunkLoader":
         return self
@@ -397,104 +324,9 @@ class ChunkLoader:
         self.close()
 
     def __iter__(self) -> Iterator[Any]:
-        ledger = self._first_ledger(warns=True)
-        run = start_run(self, ledger)
-        try:
-            self._place(self._begun(ledger), is_resumed=self._is_resumed and not self.rewind)
-            if self.dataset.epoch != ledger.epoch:  # Another loader has moved it.
-                self.dataset.follow(ledger.epoch)
-            return Epoch(self, run)
-        except BaseException:  # Ctrl-C, before anything owns the run
-            self._connection.stop()
-            raise
+        return begin_epoch(self._engine)
 
-    def _place(self, ledger: Ledger, *, is_kept: bool = False, is_resumed: bool = False) -> None:
-        self._cursor = Cursor(ledger, self.dataset.requests(), is_kept, is_resumed)
 
-    def _rewind_to(self, epoch: int) -> None:
-        """As `dataset.reset(epoch)`, for this loader alone."""
-        self._place(self._ledger().rewound(epoch))
-
-    @property
-    def _is_resumed(self) -> bool:
-        return self._cursor.is_resumed and not self._was_rewound
-
-    @property
-    def _was_rewound(self) -> bool:
-        return self._cursor.was_rewound(self.dataset.requests())
-
-    def _ledger(self) -> Ledger:
-        return self._cursor.ledger(self.epoch if self._was_rewound else None)
-
-    def _ledger_of_run(self) -> Ledger:
-        """Where a run has ended, its last, and not that of the epoch after it."""
-        return (None if self._was_rewound else self._cursor.end_of_run) or self._ledger()
-
-    def _begun(self, ledger: Ledger) -> Ledger:
-        rules = self._rules(ledger)
-        stage = rules.in_stage(ledger.tokens_before_step).shape
-        return replace(ledger, shape=self._shape(), stage=stage, streams=rules.streams)
-
-    def _first_ledger(self, warns: bool) -> Ledger:
-        """Where a new iteration begins."""
-        self._cursor.refuse_going_back(self.dataset.requests())
-        if self._blend.refusal and not self._is_resumed:
-            raise ChunkDataError(self._blend.refusal)
-        ledger = self._ledger()
-        if self._cursor.is_kept or not (self.rewind or is_lightning_evaluating()):
-            return ledger
-        if ledger.step and warns and self.rewind:
-            warn(
-                f"iter(loader) starts epoch {ledger.epoch} over, so its first {ledger.step} "
-                "batches come again. To go on instead, pass rewind=False; to look at a batch, "
-                "call loader.peek(). If you mean to rewind, call loader.dataset.reset() first."
-            )
-        return ledger.rewound(ledger.epoch)
-
-    def _live_run(self) -> Run | None:
-        run = self._connection.run
-        return run if run and not run.is_stopped and not self._was_rewound else None
-
-    @property
-    def _edition(self) -> Edition:
-        epoch, loaded = self._loaded
-        return loaded if epoch == self.epoch else self._given
-
-    @property
-    def _blend(self) -> Blend:
-        return self._edition.blend
-
-    @property
-    def _fixed_streams(self) -> StreamCount | None:
-        return StreamCount(self.streams, True) if self.streams else None
-
-    def _rules(self, ledger: Ledger, blend: Blend | None = None) -> Rules:
-        """With the weights that hold at this ledger, and with the loader's own shape."""
-        streams = ledger.streams or StreamCount(max(USUAL_STREAMS, self.num_replicas))
-        steering = ledger.steering.until(ledger.optimizer_step)
-        blend = steering.applied(blend or self._blend, ledger.first_group)
-        return Rules(blend, *self._shape(), self.drop_last, streams, self._adds_filler)
-
-    def _stage(self, rules: Rules, ledger: Ledger) -> Rules:
-        """With the shape of the ledger's phase."""
-        rules = rules.in_stage(ledger.tokens_before_step)
-        sources = self._edition.at_length(rules.shape.seq_len).blend.sources
-        return rules._replace(blend=replace(rules.blend, sources=sources))
-
-    def _shape(self) -> tuple[int, int, int]:
-        return self.num_replicas, self.batch_size, self.accumulation_steps
-
-    def _misfit(self, ledger: Ledger) -> str:
-        """How the shape of the ledger's last step differs from that of a step there now."""
-        names = "ranks", "batch_size", "accumulation_steps", *Shape._fields
-        shapes = ((*each.shape, *each.stage) for each in (ledger, self._begun(ledger)))
-        saved, own = (dict(zip(names, each, strict=True)) for each in shapes)
-        return differences(saved, own, ("in the state", "here"))
-
-    def _check_group(self, ledger: Ledger) -> None:
-        if ledger.into_group and (found := self._misfit(ledger)):
-            raise ChunkDataError(
-                f"The state was saved inside an optimizer step, after {ledger.into_group} of its "
-                f"batches, and that step can be finished only as it began: {found}. "
-                "Save only when loader.ends_optimizer_step is true."
-            )
+def engine_of(loader: ChunkLoader) -> Engine:
+    """For the package's own use: tracing, planning and the adapters."""
+    return loader._engine

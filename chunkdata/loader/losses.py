@@ -8,7 +8,7 @@ import torch.distributed as dist
 from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.batch.fields import WEIGHTS
 from chunkdata.batch.weights import labels_of
-from chunkdata.loader.loader import ChunkLoader
+from chunkdata.loader.loader import ChunkLoader, engine_of
 from chunkdata.models.forms import move
 from chunkdata.processes import process_group_started
 
@@ -24,10 +24,11 @@ class LossBySource:
     def __init__(self, loader: ChunkLoader, *, group: "dist.ProcessGroup | None" = None) -> None:
         if not isinstance(loader, ChunkLoader):
             raise ValueError(f"loader must be a ChunkLoader, not a {type(loader).__name__}.")
-        if loader._blend.method == "parallel":
+        engine = engine_of(loader)
+        if engine.blend.method == "parallel":
             raise ValueError("Each row of a ParallelDataset is of all its sources, not of one.")
-        self._loader, self._group = loader, group
-        self._names = list(loader._blend.sources)
+        self._connection, self._group = engine.connection, group
+        self._names = list(engine.blend.sources)
         self._has_shards = False
         self._sums: torch.Tensor | None = None  # [loss or targets, source], beside the losses
 
@@ -60,9 +61,10 @@ class LossBySource:
         sums = torch.zeros(2, len(self._names), dtype=torch.float64)
         if self._sums is not None:
             sums += self._sums.cpu()
-        is_shared = self._group is not None or self._has_shards or self._loader.num_replicas > 1
+        _, ranks = self._connection.find_ranks()
+        is_shared = self._group is not None or self._has_shards or ranks > 1
         if is_shared and process_group_started():
-            group = self._group or (None if self._has_shards else self._loader._connection._group)
+            group = self._group or (None if self._has_shards else self._connection.group)
             sums = sums.to(self._device_for(group))
             dist.all_reduce(sums, group=group)
         totals = zip(self._names, *sums.tolist(), strict=True)

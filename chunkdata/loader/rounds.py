@@ -21,7 +21,7 @@ from chunkdata.loader.plan import plan_steps
 from chunkdata.loader.ranks import Lockstep
 from chunkdata.loader.rules import Rules
 from chunkdata.loader.sequence import Shortfall
-from chunkdata.loader.stats import EMPTY_BATCH, notices
+from chunkdata.loader.stats import EMPTY_BATCH, EMPTY_BATCH_NOTICE, notices
 from chunkdata.tasks.protocol import TENSOR_BYTES_PER_POSITION
 
 # A round costs some work for every stream, so a quick trainer gets more steps in each.
@@ -87,8 +87,9 @@ def make_rounds(
         before, ledger = ledger, ledger.after(course, len(batches))
         holdings.keep_only(ledger)
         found = notices(rules, before, ledger, plan, *moved.tolist())
-        # Those are the same on every rank.
-        found = ({} if lockstep.rank else found) | (EMPTY_BATCH if batches.has_empty_list else {})
+        found = {} if lockstep.rank else found  # They are the same on every rank.
+        if batches.has_empty_list:
+            found[EMPTY_BATCH] = EMPTY_BATCH_NOTICE
         yield Round(batches, before, course, found, slowest)
         del batches, tables
 

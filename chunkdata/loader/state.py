@@ -7,6 +7,7 @@ loads only keys that a fresh loader already has.
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -105,13 +106,14 @@ _OF_PASS = [*(Pass.__annotations__.keys() & _SavedSource.__struct_fields__) - {"
 def encode_state(ledger: Ledger, setup: Setup) -> dict[str, Any]:
     passes = zip(ledger.current(), setup.listings, strict=True)
     # A listing needs no escapes, so it is joined on as it is: it may be a million characters long.
-    files = ",".join(
-        '["' + '","'.join([part.files or listing for part in each.parts] or [listing]) + '"]'
-        for each, listing in passes
-    )
+    files = ",".join('["' + '","'.join(_listings(*each)) + '"]' for each in passes)
     text = f'{{"files":[{files}],{encode_position(ledger, setup)[1:]}'
     values = FORMAT_VERSION, ledger.epoch, ledger.step, text
     return dict(zip(_KEYS, (*values, digest(values)), strict=True))
+
+
+def _listings(own: Pass, of_reader: str) -> list[str]:
+    return [part.files or of_reader for part in own.parts] or [of_reader]
 
 
 def encode_position(ledger: Ledger, setup: Setup) -> str:
@@ -155,7 +157,16 @@ def decode_state(state: Mapping[str, Any]) -> tuple[Ledger, Setup]:
     )
     names, settings = [s.name for s in saved.sources], [s.settings for s in saved.sources]
     listings = [each[0] for each in files]
-    return ledger, Setup(names, settings, listings, saved.mixing, saved.algorithm, unlocated)
+    return ledger, Setup(names, settings, listings, saved.mixing, saved.algorithm, (*unlocated,))
+
+
+def as_decoded(ledger: Ledger, setup: Setup) -> tuple[Ledger, Setup]:
+    """What their state would give back: it has no later passes, and nothing to warn of."""
+    passes = dict(zip(enumerate(ledger.laps), ledger.current(), strict=True))
+    tally = Tally(+ledger.tally.left_out, +ledger.tally.changed)
+    pairs = zip(passes.values(), setup.listings, strict=True)
+    listings = [_listings(own, listing)[0] for own, listing in pairs]
+    return replace(ledger, passes=passes, tally=tally), setup._replace(listings=listings)
 
 
 def _pass_of(saved: _SavedSource, listings: list[str]) -> Pass:

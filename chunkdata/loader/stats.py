@@ -12,10 +12,11 @@ from chunkdata.stream.position import EXTENT_SCALE
 
 _LARGE_SHARE = 0.1
 _ENOUGH_TO_JUDGE = 1000
-EMPTY_BATCH = {
-    "empty batch": "There are too few samples to give every rank some in the last step, so this "
-    "rank gets the batch []. Still run a step with zero loss, or DDP hangs; or pass drop_last=True."
-}
+EMPTY_BATCH = "empty batch"
+EMPTY_BATCH_NOTICE = (
+    "There are too few samples to give every rank some in the last step, so this rank gets the "
+    "batch []. Still run a step with zero loss, or DDP hangs; or pass drop_last=True."
+)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from chunkdata.recipe.options import blaming, entries_of, hints_of, values_of
 from chunkdata.recipe.phases import read_phases
 from chunkdata.recipe.sources import ACCESS, RecipeSource
 from chunkdata.recipe.tasks import Tasks
-from chunkdata.recipe.validation import ValidationLoader, refuse_empty_sides, refuse_leaks
+from chunkdata.recipe.validation import refuse_empty_sides, refuse_leaks, validation_loader
 
 _MOST_STREAMS = 1 << 16
 _KEYS = "task", "seed", "streams", "drop_last", "batching_method", "sources", "phases"
@@ -45,7 +45,7 @@ def load_validation(
     if not any(shares.values()):
         raise recipe.top["sources"].error("No source holds rows out. Give one `validation: 0.01`.")
     return {
-        name: ValidationLoader.of(name, dataset, shares[name], batch_size, **options)
+        name: validation_loader(name, dataset, shares[name], batch_size, **options)
         for name, dataset in recipe.open(access)["validation"].items()
     }
 

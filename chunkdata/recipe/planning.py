@@ -15,7 +15,7 @@ from chunkdata.data.mixing import empty_source
 from chunkdata.errors import check_int, suggest, warn
 from chunkdata.loader.counting import Change, Stretch, count_steps, stretches
 from chunkdata.loader.ledger import Ledger
-from chunkdata.loader.loader import ChunkLoader
+from chunkdata.loader.loader import ChunkLoader, engine_of
 from chunkdata.processes import usable_cores
 from chunkdata.readers.subset import held_out_share
 from chunkdata.recipe.charts import Span
@@ -70,8 +70,8 @@ def plan(
     if made.ends_early:
         warn(
             f"The run ends after about {abbreviated(made.tokens)} of its "
-            f"{abbreviated(loader._blend.phase_ends[-1])} tokens: every source of a phase reaches "
-            "its max_passes. Raise one, or add data."
+            f"{abbreviated(engine_of(loader).blend.phase_ends[-1])} tokens: every source of a "
+            "phase reaches its max_passes. Raise one, or add data."
         )
     return made
 
@@ -80,8 +80,9 @@ class _Planner:
     def __init__(
         self, loader: ChunkLoader, rows: int | None, size: int | None, ranks: int, exact: bool
     ) -> None:
-        self._edition, self._exact, blend = loader._edition, exact, loader._blend
-        self._ledger = ledger = loader._ledger_of_run()
+        engine = engine_of(loader)
+        self._edition, self._exact, blend = engine.edition, exact, engine.blend
+        self._ledger = ledger = engine.ledger_of_run()
         self._names = list(blend.sources)
         if loader.task is None or not all(dataset.task for dataset in blend.datasets):
             raise ValueError("plan counts tokens, so it needs a task. Use loader.estimate_steps().")
@@ -89,7 +90,7 @@ class _Planner:
             raise ValueError("plan cannot know what a function for weights will give. Use phases.")
         self._knows_batch, self._knows_ranks = bool(rows or size), bool(size)
         ranks, size, accumulation = _shape(rows, size, ranks)
-        steered = loader._rules(ledger)
+        steered = engine.rules(ledger)
         self._rules = steered._replace(
             blend=replace(blend, peaks=steered.blend.peaks),
             ranks=ranks,

@@ -9,8 +9,7 @@ import numpy as np
 
 from chunkdata.data.dataset import ChunkDataset
 from chunkdata.data.mixing import CombinedDataset
-from chunkdata.loader.ledger import Ledger
-from chunkdata.loader.loader import ChunkLoader
+from chunkdata.loader.loader import ChunkLoader, engine_of
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.subset import unsplit
 from chunkdata.recipe.options import blaming
@@ -27,25 +26,18 @@ _READ_BYTES = 16 << 20
 _LEAST_BYTES_PER_POSITION = 32
 
 
-class ValidationLoader(ChunkLoader):
+def validation_loader(
+    name: str, dataset: ChunkDataset, share: float, batch_size: int, **options: Any
+) -> ChunkLoader:
     """Every iteration gives the first epoch, from its start."""
-
-    @classmethod
-    def of(
-        cls, name: str, dataset: ChunkDataset, share: float, batch_size: int, **options: Any
-    ) -> "ValidationLoader":
-        assert dataset.task is not None
-        least = _LEAST_BYTES_PER_POSITION * dataset.task.seq_len
-        dataset.cache_bytes = max(least, int(share * _READ_BYTES))
-        # A chosen number of streams would follow the ranks, from 65 on.
-        options = {"streams": USUAL_STREAMS} | options
-        return cls(CombinedDataset({name: dataset}), batch_size, **options)
-
-    def _first_ledger(self, warns: bool) -> Ledger:
-        return self._ledger().rewound(0)
-
-    def _end_epoch(self) -> None:
-        self._rewind_to(0)
+    assert dataset.task is not None
+    least = _LEAST_BYTES_PER_POSITION * dataset.task.seq_len
+    dataset.cache_bytes = max(least, int(share * _READ_BYTES))
+    # A chosen number of streams would follow the ranks, from 65 on.
+    options = {"streams": USUAL_STREAMS} | options
+    loader = ChunkLoader(CombinedDataset({name: dataset}), batch_size, **options)
+    engine_of(loader).repeats_first_epoch = True
+    return loader
 
 
 def refuse_empty_sides(name: str, source: RecipeSource, sides: Mapping[str, ChunkDataset]) -> None:

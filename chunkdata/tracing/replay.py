@@ -19,8 +19,8 @@ from chunkdata.data.mixing import MixedDataset, blend_of
 from chunkdata.errors import ChunkDataError, check_int, warn
 from chunkdata.loader.counting import stages
 from chunkdata.loader.ledger import Ledger, Pass
-from chunkdata.loader.loader import ChunkLoader
-from chunkdata.loader.state import Setup, decode_state
+from chunkdata.loader.loader import ChunkLoader, engine_of
+from chunkdata.loader.state import Setup
 from chunkdata.loader.steering import Steering
 from chunkdata.processes import SharedInt
 from chunkdata.stream.geometry import Division
@@ -55,7 +55,7 @@ class Replay:
         self.blend, self._streams = blend_of(loader.dataset), loader.streams
         if (named := [each.global_batch for each in self.blend.shapes]) and all(named):
             self.rows = max(named)
-        own = Saved("the loader's own state", *decode_state(loader.state_dict()))
+        own = Saved("the loader's own state", *engine_of(loader).saved())
         states = _of_this_run(states, own)
         states = [*states, own] if own.step else states
         # A state holds all that was steered before it. Those in a folder may be of a run that was
@@ -66,7 +66,7 @@ class Replay:
         # A run that chose its own streams did so by its first number of ranks.
         chosen = next((each.ledger for each in states if each.ledger.streams), own.ledger)
         chosen = own.ledger if loader.streams else chosen
-        rules = loader._rules(replace(chosen, steering=Steering()))
+        rules = engine_of(loader).rules(replace(chosen, steering=Steering()))
         self.rules = rules._replace(ranks=1, batch_size=self.rows, accumulation_steps=1)
         own = own._replace(ledger=replace(own.ledger, streams=self.rules.streams))
         # A loop may have cut an epoch short, so only a state can say where its own began.
@@ -111,11 +111,13 @@ class Replay:
 
     def _steer(self) -> None:
         """Make the changes that the run made before the loader's next step."""
-        self.loader._steer(self.steering.until(self.loader._ledger().next_step))
+        engine = engine_of(self.loader)
+        engine.steer(self.steering.until(engine.ledger().next_step))
 
     def task_of(self, source: int) -> Task | None:
         """At the length of the step that was replayed last."""
-        edition = self.loader._edition.at_length(self.loader._ledger().stage.seq_len)
+        engine = engine_of(self.loader)
+        edition = engine.edition.at_length(engine.ledger().stage.seq_len)
         return edition.blend.datasets[source].task
 
     def _twin(self, parts: int) -> ChunkLoader:
@@ -127,13 +129,13 @@ class Replay:
         """A loader at that state, and what has changed since."""
         ranks, batch_size, parts = saved.ledger.shape
         loader = self._twin(parts if saved.ledger.into_group and not self.blend.shapes else 1)
-        shape = loader._shape() if self.blend.shapes else (1, ranks * batch_size, parts)
+        shape = engine_of(loader).shape if self.blend.shapes else (1, ranks * batch_size, parts)
         ledger = replace(saved.ledger, shape=shape)
         if self._knows_exclusions:  # So those that the recipe has gained since are no change.
             steering = replace(ledger.steering, exclusions=self.steering.exclusions)
             ledger = replace(ledger, steering=steering)
         try:
-            changes = loader._restore(ledger, saved.setup, adapt=True, force=False)
+            changes = engine_of(loader).restore(ledger, saved.setup, adapt=True, force=False)
         except ChunkDataError as error:
             cause = str(error).partition(", or pass force_override")[0].rstrip(".")
             raise ChunkDataError(f"{saved.name}: {cause}.") from error
@@ -275,7 +277,7 @@ def _start_of_epoch(of: Ledger, own: Saved) -> Saved:
 
 
 def ledger_of(loader: ChunkLoader) -> Ledger:
-    return decode_state(loader.state_dict())[0]
+    return engine_of(loader).ledger_of_run()
 
 
 def alone(blend: Blend, batch_size: int, adds_filler: bool, **options: Any) -> ChunkLoader:
@@ -284,7 +286,7 @@ def alone(blend: Blend, batch_size: int, adds_filler: bool, **options: Any) -> C
     loader = ChunkLoader(
         _Copy(blend), batch_size, collate_fn=list, track_origins=True, **fixed, **options
     )
-    loader._adds_filler = adds_filler  # It decides the last two steps.
+    engine_of(loader).adds_filler = adds_filler  # It decides the last two steps.
     return loader
 
 

@@ -48,11 +48,12 @@ def test_an_adapter_keeps_to_the_documented_interface(path, attributes):
 @pytest.mark.parametrize(
     "line",
     [
-        "loader._said.add('x')",
-        "other._blend",
-        "getattr(each, '_cursor')",
+        "loader._engine.mute('x')",
+        "other._engine",
+        "getattr(each, '_engine')",
         "self.train_dataset.origins",
         "from chunkdata.loader.ledger import Ledger",
+        "from chunkdata.loader.loader import engine_of",
     ],
 )
 def test_a_use_of_anything_else_is_found(line, attributes):

@@ -48,6 +48,9 @@ def test_a_fork_takes_no_descriptor():
     assert [each.epoch for each in datasets] == [0] * 50
 
 
+STARTING = "loader.py", "iteration.py", "engine.py", "run.py", "connection.py"
+
+
 def our_threads():
     return {each for each in threading.enumerate() if each.name.startswith("chunkdata")}
 
@@ -58,7 +61,7 @@ def test_ctrl_c_at_any_line_of_iter_leaves_no_thread_after_close():
         loader, lines = make_loader(), count()
 
         def interrupt(frame, event, _, lines=lines, stop=stop):
-            if not frame.f_code.co_filename.endswith(("loader.py", "run.py", "connection.py")):
+            if not frame.f_code.co_filename.endswith(STARTING):
                 return None
             if event == "line" and next(lines) == stop:
                 raise KeyboardInterrupt

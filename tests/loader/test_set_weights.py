@@ -10,6 +10,7 @@ import pytest
 
 import chunkdata as cd
 from chunkdata.loader import run
+from chunkdata.loader.loader import engine_of
 from tests.support.changes import caches, pretrain
 from tests.support.data import write_jsonl
 from tests.support.ranks import on_ranks
@@ -188,7 +189,7 @@ def test_ranks_that_disagree_get_an_error_also_if_they_wait_for_each_other(
     all_reduce = threading.Barrier(2, timeout=60)
 
     def work(loader):
-        step, weight = calls.get(loader._connection.find_ranks()[0], (0, 0))
+        step, weight = calls.get(engine_of(loader).connection.find_ranks()[0], (0, 0))
         try:
             for _ in loader:
                 all_reduce.wait()
@@ -210,7 +211,7 @@ def test_a_rank_may_come_to_the_call_much_later(sources, unbroken, monkeypatch):
     monkeypatch.setattr(run, "_HALTING_SECONDS", 0.01)
 
     def dawdle(loader):
-        threading.Event().wait(0.2 * loader._connection.find_ranks()[0])
+        threading.Event().wait(0.2 * engine_of(loader).connection.find_ranks()[0])
 
     found, _ = steered(
         mixture(sources, 3, **EVEN), SCRIPT | {2: dawdle, 8: dawdle}, until=30, ranks=2
@@ -224,7 +225,7 @@ def test_a_rank_that_never_comes_to_the_call_is_an_error_at_the_timeout(sources,
 
     def work(loader):
         next(batches := iter(loader))
-        if loader._connection.find_ranks()[0]:
+        if engine_of(loader).connection.find_ranks()[0]:
             return has_failed.wait(60)
         loader.set_weights([2, 1, 1])
         with pytest.raises(cd.ChunkDataError, match="has not followed within 3 s"):

@@ -6,6 +6,7 @@ import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
+from chunkdata.loader.loader import engine_of
 from chunkdata.loader.ranks import Transport
 
 WAIT_SECONDS = 120
@@ -53,7 +54,7 @@ def on_loaders(loaders, work):
 
     def run(rank):
         with loaders[rank] as loader:
-            loader._connection.transport = ThreadTransport(hub, rank)
+            engine_of(loader).connection.transport = ThreadTransport(hub, rank)
             return work(loader)
 
     with ThreadPoolExecutor(len(loaders)) as pool:
