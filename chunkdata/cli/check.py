@@ -37,10 +37,10 @@ from chunkdata.storage.access import Access
 from chunkdata.storage.files import File
 from chunkdata.storage.listing import list_files
 from chunkdata.stream.judging import refusal
-from chunkdata.tasks.chat import ChatTask
-from chunkdata.tasks.documents import field_of
+from chunkdata.tasks.conversations.samples import SampleReader
+from chunkdata.tasks.conversations.task import ChatTask
+from chunkdata.tasks.documents.encoder import field_of
 from chunkdata.tasks.protocol import Task
-from chunkdata.tasks.samples import SampleReader
 
 _MOST_NAMES = 1000  # rows may have ids for keys
 _MOST_HASHES = 4_000_000

@@ -7,7 +7,9 @@ from chunkdata.errors import BadSample, Doubtful
 from chunkdata.readers.pieces import Origin, Piece
 from chunkdata.storage.access import Access
 from chunkdata.tally import Tally
-from chunkdata.tasks.protocol import BlockContext, Rows, Task
+from chunkdata.tasks.context import BlockContext
+from chunkdata.tasks.protocol import Task
+from chunkdata.tasks.rows import Rows
 
 
 class Found(NamedTuple):

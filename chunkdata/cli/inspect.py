@@ -28,7 +28,8 @@ from chunkdata.readers.probing import probe
 from chunkdata.reporting import count, say
 from chunkdata.stream.geometry import IMAGE_BLOCK_ROWS
 from chunkdata.tasks.pretrain import Pretrain
-from chunkdata.tasks.protocol import FILLED, SAMPLES, TARGETS, TOKENS, Task
+from chunkdata.tasks.protocol import Task
+from chunkdata.tasks.rows import FILLED, SAMPLES, TARGETS, TOKENS
 from chunkdata.tasks.sft import SFT
 
 _MOST_FIELDS = 20

@@ -12,7 +12,8 @@ from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.origins import in_lines
 from chunkdata.reporting import count
-from chunkdata.tasks.protocol import Rows, Task
+from chunkdata.tasks.protocol import Task
+from chunkdata.tasks.rows import Rows
 from chunkdata.tracing.steps import describe_row
 
 _FIRST_BYTES, _MOST_BYTES = 128 << 10, 64 << 20

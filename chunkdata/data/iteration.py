@@ -16,7 +16,8 @@ from chunkdata.stream.position import ALGORITHM, FORMAT_VERSION, Mark, Position,
 from chunkdata.stream.reading import Reading
 from chunkdata.stream.source import Part, Source
 from chunkdata.tally import Tally
-from chunkdata.tasks.protocol import FILLED, VOID, items_of
+from chunkdata.tasks.protocol import items_of
+from chunkdata.tasks.rows import FILLED, VOID
 
 _ROWS_AT_ONCE = 16
 

@@ -24,8 +24,9 @@ from chunkdata.storage.folders import open_folder
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.source import Source
 from chunkdata.tally import Tally
+from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.pretrain import Pretrain
-from chunkdata.tasks.protocol import BlockContext, Task
+from chunkdata.tasks.protocol import Task
 from chunkdata.tasks.sft import SFT
 
 # Fixed, so that the files do not depend on the machine. The tokenizer has threads of its own.

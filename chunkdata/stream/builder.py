@@ -31,8 +31,10 @@ from chunkdata.stream.selecting import Splits, filtered, has_splits, splits_in
 from chunkdata.stream.waves import in_waves
 from chunkdata.stream.weighing import weight_of
 from chunkdata.tally import Tally
+from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.pretrain import Pretrain
-from chunkdata.tasks.protocol import BlockContext, Rows, Task
+from chunkdata.tasks.protocol import Task
+from chunkdata.tasks.rows import Rows
 
 _CHECKED_SAMPLES = 4
 

@@ -12,7 +12,7 @@ from chunkdata.stream.pool import Built, Pool
 from chunkdata.stream.position import Mark, Route
 from chunkdata.stream.reading import Reading
 from chunkdata.stream.threads import Cancelled, forget_locals
-from chunkdata.tasks.protocol import Rows
+from chunkdata.tasks.rows import Rows
 
 
 class Demand(NamedTuple):

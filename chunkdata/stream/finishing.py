@@ -16,7 +16,7 @@ from chunkdata.stream.builder import Block, Builder
 from chunkdata.stream.mended import counted_block, is_mended
 from chunkdata.stream.position import LENIENT, MENDED, Blanks, Mark, Position
 from chunkdata.stream.waves import in_waves
-from chunkdata.tasks.protocol import SAMPLES, TOKENS, Rows
+from chunkdata.tasks.rows import SAMPLES, TOKENS, Rows
 
 
 def finished(builder: Builder, block: Block, rows_before: int) -> Block:

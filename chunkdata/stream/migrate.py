@@ -35,7 +35,7 @@ from chunkdata.stream.position import (
 )
 from chunkdata.stream.reading import Reading
 from chunkdata.stream.window import Chunk
-from chunkdata.tasks.chat import ChatTask
+from chunkdata.tasks.conversations.task import ChatTask
 
 # The columns of a table that a chat task's pieces were cut by.
 _WEIGHED_NAMES = {

@@ -15,7 +15,7 @@ from chunkdata.stream.builder import Builder, PiecesOf
 from chunkdata.stream.geometry import BYTES_PER_SAMPLE, PIECE_BYTES, Profile, Sizing
 from chunkdata.stream.weighing import weight_of
 from chunkdata.stream.window import StartRead
-from chunkdata.tasks.protocol import TOKENS
+from chunkdata.tasks.rows import TOKENS
 
 _PROBES = 3
 _PROBE_BYTES = 128 << 10

@@ -29,7 +29,7 @@ from chunkdata.stream.position import EXTENT_SCALE, Position, Route
 from chunkdata.stream.profiling import Profiler
 from chunkdata.stream.reading import Reading
 from chunkdata.stream.window import StartRead, read_in_place
-from chunkdata.tasks.protocol import TOKENS, Rows
+from chunkdata.tasks.rows import TOKENS, Rows
 
 _PROBES = 384
 _PROBE_BYTES = 128 << 10

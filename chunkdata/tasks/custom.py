@@ -25,7 +25,9 @@ from chunkdata.hashing import digest
 from chunkdata.readers.custom import FileFormat, settings_of
 from chunkdata.readers.locks import lock_for
 from chunkdata.readers.needs import Needs
-from chunkdata.tasks.protocol import BlockContext, Rows, Task
+from chunkdata.tasks.context import BlockContext
+from chunkdata.tasks.protocol import Task
+from chunkdata.tasks.rows import Rows
 from chunkdata.tasks.sft import SFT, Example
 from chunkdata.tokenizing.tokenizer import Tokenizer
 

@@ -23,10 +23,10 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.randomness import derive
 from chunkdata.readers.formats.text import replace_surrogates
 from chunkdata.tally import FILLED_IN
-from chunkdata.tasks.fim_tokens import FimTokens
-from chunkdata.tasks.framing import Framed
-from chunkdata.tasks.id_runs import Ids
-from chunkdata.tasks.protocol import BlockContext
+from chunkdata.tasks.context import BlockContext
+from chunkdata.tasks.documents.fim_tokens import FimTokens
+from chunkdata.tasks.documents.framing import Framed
+from chunkdata.tasks.documents.id_runs import Ids
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 LEAST_SEQ_LEN = 16

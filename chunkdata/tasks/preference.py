@@ -23,11 +23,12 @@ from chunkdata.errors import BadSample
 from chunkdata.images.reference import Reference
 from chunkdata.images.rendering import Images, before_cut
 from chunkdata.tally import Tally
-from chunkdata.tasks.chat import ChatTask, Ids, has_target, shared_length
-from chunkdata.tasks.excerpts import newest_that_fit, trained_turns
+from chunkdata.tasks.context import BlockContext
+from chunkdata.tasks.conversations.excerpts import newest_that_fit, trained_turns
+from chunkdata.tasks.conversations.samples import Portion
+from chunkdata.tasks.conversations.task import ChatTask, Ids, has_target, shared_length
 from chunkdata.tasks.packing import tight_fit
-from chunkdata.tasks.protocol import SAMPLES, BlockContext, Rows
-from chunkdata.tasks.samples import Portion
+from chunkdata.tasks.rows import SAMPLES, Rows
 
 # An answer's first characters may merge with the last tokens of the header before it.
 _MERGED_TOKENS = 2

@@ -16,13 +16,21 @@ from chunkdata.batch.segments import IGNORE, Buffer, Segments, entries, joined_p
 from chunkdata.batch.tensors import LateBatches, cut_items, stack_items
 from chunkdata.readers.ids import are_spans
 from chunkdata.readers.pieces import OFFSETS, Needs, Origin
-from chunkdata.tasks.document_fields import ANSWER_NAMES, FURTHER_NAMES, HEEDED_NAMES
-from chunkdata.tasks.documents import IDS_FIELD, DocumentEncoder, Documents
-from chunkdata.tasks.fim_tokens import find_fim_tokens
-from chunkdata.tasks.id_runs import Ids, narrowest
-from chunkdata.tasks.infilling import LEAST_SEQ_LEN, Excerpt, Infiller, check_rate, rejoined
+from chunkdata.tasks.context import BlockContext
+from chunkdata.tasks.documents.encoder import IDS_FIELD, DocumentEncoder, Documents
+from chunkdata.tasks.documents.fim_tokens import find_fim_tokens
+from chunkdata.tasks.documents.further_fields import ANSWER_NAMES, FURTHER_NAMES, HEEDED_NAMES
+from chunkdata.tasks.documents.id_runs import Ids, narrowest
+from chunkdata.tasks.infilling import (
+    LEAST_SEQ_LEN,
+    Excerpt,
+    Infiller,
+    check_rate,
+    rejoined,
+)
 from chunkdata.tasks.packing import Packing, around_whole, end_to_end, limited, whole_where_they_fit
-from chunkdata.tasks.protocol import BlockContext, Earlier, Rows, Task
+from chunkdata.tasks.protocol import Earlier, Task
+from chunkdata.tasks.rows import Rows
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 _IGNORABLE = FURTHER_NAMES | {OFFSETS}

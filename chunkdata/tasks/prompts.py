@@ -20,9 +20,10 @@ from chunkdata.errors import BadSample
 from chunkdata.images.reference import Placed, Reference
 from chunkdata.readers.pieces import Needs
 from chunkdata.tally import Tally
-from chunkdata.tasks.chat import ChatTask, Ids
-from chunkdata.tasks.excerpts import newest_that_fit
-from chunkdata.tasks.protocol import BlockContext, Rows
+from chunkdata.tasks.context import BlockContext
+from chunkdata.tasks.conversations.excerpts import newest_that_fit
+from chunkdata.tasks.conversations.task import ChatTask, Ids
+from chunkdata.tasks.rows import Rows
 
 
 class PromptBatch(Batch):

@@ -1,104 +1,26 @@
-"""All that datasets and loaders know of a task, and the rows that it gives them."""
+"""All that datasets and loaders know of a task."""
 
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from chunkdata.arrays import Ints, join_arrays, objects
+from chunkdata.arrays import Ints
 from chunkdata.batch.batch import Batch
 from chunkdata.batch.blanking import blanked
 from chunkdata.batch.fields import NOTHING, Carried
-from chunkdata.batch.segments import Segments
 from chunkdata.batch.tensors import LateBatches
-from chunkdata.errors import BadSample
 from chunkdata.images.processor import Processor
 from chunkdata.images.reference import Reference
 from chunkdata.readers.needs import Needs
-from chunkdata.readers.origins import Origin, reject
+from chunkdata.readers.origins import Origin
 from chunkdata.reporting import Tally
-from chunkdata.storage.access import Access
-
-# The columns of `Rows.counts`.
-SAMPLES, TOKENS, FILLED, TARGETS = range(4)
-# As FILLED: nothing is left of the row. It keeps its place in a step, and is in no batch.
-VOID = -1
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A table: arrays whose first dimension is the row."""
-
-    columns: dict[str, NDArray[Any]]
-    counts: Ints
-    segments: Segments | None = None  # the tokens, of a task whose tensors are made late
-
-    @classmethod
-    def of(
-        cls,
-        columns: dict[str, NDArray[Any]],
-        segments: Segments | None = None,
-        *,
-        samples: ArrayLike = 1,
-        tokens: ArrayLike = 0,
-        filled: ArrayLike | None = None,
-        targets: ArrayLike = 0,
-    ) -> "Rows":
-        """For each row: the `samples` that begin in it, its `tokens`, the positions `filled` (more
-        than `tokens` where rows overlap), and the `targets` that `num_items_in_batch` counts.
-        """
-        rows = next(iter(columns.values())) if segments is None else segments
-        counts = np.empty((len(rows), 4), np.int64)
-        for column, values in enumerate(
-            (samples, tokens, tokens if filled is None else filled, targets)
-        ):
-            counts[:, column] = values
-        return cls(columns, counts, segments)
-
-    @classmethod
-    def concatenate(cls, parts: Sequence["Rows"]) -> "Rows":
-        if len(parts) == 1:
-            return parts[0]
-        columns = {
-            name: _stacked([part.columns[name] for part in parts]) for name in parts[0].columns
-        }
-        tables = [part.segments for part in parts if part.segments is not None]
-        counts = join_arrays([part.counts for part in parts], np.int64).reshape(-1, 4)
-        return cls(columns, counts, Segments.concatenate(tables) if tables else None)
-
-    def only(self, chosen: Ints) -> "Rows":
-        """Copies nothing if that is all of them, in order."""
-        return self if np.array_equal(chosen, np.arange(len(self))) else self[chosen]
-
-    def voided(self, is_void: ArrayLike) -> "Rows":
-        counts = self.counts.copy()
-        counts[np.asarray(is_void), TOKENS:] = 0
-        counts[np.asarray(is_void), FILLED] = VOID
-        return replace(self, counts=counts)
-
-    def real(self) -> "Rows":
-        """Without those that are void."""
-        return self.only(np.flatnonzero(self.counts[:, FILLED] != VOID))
-
-    def __len__(self) -> int:
-        return len(self.counts)
-
-    def __getitem__(self, index: slice | Ints) -> "Rows":
-        columns = {name: column[index] for name, column in self.columns.items()}
-        segments = None if self.segments is None else self.segments[index]
-        return Rows(columns, self.counts[index], segments)
-
-
-def _stacked(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    first = arrays[0]
-    if first.dtype.hasobject or len({(each.dtype, each.shape[1:]) for each in arrays}) > 1:
-        return np.concatenate(arrays)
-    return join_arrays(arrays, first.dtype).reshape(sum(map(len, arrays)), *first.shape[1:])
-
+from chunkdata.tasks.context import BlockContext
+from chunkdata.tasks.rows import FILLED, TARGETS, TOKENS, Rows
 
 # Each block pads its last row: half a row in about 350 at 2,048 tokens, and in 60 at 32k.
 _LEAST_BLOCK_BYTES = 3 << 20
@@ -113,55 +35,6 @@ Earlier = Sequence[tuple[int, int, Callable[[Rows], Ints]]]
 
 _Task = TypeVar("_Task", bound="Task")
 _Value = TypeVar("_Value")
-
-
-@dataclass
-class BlockContext:
-    """How a task accounts for the samples of one block, which it knows by their index."""
-
-    origin: Callable[[int], Origin]
-    tally: Tally
-    on_error: str = "raise"
-    track_origins: bool = False
-    pass_key: int = 0  # from the seed and the pass, for random choices about a sample
-    excluded: frozenset[Origin] = frozenset()
-    access: Access | None = None  # to the files that samples name
-    is_as_read: bool = False  # No transform has changed the samples.
-
-    @classmethod
-    def unheeded(cls) -> "BlockContext":
-        """For building rows only to look at them. An origin's position is its sample's index."""
-        return cls(lambda index: Origin("", "", index), Tally(), "skip", True)
-
-    def aside(self) -> "BlockContext":
-        """As `unheeded`, but the samples' images can be found."""
-
-        def origin(index: int) -> Origin:
-            return Origin(self.origin(index).source, "", index)
-
-        return replace(self.unheeded(), origin=origin, access=self.access)
-
-    def among(self, indices: Sequence[int]) -> "BlockContext":
-        """For only these samples, numbered anew."""
-        return replace(self, origin=lambda index: self.origin(indices[index]))
-
-    def with_tally(self, tally: Tally) -> "BlockContext":
-        context = copy.copy(self)
-        context.tally = tally
-        return context
-
-    def reject(self, index: int, error: BadSample) -> None:
-        """Raise with the sample's file and position, or count it under `on_error="skip"`."""
-        if (origin := self.origin(index)) in self.excluded:
-            self.tally.left_out["excluded"] += 1
-        else:
-            reject(error, origin, self.on_error, self.tally)
-
-    def origin_column(self, members: Iterable[Iterable[int]]) -> dict[str, NDArray[Any]]:
-        """The origins of each row's samples. `members` is walked only if the user asked."""
-        if not self.track_origins:
-            return {}
-        return {"origins": objects([[self.origin(int(i)) for i in row] for row in members])}
 
 
 class Task(ABC):

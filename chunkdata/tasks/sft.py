@@ -26,8 +26,8 @@ from chunkdata.errors import BadSample, ChunkDataError, check_choice, check_int,
 from chunkdata.images.reference import Reference
 from chunkdata.images.rendering import Images, before_cut, mark_images
 from chunkdata.reporting import Tally
-from chunkdata.tasks.chat import ChatTask, Ids, has_target, shared_length
-from chunkdata.tasks.excerpts import (
+from chunkdata.tasks.context import BlockContext
+from chunkdata.tasks.conversations.excerpts import (
     Excerpt,
     first_messages,
     newest_that_fit,
@@ -35,9 +35,11 @@ from chunkdata.tasks.excerpts import (
     turns_that_may_fit,
     with_other_reasoning,
 )
+from chunkdata.tasks.conversations.samples import Portion
+from chunkdata.tasks.conversations.task import ChatTask, Ids, has_target, shared_length
 from chunkdata.tasks.packing import tight_fit
-from chunkdata.tasks.protocol import FILLED, BlockContext, Earlier, Rows
-from chunkdata.tasks.samples import Portion
+from chunkdata.tasks.protocol import Earlier
+from chunkdata.tasks.rows import FILLED, Rows
 
 _ROLES = ("system", "user", "assistant", "tool")
 _EVERY_TURN = ("auto", "all")

@@ -16,10 +16,11 @@ from chunkdata.chat.renderer import Rendered
 from chunkdata.chat.shapes.messages import Message, is_trained
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample
-from chunkdata.tasks.chat import ChatTask, Ids, has_target
-from chunkdata.tasks.excerpts import newest_that_fit, trained_turns
-from chunkdata.tasks.protocol import BlockContext, Rows
-from chunkdata.tasks.samples import Portion
+from chunkdata.tasks.context import BlockContext
+from chunkdata.tasks.conversations.excerpts import newest_that_fit, trained_turns
+from chunkdata.tasks.conversations.samples import Portion
+from chunkdata.tasks.conversations.task import ChatTask, Ids, has_target
+from chunkdata.tasks.rows import Rows
 
 
 class Answer(NamedTuple):

@@ -9,7 +9,7 @@ import pytest
 import chunkdata as cd
 from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.tally import Tally
-from chunkdata.tasks.protocol import BlockContext
+from chunkdata.tasks.context import BlockContext
 from tests.support.chat import say, template
 from tests.support.conversations import (
     STOP,

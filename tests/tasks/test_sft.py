@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 
 import chunkdata as cd
 from chunkdata.tally import Tally
+from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.packing import best_fit, tight_fit
-from chunkdata.tasks.protocol import BlockContext
 from tests.support.chat import template as stock_template
 from tests.support.conversations import (
     STOP,

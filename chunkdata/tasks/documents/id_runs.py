@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from chunkdata.arrays import Ints, keep_runs, offsets_of
 from chunkdata.batch.fields import WEIGHTS, Values
 from chunkdata.batch.segments import Payload, joined_payload
-from chunkdata.tasks.stored_rows import Flags
+from chunkdata.tasks.documents.stored_rows import Flags
 
 Ids = NDArray[Any]
 

@@ -32,8 +32,8 @@ from chunkdata.errors import BadSample, Doubtful
 from chunkdata.images.locating import ImageOptions, Locator
 from chunkdata.images.rows import from_members, members_read, place_images, refuse_rejected_images
 from chunkdata.reporting import UNKNOWN_COLUMN, Tally
-from chunkdata.tasks.protocol import BlockContext
-from chunkdata.tasks.speakers import merged_speakers
+from chunkdata.tasks.context import BlockContext
+from chunkdata.tasks.conversations.speakers import merged_speakers
 
 Portion = list[tuple[int, Sample]]  # each with its row's index in the block
 

@@ -16,7 +16,9 @@ from chunkdata.errors import BadSample, Doubtful
 from chunkdata.readers.formats.prose import END_MARKS, Passage
 from chunkdata.readers.ids import PickedIds, TokenSpan
 from chunkdata.readers.needs import OFFSETS
-from chunkdata.tasks.document_fields import (
+from chunkdata.tasks.context import BlockContext
+from chunkdata.tasks.documents.framing import Framed, Framing
+from chunkdata.tasks.documents.further_fields import (
     FURTHER_NAMES,
     MAY_BE_CARRIED,
     Stored,
@@ -26,8 +28,7 @@ from chunkdata.tasks.document_fields import (
     refuse_doubtful,
     stored_documents,
 )
-from chunkdata.tasks.framing import Framed, Framing
-from chunkdata.tasks.id_runs import (
+from chunkdata.tasks.documents.id_runs import (
     Ids,
     SampleRuns,
     framed,
@@ -35,8 +36,7 @@ from chunkdata.tasks.id_runs import (
     payload_in_frames,
     run_at,
 )
-from chunkdata.tasks.protocol import BlockContext
-from chunkdata.tasks.stored_rows import Flags, shape_of
+from chunkdata.tasks.documents.stored_rows import Flags, shape_of
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 IDS_FIELD = "input_ids"

@@ -26,9 +26,10 @@ from chunkdata.images.processor import Processor, is_processor
 from chunkdata.images.rendering import render_with_images
 from chunkdata.readers.pieces import Needs
 from chunkdata.tally import Tally
-from chunkdata.tasks.id_runs import framed
-from chunkdata.tasks.protocol import BlockContext, Task
-from chunkdata.tasks.samples import Portion, SampleReader
+from chunkdata.tasks.context import BlockContext
+from chunkdata.tasks.conversations.samples import Portion, SampleReader
+from chunkdata.tasks.documents.id_runs import framed
+from chunkdata.tasks.protocol import Task
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 Ids = NDArray[np.int32]

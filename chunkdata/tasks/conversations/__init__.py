@@ -1,0 +1,1 @@
+"""What the tasks on conversations share, and the parts that they are made of."""

@@ -1,0 +1,1 @@
+"""From samples of text or ids to documents, for pretraining."""
