@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import sys
 import warnings
 from collections.abc import Mapping
 from types import ModuleType
@@ -67,6 +68,11 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
             f'Install chunkdata with its [{extra}] extra: pip install ".[{extra}]" in its folder, '
             f'or pip install "chunkdata[{extra}] @ URL" with the URL of its wheel or repository.'
         ) from error
+
+
+def release_of(package: str) -> tuple[int, ...]:
+    """The major and minor version of a package that has been imported."""
+    return tuple(map(int, sys.modules[package].__version__.split(".")[:2]))
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any], names: tuple[str, str]) -> str:

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.nn import Module
 
-from chunkdata.models.isolation import core_of, unwrapped
+from chunkdata.models.inspecting import author_of, core_of, unwrapped
 
 # How the names of such classes begin, for code that the compiler traces.
 _FAMILIES = (
@@ -45,7 +45,7 @@ def _mend(model: Module) -> bool:
 
 
 def _has_own_loss(core: Module) -> bool:
-    author = next(each for each in type(core).__mro__ if "forward" in vars(each))
+    author = author_of(core)
     return (
         author.__module__.startswith("transformers.")
         and author.__name__.endswith(("ForCausalLM", "LMHeadModel"))

@@ -10,15 +10,8 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.images.processor import Processor
 from chunkdata.models.forms import Form
 from chunkdata.models.image_forms import grid_maker
-from chunkdata.models.isolation import (
-    attention_of,
-    core_of,
-    form_for,
-    is_as_swept,
-    is_vouched_for,
-    kind_of,
-    unwrapped,
-)
+from chunkdata.models.inspecting import attention_of, core_of, is_vouched_for, kind_of, unwrapped
+from chunkdata.models.isolation import form_for, is_as_swept
 
 _GRID = Form.GRID | Form.AXES
 # What each needs beyond its form for text. The tests try them under these kinds of attention.
@@ -77,25 +70,21 @@ def _decide(model: Module, base: Form, attention: str, processor: Processor) -> 
 
     # These import FSDP, which is slow.
     from chunkdata.models.image_probe import isolates_images
-    from chunkdata.models.probe import NoProbe
+    from chunkdata.models.probe import NoProbe, first_passing
 
-    obstacles: list[NoProbe | None] = []
-    for form in forms:
-        try:
-            if isolates_images(unwrapped(model), core, form, processor):
-                return form
-            obstacles.append(None)
-        except NoProbe as error:
-            obstacles.append(error)
-    if obstacles[0] is None:
+    bare = unwrapped(model)
+    found = first_passing(forms, lambda form: isolates_images(bare, core, form, processor))
+    if found is None:
         raise ChunkDataError(
             f"A {kind} model gives a packed conversation with images other logits than it has "
             f"alone, or lets tokens see later ones. {_UNPACK}"
         )
+    if not isinstance(found, NoProbe):
+        return found
     if trusted:
         return forms[0]
     raise ChunkDataError(
         f"A {kind} model may be wrong for packed conversations with images, and it could not be "
-        f"tried: {obstacles[0]}. {_UNPACK} If you know that it is right, set "
+        f"tried: {found}. {_UNPACK} If you know that it is right, set "
         "model.isolates_documents = True."
     )

@@ -22,6 +22,7 @@ from chunkdata.models.image_forms import arrange_images
 from chunkdata.models.probe import (
     NoProbe,
     device_of,
+    distance,
     forward,
     has_experts,
     rounding_of,
@@ -34,7 +35,7 @@ _WORDS = 4
 _COMPARED_LOGITS = 512
 
 
-class _Conversation(NamedTuple):
+class _ProbeSample(NamedTuple):
     ids: torch.Tensor
     start: int  # of its image
     image: Reference
@@ -44,15 +45,15 @@ def isolates_images(model: torch.nn.Module, core: Any, form: Form, processor: Pr
     """Leaves the model as it was, and calls no collective."""
     device, random = device_of(model), np.random.default_rng(0)
 
-    def conversation(size: tuple[int, int], words: int) -> _Conversation:
+    def conversation(size: tuple[int, int], words: int) -> _ProbeSample:
         noise = pillow().fromarray(random.integers(256, size=(6, 6, 3), dtype=np.uint8))
         image = Reference(noise.resize(size), size, "an image of noise", Origin("the probe", "", 0))
         image = replace(image, ids=processor.tokens_of([image])[0].ids)
         text = random.choice(processor.word_ids, words + _WORDS)
         ids = np.concatenate([text[:words], image.ids, text[words:]])
-        return _Conversation(torch.from_numpy(ids.astype(np.int64)), words, image)
+        return _ProbeSample(torch.from_numpy(ids.astype(np.int64)), words, image)
 
-    def logits(rows: Sequence[Sequence[_Conversation]], is_packed: bool = True) -> torch.Tensor:
+    def logits(rows: Sequence[Sequence[_ProbeSample]], is_packed: bool = True) -> torch.Tensor:
         try:
             inputs, images = _inputs(rows, processor)
             positions = inputs["position_ids"]
@@ -81,9 +82,6 @@ def isolates_images(model: torch.nn.Module, core: Any, form: Form, processor: Pr
     if not packed.isfinite().all():
         raise NoProbe("its logits are not finite")
 
-    def distance(found: torch.Tensor, expected: torch.Tensor) -> float:
-        return float((found - expected).norm() / (expected - expected.mean()).norm().clamp(1e-30))
-
     rounding = rounding_of(model, packed)
     # With equal shapes B comes out bit for bit, unless it shares experts with the others.
     allowed = rounding if has_experts(model) else 1e-5
@@ -92,7 +90,7 @@ def isolates_images(model: torch.nn.Module, core: Any, form: Form, processor: Pr
 
 
 def _inputs(
-    rows: Sequence[Sequence[_Conversation]], processor: Processor
+    rows: Sequence[Sequence[_ProbeSample]], processor: Processor
 ) -> tuple[dict[str, torch.Tensor], list[Placed]]:
     ids = torch.stack([torch.cat([each.ids for each in row]) for row in rows])
     counted = [torch.cat([torch.arange(len(each.ids)) for each in row]) for row in rows]

@@ -11,9 +11,20 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.nn import Module
 
-from chunkdata.errors import ChunkDataError
+from chunkdata.errors import ChunkDataError, release_of
 from chunkdata.models import swept
 from chunkdata.models.forms import Form
+from chunkdata.models.inspecting import (
+    WRAPPERS,
+    attention_of,
+    author_of,
+    config_of,
+    core_of,
+    is_vouched_for,
+    kind_of,
+    text_config_of,
+    unwrapped,
+)
 
 # The first release that was checked. Earlier ones may let packed documents see each other.
 _LEAST_TRANSFORMERS = 5, 6
@@ -23,8 +34,7 @@ _CHECKED_SINCE_LEAST = (
     "deepseek_v3 gemma2 gemma3_text glm4_moe granite llama mistral mixtral olmo2 olmo3 phi3 qwen2 "
     "qwen2_moe qwen3 qwen3_moe smollm3"
 )
-_WRAPPERS = "torch.", "deepspeed.", "lightning.", "pytorch_lightning.", "lightning_fabric."
-_STOCK = "transformers.", "peft.", *_WRAPPERS
+_STOCK = "transformers.", "peft.", *WRAPPERS
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
 _RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
 # Settings that change what some model lets through. The sweep fails if one is missing.
@@ -42,29 +52,12 @@ def form_for(model: Module, width: int) -> Form:
     """Decided once for each model and kind of attention. `width` is a length that it takes."""
     bare = unwrapped(model)
     core = core_of(bare)
-    _refuse_old_transformers(_config_of(core))
+    _refuse_old_transformers(config_of(core))
     attention = attention_of(core)
     forms = _found.setdefault(bare, {})
     if attention not in forms:
         forms[attention] = _decide(bare, core, attention, width, is_vouched_for(model))
     return forms[attention]
-
-
-def core_of(model: Module) -> Module:
-    """The outermost module that has a config of transformers, or else the model."""
-    return next((each for each in model.modules() if _config_of(each)), model)
-
-
-def kind_of(core: Module) -> str:
-    return getattr(_config_of(core), "model_type", "") or type(core).__name__
-
-
-def attention_of(core: Module) -> str:
-    return str(getattr(_text_config(core), "_attn_implementation", ""))
-
-
-def is_vouched_for(model: Module) -> bool:
-    return any(getattr(each, "isolates_documents", False) is True for each in model.modules())
 
 
 def names_of(config: Any) -> tuple[str, str]:
@@ -81,7 +74,7 @@ def names_of(config: Any) -> tuple[str, str]:
 
 
 def _decide(model: Module, core: Module, attention: str, width: int, vouched: bool) -> Form:
-    text = _text_config(core)
+    text = text_config_of(core)
     kind = kind_of(core)
     flash = "flash" in attention
     verdict = _verdict(core, flash)
@@ -110,33 +103,30 @@ def _decide(model: Module, core: Module, attention: str, width: int, vouched: bo
     if trusted and not recurrent and is_as_swept(model):
         return forms[0]
 
-    from chunkdata.models.probe import NoProbe, isolates  # It imports FSDP, which is slow.
+    # It imports FSDP, which is slow.
+    from chunkdata.models.probe import NoProbe, first_passing, isolates
 
-    obstacles: list[NoProbe | None] = []
-    for form in dict.fromkeys(forms if trusted else [*forms, *_candidates(text, flash)]):
-        try:
-            if isolates(model, form, getattr(text, "vocab_size", None), width):
-                return form
-            obstacles.append(None)
-        except NoProbe as error:
-            obstacles.append(error)
-    if (obstacle := obstacles[0]) is None:
+    tried = dict.fromkeys(forms if trusted else [*forms, *_candidates(text, flash)])
+    vocabulary = getattr(text, "vocab_size", None)
+    found = first_passing(tried, lambda form: isolates(model, form, vocabulary, width))
+    if found is None:
         raise ChunkDataError(f"A {kind} model {_LEAKS}.{upgrade} {_UNPACK}")
+    if not isinstance(found, NoProbe):
+        return found
     # Where a kernel is missing, transformers raises an error rather than pass over `seq_idx`.
     on_gpu = next(model.parameters(), torch.empty(0)).is_cuda
-    if trusted and (not recurrent or (on_gpu and obstacle.__cause__ is None)):
+    if trusted and (not recurrent or (on_gpu and found.__cause__ is None)):
         return forms[0]
     kernels = " Its recurrent layers need their kernels for that, on a GPU." * recurrent
     raise ChunkDataError(
         f"A {kind} model may let packed documents see each other, and it could not be tried: "
-        f"{obstacle}.{kernels}{upgrade} {_UNPACK} {_VOUCH}"
+        f"{found}.{kernels}{upgrade} {_UNPACK} {_VOUCH}"
     )
 
 
 def _verdict(core: Module, flash: bool) -> str:
     """A form's name, "leaks" or "untried"."""
-    author = next(each for each in type(core).__mro__ if "forward" in vars(each)).__module__
-    if not author.startswith("transformers.") or not _config_of(core):
+    if not author_of(core).__module__.startswith("transformers.") or not config_of(core):
         return "untried"
     outer, inner = (_VERDICTS.get(name, ["untried"] * 2)[flash] for name in names_of(core.config))
     if "leaks" in (outer, inner):
@@ -160,45 +150,21 @@ def _candidates(text: Any, flash: bool) -> list[Form]:
 
 def is_as_swept(model: Module) -> bool:
     authors = {str(getattr(each.forward, "__module__", "")) for each in model.modules()}
-    return _transformers_version() == swept.TRANSFORMERS and all(
+    return release_of("transformers") == swept.TRANSFORMERS and all(
         author.startswith(_STOCK) for author in authors
     )
 
 
 def _is_before_sweep(core: Module) -> bool:
     checked = names_of(core.config)[0] in _CHECKED_SINCE_LEAST.split()
-    return _transformers_version() < swept.TRANSFORMERS and not checked
-
-
-def unwrapped(model: Module) -> Module:
-    """DDP, FSDP, torch.compile and the like each hold the model as their only child."""
-    while type(model).forward.__module__.startswith(_WRAPPERS):
-        children = list(model.children())
-        if len(children) != 1:
-            break
-        model = children[0]
-    return model
-
-
-def _config_of(module: Module) -> Any:
-    config = vars(module).get("config")  # not `getattr`, which wrappers hand on to their model
-    return config if hasattr(config, "model_type") else None
-
-
-def _text_config(core: Module) -> Any:
-    config = _config_of(core)
-    return getattr(config, "text_config", None) or config
-
-
-def _transformers_version() -> tuple[int, ...]:
-    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
+    return release_of("transformers") < swept.TRANSFORMERS and not checked
 
 
 def _refuse_old_transformers(config: Any) -> None:
     transformers: Any = sys.modules.get("transformers")
     if transformers is None or not isinstance(config, transformers.PretrainedConfig):
         return
-    if _transformers_version() < _LEAST_TRANSFORMERS:
+    if release_of("transformers") < _LEAST_TRANSFORMERS:
         raise ChunkDataError(
             f"transformers {transformers.__version__} may let packed documents see each other. "
             f"Upgrade it to {'.'.join(map(str, _LEAST_TRANSFORMERS))}, or do not pack. {_UNPACK}"

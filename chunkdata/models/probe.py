@@ -6,7 +6,7 @@ row 1   a a a a B B B c c c c c      and after it, and the same as it gives alon
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,19 @@ _COARSE, _FINE = 0.2, 1e-4
 
 class NoProbe(Exception):
     """The probe cannot tell. The message says why."""
+
+
+def first_passing(forms: Iterable[Form], passes: Callable[[Form], bool]) -> Form | NoProbe | None:
+    """If none passes: what kept the first from being tried, or None if that one failed."""
+    outcomes: list[NoProbe | None] = []
+    for form in forms:
+        try:
+            if passes(form):
+                return form
+            outcomes.append(None)
+        except NoProbe as obstacle:
+            outcomes.append(obstacle)
+    return outcomes[0]
 
 
 def isolates(model: torch.nn.Module, form: Form, vocabulary: int | None, width: int) -> bool:
@@ -69,17 +82,20 @@ def isolates(model: torch.nn.Module, form: Form, vocabulary: int | None, width: 
     if torch.equal(own[1:], packed[1:]) and any(w.ndim > 1 and not w.any() for w in weights):
         raise NoProbe("weights that are still zero keep every token from seeing any other")
 
-    def distance(logits: torch.Tensor) -> float:
-        return float((logits - packed).norm() / (packed - packed.mean()).norm().clamp(min=1e-30))
-
     rounding = rounding_of(model, packed)
     # With equal shapes B comes out bit for bit, unless it shares experts or a scale with others.
     experts, coarse = has_experts(model), rounding == _COARSE
     # `mamba_ssm` sums across documents, and so rounds with those before B. In one row `after` shows
     # that too, as it changes row 0. In float32 it is far less than a token that B sees can do.
-    faint = min(distance(torch.cat([packed[:1], own[1:]])) / 1000, 1e-4)
-    allowed = rounding if experts or (coarse and distance(after)) else max(faint, 1e-6)
-    return distance(alone) < max(rounding, 5e-3) and max(map(distance, (before, after))) < allowed
+    faint = min(distance(torch.cat([packed[:1], own[1:]]), packed) / 1000, 1e-4)
+    allowed = rounding if experts or (coarse and distance(after, packed)) else max(faint, 1e-6)
+    moved = max(distance(before, packed), distance(after, packed))
+    return distance(alone, packed) < max(rounding, 5e-3) and moved < allowed
+
+
+def distance(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """Relative to the spread of the expected logits."""
+    return float((found - expected).norm() / (expected - expected.mean()).norm().clamp(min=1e-30))
 
 
 def device_of(model: torch.nn.Module) -> torch.device:
