@@ -3,16 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from chunkdata.integrations.accumulation import with_step_sizes
-from chunkdata.integrations.feeding import (
-    Feed,
-    Position,
-    check_loader,
-    check_ranks,
-    follow_accumulation,
-    for_averaging,
-)
-from chunkdata.loader.adapting import is_spent
+from chunkdata.integrations.link import Relay, TrainerLink, for_averaging
 from chunkdata.loader.loader import ChunkLoader
 
 if TYPE_CHECKING:
@@ -36,17 +27,17 @@ def prepare_loader(
     """
     from accelerate.utils import send_to_device
 
-    check_loader("loader", loader)
+    link = TrainerLink(loader, force_override_state_dict, adapt)
     layout = getattr(accelerator, "parallelism_config", None)
-    check_ranks(loader, accelerator.num_processes // getattr(layout, "non_data_parallel_size", 1))
+    ranks = accelerator.num_processes // getattr(layout, "non_data_parallel_size", 1)
     steps = _fit_deepspeed(accelerator, loader) or accelerator.gradient_accumulation_steps
-    follow_accumulation(loader, steps, "gradient_accumulation_steps")
-    accelerator.register_for_checkpointing(Position(loader, force_override_state_dict, adapt))
+    link.fit(ranks, steps, "gradient_accumulation_steps")
+    accelerator.register_for_checkpointing(link)
 
     def batches(loader: ChunkLoader) -> Iterator[Any]:
         _step_schedulers_once(accelerator)
-        for batch, size in with_step_sizes(loader, () if is_spent(loader) else loader):
-            accelerator.gradient_accumulation_steps = size
+        for batch in link.rest_of_epoch():
+            accelerator.gradient_accumulation_steps = size = link.step_size
             # `accumulate` counts to `size` from here, and would miss an epoch's short last group.
             accelerator.step = size - 1 if loader.ends_optimizer_step else 0
             # DeepSpeed divides the loss by its own setting.
@@ -55,7 +46,7 @@ def prepare_loader(
                 batch = send_to_device(batch, accelerator.device, accelerator.non_blocking)
             yield batch
 
-    return Feed(loader, batches)
+    return Relay(loader, batches)
 
 
 def _fit_deepspeed(accelerator: "Accelerator", loader: ChunkLoader) -> int | None:

@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,18 +13,11 @@ from torch.nn.functional import pad
 
 from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.batch.batch import Batch
+from chunkdata.data.guards import calling_object
 from chunkdata.errors import ChunkDataError, require
-from chunkdata.integrations.accumulation import refuse_varying_steps
-from chunkdata.integrations.feeding import (
-    Position,
-    check_ranks,
-    first_epoch,
-    follow_accumulation,
-    refuse_trained_files,
-    sources_of,
-    tell,
-    unfinished_epoch,
-)
+from chunkdata.integrations.checks import check_ranks, follow_accumulation, refuse_varying_steps
+from chunkdata.integrations.link import TrainerLink, first_epoch, tell, unfinished_epoch
+from chunkdata.integrations.sources import refuse_trained_files, sources_of
 from chunkdata.loader.adapting import has_phases, is_spent, phase_steps_left
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.recipe.loading import holds_rows_out, load_recipe, load_validation
@@ -71,7 +63,9 @@ class ChunkDataLoader(BaseDataLoader):  # type: ignore[misc]
         self.max_num_documents = config.max_num_documents
         self._config = config
         self._tokens, self._context = num_tokens_per_microbatch, max_context_length
-        self._trainer, self._validates = _caller(Trainer), _caller(BaseValidator) is not None
+        # torchtitan tells a loader neither whether it validates nor the size of a step.
+        self._trainer = calling_object(Trainer)
+        self._validates = calling_object(BaseValidator) is not None
         group = _group_of(dp_rank) if dist.is_initialized() else None
         options: dict[str, Any] = {"batch_size": 1, "group": group} | config.options
         if not self._validates:
@@ -82,7 +76,7 @@ class ChunkDataLoader(BaseDataLoader):  # type: ignore[misc]
             self._loaders = [load_recipe(config.recipe, **options)]
             self._check_held_out()
         self.loader = self._loaders[0]
-        self._position = Position(self.loader, config.force_override_state_dict, config.adapt)
+        self._link = TrainerLink(self.loader, config.force_override_state_dict, config.adapt)
         self._step_batches = self._batches_to_a_step()
         for loader in self._loaders:
             check_ranks(loader, dp_world_size)
@@ -191,20 +185,14 @@ class ChunkDataLoader(BaseDataLoader):  # type: ignore[misc]
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return self._position.state_dict()
+        return self._link.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._position.load_state_dict(state_dict)
+        self._link.load_state_dict(state_dict)
 
     def close(self) -> None:
         for loader in self._loaders:
             loader.close()
-
-
-def _caller(kind: type[Any]) -> Any:
-    """The object that is building the loader. torchtitan tells it neither its role nor the step."""
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-    return next((owner for owner in owners if isinstance(owner, kind)), None)
 
 
 def _group_of(dp_rank: int) -> Any:

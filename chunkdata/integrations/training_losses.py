@@ -10,8 +10,9 @@ from torch.nn.functional import cross_entropy, pad
 from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.batch.batch import Batch
 from chunkdata.batch.fields import WEIGHTS
-from chunkdata.integrations.carrying import with_labels
-from chunkdata.integrations.feeding import sources_of, tell
+from chunkdata.batch.weights import labels_of
+from chunkdata.integrations.link import tell
+from chunkdata.integrations.sources import sources_of
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.loader.losses import LossBySource
 from chunkdata.models.forms import move
@@ -69,6 +70,15 @@ class TrainingLosses:
 
 def is_worth_logging(loader: ChunkLoader) -> bool:
     return len(sources_of(loader)) > 1 and loader.task is not None
+
+
+def with_labels(batch: Mapping[str, Any]) -> Batch:
+    """A batch that has weights, as it would be without them."""
+    plain = batch.map(lambda tensor: tensor) if isinstance(batch, Batch) else Batch(batch)
+    plain["labels"] = labels_of(plain["input_ids"], plain.pop(WEIGHTS))
+    if "shift_ids" in plain:
+        plain["shift_labels"] = labels_of(plain.pop("shift_ids"), plain.pop("shift_weights"))
+    return plain
 
 
 def _token_losses(output: Any, batch: Batch) -> torch.Tensor | None:

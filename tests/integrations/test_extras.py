@@ -14,7 +14,6 @@ from tests.support.torchrun import ROOT
     [
         ("transformers", "accelerate", "transformers"),
         ("transformers", "transformers", "transformers"),
-        ("trainer_state", "transformers", "transformers"),
         ("trl", "trl", "trl"),
         ("lightning", "lightning", "lightning"),
         ("torchtitan", "torchtitan", "torchtitan"),

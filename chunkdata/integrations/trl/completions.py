@@ -10,13 +10,11 @@ from trl.trainer.utils import pad
 
 FILE_NAME = "chunkdata_completions.pt"
 
-Inputs = dict[str, Any]
-
 
 class Generation(NamedTuple):
     """TRL splits a generation into batches, and goes through those `iterations` times."""
 
-    by_rank: Sequence[Sequence[Inputs]]
+    by_rank: Sequence[Sequence[dict[str, Any]]]
     step: int  # TRL's count of batches
     iterations: int
 
@@ -38,7 +36,7 @@ class Generation(NamedTuple):
 
     def share(
         self, rank: int, shape: tuple[int, int, int], device: torch.device
-    ) -> tuple[list[Inputs], int] | None:
+    ) -> tuple[list[dict[str, Any]], int] | None:
         """A rank's batches and count in that shape, or None if the completions do not fit it."""
         if shape == self.shape:
             return send_to_device(list(self.by_rank[rank]), device), self.step
@@ -54,7 +52,7 @@ class Generation(NamedTuple):
         return send_to_device([_joined(rows[at : at + size]) for at in starts], device), step
 
 
-def _joined(rows: list[tuple[Inputs, int]]) -> Inputs:
+def _joined(rows: list[tuple[dict[str, Any], int]]) -> dict[str, Any]:
     """One batch from rows of several, which TRL has padded to different widths."""
 
     def column(name: str, first: Any) -> Any:

@@ -7,7 +7,7 @@ from trl.trainer.kto_config import KTOConfig
 from trl.trainer.kto_trainer import KTOTrainer
 
 from chunkdata.batch.batch import Batch
-from chunkdata.integrations.hooks import check_hooks
+from chunkdata.integrations.checks import check_hooks
 from chunkdata.integrations.trl.means import MeanTrainer, sequence_inputs
 from chunkdata.tasks.unpaired import Unpaired, UnpairedBatch
 

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from chunkdata.integrations.feeding import check_loader, fields_of
+from chunkdata.integrations.checks import check_loader
+from chunkdata.integrations.sources import fields_of
 from chunkdata.integrations.trl.base import RealRows, TrlTrainer
 from chunkdata.loader.loader import ChunkLoader
 
@@ -36,9 +37,9 @@ class MeanTrainer(TrlTrainer):
         self._check_task("train_dataset", loader)
         super()._fit_together(loader, args)
 
-    def _evaluation_feed(self, loader: Any) -> Any:
+    def _evaluation_relay(self, loader: Any) -> Any:
         self._check_task("eval_dataset", loader)
-        return super()._evaluation_feed(loader)
+        return super()._evaluation_relay(loader)
 
     def _check_task(self, name: str, loader: ChunkLoader) -> None:
         check_loader(name, loader)

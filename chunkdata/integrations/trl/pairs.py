@@ -9,7 +9,7 @@ they are, and only its values for each token are laid out so:
                                                                r1 r1 .
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -24,8 +24,9 @@ from trl.trainer.reward_trainer import RewardTrainer
 from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.batch.targets import targets_of
 from chunkdata.errors import ChunkDataError
-from chunkdata.integrations.feeding import first_items, sources_of, tell
-from chunkdata.integrations.hooks import check_hooks
+from chunkdata.integrations.checks import check_hooks
+from chunkdata.integrations.link import tell
+from chunkdata.integrations.sources import first_items, loaders_in, tasks_of
 from chunkdata.integrations.trl.means import MeanTrainer, sequence_inputs
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.tasks.preference import Preference, PreferenceBatch
@@ -126,8 +127,7 @@ def _choose_reference(args: DPOConfig, ref_model: Any, train: ChunkLoader, evalu
         tell("The reference is the rows' ref_chosen_logps and ref_rejected_logps, not a model.")
         args.precompute_ref_log_probs = True
     if args.precompute_ref_log_probs:
-        loaders = evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]
-        for loader in (each for each in loaders if isinstance(each, ChunkLoader)):
+        for loader in loaders_in(evaluation):
             pairs += _first_pairs(loader)
         for origin in (origin for pair, origin in pairs if "reference_logps" not in pair):
             raise ChunkDataError(f"{origin.with_line()}: this pair {_UNSTORED}")
@@ -167,7 +167,7 @@ class ChunkRewardTrainer(_PairTrainer, RewardTrainer):
 
     def _check_task(self, name: str, loader: ChunkLoader) -> None:
         super()._check_task(name, loader)
-        if any(source.task.processor for source in sources_of(loader)):
+        if any(task.processor for task in tasks_of(loader)):
             raise ValueError(
                 f"TRL's reward models take no images, and {name} has a task with a processor. For "
                 "pairs of text alone, give it processor.tokenizer."

@@ -4,7 +4,8 @@ from dataclasses import fields
 from typing import Any
 
 from chunkdata.errors import warn
-from chunkdata.integrations.feeding import sources_of, tell
+from chunkdata.integrations.link import tell
+from chunkdata.integrations.sources import sources_of
 from chunkdata.loader.adapting import has_max_passes, has_phases, is_mixture
 from chunkdata.loader.loader import ChunkLoader
 

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from chunkdata.errors import require
-from chunkdata.integrations.feeding import Feed, Position
+from transformers import TrainerCallback, TrainerState
+from transformers.trainer_callback import ExportableState
+
+from chunkdata.integrations.link import Relay, TrainerLink
 from chunkdata.loader.adapting import (
     has_max_passes,
     has_phases,
@@ -16,14 +18,10 @@ from chunkdata.loader.adapting import (
     rows_taken,
 )
 
-require("transformers", "transformers", "ChunkTrainer")
-from transformers import TrainerCallback, TrainerState  # noqa: E402
-from transformers.trainer_callback import ExportableState  # noqa: E402
-
 _MANY_BATCHES = 10**6
 
 
-class _Length(NamedTuple):
+class _RunLength(NamedTuple):
     """Of a run that `num_train_epochs` limits. Checkpoints keep it, so it is counted once."""
 
     steps: int  # of the whole schedule
@@ -41,13 +39,13 @@ def _decisive(layout: list[float]) -> tuple[float, float]:
     return epochs, float(ranks * batch_size * batches)
 
 
-class Course(Feed):
+class TrainingRun(Relay):
     """What Trainer iterates. It outlives the callback, which Trainer may rebuild on a resume."""
 
-    def __init__(self, position: Position, batches: Callable[[Any], Iterator[Any]]) -> None:
-        super().__init__(position.loader, batches)
-        self.position = position
-        self.length: _Length | None = None
+    def __init__(self, link: TrainerLink, batches: Callable[[Any], Iterator[Any]]) -> None:
+        super().__init__(link.loader, batches)
+        self.link = link
+        self.length: _RunLength | None = None
         self.end: float = math.inf  # the loader's first epoch that is not trained
 
     def resume(self, state: TrainerState | None) -> None:
@@ -56,14 +54,14 @@ class Course(Feed):
         if state is not None:
             stored: Any = state.stateful_callbacks
             if ChunkLoaderPosition.__name__ not in stored:
-                self.position.refuse_missing()
+                self.link.load_state_dict(None)
             saved = stored.get(ChunkLoaderPosition.__name__, {}).get("attributes", {})
             if saved.get("position"):
-                self.position.load_state_dict(saved["position"])
+                self.link.load_state_dict(saved["position"])
             if saved.get("length"):
-                self.length = _Length(*saved["length"])
+                self.length = _RunLength(*saved["length"])
         else:
-            self.position.go_on()
+            self.link.go_on()
 
     def limit(self, args: Any, state: TrainerState | None, steps_of: Callable[[int], int]) -> None:
         """Work out the schedule's length. `steps_of` gives the optimizer steps for some batches."""
@@ -75,7 +73,7 @@ class Course(Feed):
         same_layout = saved is not None and _decisive(saved.layout) == _decisive(layout)
         # Phases may have been added, and tell their length with no count.
         is_known = has_phases(loader) and not has_max_passes(loader)
-        if is_known or not same_layout or self.position.force or self.position.adapt:
+        if is_known or not same_layout or self.link.force or self.link.adapt:
             batches, rows = loader.estimate_steps(exact=True), rows_taken(loader)
             if loader.sets_accumulation:
                 each = phase_steps_of(loader, batches)
@@ -89,7 +87,7 @@ class Course(Feed):
                 before = (loader.epoch - first) * each + taken if state else 0
                 left = max(math.ceil(epochs * each) - before, 0)
                 done = state.global_step if state else 0
-                self.length = _Length(done + left, each, first, layout)
+                self.length = _RunLength(done + left, each, first, layout)
         assert self.length is not None
         # Epochs of packed rows differ by a few steps, so whole ones end with the data.
         self.end = self.length.first_epoch + epochs if epochs == int(epochs) else math.inf
@@ -98,16 +96,16 @@ class Course(Feed):
 class ChunkLoaderPosition(TrainerCallback, ExportableState):
     """Keeps the position in trainer_state.json, under this class's name."""
 
-    _course: Course | None = None
+    _run: TrainingRun | None = None
 
     def state(self) -> dict[str, Any]:
-        course = self._course
-        position = course and course.position.state_dict()
-        length = course and course.length
+        run = self._run
+        position = run and run.link.state_dict()
+        length = run and run.length
         return {"args": {}, "attributes": {"position": position, "length": length}}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        self._course = objects["train_dataloader"]
+        self._run = objects["train_dataloader"]
         if args.max_steps <= 0:
             state.num_train_epochs = math.ceil(args.num_train_epochs)
         state.stateful_callbacks[type(self).__name__] = self.state()
@@ -118,12 +116,12 @@ class ChunkLoaderPosition(TrainerCallback, ExportableState):
             state.max_steps = max(state.max_steps, state.global_step + 2)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        course = objects["train_dataloader"]
-        state.epoch = course.loader.epoch + course.loader.progress
+        run = objects["train_dataloader"]
+        state.epoch = run.loader.epoch + run.loader.progress
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        course = objects["train_dataloader"]
-        if course.loader.epoch < course.end and not is_spent(course.loader):
+        run = objects["train_dataloader"]
+        if run.loader.epoch < run.end and not is_spent(run.loader):
             return
         # What Trainer does at its own last step, unless this step had it already.
         step = state.max_steps = state.global_step

@@ -11,20 +11,10 @@ from typing import Any
 
 import torch
 
-from chunkdata.batch.batch import Batch
 from chunkdata.batch.fields import WEIGHTS
-from chunkdata.batch.weights import labels_of, of_next_tokens, router_loss, weighted_sum
+from chunkdata.batch.weights import of_next_tokens, router_loss, weighted_sum
 
 _FOR_ITS_OWN_LOSS = "labels", "shift_labels", "num_items_in_batch"
-
-
-def with_labels(batch: Mapping[str, Any]) -> Batch:
-    """A batch that has weights, as it would be without them."""
-    plain = batch.map(lambda tensor: tensor) if isinstance(batch, Batch) else Batch(batch)
-    plain["labels"] = labels_of(plain["input_ids"], plain.pop(WEIGHTS))
-    if "shift_ids" in plain:
-        plain["shift_labels"] = labels_of(plain.pop("shift_ids"), plain.pop("shift_weights"))
-    return plain
 
 
 def carried_inputs(
