@@ -9,8 +9,9 @@ import torch.distributed as dist
 from chunkdata.errors import ChunkDataError
 from chunkdata.loader.ranks import GlooTransport, Lockstep, Transport
 from chunkdata.loader.run import Run
-from chunkdata.processes import WorkerProcess, end_processes, launched_ranks, process_group_started
+from chunkdata.processes import launched_ranks, process_group_started
 from chunkdata.stream.pool import start_processes
+from chunkdata.workers import WorkerProcess, end_processes
 
 
 class Connection:

@@ -5,21 +5,25 @@ up to there. Of the other sources of a cycling mixture, only those that can drop
 """
 
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from chunkdata.arguments import check_int
 from chunkdata.data.blend import Blend
-from chunkdata.errors import check_int, warn
+from chunkdata.errors import warn
 from chunkdata.loader.ledger import PASSES, Ledger
-from chunkdata.loader.loader import ChunkLoader
+from chunkdata.loader.loader import ChunkLoader, engine_of
 from chunkdata.loader.sequence import schedule
 from chunkdata.readers.names import Shelf, find_file, no_document
 from chunkdata.readers.pieces import Needs, Origin
-from chunkdata.tracing.replay import Replay, alone, ledger_of, progress
+from chunkdata.tracing.checking import check_course
+from chunkdata.tracing.copies import alone
+from chunkdata.tracing.progress import progress
+from chunkdata.tracing.replay import Replay
 from chunkdata.tracing.states import States, read_states
 
 _ROWS_AT_ONCE = 64
@@ -28,7 +32,7 @@ _PLACES_AT_ONCE = 1 << 16
 _IDLE_STEPS = 100_000
 
 
-class Found(NamedTuple):
+class FoundSteps(NamedTuple):
     file: str
     steps: list[int]  # all of `searched` that hold it
     searched: range
@@ -39,8 +43,8 @@ class _Visit(NamedTuple):
 
     step: int
     origins: list[Origin]
-    # The ledger right after them, where there is one, and the source's number in it.
-    position: Callable[[], tuple[Ledger, int]] | None = None
+    # A loader that stands right after them, if one does, and the source's number in it.
+    position: tuple[ChunkLoader, int] | None = None
 
 
 def find_steps(
@@ -53,7 +57,7 @@ def find_steps(
     state: States = None,
     global_batch: int | None = None,
     adapt: bool = False,
-) -> Found:
+) -> FoundSteps:
     """The optimizer steps that hold a file, or its document at a line (in a table, a row).
 
     Args:
@@ -81,8 +85,8 @@ def find_steps(
         steps |= found
         ends.append(end)
     end = max(start, min(ends, default=start))
-    replay.check(max(steps, default=end))
-    return Found(path, sorted(steps), range(start, end))
+    check_course(replay, max(steps, default=end))
+    return FoundSteps(path, sorted(steps), range(start, end))
 
 
 def _search(
@@ -109,7 +113,7 @@ def _search(
                 warn(f"The search ends, as its source has had no row since step {drawn:,}.")
                 break
             if stop is None and position:
-                ledger, number = position()
+                ledger, number = engine_of(position[0]).ledger_of_run(), position[1]
                 passes, blocks = _passes(ledger, number), _open_blocks(ledger, number)
                 # The pass that is under way may be past the document, but the next is not.
                 last_pass = passes + 1 if last_pass is None else last_pass
@@ -136,7 +140,7 @@ def _together(replay: Replay, source: int) -> Generator[_Visit, None, None]:
     with replay.loader:
         for step, rows in replay.steps():
             origins = [each for own, _, some in rows if own == source or is_joined for each in some]
-            yield _Visit(step, origins, lambda: (ledger_of(replay.loader), source))
+            yield _Visit(step, origins, (replay.loader, source))
 
 
 def _apart(replay: Replay, source: int) -> Generator[_Visit, None, None]:
@@ -163,7 +167,7 @@ def _apart(replay: Replay, source: int) -> Generator[_Visit, None, None]:
                     alive[number], drawn = False, drawn[:offset]
                     break
                 if number == source:
-                    position = (lambda: (ledger_of(loaders[source]), 0)) if row[1] else None
+                    position = (loaders[source], 0) if row[1] else None
                     yield _Visit(first + (place + offset) // replay.rows, row[0], position)
             place += len(drawn)
             yield _Visit(first + (place - 1) // replay.rows, [])
@@ -190,7 +194,8 @@ def _only(replay: Replay, number: int) -> ChunkLoader:
         share=max(share, 1 / len(blend.sources)) if blend.schedule else share,
     )
     loader = alone(own, _ROWS_AT_ONCE, adds_filler=True)
-    loader.load_state_dict(replay.loader.state_dict(), adapt=True)  # which forgets the others
+    ledger, setup = engine_of(replay.loader).saved()
+    engine_of(loader).restore(ledger, setup, adapt=True, force=False)  # which forgets the others
     return loader
 
 

@@ -14,15 +14,17 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.state import Setup, decode_state
 
-State = Mapping[str, Any] | str | os.PathLike[str]
-States = State | Sequence[State] | None
+_Given = Mapping[str, Any] | str | os.PathLike[str]
+States = _Given | Sequence[_Given] | None
 
 _SUFFIXES = ".json", ".pt", ".pth", ".ckpt", ".pkl", ".bin", ".tar"
 _LARGEST_JSON = 256 << 20
 _SIGN = b"format_version"
 
 
-class Saved(NamedTuple):
+class Snapshot(NamedTuple):
+    """A decoded state, with its name for messages."""
+
     name: str
     ledger: Ledger
     setup: Setup
@@ -34,9 +36,9 @@ class Saved(NamedTuple):
         return self.ledger.next_step
 
 
-def read_states(given: States) -> list[Saved]:
+def read_states(given: States) -> list[Snapshot]:
     """From states, checkpoints that hold them, and their files and folders. Ordered by step."""
-    found: list[Saved] = []
+    found: list[Snapshot] = []
     for each in [given] if isinstance(given, str | os.PathLike | Mapping) else given or ():
         if isinstance(each, Mapping):
             name, states = "what was given", list(_within("a given state", each))
@@ -53,7 +55,7 @@ def read_states(given: States) -> list[Saved]:
     return sorted(found, key=lambda state: state.step)
 
 
-def _within(name: str, value: Any) -> Iterator[Saved]:
+def _within(name: str, value: Any) -> Iterator[Snapshot]:
     pending, visited, checkpoint = [value], set(), object()
     while pending:
         value = pending.pop()
@@ -62,7 +64,7 @@ def _within(name: str, value: Any) -> Iterator[Saved]:
         visited.add(id(value))
         if isinstance(value, Mapping) and {"format_version", "position"} <= value.keys():
             try:
-                yield Saved(name, *decode_state(value), checkpoint)
+                yield Snapshot(name, *decode_state(value), checkpoint)
             except ChunkDataError as error:
                 raise ChunkDataError(f"{name}: {error}") from error
         else:

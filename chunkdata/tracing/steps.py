@@ -9,7 +9,7 @@ from chunkdata.arguments import check_int
 from chunkdata.batch.showing import LEGEND, Shown, describe_rows
 from chunkdata.data.blend import Blend
 from chunkdata.errors import ChunkDataError
-from chunkdata.loader.counting import stages
+from chunkdata.loader.adapting import phase_steps_left
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.readers.names import Shelf
 from chunkdata.readers.pieces import LineCounter, Origin
@@ -17,7 +17,9 @@ from chunkdata.storage.listing import is_url
 from chunkdata.tasks.custom import ArrayAdapter
 from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.protocol import Task
-from chunkdata.tracing.replay import Replay, Row, progress
+from chunkdata.tracing.checking import check_course
+from chunkdata.tracing.progress import progress
+from chunkdata.tracing.replay import Replay, ReplayedRow
 from chunkdata.tracing.states import States, read_states
 
 # Lines are counted from the start of each file, which must not take much longer than the replay.
@@ -62,17 +64,14 @@ def trace(
     """
     step = check_int("step", step, 0)
     replay = Replay(loader, read_states(state), step, global_batch, adapt)
-    replay.check(step)
-    blend, start = replay.blend, replay.start
-    end = first = start.optimizer_step
-    if blend.phase_ends:
-        ahead = stages(replay.rules, tokens=start.tokens_drawn)
-        end += sum(rows // rules.global_batch for rules, rows in ahead)
+    check_course(replay, step)
+    blend, first = replay.blend, replay.start.optimizer_step
+    end = first + phase_steps_left(replay.loader) if blend.phase_ends else first
     if step < end or not blend.phase_ends:
         with replay.loader, progress(step + 1 - first) as reach:
             for number, rows in replay.steps():
                 if number == step:
-                    lines = _lines(blend, (origin for *_, origins in rows for origin in origins))
+                    lines = _lines(blend, (origin for row in rows for origin in row.origins))
                     described = [_describe(replay, row, lines) for row in rows]
                     return Trace(step, replay.loader.epoch, described)
                 reach(number + 1 - first)
@@ -99,7 +98,7 @@ def _lines(blend: Blend, origins: Iterable[Origin]) -> dict[Origin, Origin]:
     return lines
 
 
-def _describe(replay: Replay, row: Row, lines: dict[Origin, Origin]) -> dict[str, Any]:
+def _describe(replay: Replay, row: ReplayedRow, lines: dict[Origin, Origin]) -> dict[str, Any]:
     (source, item, origins), blend = row, replay.blend
     origins = [lines.get(origin, origin) for origin in origins]
     name = list(blend.sources)[source]

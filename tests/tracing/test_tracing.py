@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import chunkdata as cd
-from chunkdata.tracing import replay
+from chunkdata.tracing import progress
 from tests.support.data import ListReader, NumberTokenizer, numbered_documents, write_jsonl
 from tests.support.ranks import on_ranks
 from tests.support.recipes import RECIPE, rows_of, run_cli, write_corpus, write_shard
@@ -131,7 +131,7 @@ def test_from_a_state_the_work_does_not_grow_with_the_depth(tmp_path, monkeypatc
     assert ids_of(cd.trace(loader, 699, state=states[697])) == rows[699]
     assert Counting.texts < 1500
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(replay, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     cd.trace(loader, 9)
     assert "Replaying" in capsys.readouterr().err
 
