@@ -43,12 +43,15 @@ class Edges(NamedTuple):
 class Layout:
     """The fragments of a conversation. Its `spans` count fragments."""
 
-    lost_reasoning: Collection[int] = ()
-
     def __init__(
-        self, fragments: Iterable[Fragment], spans: Sequence[Span], exact: bool, encoder: "Encoder"
+        self,
+        fragments: Iterable[Fragment],
+        spans: Sequence[Span],
+        exact: bool,
+        encoder: "Encoder",
+        lost_reasoning: Collection[int] = (),
     ) -> None:
-        self.spans, self.exact = spans, exact
+        self.spans, self.exact, self.lost_reasoning = spans, exact, lost_reasoning
         self.constants: list[str] = []
         formats: list[str] = []
         table, types = [], []

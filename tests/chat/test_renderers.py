@@ -16,7 +16,8 @@ from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, proces
 
 import chunkdata as cd
 from chunkdata.chat import registry
-from chunkdata.chat.jinja.template import Template, _Deadline
+from chunkdata.chat.jinja.sandbox import _Deadline
+from chunkdata.chat.jinja.template import Template
 from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation
 from chunkdata.errors import BadSample
@@ -575,8 +576,8 @@ def test_a_wrong_choice_is_refused_at_construction(options, kind, message):
     ],
 )
 def test_a_template_that_never_ends_is_stopped_at_construction(head, monkeypatch):
-    monkeypatch.setattr("chunkdata.chat.jinja.template.MOST_SECONDS", 0.05)
-    monkeypatch.setattr("chunkdata.chat.jinja.template._MOST_ITEMS", 1 << 20)
+    monkeypatch.setattr("chunkdata.chat.jinja.sandbox.MOST_SECONDS", 0.05)
+    monkeypatch.setattr("chunkdata.chat.jinja.sandbox._MOST_ITEMS", 1 << 20)
     with pytest.raises(cd.ChunkDataError, match=r"may never end.*chat_template="):
         cd.SFT(smol(), 64, chat_template=turns(head=head))
 
@@ -585,7 +586,7 @@ def test_a_template_that_never_ends_on_some_row_is_stopped_in_the_loaders_thread
     loops = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     source = turns(head=f"{{% if messages | length > 5 %}}{loops}{{% endif %}}")
     task = cd.SFT(smol(), 64, chat_template=source)
-    monkeypatch.setattr("chunkdata.chat.jinja.template.MOST_SECONDS", 0.05)
+    monkeypatch.setattr("chunkdata.chat.jinja.sandbox.MOST_SECONDS", 0.05)
     rows = cd.SequenceReader([chat(*"QA" * 3).messages])
     with pytest.raises(cd.ChunkDataError, match="may never end"):
         list(cd.load(rows, task, batch_size=1, on_error="skip"))

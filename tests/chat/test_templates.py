@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from transformers.utils import chat_template_utils
 
-from chunkdata.chat.jinja.template import CLOCK, Template
+from chunkdata.chat.jinja.sandbox import CLOCK
+from chunkdata.chat.jinja.template import Template
 from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation
 from chunkdata.errors import BadSample

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import chunkdata as cd
-from chunkdata.chat.jinja.planner import LayoutPlanner
+from chunkdata.chat.jinja.layouts import Layouts
 from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.readers.origins import Origin
 from chunkdata.reporting import Tally
@@ -59,7 +59,7 @@ def test_examples_and_counts_are_those_of_the_general_way(name, options, monkeyp
     rows = [random_row(rng) for _ in range(60)]
     task = cd.SFT(renderer.tokenizer, 100, renderer=renderer, **options)
     found = outcome(task, rows)
-    monkeypatch.setattr(LayoutPlanner, "lay_out_plain", lambda *_: None)
+    monkeypatch.setattr(Layouts, "lay_out_plain", lambda *_: None)
     assert found == outcome(task, rows)
     assert found[0] or found[1].left_out
 

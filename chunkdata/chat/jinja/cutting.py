@@ -1,11 +1,12 @@
-"""Cutting a template's output into fragments, and comparing the cuts of two outputs."""
+"""Cutting a template's output into fragments: at control tokens, turns and changes of role."""
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 from chunkdata.chat.encoding import CONSTANT, CONTROL, FORMAT, Edges, Encoder, Fragment, Layout
-from chunkdata.chat.jinja.skeleton import BREAK, SLOT, SPOKEN, Slot
+from chunkdata.chat.jinja.images import Extents
+from chunkdata.chat.jinja.marks import BREAK, SLOT_MARK
 from chunkdata.chat.renderer import TOKEN_TYPES, Span
 
 _AT_START, _AFTER_TEXT = Edges(False, False, False), Edges(False, False, True)
@@ -19,23 +20,23 @@ class Outline(NamedTuple):
     exact: bool
 
 
-class Cutter:
-    def __init__(self, text: str, encoder: Encoder, closers: Collection[str]) -> None:
+class Cuts:
+    """Of a collapsed output. Its `spans` count characters, and `closers` end messages."""
+
+    def __init__(
+        self, text: str, spans: list[Span], encoder: Encoder, closers: Collection[str]
+    ) -> None:
         self._text, self._encoder, self._closers = text, encoder, closers
         self._controls = {match.start(): match for match in encoder.control.finditer(text)}
         self._cuts = {0, len(text), *self._controls}
         self._cuts.update(match.end() for match in self._controls.values())
         self._types: dict[int, int] = {}
         self._spans: list[Span] = []
-
-    def mark_spans(self, spans: list[Span]) -> None:
         for message, start, stop in spans:
             self._spans.append(Span(message, self._cut_before_word(start), stop))
             self._cuts.add(stop)
 
-    def mark_types(
-        self, roles: list[str], extents: dict[int, tuple[int, int]], generation_prompt: bool
-    ) -> None:
+    def mark_types(self, roles: list[str], extents: Extents, generation_prompt: bool) -> None:
         extents = extents | {message: (start, stop) for message, start, stop in self._spans}
         turns = sorted((*extent, roles[message]) for message, extent in extents.items())
         if generation_prompt:
@@ -69,19 +70,19 @@ class Cutter:
         self._cuts.update(cuts)
         return cuts[-1]
 
-    def layout(self, fields: Iterable[int], exact: bool) -> Layout:
-        """`fields` says which of a row's values goes into each slot, from left to right."""
+    def layout(self, order: Iterable[int], exact: bool, lost_reasoning: Collection[int]) -> Layout:
+        """`order` says which of a row's values goes into each slot, from left to right."""
         cuts = sorted(self._cuts)
         fragment_at = {cut: number for number, cut in enumerate(cuts)}
         spans = [Span(message, fragment_at[a], fragment_at[b]) for message, a, b in self._spans]
-        numbers = iter(fields)
+        numbers = iter(order)
 
-        def with_fields(fragment: Fragment) -> Fragment:
+        def numbered(fragment: Fragment) -> Fragment:
             text = str(fragment.value).replace("{", "{{").replace("}", "}}")
-            return fragment._replace(value=SLOT.sub(lambda _: f"{{{next(numbers)}}}", text))
+            return fragment._replace(value=SLOT_MARK.sub(lambda _: f"{{{next(numbers)}}}", text))
 
-        fragments = (with_fields(f) if f.kind == FORMAT else f for f in self._fragments(cuts))
-        return Layout(fragments, spans, exact, self._encoder)
+        fragments = (numbered(f) if f.kind == FORMAT else f for f in self._fragments(cuts))
+        return Layout(fragments, spans, exact, self._encoder, lost_reasoning)
 
     def outline(self, exact: bool) -> Outline:
         cuts = sorted(self._cuts)
@@ -92,7 +93,7 @@ class Cutter:
                 cuts, self._fragments(cuts), strict=False
             )
         )
-        pieces = SLOT.split("".join(parts))
+        pieces = SLOT_MARK.split("".join(parts))
         return Outline(pieces[::2], list(map(int, pieces[1::2])), exact)
 
     def _fragments(self, cuts: list[int]) -> Iterator[Fragment]:
@@ -110,31 +111,7 @@ class Cutter:
             if stop in self._controls and encoder.edges(self._controls[stop][0]).strips_before:
                 text = text.rstrip()
             text = text.replace(BREAK, "")
-            kind = FORMAT if SLOT.search(text) else CONSTANT
+            kind = FORMAT if SLOT_MARK.search(text) else CONSTANT
             yield Fragment(kind, text, token_type, behind.continues_after)
             if text:
                 behind = _AFTER_TEXT
-
-
-def compare_outlines(
-    tidy: Outline | None, padded: dict[str, Outline | None], slots: list[Slot], side: int
-) -> dict[int, bool]:
-    """The rules for whitespace before the values (side 0) or after them (side 1)."""
-    copied: dict[int, bool] = {}
-    unsafe = set()  # messages
-    for pad, other in padded.items():
-        if not tidy or not other or (tidy.exact, tidy.numbers) != (other.exact, other.numbers):
-            return {}
-        neighbours = [None, *tidy.numbers] if side else [*tidy.numbers, None]
-        for number, gap, found in zip(neighbours, tidy.gaps, other.gaps, strict=True):
-            is_copy = found == (pad + gap if side else gap + pad)
-            if number is None:
-                if found != gap:
-                    return {}
-            elif copied.setdefault(number, is_copy) != is_copy or not (is_copy or found == gap):
-                unsafe.add(slots[number].message)
-    return {
-        2 * number + side: copied.get(number, False)
-        for number, slot in enumerate(slots)
-        if slot.kind in SPOKEN and slot.message not in unsafe
-    }

@@ -1,27 +1,4 @@
-r"""The renderer for any Jinja chat template.
-
-A template does not say what the model generates, so we ask it. For one row:
-
-    row        user: "Hi {you}\n"    assistant: "Hello<|im_end|>"
-
-    skeleton   Split it into a shape, (user, assistant), and values, which templates do not see.
-
-    probing    Render numbered stand-ins in the values' place, and refuse the row if one is lost.
-                   <|im_start|>user\n[0]<|im_end|>\n<|im_start|>assistant\n[1]<|im_end|>\n
-               The text after a sample answer shows which marker stops a turn: <|im_end|>.
-
-    turns      Render the generation prompt for the messages before each answer.
-                   <|im_start|>user\n[0]<|im_end|>\n<|im_start|>assistant\n
-               The turn starts where that ends, and runs through the next stop marker.
-                                                                          ^^^^^^^^^^^^^
-    cutting    Cut at control tokens and at the ends of turns.
-                   <|im_start|>  user\n{0}  <|im_end|>  \n  <|im_start|>  assistant\n  {1}  ...
-
-    plans      Keep that layout for all rows of this shape. They need no render.
-
-    encoding   Fill in the values, and tokenize the texts of many rows in one call. Control tokens
-               are switched off there, so the <|im_end|> that was typed in the answer stays text.
-"""
+"""The renderer for any Jinja chat template. The package's docstring shows how it works."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -30,8 +7,8 @@ from typing import Any
 
 from chunkdata.chat.controls import free_tokens
 from chunkdata.chat.encoding import Encoder, Joined, Layout, LayoutRenderer
-from chunkdata.chat.jinja.planner import LayoutPlanner
-from chunkdata.chat.jinja.probing import turn_markers
+from chunkdata.chat.jinja.layouts import Layouts
+from chunkdata.chat.jinja.sketching import turn_markers
 from chunkdata.chat.jinja.template import Template
 from chunkdata.chat.renderer import Conversation
 from chunkdata.chat.shapes.messages import PlainChat
@@ -56,9 +33,9 @@ class JinjaRenderer(LayoutRenderer):
         self._reserved = frozenset(reserved)
         named = self.tokenizer.chat_templates
         if chat_template is not None:
-            self._sources = {"default": _read_template(os.fspath(chat_template), named)}
+            self._texts = {"default": _read_template(os.fspath(chat_template), named)}
         elif "default" in named:
-            self._sources = {name: named[name] for name in ("default", "tool_use") if name in named}
+            self._texts = {name: named[name] for name in ("default", "tool_use") if name in named}
         else:
             choices = f" (or one of the names {sorted(named)})" if named else ""
             raise ChunkDataError(
@@ -72,7 +49,7 @@ class JinjaRenderer(LayoutRenderer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            key: value for key, value in vars(self).items() if key not in ("_planners", "_encoder")
+            key: value for key, value in vars(self).items() if key not in ("_layouts", "_encoder")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -81,21 +58,19 @@ class JinjaRenderer(LayoutRenderer):
 
     def _compile(self) -> None:
         tokens = self.tokenizer.named_tokens
-        templates = {name: Template(source, tokens) for name, source in self._sources.items()}
+        templates = {name: Template(text, tokens) for name, text in self._texts.items()}
         self.variables = set[str]().union(*(each.variables for each in templates.values()))
         markers = self._reserved.union(*map(turn_markers, templates.values()))
-        free = free_tokens(self.tokenizer, [*self._sources.values(), *markers])
+        free = free_tokens(self.tokenizer, [*self._texts.values(), *markers])
         self._encoder = Encoder(self.tokenizer, markers, free)
-        self._planners = {
-            name: LayoutPlanner(each, self._encoder) for name, each in templates.items()
-        }
+        self._layouts = {name: Layouts(each, self._encoder) for name, each in templates.items()}
 
     def _lay_out(
         self, conversation: Conversation, generation_prompt: bool, tally: Tally
     ) -> tuple[Layout, list[Any]]:
-        name = "tool_use" if conversation.tools and "tool_use" in self._planners else "default"
+        name = "tool_use" if conversation.tools and "tool_use" in self._layouts else "default"
         try:
-            return self._planners[name].lay_out(conversation, generation_prompt, tally)
+            return self._layouts[name].lay_out(conversation, generation_prompt, tally)
         except TypeError as error:
             raise BadSample(
                 f"Tools, tool calls and generation_config must hold JSON values ({error}). Convert "
@@ -109,14 +84,14 @@ class JinjaRenderer(LayoutRenderer):
 
         With `exact`, not of those in which the template may rewrite an earlier turn.
         """
-        planner, tally = self._planners["default"], Tally()
+        known, tally = self._layouts["default"], Tally()
         try:
-            key = planner.config_of(config)
+            key = known.config_of(config)
         except BadSample:
             return None
         numbers, layouts, values = [], [], []
         for number, chat in enumerate(chats):
-            if chat and (layout := planner.lay_out_plain(*chat, key, False)):
+            if chat and (layout := known.lay_out_plain(*chat, key, False)):
                 if exact and not layout.exact and len(layout.spans) > 1:
                     continue
                 numbers.append(number)
@@ -129,7 +104,7 @@ class JinjaRenderer(LayoutRenderer):
 
     def _check_stop_token(self) -> None:
         with suppress(BadSample):  # each row will be refused, with its position
-            stops = self._planners["default"].grammar("{}").stops(has_calls=False)
+            stops = self._layouts["default"].grammar("{}").stops(has_calls=False)
             self.stop_tokens = tuple(stop for stop in stops[:2] if stop)
         for stop in self.stop_tokens:
             if stop not in self._encoder.controls:
@@ -141,7 +116,7 @@ class JinjaRenderer(LayoutRenderer):
                 )
 
     def settings(self) -> dict[str, Any]:
-        template = digest([self._sources, self.tokenizer.named_tokens])
+        template = digest([self._texts, self.tokenizer.named_tokens])
         return super().settings() | {"chat_template": f"hash {template}"}
 
 
@@ -151,8 +126,8 @@ def _read_template(given: str, named: dict[str, str]) -> str:
     if "{{" in given or "{%" in given:
         return given
     try:
-        with open(os.path.expanduser(given), encoding="utf-8-sig") as stream:
-            return stream.read()
+        with open(os.path.expanduser(given), encoding="utf-8-sig") as file:
+            return file.read()
     except OSError as error:
         raise ChunkDataError(
             f"chat_template={given!r} is neither a Jinja template, nor a file that can be read "

@@ -1,285 +1,39 @@
-"""A chat template: compiled in a sandbox like transformers', and read for what it searches for."""
+"""A chat template that renders conversations, or refuses them with the cause."""
 
-import json
-import time
-from collections.abc import Callable, Iterator
-from datetime import datetime
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import jinja2
-import jinja2.ext
-import jinja2.parser
-import jinja2.runtime
-import jinja2.utils
 from jinja2 import nodes
-from jinja2.exceptions import SecurityError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from chunkdata.chat.jinja.images import with_frames
+from chunkdata.chat.jinja.literals import find_literals
+from chunkdata.chat.jinja.sandbox import Overrun, new_sandbox, run, with_limits
 from chunkdata.errors import BadSample, ChunkDataError
 
-# Today's date in a prompt would change the ids between a run and its resume.
-CLOCK = datetime(2026, 1, 1)
 _REMEDY = "Mend the row, or use the tokenizer or chat_template= of a model made for such data."
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_REWRITES = ("split", "rsplit", "partition", "rpartition", "replace")
-_SEARCHES = ("find", "rfind", "index", "count")
-_TESTS = ("startswith", "endswith", "removeprefix", "removesuffix", *_SEARCHES)
-# A render takes a few milliseconds of these. It is CPU time, so a busy machine does not use it up.
-MOST_SECONDS = 5.0
-# The longest text or list that a template may grow, and the most bits in a number.
-_MOST_ITEMS, _MOST_BITS = 1 << 27, 1 << 16
 
 
-class _Overrun(ChunkDataError):
-    """No BadSample: which rows are skipped must not depend on a machine's speed."""
+class Rejection(BadSample):
+    """The template has called `raise_exception`, so its own message says what is wrong."""
 
 
-def _overrun(cause: str) -> _Overrun:
-    return _Overrun(
-        f"The chat template {cause}, so it may never end. Mend its loops and macros, or pass "
-        "another as chat_template=."
-    )
-
-
-class _Deadline:
-    """Of one render. The template itself asks, since nothing else can stop a thread."""
-
-    def __init__(self, messages: int) -> None:
-        # Some stock templates look at all messages for each of them.
-        self._seconds = MOST_SECONDS + (messages / 300) ** 2
-        self._earliest = time.monotonic() + self._seconds  # a much cheaper clock
-        self._end = time.thread_time() + self._seconds
-
-    def check(self) -> None:
-        if time.monotonic() > self._earliest and time.thread_time() > self._end:
-            raise _overrun(f"has spent over {self._seconds:.0f} seconds on one conversation")
-
-
-@jinja2.pass_context
-def _check_deadline(context: jinja2.runtime.Context, _: None) -> None:
-    context.parent["<deadline>"].check()
-
-
-def _add_deadline_checks(tree: nodes.Template) -> None:
-    """To every body that can run more than once."""
-    bodies = (nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)
-    for node in list[Any](tree.find_all(bodies)):
-        check = nodes.Filter(nodes.Const(None), "check_deadline", [], [], None, None)
-        node.body.insert(0, nodes.ExprStmt(check).set_lineno(node.lineno))
-    tree.set_environment(tree.environment)  # type: ignore[arg-type]
-
-
-def _end_idle_loops(tree: nodes.Template) -> None:
-    """Adds the `break` that templates do without, as in `{% if not ns.found %}` around a body.
-
-    A pass that does nothing, by a test that does not look at the item, leaves all later passes
-    nothing to do either. Gemma 4 scans to the end for each message, which takes quadratic time.
-    """
-    for loop in tree.find_all(nodes.For):
-        if len(loop.body) != 1 or loop.else_ or loop.test or loop.recursive:
-            continue
-        if not isinstance(choice := loop.body[0], nodes.If):
-            continue
-        flag = choice.test.node if isinstance(choice.test, nodes.Not) else choice.test
-        if not isinstance(flag, nodes.Getattr) or not isinstance(flag.node, nodes.Name):
-            continue
-        if not isinstance(loop.target, nodes.Name) or flag.node.name in (loop.target.name, "loop"):
-            continue
-        if not choice.body:
-            choice.body = [nodes.Break(lineno=choice.lineno)]
-        elif not choice.elif_ and not choice.else_:
-            choice.else_ = [nodes.Break(lineno=choice.lineno)]
-
-
-def _check_size(size: float, limit: int = _MOST_ITEMS) -> None:
-    if size > limit:
-        raise _overrun("builds a text, list or number of enormous size")
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """Accepts `{% generation %}` blocks. Masks do not rely on them."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.CallBlock(self.call_method("_body"), [], [], body).set_lineno(line)
-
-    def _body(self, caller: Callable[[], str]) -> str:
-        return caller()
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """The stock rules, sooner: reading attributes is most of a template's work."""
-
-    _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
-    intercepted_binops = frozenset({"*", "**"})  # one of these alone can outlast any deadline
-
-    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        if isinstance(left, int) and isinstance(right, int):
-            bits = left.bit_length()
-            _check_size(bits * right if operator == "**" else bits + right.bit_length(), _MOST_BITS)
-        for items, times in ((left, right), (right, left)):
-            if isinstance(items, str | list | tuple) and isinstance(times, int):
-                _check_size(len(items) * times)
-        return super().call_binop(context, operator, left, right)
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        return super().getattr(obj, attribute)
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        key = (type(obj), attr)
-        if key not in self._verdicts:
-            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
-        return self._verdicts[key]
-
-
-class _Namespace(jinja2.utils.Namespace):
-    """Takes no names such as `__html__`, which Python code outside the sandbox would call."""
-
-    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if name.startswith("_"):
-            raise SecurityError(f"a namespace cannot hold {name!r}")
-        if isinstance(value, str | list | tuple):
-            _check_size(len(value))
-        jinja2.utils.Namespace.__setitem__(self, name, value)
-
-
-class _Dict:
-    """`dict` itself would offer the methods that change one."""
-
-    fromkeys = staticmethod(dict.fromkeys)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
-        return dict(*args, **kwargs)
-
-
-def _raise_exception(message: str) -> None:
-    raise jinja2.TemplateError(message)
-
-
-def _tojson(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-class Literals(NamedTuple):
-    """The strings in a template's source, by what it does with them."""
-
-    words: set[str]  # all strings and attribute names
-    rewritten: set[str]  # text is cut or changed wherever it holds these
-    tested: set[str]  # it matters whether text holds these, or where
-
-
-def _find_literals(tree: nodes.Template) -> Literals:
-    assigned: dict[str, list[str]] = {}
-    for statement in tree.find_all(nodes.Assign):
-        if isinstance(statement.target, nodes.Name) and isinstance(statement.node, nodes.Const):
-            assigned.setdefault(statement.target.name, []).extend(_strings(statement.node))
-
-    def values(node: nodes.Node) -> list[str]:
-        if isinstance(node, nodes.Name):
-            return assigned.get(node.name, [])
-        is_literal = isinstance(node, nodes.Const | nodes.Tuple | nodes.List)
-        return list(_strings(node)) if is_literal else []
-
-    rewritten, tested = set[str](), set[str]()
-    for call in tree.find_all(nodes.Call):
-        if isinstance(call.node, nodes.Getattr) and call.args:
-            if call.node.attr in _REWRITES:
-                rewritten.update(values(call.args[0]))
-            elif call.node.attr in _TESTS:
-                tested.update(values(call.args[0]))
-    for applied in tree.find_all(nodes.Filter):
-        if applied.name == "replace" and applied.args:
-            rewritten.update(values(applied.args[0]))
-    for test in tree.find_all(nodes.Compare):
-        left, right = test.expr, test.ops[0].expr
-        if test.ops[0].op in ("in", "notin"):
-            # Not the keys in tests like `"tool_calls" in message`.
-            is_text = "content" in repr(right) or "text" in repr(right)
-            tested.update(text for text in values(left) if is_text or not text.isidentifier())
-        # A name, an attribute or a key called content, but not the constant in `"content" in m`.
-        is_content = "'content'" in repr(left) and not isinstance(left, nodes.Const)
-        if is_content and "type" not in repr(left):
-            tested.update(values(right))
-    words = {*_strings(tree), *(node.attr for node in tree.find_all(nodes.Getattr))}
-    return Literals(words, rewritten - {""}, tested - {""})
-
-
-def _strings(node: nodes.Node) -> Iterator[str]:
-    for constant in [node, *node.find_all(nodes.Const)]:
-        if isinstance(constant, nodes.Const) and isinstance(constant.value, str):
-            yield constant.value
-
-
-class ImagePart(dict[str, str]):
-    """What a template sees of an image. It writes `marker`, which a processor frames with text."""
-
-    def __init__(self, before: str, marker: str, after: str) -> None:
-        super().__init__(type="image")
-        self.marker, self.framed = marker, before + marker + after
-
-
-def _image_parts(messages: list[dict[str, Any]]) -> list[ImagePart]:
-    lists = (each["content"] for each in messages if isinstance(each.get("content"), list))
-    return [part for parts in lists for part in parts if isinstance(part, ImagePart)]
-
-
-def _with_frames(output: str, images: list[ImagePart]) -> str:
-    first, *others = output.split(images[0].marker)
-    if len(others) != len(images):
-        raise BadSample(
-            f"The chat template writes {len(others)} image markers for this row's {len(images)} "
-            "images. Use the processor's own, and keep images in the user's messages.",
-            "chat_template",
-        )
-    return first + "".join(part.framed + text for part, text in zip(images, others, strict=True))
+def refusal(cause: str, kind: type[BadSample] = BadSample) -> BadSample:
+    return kind(f"The chat template {cause}. {_REMEDY}", "chat_template")
 
 
 class Template:
-    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
-        sandbox = _Sandbox(
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=[_GenerationTag, jinja2.ext.loopcontrols],
-        )
-        sandbox.filters |= {"tojson": _tojson, "check_deadline": _check_deadline}
-        del sandbox.filters["random"], sandbox.globals["lipsum"]  # a resume must see the same text
-        sandbox.globals |= {
-            "raise_exception": _raise_exception,
-            "namespace": _Namespace,
-            "dict": _Dict(),
-        }
-        sandbox.globals["strftime_now"] = lambda pattern: CLOCK.strftime(pattern)
+    def __init__(self, text: str, named_tokens: dict[str, str]) -> None:
+        self.named_tokens, sandbox = named_tokens, new_sandbox()
         try:
-            tree = sandbox.parse(source)
+            tree = sandbox.parse(text)
             self.variables = {name.name for name in tree.find_all(nodes.Name)}
-            self.literals = _find_literals(tree)
-            _end_idle_loops(tree)
-            _add_deadline_checks(tree)
-            self._compiled = sandbox.from_string(tree)
+            self.literals = find_literals(tree)
+            self._compiled = with_limits(sandbox, tree)
         except jinja2.TemplateSyntaxError as error:
             raise ChunkDataError(
                 f"The chat template is not valid Jinja: {error.message} (line {error.lineno}). "
                 "Mend it, or pass another as chat_template=."
             ) from error
-        self.named_tokens = named_tokens
 
     def render(
         self,
@@ -289,15 +43,12 @@ class Template:
         generation_prompt: bool,
     ) -> str:
         given = {"messages": messages, "tools": tools, "add_generation_prompt": generation_prompt}
-        defaults = {"documents": None, "<deadline>": _Deadline(len(messages))}
         try:
-            output = self._compiled.render(defaults | self.named_tokens | config | given)
-        except _Overrun:
+            output = run(self._compiled, {"documents": None} | self.named_tokens | config | given)
+        except Overrun:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
-            raise refusal(f"rejects this conversation ({type(error).__name__}: {error})") from None
-        return _with_frames(output, images) if (images := _image_parts(messages)) else output
-
-
-def refusal(cause: str) -> BadSample:
-    return BadSample(f"The chat template {cause}. {_REMEDY}", "chat_template")
+            cause = f"rejects this conversation ({type(error).__name__}: {error})"
+            is_meant = type(error) is jinja2.TemplateError  # Jinja itself raises subclasses
+            raise refusal(cause, Rejection if is_meant else BadSample) from None
+        return with_frames(output, messages)

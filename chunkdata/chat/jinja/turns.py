@@ -1,18 +1,18 @@
 """Where assistant turns start and stop in a template's output, found by asking the template."""
 
 import re
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from chunkdata.chat.jinja.skeleton import SLOT, SPOKEN, Shape, Slot
+from chunkdata.chat.jinja.grammar import Stops
+from chunkdata.chat.jinja.marks import SLOT_MARK
+from chunkdata.chat.jinja.skeleton import SPOKEN, Skeleton
+from chunkdata.chat.jinja.sketching import Places
 from chunkdata.chat.jinja.template import refusal
 from chunkdata.chat.renderer import Span
 from chunkdata.errors import BadSample
 
-# What looks like a token, for templates whose markers the tokenizer does not know.
-TAG = r"<[^<>\s~]+>|\[/?[A-Z_]+\]"
 THINKING_MODES: list[dict[str, Any]] = [
     {"enable_thinking": False},
     {"enable_thinking": True},
@@ -26,47 +26,12 @@ THINKING_MODES: list[dict[str, Any]] = [
 _ALWAYS_ASKED = 3
 
 
-class Stops(NamedTuple):
-    """The markers that end a turn: as the last one, and when the conversation goes on."""
-
-    last: str | None  # None where the next role's opener does the job
-    followed: str
-    dangling: str = ""  # the opener of a next turn, if the template always ends with one
-
-
 class Opening(NamedTuple):
     """A turn starts after `tail`, which follows the slot `anchor` (or the start of the text)."""
 
     message: int
     anchor: int | None
     tail: str
-
-
-class Places:
-    """A collapsed output, and where its slots are."""
-
-    def __init__(self, text: str, slots: list[Slot]) -> None:
-        self.text, self.slots = text, slots
-        self.found = [(int(match[1]), *match.span()) for match in SLOT.finditer(text)]
-        self.ends = {number: end for number, _, end in self.found}
-        # For each message, from the first to the last of its own words.
-        self.extents: dict[int, tuple[int, int]] = {}
-        self._spoken: list[tuple[int, int]] = []
-        for number, start, end in self.found:
-            kind, message, _ = slots[number]
-            if kind in SPOKEN:
-                self.extents[message] = (self.extents.get(message, (start,))[0], end)
-                self._spoken.append((start, message))
-
-    def text_after(self, at: int) -> str:
-        """Up to the next slot."""
-        match = SLOT.search(self.text, at)
-        return self.text[at : match.start() if match else None]
-
-    def speakers(self, start: int, stop: int) -> set[int]:
-        """The messages that have words in this part of the text."""
-        first, last = (bisect_left(self._spoken, (at,)) for at in (start, stop))
-        return {message for _, message in self._spoken[first:last]}
 
 
 @dataclass
@@ -79,28 +44,30 @@ class Prompter:
     header: str  # what the generation prompt adds after a user's message
     exact: bool = True
 
-    def openings(self, shape: Shape, places: Places) -> list[Opening]:
-        turns = [i for i, (role, _, _) in enumerate(shape.messages) if role == "assistant"]
-        first_user = [*(role for role, _, _ in shape.messages), "user"].index("user")
+    def openings(self, skeleton: Skeleton, places: Places) -> list[Opening]:
+        roles = skeleton.roles
+        turns = [index for index, role in enumerate(roles) if role == "assistant"]
+        first_user = [*roles, "user"].index("user")
         anchors = {end: number for number, end in places.ends.items()}
         openings: list[Opening] = []
         tails: dict[tuple[Any, ...], str] = {}
         for number, index in enumerate(turns):
-            _, form, extras = shape.messages[index]
-            forms = (form, (extras and extras.reasoning) or ("",))
-            starts_blank = any(each[0][:1].isspace() for each in forms)
+            _, constants, extras = skeleton.messages[index]
+            reasoning = (extras and extras.reasoning) or ("",)
+            starts_blank = any(each[0][:1].isspace() for each in (constants, reasoning))
             end = places.extents.get(index - 1, (0, 0))[1]
-            setting = (shape.messages[index - 1][0], starts_blank, places.text_after(end))
+            setting = (roles[index - 1], starts_blank, places.text_after(end))
             if end in anchors and setting in tails and _ALWAYS_ASKED <= number < len(turns) - 1:
                 openings.append(Opening(index, anchors[end], tails[setting]))
                 continue
             opening = self._opening(index, places, starts_blank, greets=index < first_user)
-            if end and opening.anchor == anchors.get(end) and not SLOT.search(opening.tail):
+            if end and opening.anchor == anchors.get(end) and not SLOT_MARK.search(opening.tail):
                 tails[setting] = opening.tail
             openings.append(opening)
         return openings
 
     def _opening(self, index: int, places: Places, starts_blank: bool, greets: bool) -> Opening:
+        """The end of a prompt that fits, in any thinking mode. A greeting comes before any user."""
         text, fits = places.text, []
         headers = self._beginnings(self.header.lstrip()) if greets else []
         for prompt in self._prompts(index):
@@ -122,9 +89,7 @@ class Prompter:
             opening = find(index, places)
         except BadSample:  # no prompt can be made
             opening = self._after_header(index, places)
-        if (
-            opening is None and greets and index in places.extents
-        ):  # the template gives it no header
+        if opening is None and greets and index in places.extents:  # it has no header
             anchor, start, _ = self._tail(text[: places.extents[index][0]], places)
             opening = Opening(index, anchor, text[start : places.extents[index][0]])
         if opening is None:
@@ -144,7 +109,7 @@ class Prompter:
     @staticmethod
     def _tail(prompt: str, places: Places) -> tuple[int | None, int, str]:
         """The last slot that prompt and text share, its end in the text, and what follows it."""
-        for match in reversed(list(SLOT.finditer(prompt))):
+        for match in reversed(list(SLOT_MARK.finditer(prompt))):
             number = int(match[1])
             if number in places.ends and places.slots[number].kind in SPOKEN:
                 return number, places.ends[number], prompt[match.end() :]
@@ -181,12 +146,14 @@ class Prompter:
                 return Opening(index, anchor, text[start:end])
         return None
 
-    def check_turns(self, shape: Shape, text: str, spans: list[Span], stops: list[Stops]) -> None:
+    def check_turns(
+        self, skeleton: Skeleton, text: str, spans: list[Span], stops: list[Stops]
+    ) -> None:
         """Notes whether each turn still stands as it did when it was the last."""
         kinds = set()
         for number, (span, stop) in enumerate(zip(spans, stops, strict=True)):
-            _, form, extras = shape.messages[span.message]
-            kind = (form, extras and extras.reasoning, stop)
+            _, constants, extras = skeleton.messages[span.message]
+            kind = (constants, extras and extras.reasoning, stop)
             if self.exact and (number < _ALWAYS_ASKED or kind not in kinds):
                 turn = text[: span.stop].removesuffix("" if stop.last else stop.followed)
                 try:
