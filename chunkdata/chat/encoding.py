@@ -11,7 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints
-from chunkdata.chat.renderer import Conversation, ConversationRenderer, Rendered, Span
+from chunkdata.chat.renderer import (
+    Conversation,
+    ConversationRenderer,
+    Rendered,
+    Span,
+    render_together,
+)
 from chunkdata.errors import BadSample
 from chunkdata.reporting import Tally
 from chunkdata.tokenizing.backends import Encoded
@@ -241,16 +247,11 @@ class LayoutRenderer(ConversationRenderer):
         *,
         generation_prompt: bool = False,
     ) -> list[Rendered | BadSample]:
-        rows, refused = [], {}
-        for number, conversation in enumerate(conversations):
-            try:
-                rows.append(self._lay_out(conversation, generation_prompt, tally))
-            except BadSample as error:
-                refused[number] = error
-        results: list[Rendered | BadSample] = [*self._encoder.encode(rows, tally)]
-        for number, refusal in refused.items():
-            results.insert(number, refusal)
-        return results
+        return render_together(
+            conversations,
+            lambda conversation: self._lay_out(conversation, generation_prompt, tally),
+            lambda rows: self._encoder.encode(rows, tally),
+        )
 
 
 def any_of(literals: Iterable[str]) -> re.Pattern[str]:

@@ -13,31 +13,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from chunkdata.chat.k3_config import K3Config, read_config
 from chunkdata.chat.renderer import TOKEN_TYPES, Conversation, ConversationRenderer, Rendered, Span
 from chunkdata.errors import BadSample, ChunkDataError, check_int
 from chunkdata.hashing import digest
 
 _CONTROL = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")
-_EFFORTS = ("low", "high", "max")
-_THINKING_KEYS = ("thinking", "thinking_effort", "reasoning_effort")
 _QUESTION = {"role": "user", "content": "question"}
 _ANSWER = {"role": "assistant", "content": "answer"}
 
 
-class Options(NamedTuple):
-    """A row's `generation_config`, as arguments for `apply_chat_template`."""
+class _Extent(NamedTuple):
+    """Of a message in the ids."""
 
-    thinking: dict[str, Any]  # empty for the tokenizer's defaults
-    # Groups of options that each add one system message, which governs one answer.
-    directives: list[dict[str, Any]]
-    image_prompts: list[str] | None
-
-    @property
-    def thinks(self) -> bool:
-        return bool(self.thinking.get("thinking", True))
-
-
-class _Message(NamedTuple):
     start: int
     stop: int
     generated: slice | None  # None unless it is the assistant's
@@ -73,11 +61,11 @@ class K3Renderer(ConversationRenderer):
         self.train_stop_token = train_stop_token
         self._defaults = dict(generation_config or {})
         try:
-            read_options(None, self._defaults)
+            read_config(None, self._defaults)
         except BadSample as error:
             raise ValueError(str(error)) from error
         super().__init__(tokenizer)
-        self._source = tokenizer
+        self._original = tokenizer
         self._control = [int(special[token]) for token in _CONTROL]
         self._open, _, self._sep, self._end = self._control
         self._prompts = {thinks: self._probe_prompt(thinks) for thinks in (True, False)}
@@ -90,10 +78,10 @@ class K3Renderer(ConversationRenderer):
 
     def render(self, conversation: Conversation, *, generation_prompt: bool = False) -> Rendered:
         messages = conversation.messages
-        options = read_options(conversation.generation_config, self._defaults)
+        options = read_config(conversation.generation_config, self._defaults)
         _check_messages(messages, options)
         ids, directives = self._serialize(conversation, options)
-        found = self._messages(ids)
+        found = self._extents(ids)
         # The tokenizer puts system messages of its own, for tools and effort, before the row's.
         added = len(found) - len(messages)
         roles = ["system"] * added + [message["role"] for message in messages]
@@ -112,7 +100,7 @@ class K3Renderer(ConversationRenderer):
             ids += self._prompts[options.thinks]
             roles.append("assistant")
         if directives or generation_prompt:
-            found = self._messages(ids)
+            found = self._extents(ids)
         types = np.zeros(len(ids), np.uint8)
         for role, each in zip(roles, found, strict=True):
             types[each.start : each.stop] = TOKEN_TYPES[role]
@@ -144,7 +132,7 @@ class K3Renderer(ConversationRenderer):
         array = np.asarray(ids)
         if array.ndim != 1:
             raise ValueError(f"ids must be one flat sequence, not of shape {array.shape}.")
-        answers = [each.generated for each in self._messages(array.tolist()) if each.generated]
+        answers = [each.generated for each in self._extents(array.tolist()) if each.generated]
         mask = np.zeros(len(array), bool)
         for answer in answers[-1:] if last_turn_only else answers:
             mask[answer] = True
@@ -165,10 +153,10 @@ class K3Renderer(ConversationRenderer):
 
     def _apply(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
         options = {"add_generation_prompt": False, "preserve_thinking": True} | options
-        return list(self._source.apply_chat_template(list(messages), tokenize=True, **options))
+        return list(self._original.apply_chat_template(list(messages), tokenize=True, **options))
 
     def _serialize(
-        self, conversation: Conversation, options: Options
+        self, conversation: Conversation, options: K3Config
     ) -> tuple[list[int], list[int]]:
         """The ids of the conversation, and those of its directives, which the tokenizer appends."""
         common = dict(options.thinking, tools=conversation.tools)
@@ -193,14 +181,14 @@ class K3Renderer(ConversationRenderer):
             )
         return ids, directives
 
-    def _messages(self, ids: list[int]) -> list[_Message]:
+    def _extents(self, ids: list[int]) -> list[_Extent]:
         """The last message may be cut anywhere."""
         starts = [
             start
             for start in np.flatnonzero(np.equal(ids, self._open)).tolist()
             if ids[start : start + len(self._any_header)] == self._any_header
         ]
-        messages = []
+        extents = []
         for start, limit in pairwise([*starts, len(ids)]):
             end = _find(ids, self._end, start, limit)
             stop, generated = min(end + 1, limit), None
@@ -208,8 +196,8 @@ class K3Renderer(ConversationRenderer):
                 header_end = _find(ids, self._sep, start, end)
                 first = min(_find(ids, self._sep, header_end + 1, end) + 1, end)
                 generated = slice(first, stop if self.train_stop_token else end)
-            messages.append(_Message(start, stop, generated))
-        return messages
+            extents.append(_Extent(start, stop, generated))
+        return extents
 
     def _probe_prompt(self, thinks: bool) -> list[int]:
         asked = self._apply([_QUESTION], thinking=thinks)
@@ -252,7 +240,7 @@ def _find(ids: list[int], token: int, start: int, stop: int) -> int:
         return stop
 
 
-def _check_messages(messages: list[dict[str, Any]], options: Options) -> None:
+def _check_messages(messages: list[dict[str, Any]], options: K3Config) -> None:
     """Refuse what the tokenizer would leave out, or take for structure, without a word."""
     for number, message in enumerate(messages, 1):
         role, reasons = message["role"], message.get("reasoning_content", "").strip()
@@ -276,65 +264,3 @@ def _unusable(cause: str) -> ChunkDataError:
         f"K3Renderer cannot give right masks with this tokenizer: {cause}. "
         "Use the tokenizer code of the Kimi-K3 checkpoint, unchanged."
     )
-
-
-def read_options(config: Mapping[str, Any] | None, defaults: Mapping[str, Any]) -> Options:
-    """Sampling settings such as `temperature` change no ids, and are passed over."""
-    given = _present(config or {})
-    if given.keys() & _THINKING_KEYS:
-        defaults = {key: value for key, value in defaults.items() if key not in _THINKING_KEYS}
-    given = _present(defaults) | given
-    if given.pop("preserve_thinking", True) is not True:
-        raise _bad("turns preserve_thinking off, but Kimi-K3 trains with earlier reasoning kept")
-    for key in given:
-        if key not in _THINKING_KEYS and ("think" in key or "reason" in key):
-            raise _bad(f"has {key!r}, but Kimi-K3 knows only {', '.join(_THINKING_KEYS)}")
-    prompts = given.get("image_prompts")
-    if prompts is not None and not (
-        isinstance(prompts, list) and all(isinstance(prompt, str) for prompt in prompts)
-    ):
-        raise _bad("has image_prompts that are not a list of strings")
-    return Options(_thinking(given), _directives(given), prompts)
-
-
-def _present(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if value is not None}
-
-
-def _thinking(given: dict[str, Any]) -> dict[str, Any]:
-    if not given.keys() & _THINKING_KEYS:
-        # Not thinking_effort=None, which would remove the system message that serving adds.
-        return {}
-    thinking, effort = given.get("thinking", True), given.get("thinking_effort")
-    if not isinstance(thinking, bool):
-        raise _bad(f"has thinking={thinking!r}, which is neither true nor false")
-    if thinking and effort not in _EFFORTS:
-        raise _bad(
-            f"has thinking on, so thinking_effort must be one of {', '.join(_EFFORTS)}, "
-            f"not {effort!r}"
-        )
-    if not thinking and effort is not None:
-        raise _bad(f"has thinking off, so thinking_effort must be null, not {effort!r}")
-    expected = effort or "none"
-    if (found := given.get("reasoning_effort", expected)) != expected:
-        raise _bad(f"has reasoning_effort={found!r}, but its thinking settings mean {expected!r}")
-    return {"thinking": thinking, "thinking_effort": effort}
-
-
-def _directives(given: dict[str, Any]) -> list[dict[str, Any]]:
-    directives = []
-    if given.get("tool_choice", "auto") != "auto":
-        directives.append({"tool_choice": given["tool_choice"]})
-    response = {key: given[key] for key in given if key in ("response_format", "response_schema")}
-    form = response.get("response_format", "text")
-    fields = form if isinstance(form, Mapping) else {"type": form}
-    has_schema = "response_schema" in response or fields.get("json_schema") is not None
-    if has_schema != (fields.get("type") == "json_schema"):
-        raise _bad('must have a schema if, and only if, its response_format is "json_schema"')
-    if fields.get("type") != "text":
-        directives.append(response)
-    return directives
-
-
-def _bad(cause: str) -> BadSample:
-    return BadSample(f"generation_config {cause}. Correct it.", "bad_generation_config")

@@ -1,9 +1,10 @@
 """What a renderer does: from a conversation to ids, and to the spans that the model generates."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 from chunkdata.errors import BadSample
 from chunkdata.reporting import Tally
 from chunkdata.tokenizing.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 TOKEN_TYPES = {"system": 0, "developer": 0, "user": 1, "assistant": 2, "tool": 3}
 """For each role, the number that its tokens have in `token_types`."""
@@ -78,14 +81,27 @@ class ConversationRenderer(ABC):
         generation_prompt: bool = False,
     ) -> list[Rendered | BadSample]:
         """What tasks call. The built-in renderers tokenize all conversations at once."""
-        results: list[Rendered | BadSample] = []
-        for conversation in conversations:
-            try:
-                results.append(self.render(conversation, generation_prompt=generation_prompt))
-            except BadSample as error:
-                results.append(error)
-        return results
+        render = partial(self.render, generation_prompt=generation_prompt)
+        return render_together(conversations, render, list)
 
     def settings(self) -> dict[str, Any]:
         """Whatever decides the result, as JSON values. It is checked on a resume."""
         return {"renderer": type(self).__name__}
+
+
+def render_together(
+    conversations: Sequence[Conversation],
+    prepare: Callable[[Conversation], T],
+    finish: Callable[[list[T]], Sequence[Rendered | BadSample]],
+) -> list[Rendered | BadSample]:
+    """Prepares each, and finishes all in one call. A refusal takes its conversation's place."""
+    prepared, refused = [], {}
+    for number, conversation in enumerate(conversations):
+        try:
+            prepared.append(prepare(conversation))
+        except BadSample as error:
+            refused[number] = error
+    results = list(finish(prepared))
+    for number, refusal in refused.items():
+        results.insert(number, refusal)
+    return results

@@ -36,6 +36,11 @@ def pillow(module: str = "Image") -> Any:
     return require(f"PIL.{module}", "images", "Reading images")
 
 
+def is_pillow(value: Any) -> bool:
+    """Without importing Pillow, which rows of text do not need."""
+    return hasattr(value, "getbands")
+
+
 def unusable(name: str, fault: str, reason: str = "bad_image") -> BadSample:
     return BadSample(f"{name} {fault}. Mend the image, or drop the row.", reason)
 
@@ -77,7 +82,7 @@ def _formats() -> tuple[str, ...]:
 
 def decoded(stored: StoredImage, name: str, most_pixels: int) -> Any:
     """As transformers loads an image from a path."""
-    data = None if hasattr(stored, "getbands") else read(stored, name)
+    data = None if is_pillow(stored) else read(stored, name)
     with decoding(name):
         image = stored if data is None else opened(data)
         if image.width * image.height > most_pixels:
@@ -121,7 +126,10 @@ def _too_long(name: str) -> BadSample:
 
 
 def _fetched(url: str, name: str) -> bytes:
-    """With none of the data's own credentials, since a row may name any host."""
+    """With none of the data's own credentials, since a row may name any host.
+
+    It gives up far sooner than a store would: dead links are usual in such data.
+    """
     for attempt in range(_TRIES):
         time.sleep(attempt)
         try:

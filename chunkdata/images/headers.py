@@ -8,6 +8,7 @@ from chunkdata.images.decoding import (
     StoredImage,
     decoded,
     decoding,
+    is_pillow,
     opened,
     pillow,
     read,
@@ -27,7 +28,7 @@ _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 
 def size_of(stored: StoredImage, name: str, most_pixels: int) -> ImageSize:
     """Decodes only an image whose ends leave a doubt. Raises BadSample."""
-    is_file = not hasattr(stored, "getbands")
+    is_file = not is_pillow(stored)
     image, tail = _ends(stored, name) if is_file else (stored, b"")
     width, height = image.size
     if width * height > most_pixels:

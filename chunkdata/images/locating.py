@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from chunkdata.chat.shapes.sample import Sample, messages_of
 from chunkdata.chat.shapes.values import printed_by_python
 from chunkdata.errors import BadSample, check_choice, check_int
-from chunkdata.images.decoding import StoredImage, WebImage, unusable
+from chunkdata.images.decoding import StoredImage, WebImage, is_pillow, unusable
 from chunkdata.images.headers import size_of
 from chunkdata.images.reference import Reference
 from chunkdata.images.rows import BASE64, image_parts, stored_in
@@ -78,7 +78,7 @@ class Locator:
         value = stored_in(given)
         if isinstance(value, bytes | bytearray | memoryview):
             return bytes(value), name
-        if hasattr(value, "getbands"):
+        if is_pillow(value):
             return value, name
         if not isinstance(value, str | os.PathLike):
             raise BadSample(

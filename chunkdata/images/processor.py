@@ -17,6 +17,7 @@ from chunkdata.hashing import digest
 from chunkdata.images.decoding import pillow
 from chunkdata.images.families import family_of, is_stock
 from chunkdata.images.reference import ImageSize, Reference
+from chunkdata.tokenizing.description import is_processor as is_processor
 
 WORD = "a"  # stands for the text around images
 AS_BYTES = {"do_rescale": False, "do_normalize": False}
@@ -51,10 +52,6 @@ class Output(NamedTuple):
     by_image: dict[str, torch.Tensor]
 
 
-def is_processor(value: Any) -> bool:
-    return hasattr(value, "image_processor") and hasattr(value, "tokenizer")
-
-
 def load_processor(name: str, trust_remote_code: bool = False) -> Any:
     transformers = require("transformers", "images", "Loading a processor")
     pillow()
@@ -82,6 +79,8 @@ def is_by_token(name: str, tensor: torch.Tensor, ids: torch.Tensor) -> bool:
 
 
 class Processor:
+    """Wraps a copy of the user's own. Thread-safe, and picklable if that is."""
+
     def __init__(self, original: Any) -> None:
         pillow()
         # Each call sets a tokenizer's padding, which threads cannot share with the user's calls.
@@ -112,8 +111,8 @@ class Processor:
         self.tokens = {self._added[n] for n in small.ids.tolist() if n in self._added}
         self.tokens.add(self.marker)
         self.placeholder_id = int(np.bincount(small.ids).argmax())
-        self._key = uuid.uuid4().hex
-        _living[self._key] = self
+        self.key = uuid.uuid4().hex
+        _living[self.key] = self
 
     def settings(self) -> str:
         own = self._original.image_processor.to_dict() | {
@@ -170,6 +169,7 @@ class Processor:
         return True
 
     def _remembered(self, key: Hashable, sizes: Sequence[ImageSize]) -> list[ImageTokens]:
+        """Many sizes share a key, so lru_cache would not do."""
         if (found := self._known.get(key)) is None:
             if len(self._known) >= _MOST_REMEMBERED:
                 self._known = {}
@@ -278,14 +278,12 @@ class Processor:
 class Handle:
     """How a batch holds its processor. A DataLoader's worker pickles each batch, but not that."""
 
-    def __init__(self, key: str) -> None:
-        self._key, self._processor = key, _living.get(key)
+    def __init__(self, key: str, processor: Processor | None = None) -> None:
+        self._key, self._processor = key, processor or _living.get(key)
 
     @classmethod
     def of(cls, processor: Processor) -> "Handle":
-        handle = cls(processor._key)
-        handle._processor = processor
-        return handle
+        return cls(processor.key, processor)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Handle, (self._key,)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.images.decoding import StoredImage, decoded, unusable
+from chunkdata.images.decoding import StoredImage, decoded, is_pillow, unusable
 from chunkdata.readers.origins import Origin
 
 ImageSize = tuple[int, int]  # width and height, once the image stands upright
@@ -25,7 +25,7 @@ class Reference:
     @property
     def nbytes(self) -> int:
         """What it keeps in memory."""
-        if hasattr(self.stored, "getbands"):
+        if is_pillow(self.stored):
             return self.size[0] * self.size[1] * 4
         return len(self.stored) if isinstance(self.stored, bytes) else 0
 

@@ -11,7 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.chat.renderer import Conversation, ConversationRenderer, Rendered, Span
+from chunkdata.chat.renderer import (
+    Conversation,
+    ConversationRenderer,
+    Rendered,
+    Span,
+    render_together,
+)
 from chunkdata.errors import BadSample
 from chunkdata.images.processor import ImageTokens, Processor
 from chunkdata.images.reference import Reference
@@ -29,24 +35,25 @@ def render_with_images(
     tally: Tally,
     generation_prompt: bool,
 ) -> list[Rendered | BadSample]:
-    marked, images, refused = [], [], {}
-    for number, conversation in enumerate(conversations):
-        own = [part["image"] for part in image_parts(conversation.messages)]
-        try:
-            tokens = processor.tokens_of(own) if own else []
-        except BadSample as error:
-            refused[number] = error
-            continue
-        marked.append(_marked(conversation, processor.marker, tokens))
-        images.append([replace(a, ids=b.ids) for a, b in zip(own, tokens, strict=True)])
-    results = renderer.render_all(marked, tally, generation_prompt=generation_prompt)
     bos = renderer.tokenizer.bos_id if renderer.tokenizer.adds_bos else None
-    for number, (result, own) in enumerate(zip(results, images, strict=True)):
-        if isinstance(result, Rendered):
-            results[number] = _expanded(_with_bos(result, bos), processor.marker_id, own)
-    for number, refusal in refused.items():
-        results.insert(number, refusal)
-    return results
+
+    def mark(conversation: Conversation) -> tuple[Conversation, list[Reference]]:
+        images = [part["image"] for part in image_parts(conversation.messages)]
+        tokens = processor.tokens_of(images) if images else []
+        images = [replace(image, ids=own.ids) for image, own in zip(images, tokens, strict=True)]
+        return _marked(conversation, processor.marker, tokens), images
+
+    def expand(marked: list[tuple[Conversation, list[Reference]]]) -> list[Rendered | BadSample]:
+        chats = [conversation for conversation, _ in marked]
+        results = renderer.render_all(chats, tally, generation_prompt=generation_prompt)
+        return [
+            _expanded(_with_bos(result, bos), processor.marker_id, images)
+            if isinstance(result, Rendered)
+            else result
+            for result, (_, images) in zip(results, marked, strict=True)
+        ]
+
+    return render_together(conversations, mark, expand)
 
 
 def _marked(conversation: Conversation, marker: str, tokens: list[ImageTokens]) -> Conversation:

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from chunkdata.chat.shapes.meanings import Cells
-from chunkdata.chat.shapes.messages import Message
+from chunkdata.chat.shapes.messages import IMAGE_TYPES, Message
 from chunkdata.chat.shapes.sample import Sample, messages_of
 from chunkdata.chat.shapes.values import maybe_parsed, scalar, texts_in
 from chunkdata.errors import BadSample, Doubtful
+from chunkdata.images.decoding import is_pillow
 
 MARKER = "<image>"
 
 # A data URL, or the first bytes of JPEG, PNG, WebP or GIF in base64.
 BASE64 = re.compile(r"data:[^,]{0,100};base64,|(?=/9j/|iVBORw0KGg|UklGR|R0lGOD)(?=[\w+/]{40})")
 
-_PART_TYPES = "image", "image_url", "input_image"
 # Where `datasets`, transformers and the providers' requests keep an image, the surest first.
 _STORED_KEYS = "bytes", "image", "image_url", "url", "path", "base64", "source", "data", "value"
 _SUFFIX = "(jpe?g|png|webp|gif|bmp|tiff?|avif)"
@@ -131,7 +131,7 @@ def place_images(sample: Sample, rest: Cells) -> bool:
 def image_parts(messages: Iterable[Message]) -> Iterator[dict[str, Any]]:
     for message in messages:
         if not isinstance(message["content"], str):
-            yield from (part for part in message["content"] if part["type"] in _PART_TYPES)
+            yield from (part for part in message["content"] if part["type"] in IMAGE_TYPES)
 
 
 def stored_in(value: Any) -> Any:
@@ -161,7 +161,7 @@ def _looks_like_image(value: Any) -> bool:
     stored = stored_in(value)
     if isinstance(stored, str):
         return bool(BASE64.match(stored) or _FILE_NAME.search(stored))
-    return isinstance(stored, bytes) or hasattr(stored, "getbands")
+    return isinstance(stored, bytes) or is_pillow(stored)
 
 
 def _as_messages(sample: Sample) -> None:

@@ -9,14 +9,14 @@ from typing import Any
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.storage.stores import Unavailable
-from chunkdata.tokenizing.backends import (
+from chunkdata.tokenizing.originals import (
     JsonOriginal,
     ObjectOriginal,
     Original,
     TiktokenOriginal,
 )
 
-ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
+_TOKEN_ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
 _TEMPLATES_FOLDER = "additional_chat_templates"
 
 
@@ -28,16 +28,20 @@ class Description:
     chat_templates: dict[str, str] = field(default_factory=dict)  # "default", "tool_use", ...
 
 
+def is_processor(value: Any) -> bool:
+    return hasattr(value, "image_processor") and hasattr(value, "tokenizer")
+
+
 def describe(given: Any) -> Description:
     if isinstance(given, str | os.PathLike):
         return _from_files(os.fspath(given))
     template = getattr(given, "chat_template", None)
-    if hasattr(given, "image_processor") and hasattr(given, "tokenizer"):
+    if is_processor(given):
         # A processor's template may differ from its tokenizer's, and is the one that serves.
         given = given.tokenizer
         template = template or getattr(given, "chat_template", None)
     original = _original_of(given)
-    names = [f"{role}_token" for role in ROLES]
+    names = [f"{role}_token" for role in _TOKEN_ROLES]
     extra = getattr(given, "special_tokens_map", {})
     return Description(
         original,
@@ -99,7 +103,7 @@ def _from_files(name: str) -> Description:
     return Description(
         original,
         _named_tokens(special) | _named_tokens(settings),
-        {f"{role}_token_id": model.get(f"{role}_token_id") for role in ROLES},
+        {f"{role}_token_id": model.get(f"{role}_token_id") for role in _TOKEN_ROLES},
         templates,
     )
 
@@ -129,8 +133,8 @@ def _hub_reader(repository: str) -> Callable[[str], str | None]:
 
 
 def _read_text(path: str) -> str:
-    with open(path, encoding="utf-8-sig") as stream:
-        return stream.read()
+    with open(path, encoding="utf-8-sig") as file:
+        return file.read()
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:

@@ -48,11 +48,11 @@ def _split(pattern: dict[str, str], behavior: str) -> dict[str, Any]:
     return {"type": "Split", "pattern": pattern, "behavior": behavior, "invert": False}
 
 
-class Fragments(NamedTuple):
+class Stumps(NamedTuple):
     """The beginnings of characters, with ids from `first` on, which the real model lacks."""
 
     first: int
-    byte_ids: NDArray[np.int32]  # `[fragment, 3]`, and -1 after its last byte
+    byte_ids: NDArray[np.int32]  # `[stump, 3]`, and -1 after its last byte
 
     def spelled_out(self, ids: NDArray[np.int32], offsets: Ints) -> tuple[NDArray[np.int32], Ints]:
         if ids.max(initial=0) < self.first:
@@ -64,7 +64,7 @@ class Fragments(NamedTuple):
 
 def in_bytes(
     model: dict[str, Any], words: dict[str, Any] | None, space: str, added: list[Any]
-) -> tuple[dict[str, Any], Fragments] | None:
+) -> tuple[dict[str, Any], Stumps] | None:
     """The changed parts. None, if they could give other ids. `words` is the pre-tokenizer."""
     if (
         model.get("type") != "BPE"
@@ -90,17 +90,17 @@ def in_bytes(
     first = max([*known.values(), *(token["id"] for token in added)]) + 1
     # It wants every id to have a token. These hold a space, which no byte is written as.
     vocabulary |= {f" {number}": number for number in set(range(first)) - {*vocabulary.values()}}
-    fragments, joins = list[list[int]](), dict[str, list[str]]()
+    stumps, joins = list[list[int]](), dict[str, list[str]]()
     for character in (token for token in known if len(token) == 1):
         data, own = character.encode(), letters[character]
         for end in range(2, len(own) + 1):
             joins[own[:end]] = [own[: end - 1], own[end - 1]]
             if own[:end] not in vocabulary:
-                vocabulary[own[:end]] = first + len(fragments)
-                fragments.append([*(byte_ids[byte] for byte in data[:end]), -1][:3])
+                vocabulary[own[:end]] = first + len(stumps)
+                stumps.append([*(byte_ids[byte] for byte in data[:end]), -1][:3])
     merges = [*joins.values(), *([letters[left], letters[right]] for left, right in merges)]
     parts = {
         "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [words, _BYTE_LEVEL]},
     }
-    return parts, Fragments(first, np.array(fragments, np.int32).reshape(-1, 3))
+    return parts, Stumps(first, np.array(stumps, np.int32).reshape(-1, 3))

@@ -16,7 +16,8 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import chunkdata as cd
 from chunkdata.reporting import Tally
-from chunkdata.tokenizing.backends import FastBackend, JsonOriginal
+from chunkdata.tokenizing.backends import FastBackend
+from chunkdata.tokenizing.originals import JsonOriginal
 from chunkdata.tokenizing.tokenizer import Tokenizer
 from tests.chat.test_renderers import sentencepiece
 from tests.support.data import real_tokens
@@ -285,7 +286,7 @@ def test_a_model_with_byte_fallback_gets_its_own_ids_in_any_script(
     rng, ours = random.Random(0), Tokenizer(stock)
     texts = ["".join(rng.choices(words, k=rng.randrange(8))) for _ in range(1000)]
     ours.wait()
-    assert bool(ours._fast._fragments) == (split or not merges_reach_across_spaces)
+    assert bool(ours._fast._stumps) == (split or not merges_reach_across_spaces)
     for control in (False, True):
         stock.encode_special_tokens = not control
         expected = [stock.encode(text, add_special_tokens=False).ids for text in texts]

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from chunkdata.chat.shapes.meanings import LOGP_MEANINGS, Cells, is_prose, names_in
-from chunkdata.chat.shapes.messages import TRAINING_KEYS, Message, is_trained
-from chunkdata.chat.shapes.sample import Sample
+from chunkdata.chat.shapes.messages import Message, is_trained
+from chunkdata.chat.shapes.sample import Sample, texts_of
+from chunkdata.chat.shapes.training import TRAINING_KEYS
 from chunkdata.chat.shapes.values import maybe_parsed, read_flag, texts_in
 
 Doubt = tuple[str, str]  # the reason under which it is counted, and the cause with its remedy
@@ -23,7 +24,7 @@ def is_unsaid(value: Any, sample: Sample) -> bool:
     """Whether a value has text that the conversation lacks. Many rows just repeat their parts."""
     if sample.input_ids is not None:
         return False
-    said = "\n".join(texts_in([sample.text, sample.conversation(), sample.chosen]))
+    said = "\n".join(texts_of(sample))
     value = maybe_parsed(value)
     items = value if isinstance(value, list | tuple) else [value]
     # Of an object, the longest text: the others are ids, titles and roles.

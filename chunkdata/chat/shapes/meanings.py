@@ -169,6 +169,7 @@ class MeaningFinder:
             named=frozenset(map(_root, self.named.values())),
             side_files=frozenset({OFFSETS, *(name for name, _ in known)}),
         )
+        # By a row's keys. No lru_cache, since a task must pickle.
         self._routes: dict[tuple[Any, ...], _Routes] = {}
 
     def find(self, row: Mapping[str, Any]) -> Cells:

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from chunkdata.chat.shapes.tools import list_calls, read_call, untagged_calls
+from chunkdata.chat.shapes.training import DETAIL_KEYS, TRAINING_KEYS, verdict_of, weight_of
 from chunkdata.chat.shapes.values import (
     maybe_parsed,
     parsed,
     present,
     printed_by_python,
-    read_flag,
     read_text,
-    read_weight,
+    take,
     unexpected,
     without_nulls,
 )
@@ -52,22 +52,15 @@ _CALL_KEYS = ("tool_calls", "function_call", "function_calls")
 _SAYING_KEYS = frozenset({"content", "value", "parts", *_CALL_KEYS, *_REASONING_KEYS})
 # Where some formats put what a message says, in place of its content.
 _LOST_KEYS = ("refusal", "audio", "text")
-# A message is trained unless one of these is false. Other values of the first group are refused.
-_WEIGHT_KEYS = ("weight", "train", "training", "loss")
-TRAINING_KEYS = (
-    *_WEIGHT_KEYS,
-    *("loss_mask", "step_loss_mask", "loss_weight", "loss_scale", "trainable", "output_with_loss"),
-)
-_FRACTION_KEYS = ("weight", "loss_weight", "loss_scale")
-_DETAIL_KEYS = ("train_detail", "train_details", "training_detail", "training_details")
 # One object for a question and its answer.
 _ASKING_KEYS = ("human", "user", "input", "question", "query", "prompt", "instruction")
 _ANSWERING_KEYS = ("assistant", "gpt", "bot", "output", "answer", "response")
 _KEYS = _SAYING_KEYS.union(
     ("role", "from", "name", "tool_call_id", "tools", "system"),
-    *(TRAINING_KEYS, _DETAIL_KEYS, _ASKING_KEYS, _ANSWERING_KEYS),
+    *(TRAINING_KEYS, DETAIL_KEYS, _ASKING_KEYS, _ANSWERING_KEYS),
 )
 _SPELLINGS = {key.replace("_", ""): key for key in _KEYS}  # for "Role" and "toolCalls"
+IMAGE_TYPES = ("image", "image_url", "input_image")
 # A part is known by its type. Bedrock's and Gemini's have none, and are known by their key.
 _PARTS = _by_name(
     text=("text", "input_text", "output_text"),
@@ -76,7 +69,8 @@ _PARTS = _by_name(
     call=(*_CALL_ROLES, "tool_use", "toolUse", "functionCall"),
     result=("tool_result", "toolResult", "functionResponse", "function_response"),
     media=(
-        *("image", "image_url", "input_image", "audio", "input_audio", "video", "video_url"),
+        *IMAGE_TYPES,
+        *("audio", "input_audio", "video", "video_url"),
         *("document", "file", "input_file", "inlineData", "inline_data", "fileData", "file_data"),
     ),
     unread=("redacted_thinking", "cachePoint"),
@@ -216,8 +210,8 @@ class _Said:
 def _append(messages: list[Message], raw: Mapping[str, Any], siblings: Any, unread: Unread) -> None:
     given = present(raw)
     name = given.get("role", given.get("from"))
-    role = _ROLES.get(name := name.lower()) if isinstance(name, str) else None
-    if role is None:
+    name = name.lower() if isinstance(name, str) else name
+    if not isinstance(name, str) or name not in _ROLES:
         raise BadSample(
             f"a message with the keys {list(given)} has the unknown role {name!r}. "
             "Rename it to system, user, assistant or tool with a transform.",
@@ -225,32 +219,9 @@ def _append(messages: list[Message], raw: Mapping[str, Any], siblings: Any, unre
         )
     if _SAYING_KEYS.isdisjoint(raw):
         raise unexpected("a message", "an object with role and content", raw)
-    _take(given, "role", "from")
-    key = "content" if "content" in given else "value"
-    content = given.pop(key, "")
-    if isinstance(content, str) and not content and given.get("parts"):
-        key, content = "parts", parsed(given.pop("parts"), "a message's parts")
-    what = "a message's 'function_calls'" if given.get("function_calls") else "a tool call"
-    calls = list_calls(_take(given, *_CALL_KEYS) or [], what)
-    said = _Said([text] if (text := _take(given, *_REASONING_KEYS)) else [], calls)
-    is_empty = isinstance(content, str) and not content and not calls
-    if is_empty and (lost := [key for key in _LOST_KEYS if given.get(key)]):
-        raise BadSample(
-            f"a message has no content, but something under {lost[0]!r}, which would be lost. "
-            "Move it to content or tool_calls with a transform."
-        )
-    is_parts = isinstance(content, list | tuple)
-    if name in _CALL_ROLES and not calls:
-        if isinstance(content, str) and (thought := _THOUGHT.match(content)):
-            said.reasoning += [thought[1].strip()] if thought[1].strip() else []
-            content = content[thought.end() :]
-        content, said.calls = "", untagged_calls(content)
-    elif is_parts and (role != "tool" or key == "parts" or _typed(content)):
-        content = _read_parts(content, said, unread)
-    elif not isinstance(content, str):
-        if role != "tool" and not isinstance(content, int | float):
-            raise unexpected("a message's content", "text or a list of typed parts", content)
-        content = json.dumps(content, ensure_ascii=False, default=str)
+    role = _ROLES[name]
+    take(given, "role", "from")
+    content, said = _read_content(given, name, unread)
     if (said.reasoning or said.calls) and role != "assistant":
         raise unexpected("the role of a message with reasoning or tool calls", "assistant", name)
     if said.results and role == "assistant":
@@ -268,7 +239,7 @@ def _append(messages: list[Message], raw: Mapping[str, Any], siblings: Any, unre
     for key in ("name", "tool_call_id"):
         if value := given.pop(key, None):
             message[key] = value
-    if role == "assistant" and (weight := _weight(given, content, said.trained)) != 1:
+    if role == "assistant" and (weight := weight_of(given, content, said.trained)) != 1:
         message["weight"] = weight
     for key, value in given.items():
         unread.setdefault(key, []).append(value)
@@ -284,14 +255,34 @@ def _append(messages: list[Message], raw: Mapping[str, Any], siblings: Any, unre
         messages.append(message)
 
 
-def _take(given: dict[str, Any], *keys: str) -> Any:
-    """The first of these that says anything. The others are taken to be its copies."""
-    first = None
-    for key in keys:
-        if key in given:
-            value = given.pop(key)
-            first = first or value or None
-    return first
+def _read_content(given: dict[str, Any], name: str, unread: Unread) -> tuple[Any, _Said]:
+    """Takes what a message says out of `given`. `name` is what it calls its role."""
+    key = "content" if "content" in given else "value"
+    content = given.pop(key, "")
+    if isinstance(content, str) and not content and given.get("parts"):
+        key, content = "parts", parsed(given.pop("parts"), "a message's parts")
+    what = "a message's 'function_calls'" if given.get("function_calls") else "a tool call"
+    calls = list_calls(take(given, *_CALL_KEYS) or [], what)
+    said = _Said([text] if (text := take(given, *_REASONING_KEYS)) else [], calls)
+    is_empty = isinstance(content, str) and not content and not calls
+    if is_empty and (lost := [key for key in _LOST_KEYS if given.get(key)]):
+        raise BadSample(
+            f"a message has no content, but something under {lost[0]!r}, which would be lost. "
+            "Move it to content or tool_calls with a transform."
+        )
+    is_parts, is_result = isinstance(content, list | tuple), _ROLES[name] == "tool"
+    if name in _CALL_ROLES and not calls:
+        if isinstance(content, str) and (thought := _THOUGHT.match(content)):
+            said.reasoning += [thought[1].strip()] if thought[1].strip() else []
+            content = content[thought.end() :]
+        content, said.calls = "", untagged_calls(content)
+    elif is_parts and (not is_result or key == "parts" or _typed(content)):
+        content = _read_parts(content, said, unread)
+    elif not isinstance(content, str):
+        if not is_result and not isinstance(content, int | float):
+            raise unexpected("a message's content", "text or a list of typed parts", content)
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    return content, said
 
 
 def _typed(parts: Any) -> bool:
@@ -332,7 +323,7 @@ def _read_parts(parts: Any, said: _Said, unread: Unread) -> str | list[Any]:
             continue
         else:
             raise unexpected("a part of a message", "text, reasoning, a tool call or media", raw)
-        said.trained.add(not any(read_flag(part.get(key)) is False for key in TRAINING_KEYS))
+        said.trained.add(verdict_of(part))
     if any(part["type"] != "text" for part in kept):
         return kept
     return "".join(part["text"] for part in kept)
@@ -341,50 +332,7 @@ def _read_parts(parts: Any, said: _Said, unread: Unread) -> str | list[Any]:
 def _result(body: dict[str, Any]) -> Message:
     """A tool's result as the message of its own that templates expect."""
     body.pop("type", None)
-    identifier = _take(body, "tool_use_id", "toolUseId", "tool_call_id", "id")
+    identifier = take(body, "tool_use_id", "toolUseId", "tool_call_id", "id")
     content = body.pop("content" if "content" in body else "response", "")
     key = "parts" if is_messages(content) and isinstance(content, list) else "content"
     return body | {"role": "tool", key: content, "tool_call_id": identifier}
-
-
-def _weight(given: dict[str, Any], content: Any, verdicts: set[bool]) -> float:
-    """`verdicts` are those of the message's parts."""
-    if not given and not verdicts:
-        return 1
-    weights: list[float] = []
-    for key in TRAINING_KEYS:
-        if key not in given:
-            continue
-        weight: float | None = read_flag(given[key])
-        if weight is None and key in _FRACTION_KEYS:
-            weight = read_weight(given[key])
-        if weight is not None:
-            weights.append(weight)
-            del given[key]
-        elif key in _WEIGHT_KEYS and not weights:
-            wanted = "a number from 0 up" if key in _FRACTION_KEYS else "0 or 1"
-            raise unexpected(f"a message's {key}", wanted, given[key])
-    if read_flag(given.pop("masked", None)) or not all(weights):
-        return 0
-    if details := _take(given, *_DETAIL_KEYS):
-        verdicts = _verdicts(parsed(details, "train_detail"), len(content)) or verdicts
-    if len(verdicts) > 1:
-        raise BadSample(
-            "only a part of this message is to be trained (by train_detail, or by its parts), and "
-            "a turn is trained whole or not at all. Give it a weight of 0 or 1 in a transform.",
-            "partly_trained",
-        )
-    return next((weight for weight in weights if weight != 1), 1) if all(verdicts) else 0
-
-
-def _verdicts(details: Any, length: int) -> set[bool]:
-    """Of axolotl's ranges of characters, which include their ends. A gap is not trained."""
-    try:
-        ranges = sorted((d["begin_offset"], d["end_offset"], bool(d["train"])) for d in details)
-        verdicts, reached = set(), 0
-        for begin, end, trains in ranges:
-            verdicts |= {trains, trains and begin <= reached}
-            reached = max(reached, end + 1)
-    except (TypeError, KeyError):
-        raise unexpected("train_detail", "ranges with offsets and train", details) from None
-    return verdicts | {False} if ranges and reached < length else verdicts

@@ -1,20 +1,13 @@
 """Recognising the shape of a row, by what its fields mean."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from typing import Any
 
-import numpy as np
-import torch
-
+from chunkdata.chat.shapes import extras
 from chunkdata.chat.shapes.meanings import (
-    LOGP_MEANINGS,
-    REQUEST_OPTIONS,
     REWARD_ANSWER,
-    WEIGHT_MEANINGS,
     Cells,
     Columns,
     MeaningFinder,
@@ -30,24 +23,17 @@ from chunkdata.chat.shapes.messages import (
 )
 from chunkdata.chat.shapes.pairs import add_pair, add_rejected
 from chunkdata.chat.shapes.sample import Sample
-from chunkdata.chat.shapes.tokenized import MASK_NAMES, read_tokenized
-from chunkdata.chat.shapes.tools import read_tools, restore_integers
+from chunkdata.chat.shapes.tokenized import ARRAYS, MASK_NAMES, arrays_of, read_tokenized
+from chunkdata.chat.shapes.tools import read_tools
 from chunkdata.chat.shapes.values import (
     maybe_parsed,
     parsed,
     read_flag,
     read_text,
-    read_weight,
-    texts_in,
-    unexpected,
 )
-from chunkdata.errors import BadSample, Doubtful
+from chunkdata.errors import BadSample
 
-# In these, a label that is false marks a bad answer. Elsewhere it may be a class.
-_KTO_SHAPES = ("prompt_completion", "messages", "sharegpt")
-_VERDICTS = ("kto_tag", "label")
 _SYSTEM_BLOCKS = re.compile(r'\s*(\{\s*"parts":|\[\s*\{\s*("text":|"type":\s*"text"))')
-_PLACEHOLDER = re.compile(r"<\|?(image|img|video|audio)[\w ]{0,12}\|?>", re.IGNORECASE)
 
 
 def as_sample(row: Any, *, columns: Columns | None = None) -> Sample:
@@ -79,7 +65,8 @@ class Shapes:
         takes_images: bool = False,
     ) -> None:
         self.columns, self._takes_verdicts = dict(columns or {}), takes_verdicts
-        carried = {*carried} - {*_VERDICTS * takes_verdicts}
+        if takes_verdicts:
+            carried = set(carried).difference(extras.VERDICTS)
         self.finder = MeaningFinder(self.columns, carried, takes_images)
 
     def read(self, row: Any) -> tuple[Sample, Cells]:
@@ -105,11 +92,13 @@ class Shapes:
         sample.answer, sample.labels = cells.pop("answer", None), cells.pop("labels", None)
         if cells or cells.unread:
             if self._takes_verdicts:
-                _add_verdict(sample, cells)
-            _refuse_marked(sample, cells)
-            _refuse_media(sample, cells)
-            _add_documents(sample, cells, self.columns.get("documents", "") is not None)
-            _add_extras(sample, cells)
+                extras.add_verdict(sample, cells)
+            extras.refuse_marked(sample, cells)
+            extras.refuse_media(sample, cells)
+            extras.add_documents(sample, cells, self.columns.get("documents", "") is not None)
+            extras.add_tools(sample, cells)
+            extras.add_config(sample, cells)
+            extras.add_numbers(sample, cells)
         return sample, cells
 
 
@@ -120,7 +109,7 @@ def _as_mapping(row: Any) -> Mapping[str, Any]:
         return {"text": row}
     if isinstance(row, list | tuple) and row and isinstance(row[0], Mapping):
         return {"messages": row}
-    if isinstance(row, list | tuple | np.ndarray | torch.Tensor):
+    if isinstance(row, ARRAYS):
         return {"input_ids": row}
     raise BadSample(
         f"expected a row of named fields, but found {repr(row)[:60]}. Map it with a transform.",
@@ -139,17 +128,15 @@ def _checked(sample: Sample) -> tuple[Sample, Cells]:
     if sample.messages is not None:
         sample.messages = read_messages(sample.messages, rest.unread)
     if sample.input_ids is not None:
-        arrays = {name: getattr(sample, name) for name in ("input_ids", "loss_mask", "token_types")}
-        read, *_ = read_tokenized({name: a for name, a in arrays.items() if a is not None})
-        sample = dataclasses.replace(sample, **{name: getattr(read, name) for name in arrays})
-    _refuse_media(sample, rest)
-    _add_message_tools(sample, rest)
+        read, *_ = read_tokenized(arrays_of(sample))
+        sample = dataclasses.replace(sample, **arrays_of(read))
+    extras.refuse_media(sample, rest)
+    extras.add_message_tools(sample, rest)
     return sample, rest
 
 
 def _tokenized(cells: Cells) -> Sample | None:
-    has_labels = isinstance(cells.get("labels"), list | tuple | np.ndarray | torch.Tensor)
-    is_masked = has_labels or not cells.keys().isdisjoint(MASK_NAMES)
+    is_masked = isinstance(cells.get("labels"), ARRAYS) or not cells.keys().isdisjoint(MASK_NAMES)
     if not is_masked and cells.keys() & {"messages", "prompt"}:
         return None
     ids = cells["input_ids"]
@@ -300,94 +287,3 @@ def _add_response(sample: Sample, cells: Cells, is_named: bool) -> None:
     sample.response = read_text(given, "the response")
     if sample.reasoning:
         sample.format = "reasoning"
-
-
-def _add_verdict(sample: Sample, cells: Cells) -> None:
-    """Beside a kto_tag, or beside a pair, a label means something else."""
-    given = {meaning: cells.pop(meaning) for meaning in _VERDICTS if meaning in cells}
-    if given and not sample.chosen:
-        meaning = next(iter(given))
-        sample.desirable = read_flag(given[meaning])
-        if sample.desirable is None:
-            raise unexpected(cells.names[meaning], "true or false", given[meaning])
-
-
-def _refuse_marked(sample: Sample, cells: Cells) -> None:
-    """Refuses an answer that its row marks as bad."""
-    for meaning in ("kto_tag", *WEIGHT_MEANINGS, "label"):
-        if meaning not in cells or (flag := read_flag(cells[meaning])) is None:
-            continue
-        is_kto = sample.format in _KTO_SHAPES and (cells[meaning] is False or sample.is_answered)
-        if flag:
-            del cells[meaning]
-        elif meaning != "label" or is_kto:
-            raise Doubtful(
-                f"{cells.names[meaning]} is {str(cells[meaning]).lower()}, which marks this answer "
-                "as one not to imitate. Drop such rows in a transform, or use Unpaired for KTO. "
-                f'If it means something else, pass columns={{"{meaning}": None}}.',
-                "undesirable",
-            )
-
-
-def _refuse_media(sample: Sample, cells: Cells) -> None:
-    """Refuses a row whose text stands in for media that lie beside it."""
-    keys = [key for key in cells.unread if key.rstrip("s") in ("image", "video", "audio")]
-    names = [key for key in keys if any(cells.unread[key])]
-    media = cells.get("media")
-    media = maybe_parsed(media) if isinstance(media, str) else media
-    if isinstance(media, list | tuple | np.ndarray) and all(each is None for each in media):
-        del cells["media"]
-    elif media is not None:
-        said = [sample.text, sample.conversation(), sample.chosen]
-        names += [cells.names["media"]] * any(map(_PLACEHOLDER.search, texts_in(said)))
-    if names:
-        raise Doubtful(
-            f"this row has media in {names[0]!r}, and would be trained without them. Drop such "
-            "rows in a transform, or give the media as parts of messages: images to a task that "
-            "has the model's processor, and others to a renderer= that handles them.",
-            "media",
-        )
-
-
-def _add_documents(sample: Sample, cells: Cells, are_wanted: bool) -> None:
-    """A context is the input of a prompt. Where no prompt has taken it, it is a document."""
-    documents, name = cells.pop("documents", None), cells.names.get("input", "")
-    if name == cells.names.get("documents"):
-        documents = cells.pop("input", None)
-    elif name.lower() == "context" and not are_wanted:
-        cells.pop("input", None)
-    sample.documents = maybe_parsed(documents)
-
-
-def _add_extras(sample: Sample, cells: Cells) -> None:
-    sample.tools = read_tools(cells.pop("tools", None))
-    _add_message_tools(sample, cells)
-    for messages in (sample.messages, sample.chosen, sample.rejected) if sample.tools else ():
-        restore_integers(messages or [], sample.tools or [])
-    config = parsed(cells.pop("generation_config", None), "generation_config") or {}
-    if not isinstance(config, Mapping):
-        raise unexpected("generation_config", "an object", config)
-    options = {name: cells.pop(name) for name in REQUEST_OPTIONS if name in cells}
-    sample.generation_config = {**config, **options} or None
-    if sample.rejected and "margin" in cells:
-        with suppress(TypeError, ValueError, OverflowError):  # What stays is doubtful.
-            if math.isfinite(float(cells["margin"])):
-                sample.margin = float(cells.pop("margin"))
-    if sample.rejected and not cells.keys().isdisjoint(LOGP_MEANINGS):
-        with suppress(KeyError, TypeError, ValueError, OverflowError):
-            chosen, rejected = (float(cells[meaning]) for meaning in LOGP_MEANINGS)
-            if math.isfinite(chosen + rejected) and max(chosen, rejected) <= 0:
-                sample.reference_logps = chosen, rejected
-                del cells["ref_chosen_logps"], cells["ref_rejected_logps"]
-    for meaning in WEIGHT_MEANINGS:
-        if meaning in cells and (weight := read_weight(cells[meaning])):
-            sample.weight = weight * (sample.weight or 1)
-            del cells[meaning]
-
-
-def _add_message_tools(sample: Sample, cells: Cells) -> None:
-    """Some formats define the tools on the system message. Templates take them beside it."""
-    for value in cells.unread.pop("tools", []) + cells.unread.pop("functions", []):
-        known = sample.tools or []
-        more = [tool for tool in read_tools(value or None) or () if tool not in known]
-        sample.tools = known + more or None

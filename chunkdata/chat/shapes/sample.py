@@ -1,5 +1,6 @@
 """The one sample type of the chat tasks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkdata.chat.shapes.messages import Message
+from chunkdata.chat.shapes.values import texts_in
 
 
 @dataclass(slots=True, kw_only=True)
@@ -72,3 +74,8 @@ class Sample:
 def messages_of(sample: Sample) -> list[Message]:
     """With those of both sides of a pair, but without `prompt` and `response`."""
     return [*(sample.messages or ()), *(sample.chosen or ()), *(sample.rejected or ())]
+
+
+def texts_of(sample: Sample) -> Iterator[str]:
+    """All that it says. Of a pair's sides, only the chosen one."""
+    return texts_in([sample.text, sample.conversation(), sample.chosen])

@@ -98,6 +98,16 @@ def present(mapping: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def take(given: dict[str, Any], *keys: str) -> Any:
+    """The first of these that says anything. The others are taken to be its copies."""
+    first = None
+    for key in keys:
+        if key in given:
+            value = given.pop(key)
+            first = first or value or None
+    return first
+
+
 def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
