@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkdata.errors import BadSample, ChunkDataError, check_choice, warn
-from chunkdata.readers.listings import Difference, Entry
+from chunkdata.readers.listings import Difference, ListedFile
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.origins import reject
 from chunkdata.readers.pieces import Piece
@@ -93,7 +93,7 @@ class PieceReader(ChunkDataReader):
         """Its files, as a state names them. Empty if it reads none."""
         return ""
 
-    def as_listed(self, entries: Sequence[Entry]) -> "PieceReader":
+    def as_listed(self, entries: Sequence[ListedFile]) -> "PieceReader":
         """With the chunks of a listing that `compare` has seen. It lacks those of removed files."""
         raise NotImplementedError
 

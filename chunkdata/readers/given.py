@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from chunkdata.readers.detection import format_by_name
 from chunkdata.readers.folders.clutter import MEGATRON_CACHE
+from chunkdata.readers.formats.registry import format_by_name
 from chunkdata.storage.files import File, Paths, StorageError
 from chunkdata.storage.listing import resolve
 

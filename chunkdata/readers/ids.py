@@ -1,4 +1,4 @@
-"""Records of token ids, which a block decodes into one array, and their cutting from a stream."""
+"""Records of ids, which a block decodes into one array, and their cutting from flat tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints, distinct
-from chunkdata.readers.files import part_range
+from chunkdata.readers.format import part_range
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.readers.records import Picked, RawRecords, Records
@@ -24,7 +24,7 @@ _NO_ENDS = np.zeros(0, np.int64)
 
 
 class TokenSpan(np.ndarray[Any, Any]):
-    """A run of a token stream. Unlike a document, it already holds any EOS that it should."""
+    """A run of flat tokens. Unlike a document, it already holds any EOS that it should."""
 
     opens = closes = False
 
@@ -126,7 +126,7 @@ def with_edges(
 
 
 def are_spans(samples: Sequence[Any]) -> NDArray[np.bool_]:
-    """For each sample, whether it is a plain run of a token stream."""
+    """For each sample, whether it is a plain run of flat tokens."""
     if isinstance(samples, PickedIds):
         return np.full(len(samples), samples.decoder.are_spans)
     return np.array([type(each) is TokenSpan for each in samples], bool)
@@ -156,7 +156,7 @@ def span_pieces(
     parts: int,
     needs: Needs,
 ) -> Iterator[Piece]:
-    """One chunk of a stream of `tokens` ids, of which `read(start, stop)` gives a range.
+    """One chunk of an array of `tokens` ids, of which `read(start, stop)` gives a range.
 
     Each point of a fixed grid moves forward to the next end of a document, or to the next multiple
     of `_LONGEST` if none is near. Cuts thus depend on the tokens alone, not on the chunk size.

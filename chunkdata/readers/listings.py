@@ -18,7 +18,7 @@ _TRIED_NAMES = 4000  # at each width
 Hashes = Callable[[Sequence[int]], list[str]]
 
 
-class Entry(NamedTuple):
+class ListedFile(NamedTuple):
     name: str  # the whole path; in a listing, below the folder that all files share
     size: int
     kind: str  # a hash of its format and options; empty once the file has been removed
@@ -31,9 +31,9 @@ class Entry(NamedTuple):
 class Difference(NamedTuple):
     """Between the files of some listings and those that there are now."""
 
-    kept: list[list[Entry]]  # the listings, with the kind of each removed file blank
-    removed: list[Entry]
-    added: list[Entry]  # A changed file is both.
+    kept: list[list[ListedFile]]  # the listings, with the kind of each removed file blank
+    removed: list[ListedFile]
+    added: list[ListedFile]  # A changed file is both.
 
     @property
     def share_nothing(self) -> bool:
@@ -42,7 +42,7 @@ class Difference(NamedTuple):
         return not is_kept and not {*map(_base, self.removed)} & {*map(_base, self.added)}
 
     @property
-    def put_back(self) -> list[Entry]:
+    def put_back(self) -> list[ListedFile]:
         """Added files that were removed at an earlier resume."""
         holes = {(_base(e), e.size) for entries in self.kept for e in entries if not e.kind}
         holes -= {(_base(entry), entry.size) for entry in self.removed}
@@ -64,30 +64,30 @@ class Difference(NamedTuple):
         )
 
 
-def _base(entry: Entry) -> str:
+def _base(entry: ListedFile) -> str:
     return entry.name.rpartition("/")[2]
 
 
-def _is_rewritten(then: Entry, now: Entry) -> bool:
+def _is_rewritten(then: ListedFile, now: ListedFile) -> bool:
     """Only stamps that were taken alike compare: a copy elsewhere may have another ETag."""
     return then.stamp != now.stamp and then.stamp.split(":")[0] == now.stamp.split(":")[0]
 
 
-def encode(entries: Sequence[Entry]) -> str:
+def encode(entries: Sequence[ListedFile]) -> str:
     """By column, since like values compress: about 8 characters a file for numbered shards."""
     columns = list(zip(*entries, strict=True))[: -1 if any(e.stamp for e in entries) else -2]
     text = json.dumps(columns, separators=(",", ":"))
     return base64.b64encode(zlib.compress(text.encode())).decode()
 
 
-def decode(listing: str) -> list[Entry]:
+def decode(listing: str) -> list[ListedFile]:
     columns = json.loads(zlib.decompress(base64.b64decode(listing)))
-    return [Entry(*values) for values in zip(*columns, strict=True)]
+    return [ListedFile(*values) for values in zip(*columns, strict=True)]
 
 
 def listed(
-    files: Sequence[Entry], numbers: Sequence[int], hashes: Hashes, hashed: int
-) -> list[Entry]:
+    files: Sequence[ListedFile], numbers: Sequence[int], hashes: Hashes, hashed: int
+) -> list[ListedFile]:
     """Some of the files, without the folder that all share: the data may move."""
     names = [each.name for each in files]
     shared, last = min(names, default="").split("/")[:-1], max(names, default="")
@@ -96,11 +96,11 @@ def listed(
     sample = numbers[:: max(1, -(-len(numbers) // hashed))]
     known = dict(zip(sample, hashes(sample), strict=True))
     entries = [
-        Entry(names[n][len(prefix) :], *files[n][1:4], known.get(n, ""), files[n].stamp, n)
+        ListedFile(names[n][len(prefix) :], *files[n][1:4], known.get(n, ""), files[n].stamp, n)
         for n in numbers
     ]
 
-    def within(width: int, some: list[Entry]) -> list[Entry]:
+    def within(width: int, some: list[ListedFile]) -> list[ListedFile]:
         return [
             each._replace(name=_shortened(each.name, width)) if len(each.name) > width else each
             for each in some
@@ -126,14 +126,14 @@ def _shortened(name: str, width: int) -> str:
 
 
 def compare(
-    listings: Sequence[str], files: Sequence[Entry], hashes: Hashes, hashed: int
+    listings: Sequence[str], files: Sequence[ListedFile], hashes: Hashes, hashed: int
 ) -> Difference:
-    kept, removed, free = [], list[Entry](), dict(enumerate(files))
+    kept, removed, free = [], list[ListedFile](), dict(enumerate(files))
     for entries in map(decode, listings):
         lacking = {place: entry for place, entry in enumerate(entries) if entry.kind}
         for by_path in (True, False):
             for place, number in _find(lacking, free, hashes, by_path).items():
-                entries[place] = Entry(*lacking.pop(place)[:-1], number)
+                entries[place] = ListedFile(*lacking.pop(place)[:-1], number)
                 del free[number]
         for place, entry in lacking.items():
             entries[place] = entry._replace(kind="")
@@ -143,7 +143,7 @@ def compare(
 
 
 def _find(
-    entries: dict[int, Entry], files: dict[int, Entry], hashes: Hashes, by_path: bool
+    entries: dict[int, ListedFile], files: dict[int, ListedFile], hashes: Hashes, by_path: bool
 ) -> dict[int, int]:
     """The files of these entries: by path, below whichever folder holds the most, or by name."""
     if not entries:
@@ -178,3 +178,11 @@ def _find(
             sure = {p: n for p, n in sure.items() if not _is_rewritten(entries[p], files[n])}
             best = max(best, sure, key=len)
     return best
+
+
+# Until every importer names the new modules.
+def __getattr__(name):  # type: ignore
+    moved = {"Entry": "chunkdata.readers.listings:ListedFile"}
+    if name not in moved:
+        raise AttributeError(name)
+    return __import__("pkgutil").resolve_name(moved[name])

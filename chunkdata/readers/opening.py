@@ -1,4 +1,4 @@
-"""Readers for paths: which files are read, and in which format."""
+"""`open_reader`: from paths and options, or from a table, to a reader."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,40 +7,29 @@ from functools import partial
 from inspect import getfullargspec
 from typing import Any, overload
 
-from chunkdata.errors import ChunkDataError
+from chunkdata.errors import ChunkDataError, check_choice
 from chunkdata.readers.base import ChunkDataReader, PieceReader
-from chunkdata.readers.custom import CustomFormat, FileFormat
-from chunkdata.readers.detection import DetectedFormat, format_by_name
-from chunkdata.readers.files import FileReader, Format, Options
+from chunkdata.readers.custom_format import CustomFormat, FileFormat
+from chunkdata.readers.files import FileReader
 from chunkdata.readers.filters import Filters
-from chunkdata.readers.folders.clutter import (
-    never_data,
-    refuse_unpacked_copies,
-    warn_of_unlisted,
-    warn_unread,
-    without_companions,
-)
-from chunkdata.readers.folders.clutter import without_clutter as without_clutter
-from chunkdata.readers.folders.completeness import (
-    refuse_gaps_and_repeats,
-    refuse_unfinished,
-    resolve_saved,
-)
-from chunkdata.readers.folders.held_out import SPLIT_COLUMN, refuse_held_out
-from chunkdata.readers.folders.shards import resolve_shards
+from chunkdata.readers.folders.choosing import choose, choose_for
+from chunkdata.readers.folders.held_out import SPLIT_COLUMN
+from chunkdata.readers.folders.manifest import PART_NAME, as_passages
 from chunkdata.readers.folders.side_files import SideFiles
-from chunkdata.readers.formats.tokens import without_indexes
+from chunkdata.readers.format import Format
+from chunkdata.readers.formats.registry import FORMATS
 from chunkdata.readers.given import as_folders, find_files, paths_in, rows_in
-from chunkdata.readers.memory import SequenceReader, Table, table_reader
+from chunkdata.readers.memory import SequenceReader
 from chunkdata.readers.needs import Needs
-from chunkdata.readers.optimized import PART_NAME, Part, as_passages, resolve_optimized
+from chunkdata.readers.options import FormatOptions
 from chunkdata.readers.pieces import Piece
+from chunkdata.readers.tables import Table, table_reader
 from chunkdata.storage.access import Access
 from chunkdata.storage.concurrency import reads_in_flight
 from chunkdata.storage.files import File, Paths
 from chunkdata.storage.listing import list_files
 
-_FORMAT_OPTIONS = [each.name for each in fields(Options)]
+_FORMAT_OPTIONS = [each.name for each in fields(FormatOptions)]
 _ACCESS_OPTIONS = getfullargspec(list_files).kwonlyargs
 
 
@@ -67,102 +56,38 @@ class _PathReader(FileReader):
         if self._format and "format" in ours:
             raise TypeError(f"{type(self).__name__} has a format of its own. Use open_reader.")
         custom = _custom_format(ours)
-        reading = Options(**{"format": self._format, **ours})
+        check_choice("format", ours.get("format"), (None, *FORMATS))
+        reading = FormatOptions(**{"format": self._format, **ours})
         given = paths_in(paths)
         listed = find_files(given, partial(list_files, storage_options=storage_options, **options))
         folders = as_folders(given, options.get("mounts"))
-        # The fingerprint of the tokenizer that `tokenize` made any of these files with.
-        self.recorded_tokenizer: str | None = None
-        # The paths that a folder or glob brought along, and that are not read.
-        self.ignored: list[str] = []
-        self._beside_tokens: list[File] = []
-        self._in_passages: dict[str, Part] = {}
-        self._has_chosen_split = bool(filters and SPLIT_COLUMN in filters.stored_columns)
+        has_split = bool(filters and SPLIT_COLUMN in filters.stored_columns)
         listed, pruned = _pruned(listed, filters)
         if custom:
-            formats = self._taken_by(custom, listed, folders)
+            chosen = choose_for(listed, custom, folders, has_split)
         else:
-            formats = self._detected(listed, reading, folders)
-        self.ignored += pruned
-        super().__init__(formats, chunk_bytes, on_error)
-        # With these options, a file of any name may hold tokens.
-        kinds = ("tokens", None) if reading.dtype or reading.format == "tokens" else ("tokens",)
-        detected = (file for file, form in formats if isinstance(form, DetectedFormat))
-        tokens = [file for file in detected if format_by_name(file.name) in kinds]
-        tokens = tokens if reading.format in (None, "tokens") else []
-        self._sides = SideFiles(tokens, self._beside_tokens, reading.limits)
-        self._downloads = options.get("max_concurrent_downloads")
+            chosen = choose(listed, reading, folders, has_split)
+        super().__init__(chosen.files, chunk_bytes, on_error)
+        self.ignored, self.recorded_tokenizer = chosen.ignored + pruned, chosen.tokenizer
         self.access = Access(storage_options, **options)  # to the files that its rows name
+        self._in_passages = chosen.in_passages
+        self._sides = SideFiles(chosen.tokens, chosen.beside_tokens, reading.limits)
+        self._downloads = options.get("max_concurrent_downloads")
 
-    def _detected(
-        self, listed: list[File], reading: Options, folders: tuple[str, ...]
-    ) -> list[tuple[File, Format]]:
-        files, known, self.recorded_tokenizer, self._in_passages = resolve_optimized(listed)
-        known = {} if reading.format else known
-        unlisted: list[File] = []
-        if reading.format in (None, "tokens"):
-            files, shards, unlisted = resolve_shards(files, reading.limits)
-            known |= shards
-            warn_of_unlisted(unlisted, "index.json")
-        if reading.format in (None, "arrow"):
-            files, stale = resolve_saved(files)
-            warn_of_unlisted(stale, "state.json")
-            unlisted += stale
-        refuse_unfinished(files, folders)
-        files, self.ignored = without_clutter(files, reading.format)
-        if reading.format in (None, "tokens"):
-            files, companions, self._beside_tokens = without_companions(files, reading)
-            unlisted += companions
-        self.ignored += [file.path for file in unlisted]
-        if not self._has_chosen_split:
-            refuse_held_out(files, folders)
-        if reading.format != "raw":
-            files = without_indexes(files)
-        unknown = [file for file in files if file.path not in known]
-        if reading.format != "raw":
-            refuse_gaps_and_repeats(unknown, folders)
-        detected = DetectedFormat(unknown, reading).for_each(files)
-        return [
-            (file, known.get(file.path, own)) for file, own in zip(files, detected, strict=True)
-        ]
-
-    def _taken_by(
-        self, custom: CustomFormat, listed: list[File], folders: tuple[str, ...]
-    ) -> list[tuple[File, Format]]:
-        refuse_unfinished(listed, folders)
-        files = [file for file in listed if file.named or custom.takes(file)]
-        if not files:
-            raise ChunkDataError(
-                f"{custom.title} reads files that end in {' or '.join(custom.suffixes)}, and there "
-                f"are only others, such as {listed[0].path}. Check the path and its suffixes, or "
-                "name the files in full."
-            )
-        others = [file for file in listed if not file.named and not custom.takes(file)]
-        doubtful = [file for file in others if not never_data(file)]
-        warn_unread(f"Files without a suffix of {custom.title}", doubtful)
-        files, clutter = without_clutter(files, "raw")
-        refuse_unpacked_copies(files)
-        if not self._has_chosen_split:
-            refuse_held_out(files, folders)
-        refuse_gaps_and_repeats(files, folders)
-        self.ignored = [file.path for file in others] + clutter
-        return [(file, custom) for file in files]
-
-    def pieces(self, index: int, needs: Needs) -> Iterator[Piece]:
+    def _pieces_of(
+        self, file: File, form: Format, part: int, parts: int, needs: Needs
+    ) -> Iterator[Piece]:
         recorded, given = self.recorded_tokenizer, needs.tokenizer
         if recorded and given and not given.matches(recorded):
-            path = next(file.path for file, _ in self.files if PART_NAME.fullmatch(file.name))
+            path = next(each.path for each, _ in self.files if PART_NAME.fullmatch(each.name))
             raise ChunkDataError(
                 f"The ids in {os.path.dirname(path)} were made with another tokenizer ({recorded}) "
                 f"than the task's ({given.fingerprint}). Use that one, or tokenize again. If both "
                 "give these ids the same meaning, pass None for the tokenizer, and eos_token_id=."
             )
-        number = self._file_of(index)
-        first, end = self._first_chunks[number : number + 2].tolist()
-        file, form = self.files[number]
-        pieces = self._sides.pieces(file, form, (index - first, end - first), needs)
-        part = self._in_passages.get(file.path)
-        return as_passages(pieces, part) if part else pieces
+        pieces = self._sides.pieces(file, form, (part, parts), needs)
+        output = self._in_passages.get(file.path)
+        return as_passages(pieces, output) if output else pieces
 
     @property
     def concurrency(self) -> int:
@@ -196,7 +121,7 @@ def _custom_format(options: dict[str, Any]) -> CustomFormat | None:
         raise TypeError(
             f"The options {others} are for built-in formats, not {type(given).__name__}."
         )
-    return CustomFormat(given, Options(**options).limits)
+    return CustomFormat(given, FormatOptions(**options).limits)
 
 
 @overload
@@ -222,8 +147,8 @@ def open_reader(
         chunk_bytes: The size of the chunks of files that can be split. By default up to 1 MB.
         on_error: "raise", or "skip" to count bad records and a corrupt file's rest, and go on.
         storage_options: For the client of an object store.
-        format: "jsonl", "json", "text", "csv", "parquet", "arrow", "tokens", "webdataset" or
-            "raw", or a `FileFormat` of your own. By default each file's content and name decide.
+        format: The name of a built-in format, such as "jsonl", "csv" or "parquet", or a
+            `FileFormat` of your own. By default each file's content and name decide.
         document: What a sample of text is: a "line", a "paragraph", a "file", or a passage of
             "prose". By default a line, except that for `Pretrain` each file's start decides.
         dtype: Of token files with no header.
@@ -281,3 +206,11 @@ class TokenReader(_PathReader):
     """Token files as arrays of ids. `dtype` is only for files with no header."""
 
     _format = "tokens"
+
+
+# Until every importer names the new modules.
+def __getattr__(name):  # type: ignore
+    moved = {"without_clutter": "chunkdata.readers.folders.clutter:without_clutter"}
+    if name not in moved:
+        raise AttributeError(name)
+    return __import__("pkgutil").resolve_name(moved[name])

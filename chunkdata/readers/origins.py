@@ -3,6 +3,9 @@
 import os
 from typing import NamedTuple
 
+import numpy as np
+
+from chunkdata.arrays import Ints
 from chunkdata.errors import BadSample, ChunkDataError, Doubtful
 from chunkdata.reporting import Tally
 from chunkdata.storage.files import File, local_file
@@ -38,20 +41,26 @@ class LineCounter:
 
     def __init__(self, file: File) -> None:
         self._file = file
-        self._line = 1
-        self._block, self._start, self._counted = b"", 0, 0
+        self._end = 0  # of the block that was read last
+        self._line, self._breaks = 1, np.zeros(0, np.int64)  # its first line, and its newlines
 
     def locate(self, origin: Origin) -> Origin:
         if origin.unit != "byte":
             return origin
+        return Origin(origin.source, "line", int(self.lines_at(np.array([origin.position]))[0]))
+
+    def lines_at(self, offsets: Ints) -> Ints:
+        lines, done = np.empty(len(offsets), np.int64), 0
         while True:
-            end = min(origin.position - self._start, len(self._block))
-            self._line += self._block.count(b"\n", self._counted, end)
-            self._counted = end
-            if self._start + end >= min(origin.position, self._file.size):
-                return Origin(origin.source, "line", self._line)
-            self._start, self._counted = self._start + end, 0
-            self._block = self._file.read(self._start, self._start + _COUNTED_BYTES)
+            is_last = self._end >= self._file.size
+            known = len(offsets) if is_last else int(offsets.searchsorted(self._end, "right"))
+            lines[done:known] = self._line + self._breaks.searchsorted(offsets[done:known])
+            if (done := known) == len(offsets):
+                return lines
+            block = np.frombuffer(self._file.read(self._end, self._end + _COUNTED_BYTES), np.uint8)
+            self._line += len(self._breaks)
+            self._breaks = self._end + np.flatnonzero(block == ord("\n"))
+            self._end += len(block)
 
 
 def reject(error: BadSample, origin: Origin, on_error: str, tally: Tally) -> None:

@@ -17,7 +17,7 @@ class RawRecords:
 
     data: Bytes
     cuts: Ints
-    # In a stream of tokens, where documents end, if the reader has had to find that anyway.
+    # Among flat tokens, where documents end, if the reader has had to find that anyway.
     breaks: Ints | None = None
 
     def only(self, kept: NDArray[np.bool_]) -> "RawRecords":

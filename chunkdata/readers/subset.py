@@ -16,14 +16,14 @@ from chunkdata.readers.base import ChunkDataReader, PieceReader, Reader, as_piec
 from chunkdata.readers.custom_reader import CustomReader
 from chunkdata.readers.folders.mask_files import MaskedRow
 from chunkdata.readers.ids import IdDecoder
-from chunkdata.readers.listings import Difference, Entry
+from chunkdata.readers.listings import Difference, ListedFile
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.pieces import Decoder, Piece
 from chunkdata.readers.records import RawRecords, Records
 from chunkdata.readers.split_keys import side_hash
 from chunkdata.reporting import Tally
 
-Key = Callable[[Any], Any] | Literal["record"]
+SplitKey = Callable[[Any], Any] | Literal["record"]
 
 # Prose is split in passages of this size, so that a single book has enough of them.
 _PASSAGE_BYTES = 16 << 10
@@ -35,7 +35,7 @@ def split(
     fractions: Mapping[str, float],
     *,
     seed: int = 0,
-    key: Key | None = None,
+    key: SplitKey | None = None,
 ) -> dict[str, ChunkDataReader]:
     """Disjoint readers by name, such as `{"train": 0.99, "validation": 0.01}`.
 
@@ -56,7 +56,7 @@ def split(
 
 
 def subsample(
-    reader: ChunkDataReader, fraction: float, *, seed: int = 0, key: Key | None = None
+    reader: ChunkDataReader, fraction: float, *, seed: int = 0, key: SplitKey | None = None
 ) -> ChunkDataReader:
     """A reader of about `fraction` of the records. A smaller one lies within a larger one."""
     if not 0 < fraction <= 1:
@@ -65,7 +65,7 @@ def subsample(
 
 
 def _subset(
-    reader: ChunkDataReader, low: float, high: float, salt: tuple[str, int], key: Key | None
+    reader: ChunkDataReader, low: float, high: float, salt: tuple[str, int], key: SplitKey | None
 ) -> ChunkDataReader:
     if not callable(reader):
         raise ValueError("reader must be a ChunkDataReader. For paths, use open_reader.")
@@ -122,7 +122,7 @@ class _Sieve:
     high: float
     salt: int
     depth: int
-    key: Key | None
+    key: SplitKey | None
 
     def __str__(self) -> str:
         by = " by key under " if callable(self.key) else _BY_RECORD if self.key else _BY_TEXT
@@ -191,7 +191,7 @@ class _PieceSubset(PieceReader):
     def listing(self) -> str:
         return self.whole.listing()
 
-    def as_listed(self, entries: Sequence[Entry]) -> PieceReader:
+    def as_listed(self, entries: Sequence[ListedFile]) -> PieceReader:
         return _PieceSubset(self.whole.as_listed(entries), self.sieve)
 
     def compare(self, earlier: Sequence[str]) -> Difference:

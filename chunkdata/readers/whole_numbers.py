@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-Path = tuple[Any, ...]  # of keys; lists add nothing to it
+KeyPath = tuple[Any, ...]  # of keys; lists add nothing to it
 _EXACT = 2**53
 
 
@@ -15,7 +15,7 @@ def is_whole(value: Any) -> bool:
     return isinstance(value, float) and value.is_integer() and abs(value) < _EXACT
 
 
-def _leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _leaves(item, (*path, key))
@@ -32,9 +32,9 @@ def has_whole_float(value: Any) -> bool:
     return is_whole(value)
 
 
-def integer_paths(column: Iterable[Any]) -> set[Path]:
+def integer_paths(column: Iterable[Any]) -> set[KeyPath]:
     """Where a column's floats are all whole, and have gaps between them."""
-    gaps, whole, other = set[Path](), set[Path](), set[Path]()
+    gaps, whole, other = set[KeyPath](), set[KeyPath](), set[KeyPath]()
     for value in column:
         for path, leaf in _leaves(value):
             if is_whole(leaf):
@@ -57,7 +57,7 @@ def declared_floats(row: dict[str, Any]) -> set[Any]:
     return {path[-2] for path, leaf in typed if leaf == "number"}
 
 
-def with_integers(value: Any, paths: set[Path], floats: set[Any], path: Path = ()) -> Any:
+def with_integers(value: Any, paths: set[KeyPath], floats: set[Any], path: KeyPath = ()) -> Any:
     if isinstance(value, dict):
         return {key: with_integers(v, paths, floats, (*path, key)) for key, v in value.items()}
     if isinstance(value, list):

@@ -1,15 +1,10 @@
 """Telling the data in a folder from what lies beside it."""
 
-import os
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
 from chunkdata.errors import ChunkDataError, warn
-from chunkdata.readers.detection import format_by_name, split_name
-from chunkdata.readers.files import Options
-from chunkdata.readers.formats.boundaries import holds_boundaries
-from chunkdata.readers.formats.tokens import label_names
+from chunkdata.readers.formats.registry import format_by_name, split_name
 from chunkdata.storage.files import File
 
 _NEVER_DATA = re.compile(
@@ -37,25 +32,14 @@ _BESIDE_DATA = re.compile(
     r".*\.(py|ipynb|sh|ya?ml|toml|cfg|ini|log|lock|crc|md5|sha\d*|pkl|metadata)", re.IGNORECASE
 )
 _NOTES = re.compile(r".*\.(md|markdown|rst)|metadata\.(csv|jsonl|parquet)", re.IGNORECASE)
-UNFINISHED = re.compile(
+UNFINISHED_NAME = re.compile(
     r"(.*)\.(part|partial|incomplete|(cr)?download|aria2|gstmp|_COPYING_|te?mp)", re.I
 )
-_LEFTOVER = re.compile(rf".*(~|\.(bak|orig|old))|{UNFINISHED.pattern}", re.IGNORECASE)
+_LEFTOVER = re.compile(rf".*(~|\.(bak|orig|old))|{UNFINISHED_NAME.pattern}", re.IGNORECASE)
 # Any of these could also be one of a folder's JSON data files.
 _COMMON_WORD = re.compile(r"(state|meta|index|manifest|config|(\d+_)?stats)\.json", re.IGNORECASE)
 _LARGE_BYTES = 1_000_000
 _OFTEN_LARGE = re.compile(r"tokenizer\.json|(merges|vocab)\.txt|cache-.*\.arrow|_metadata")
-# What a name ends in, apart from numbers and the words for a part or a split.
-_BESIDE_TOKENS = re.compile(
-    r"""
-    (?<![a-z])
-    ( (attention|attn|loss|label|pad|padding)?masks? | labels? | loss | (loss[_-])?weights
-    | idxs? | index | indexes | indices | indexmap | (seq|doc)?(offsets|lens|lengths) | sizes
-    | boundaries | positions | (position|segment|token[_-]type|type|doc|document|seq)[_-]?ids )
-    ([^a-z]+(part|shard|rank|of|document|train|val|valid|validation|test))* [^a-z]*$
-    """,
-    re.VERBOSE,
-)
 
 
 def without_clutter(files: list[File], format: str | None) -> tuple[list[File], list[str]]:
@@ -66,76 +50,34 @@ def without_clutter(files: list[File], format: str | None) -> tuple[list[File], 
             f"Found only files that usually lie beside data, such as {files[0].path}. Check the "
             "path; to read such a file, name it in full."
         )
-    kept, usual = _split(files, never_data)
-    kept, leftovers = _split(kept, lambda file: _LEFTOVER.fullmatch(file.name))
+    kept, usual = set_apart(files, never_data)
+    kept, leftovers = set_apart(kept, lambda file: _LEFTOVER.fullmatch(file.name))
     warn_unread("Backup or partial files", leftovers)
     # Source code, logs and images are data to someone who asks for text or raw files.
     if format not in ("text", "raw"):
-        kept, scripts = _split(kept, lambda file: _BESIDE_DATA.fullmatch(file.name))
+        kept, scripts = set_apart(kept, _is_script)
         usual += scripts
     if format != "raw":
-        kept, media = _split(kept, lambda file: format_by_name(file.name) == "raw")
+        kept, media = set_apart(kept, lambda file: format_by_name(file.name) == "raw")
         warn_unread(
             "Media files", media, " A task with a processor still opens those that rows name."
         )
         refuse_unpacked_copies(kept)
     if format not in ("text", "raw") and any(format_by_name(file.name) != "text" for file in kept):
-        kept, notes = _split(kept, lambda file: _NOTES.fullmatch(file.name))
+        kept, notes = set_apart(kept, lambda file: _NOTES.fullmatch(file.name))
         warn_unread("Note or metadata files", notes)
     _warn_of_doubts(kept, usual)
     paths = {file.path for file in kept}
     return kept, [file.path for file in files if file.path not in paths]
 
 
-class Companions(NamedTuple):
-    kept: list[File]
-    beside: list[File]
-    unread: list[File]  # by the format of any token file
+def folder_of(file: File) -> str:
+    """With its final slash, so that a name can follow."""
+    return file.path.removesuffix(file.name)
 
 
-def _stem(name: str) -> str:
-    return name.lower().rpartition(split_name(name)[0])[0] if format_by_name(name) else name.lower()
-
-
-def side_word(name: str) -> str:
-    """What makes it the name of a file beside tokens, such as "mask". Empty if nothing does."""
-    match = _BESIDE_TOKENS.search(_stem(name))
-    return match[1] if match else ""
-
-
-def without_companions(files: list[File], options: Options) -> Companions:
-    """Masks, indexes and tables of documents beside token files would pass for data."""
-    # With these options, a file of any name may hold tokens.
-    kinds = ("tokens", None) if options.dtype or options.format else ("tokens",)
-    tokens = [file for file in files if format_by_name(file.name) in kinds]
-    tokens = [file for file in tokens if not side_word(file.name)]
-    if not tokens:
-        return Companions(files, [], [])
-    stems = {(os.path.dirname(file.path), _stem(file.name)) for file in tokens}
-    names = {file.path for file in tokens}
-
-    def is_companion(file: File) -> bool:
-        owner, suffix = os.path.splitext(file.path)  # as in a.ds.loss
-        attached = owner in names and suffix[1:].isalpha()
-        if format_by_name(file.name) in kinds:
-            return file.path not in names or attached
-        if attached and format_by_name(file.name) is None:
-            return True
-        is_table = format_by_name(file.name) == "csv" or options.format == "tokens"
-        return is_table and (os.path.dirname(file.path), _stem(file.name)) in stems
-
-    kept, companions = _split(files, is_companion)
-    # One of each kind stands for all, which saves a request for each.
-    kinds_seen = {split_name(file.name): file for file in companions}
-    followed = {kind for kind, file in kinds_seen.items() if holds_boundaries(file)}
-    labels = {
-        os.path.join(os.path.dirname(file.path), name.removesuffix(".bin"))
-        for file in kept
-        for name in label_names(file.name)
-    }
-    unread = [file for file in companions if split_name(file.name) not in followed]
-    unread = [file for file in unread if os.path.splitext(file.path)[0] not in labels]
-    return Companions(kept, companions, unread)
+def _is_script(file: File) -> bool:
+    return bool(_BESIDE_DATA.fullmatch(file.name)) and format_by_name(file.name) is None
 
 
 def never_data(file: File) -> bool:
@@ -143,7 +85,9 @@ def never_data(file: File) -> bool:
     return bool(by_name or _NEVER_DATA_FOLDERS.search(file.path))
 
 
-def _split(files: list[File], matches: Callable[[File], object]) -> tuple[list[File], list[File]]:
+def set_apart(
+    files: list[File], matches: Callable[[File], object]
+) -> tuple[list[File], list[File]]:
     """The files to keep, and those that match. All are kept if all match."""
     kept: list[File] = []
     dropped: list[File] = []
@@ -184,7 +128,7 @@ def _warn_of_doubts(kept: list[File], usual: list[File]) -> None:
 def _refuse_mixed_splits(files: list[File]) -> None:
     for marker in files:
         if marker.name == "dataset_dict.json" and not marker.named:
-            folder = marker.path.removesuffix(marker.name)
+            folder = folder_of(marker)
             inside = (each.path[len(folder) :] for each in files if each.path.startswith(folder))
             splits = sorted({path.split("/")[0] for path in inside if "/" in path})
             if len(splits) > 1:

@@ -7,18 +7,12 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-import msgspec
-
 from chunkdata.errors import ChunkDataError, warn
-from chunkdata.readers.detection import format_by_name, split_name
-from chunkdata.readers.files import damaged
-from chunkdata.readers.folders.clutter import UNFINISHED
-from chunkdata.readers.streams import Head, Saved
-from chunkdata.storage.codecs import codec_of
-from chunkdata.storage.concurrency import overlapped
+from chunkdata.readers.content import Head
+from chunkdata.readers.folders.clutter import UNFINISHED_NAME, folder_of
+from chunkdata.readers.formats.registry import format_by_name, split_name
 from chunkdata.storage.files import File
 
-_STATE = "state.json"
 # `datasets` used to end each name in a hash of the shard's content.
 _NUMBERED = re.compile(r"(?<!\d)(\d{1,9})[-_]of[-_](\d{1,9})(?!\d)(-[0-9a-f]{16})?")
 _MEGATRON_ENDING = re.compile(r"_[a-z]+_(document|sentence)$")
@@ -29,52 +23,6 @@ _COPY_MARK = re.compile(
     re.IGNORECASE,
 )
 _COMPARED_BYTES = 4096
-
-
-class _Listed(msgspec.Struct):
-    filename: str
-
-
-class _State(msgspec.Struct):
-    files: list[_Listed] = msgspec.field(name="_data_files")
-
-
-def _folder(file: File) -> str:
-    return file.path.removesuffix(file.name)
-
-
-def resolve_saved(files: list[File]) -> tuple[list[File], list[File]]:
-    """The files to keep, and those that the `state.json` of `save_to_disk` beside them omits."""
-    tables = {_folder(file) for file in files if file.name.endswith(".arrow") and not file.named}
-    states = [f for f in files if f.name == _STATE and not f.named and _folder(f) in tables]
-    paths = {file.path for file in files}
-    wanted: dict[str, set[str]] = {}
-    for state, names in zip(states, overlapped(_saved_names, states), strict=True):
-        for name in names:
-            if _folder(state) + name not in paths and not state.sibling(name):
-                raise ChunkDataError(
-                    f"{_folder(state)}{name} is missing, though {state.path} lists it. Copy the "
-                    "whole folder, or choose the shards to read with a glob, such as *.arrow."
-                )
-        if names:
-            wanted[_folder(state)] = {_STATE, *names}
-    kept: list[File] = []
-    stale: list[File] = []
-    for file in files:
-        listed = wanted.get(_folder(file))
-        (kept if file.named or not listed or file.name in listed else stale).append(file)
-    return kept, stale
-
-
-def _saved_names(state: File) -> list[str]:
-    """None of them for any other file of that name."""
-    if b'"_data_files"' not in state.read(0, 4096):
-        return []
-    try:
-        saved = msgspec.json.decode(state.read(0, state.size), type=_State)
-    except msgspec.DecodeError as error:
-        raise damaged(state.path, str(error)) from error
-    return [each.filename for each in saved.files]
 
 
 def refuse_gaps_and_repeats(files: list[File], folders: tuple[str, ...]) -> None:
@@ -106,7 +54,7 @@ def _unfinished(files: list[File]) -> Iterator[tuple[File, str]]:
             continue
         if "_temporary" in re.split(r"[/\\]", file.path):
             cause = "a Spark or Hadoop job that has not finished"
-        elif match := UNFINISHED.fullmatch(file.path):
+        elif match := UNFINISHED_NAME.fullmatch(file.path):
             is_data = format_by_name(match[1]) is not None
             # Programs leave temporary files of all sorts, also beside what they did finish.
             if match[2].lower() in ("tmp", "temp") and (not is_data or match[1] in paths):
@@ -116,13 +64,10 @@ def _unfinished(files: list[File]) -> Iterator[tuple[File, str]]:
             cause = "a download or write that has not finished"
         else:
             continue
-        yield (
-            file,
-            f"{file.path} is from {cause}, so data may be missing. {remedy}",
-        )
+        yield file, f"{file.path} is from {cause}, so data may be missing. {remedy}"
 
 
-class _Shard(NamedTuple):
+class _NumberedFile(NamedTuple):
     file: File
     number: int
     total: int
@@ -136,18 +81,18 @@ class _Shard(NamedTuple):
 
 def _gaps(files: list[File]) -> list[tuple[File, str]]:
     """In sets such as train-00000-of-00004.parquet. Two sets of one name are always refused."""
-    named_alike = defaultdict[str, list[_Shard]](list)
+    named_alike = defaultdict[str, list[_NumberedFile]](list)
     for file in files:
         if match := _NUMBERED.search(file.name):
             # Some shards of a set may have been unpacked.
             name = file.name.rpartition(".")[0] if split_name(file.name)[1] else file.name
             name = _NUMBERED.sub("*", name, 1)
-            named_alike[name].append(_Shard(file, int(match[1]), int(match[2]), match))
+            named_alike[name].append(_NumberedFile(file, int(match[1]), int(match[2]), match))
     gaps = []
     for shards in named_alike.values():
-        sets = defaultdict[str, list[_Shard]](list)
+        sets = defaultdict[str, list[_NumberedFile]](list)
         for shard in shards:
-            sets[_folder(shard.file)].append(shard)
+            sets[folder_of(shard.file)].append(shard)
         # One set may be spread over several folders.
         spread = len(shards) == len({shard.number for shard in shards}) == shards[0].total
         for members in sets.values():
@@ -158,7 +103,7 @@ def _gaps(files: list[File]) -> list[tuple[File, str]]:
     return [
         (
             shard.file,
-            f"{_folder(shard.file)}{name} is missing: only {count} of its set's {shard.total} "
+            f"{folder_of(shard.file)}{name} is missing: only {count} of its set's {shard.total} "
             "shards are found. Copy them all. To read only some, choose them with a glob, such "
             f"as *{os.path.splitext(name)[1]}, or name them in full.",
         )
@@ -166,8 +111,8 @@ def _gaps(files: list[File]) -> list[tuple[File, str]]:
     ]
 
 
-def _refuse_two_sets(shards: list[_Shard]) -> None:
-    seen: dict[int, _Shard] = {}
+def _refuse_two_sets(shards: list[_NumberedFile]) -> None:
+    seen: dict[int, _NumberedFile] = {}
     for shard in shards:
         other = (
             seen.setdefault(shard.number, shard) if shard.total == shards[0].total else shards[0]
@@ -180,7 +125,7 @@ def _refuse_two_sets(shards: list[_Shard]) -> None:
             )
 
 
-def _missing(shard: _Shard, members: list[_Shard]) -> str | None:
+def _missing(shard: _NumberedFile, members: list[_NumberedFile]) -> str | None:
     """The name of a shard that is neither listed nor merely left out by a glob."""
     numbers = {member.number for member in members}
     if len(numbers) >= shard.total:
@@ -206,7 +151,7 @@ def _twins(files: list[File]) -> Iterator[tuple[File, str]]:
         stem = _MEGATRON_ENDING.sub("", stem) if kind == "tokens" else stem
         if _NUMBERED.search(stem):
             stem, ending = _NUMBERED.sub("", stem).rstrip("-_."), f"*{suffix}"
-        other, its_ending = first.setdefault((_folder(file), stem), (file, ending))
+        other, its_ending = first.setdefault((folder_of(file), stem), (file, ending))
         if ending != its_ending:
             yield file, _twice(other, file, f"Choose one with a glob, such as *{file.name[at:]}")
 
@@ -224,7 +169,7 @@ def _copies(files: list[File]) -> Iterator[tuple[File, str]]:
     for file in files:
         name = _COPY_MARK.sub("", file.name)
         if not file.named and file.size and format_by_name(name):
-            alike[_folder(file) + name].append(file)
+            alike[folder_of(file) + name].append(file)
     for path, members in alike.items():
         marked = sorted((file for file in members if file.path != path), key=lambda f: f.size)
         pairs = [(file, copy) for file in members if file.path == path for copy in marked]
@@ -237,7 +182,5 @@ def _copies(files: list[File]) -> Iterator[tuple[File, str]]:
 
 def _begin_alike(*files: File) -> bool:
     """A copy may have grown or been cut since, and a codec's header may hold the time."""
-    heads = map(Head, files)
-    starts = [head.content(Saved(codec_of(head.stored)), _COMPARED_BYTES) for head in heads]
-    shorter, longer = sorted(starts, key=len)
+    shorter, longer = sorted((Head(file).content(_COMPARED_BYTES) for file in files), key=len)
     return longer.startswith(shorter)

@@ -4,7 +4,7 @@ import os
 import re
 
 from chunkdata.errors import ChunkDataError, warn
-from chunkdata.readers.detection import format_by_name
+from chunkdata.readers.formats.registry import format_by_name
 from chunkdata.storage.files import File
 
 _SPLIT = r"(?:test(?:ing)?|val|valid|validation|dev(?:test)?|eval(?:uation)?|h[eo]ld[-_ ]?out)"

@@ -5,8 +5,6 @@ open-instruct   token_ids_part_0.npy and labels_mask_part_0.npy
 datatrove       a.ds and a.ds.loss
 """
 
-import io
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,14 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.files import Format
-from chunkdata.readers.folders.clutter import side_word
-from chunkdata.readers.formats.tokens import (
-    NPY_MAGIC,
-    TokenRowsFormat,
-    TokenStreamFormat,
-    npy_header,
-)
+from chunkdata.readers.folders.companions import side_word
+from chunkdata.readers.format import Format
+from chunkdata.readers.formats.npy import npy_header
+from chunkdata.readers.formats.token_arrays import FlatTokensFormat, TokenRowsFormat
 from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.needs import OFFSETS
 from chunkdata.readers.pieces import Piece
@@ -60,7 +54,7 @@ def with_masks(
     pieces: Iterator[Piece], file: File, form: Format, masks: list[File]
 ) -> Iterator[Piece]:
     """The same records, each as a row of `input_ids` and masks."""
-    if not isinstance(form, TokenStreamFormat | TokenRowsFormat):
+    if not isinstance(form, FlatTokensFormat | TokenRowsFormat):
         raise _unusable(masks[0], f"none is read for the format of {file.name}")
     itemsize = np.dtype(form.dtype).itemsize
     layouts = [_layout(mask, (file.size - form.header_bytes) // itemsize) for mask in masks]
@@ -110,14 +104,13 @@ def with_lengths(
 
 def _layout(mask: File, tokens: int) -> tuple[np.dtype[Any], int]:
     """The type of its values, and where they begin."""
-    head = io.BytesIO(mask.read(0, _HEADER_BYTES))
-    if not head.getvalue().startswith(NPY_MAGIC):
+    if not (header := npy_header(mask, mask.read(0, _HEADER_BYTES))):
         width, rest = divmod(mask.size, max(1, tokens))
         if rest or width not in (1, 2, 4, 8):
             raise _unusable(mask, f"its {mask.size} bytes do not fit their number, {tokens}")
         return np.dtype(f"<i{width}"), 0
-    shape, by_column, dtype = npy_header(mask, head)
-    fits = math.prod(shape) == tokens and mask.size == head.tell() + tokens * dtype.itemsize
+    shape, by_column, dtype, start = header
+    fits = header.size == tokens and mask.size == header.file_size
     if not fits or by_column or dtype.kind not in "biuf":
         raise _unusable(mask, f"it holds {dtype} of shape {shape}, for {tokens} tokens")
-    return dtype, head.tell()
+    return dtype, start

@@ -1,4 +1,4 @@
-"""Files such as `offsets.npy` or `doc_lengths.npy`, which divide a token stream into documents.
+"""Files such as `offsets.npy` or `doc_lengths.npy`, which divide flat tokens into documents.
 
 Those are then read as Megatron's are. For documents of 3, 2 and 4 tokens, the file may hold:
 
@@ -7,8 +7,6 @@ Those are then read as Megatron's are. For documents of 3, 2 and 4 tokens, the f
     pairs     0 3, 3 5, 5 9
 """
 
-import io
-import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -18,18 +16,18 @@ from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints, distinct, offsets_of
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.files import Limits, part_range
-from chunkdata.readers.folders.clutter import side_word
-from chunkdata.readers.formats.tokens import (
-    NPY_MAGIC,
+from chunkdata.readers.folders.companions import side_word
+from chunkdata.readers.format import part_range
+from chunkdata.readers.formats.npy import npy_header
+from chunkdata.readers.formats.token_arrays import (
+    FlatTokensFormat,
     TokenRowsFormat,
-    TokenStreamFormat,
     document_pieces,
-    npy_header,
 )
+from chunkdata.readers.memo import Memo
 from chunkdata.readers.needs import OFFSETS, Needs
+from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import Piece
-from chunkdata.readers.streams import Memo
 from chunkdata.storage.files import File
 
 _INDEX = re.compile(r"idxs?|index|indexes|indices")
@@ -50,7 +48,7 @@ def is_only_index(name: str) -> bool:
     return bool(_INDEX.fullmatch(side_word(name)))
 
 
-def offsets_in(side: File, file: File, form: TokenStreamFormat) -> Ints:
+def offsets_in(side: File, file: File, form: FlatTokensFormat) -> Ints:
     """Where each document of `file` begins, and the last ends. Empty for any other index."""
     known, size = _known.get(side, dict), form.measure(file)
     if size not in known:
@@ -88,13 +86,12 @@ def row_lengths(side: File, file: File, form: TokenRowsFormat) -> NDArray[Any]:
 def _arrays(side: File) -> list[NDArray[Any]]:
     """Its integers: with no header, at each width that they may have."""
     data = side.read(0, side.size)
-    if not data.startswith(NPY_MAGIC):
+    if not (header := npy_header(side, data)):
         return [np.frombuffer(data, f"<u{width}") for width in (8, 4, 2) if not len(data) % width]
-    stream = io.BytesIO(data)
-    shape, by_column, dtype = npy_header(side, stream)
-    if dtype.kind not in "iuf" or len(data) != stream.tell() + math.prod(shape) * dtype.itemsize:
+    shape, by_column, dtype, start = header
+    if dtype.kind not in "iuf" or len(data) != header.file_size:
         return []
-    values = np.frombuffer(data, dtype, offset=stream.tell())
+    values = np.frombuffer(data, dtype, offset=start)
     # NumPy's concatenate makes floats of integers beside an empty list, or of mixed signs.
     if dtype.kind == "f" and not (np.isfinite(values).all() and (values % 1 == 0).all()):
         return []
@@ -126,13 +123,13 @@ def _fits(offsets: Ints, tokens: int, are_starts: bool) -> bool:
 
 def indexed_pieces(
     file: File,
-    form: TokenStreamFormat,
+    form: FlatTokensFormat,
     offsets: Ints,
     share: tuple[int, int],
     needs: Needs,
     limits: Limits,
 ) -> Iterator[Piece]:
-    """The documents that begin in this part, of so many parts, of the stream."""
+    """The documents that begin in this part, of so many parts, of the file."""
     first, end = offsets.searchsorted(part_range(int(offsets[-1]), *share)).tolist()
     own = offsets[first : end + 1]
     return document_pieces(file, form.dtype, form.header_bytes, own, None, needs, limits)

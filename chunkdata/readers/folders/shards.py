@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.files import Format, Limits, damaged
+from chunkdata.readers.folders.clutter import folder_of
+from chunkdata.readers.format import Format, damaged
 from chunkdata.readers.formats.litdata import litdata_shards
 from chunkdata.readers.formats.mds import Shard, mds_shards
+from chunkdata.readers.options import Limits
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import File
 
@@ -25,23 +27,23 @@ _INDEX_START = re.compile(
 )
 _HEAD_BYTES = 4096
 
-Entry = list[Shard]  # the files of which any one will do, the preferred one first
+_Copies = list[Shard]  # the files of which any one will do, the preferred one first
 
 
-class Resolved(NamedTuple):
+class Shards(NamedTuple):
     files: list[File]
     formats: dict[str, Format]  # of the shards, by path
     unlisted: list[File]  # what else lies in an index's folder
 
 
-def resolve_shards(files: list[File], limits: Limits) -> Resolved:
+def resolve_shards(files: list[File], limits: Limits) -> Shards:
     """An index stands for all of its shards, in its order, and for its folder.
 
     Shards that are chosen without their index are read alone. Other files pass through.
     """
     shards = [file for file in files if _SHARD_NAME.fullmatch(file.name)]
     if not shards and not any(file.name == _INDEX and file.named for file in files):
-        return Resolved(files, {}, [])
+        return Shards(files, {}, [])
     listed = {file.path: file for file in files}
     members: dict[str, list[File]] = {}  # by the path that stands for them
     described: dict[str, Shard] = {}
@@ -54,19 +56,19 @@ def resolve_shards(files: list[File], limits: Limits) -> Resolved:
         unread = [index for index in level if os.path.dirname(index.path) not in covered]
         for index, entries in zip(unread, overlapped(partial(_read, limits), unread), strict=True):
             if entries:
-                folders.append(_folder(index))
+                folders.append(folder_of(index))
                 described |= _by_path(index, entries)
                 members[index.path] = _all_files(index, entries, listed)
             elif entries is not None:
                 empty.append(index)
     # One part of a job may have got no samples. That is wrong only if it is all, or has shards.
-    stray = {_folder(file) for file in shards if file.path not in described}
+    stray = {folder_of(file) for file in shards if file.path not in described}
     for index in empty:
-        if not described or _folder(index) in stray:
+        if not described or folder_of(index) in stray:
             raise ChunkDataError(f"{index.path} lists no shards. Check the job that wrote it.")
         members[index.path] = []
     members |= {path: [] for path in described}
-    for file in {_folder(each): each for each in shards if each.path not in described}.values():
+    for file in {folder_of(each): each for each in shards if each.path not in described}.values():
         if (beside := file.sibling(_INDEX)) and (entries := _read(limits, beside)):
             described |= _by_path(beside, entries)
             for entry in entries:
@@ -74,7 +76,7 @@ def resolve_shards(files: list[File], limits: Limits) -> Resolved:
         elif not file.path.startswith(tuple(folders)):
             _refuse_without_index(file)
 
-    resolved, inside = Resolved([], {}, []), tuple(folders)
+    resolved, inside = Shards([], {}, []), tuple(folders)
     for file in files:
         known = file.path in members or file.path in described
         if not known and not file.named and file.path.startswith(inside):
@@ -93,11 +95,7 @@ def _depth(file: File) -> int:
     return file.path.count("/")
 
 
-def _folder(file: File) -> str:
-    return file.path.removesuffix(file.name)
-
-
-def _read(limits: Limits, index: File) -> list[Entry] | None:
+def _read(limits: Limits, index: File) -> list[_Copies] | None:
     """None for any other file of that name."""
     if not _INDEX_START.search(index.read(0, _HEAD_BYTES)):
         return None
@@ -120,23 +118,23 @@ def _read(limits: Limits, index: File) -> list[Entry] | None:
     return entries
 
 
-def _by_path(index: File, entries: list[Entry]) -> dict[str, Shard]:
-    return {_folder(index) + shard.name: shard for entry in entries for shard in entry}
+def _by_path(index: File, entries: list[_Copies]) -> dict[str, Shard]:
+    return {folder_of(index) + shard.name: shard for entry in entries for shard in entry}
 
 
-def _listed(index: File, entry: Entry, listed: dict[str, File]) -> list[File]:
-    return [file for shard in entry if (file := listed.get(_folder(index) + shard.name))]
+def _listed(index: File, entry: _Copies, listed: dict[str, File]) -> list[File]:
+    return [file for shard in entry if (file := listed.get(folder_of(index) + shard.name))]
 
 
-def _all_files(index: File, entries: list[Entry], listed: dict[str, File]) -> list[File]:
+def _all_files(index: File, entries: list[_Copies], listed: dict[str, File]) -> list[File]:
     """One for each shard. Only those that no listing has brought along cost a request."""
 
-    def look_up(entry: Entry) -> File:
+    def look_up(entry: _Copies) -> File:
         for shard in entry:
             if file := index.sibling(shard.name):
                 return file
         raise ChunkDataError(
-            f"{_folder(index)}{entry[0].name} is missing, though {index.path} lists it. Copy the "
+            f"{folder_of(index)}{entry[0].name} is missing, though {index.path} lists it. Copy the "
             "whole folder, or choose the shards to read with a glob."
         )
 

@@ -9,9 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from chunkdata.errors import ChunkDataError, warn
-from chunkdata.readers.detection import DetectedFormat, format_by_name
-from chunkdata.readers.files import Format, Limits
-from chunkdata.readers.folders.clutter import MEGATRON_CACHE, side_word
+from chunkdata.readers.folders.clutter import MEGATRON_CACHE
+from chunkdata.readers.folders.companions import side_word
 from chunkdata.readers.folders.mask_files import field_of_mask, with_lengths, with_masks
 from chunkdata.readers.folders.offsets import (
     indexed_pieces,
@@ -20,8 +19,12 @@ from chunkdata.readers.folders.offsets import (
     offsets_in,
     row_lengths,
 )
-from chunkdata.readers.formats.tokens import TokenRowsFormat, TokenStreamFormat, label_names
+from chunkdata.readers.format import Format
+from chunkdata.readers.formats.megatron import label_names
+from chunkdata.readers.formats.registry import format_by_name
+from chunkdata.readers.formats.token_arrays import FlatTokensFormat, TokenRowsFormat
 from chunkdata.readers.needs import OFFSETS, Needs
+from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import Piece
 from chunkdata.storage.files import File
 
@@ -50,7 +53,7 @@ def kind_of(name: str) -> str:
     return field_of_mask(name) if re.search("mask|label|loss|position|weights", word) else ""
 
 
-class _Folder(NamedTuple):
+class _Pairing(NamedTuple):
     sides: dict[str, list[str]]  # by the name of their token file
     ambiguous: list[str]  # those whose names fit several
     strays: list[str]  # and none
@@ -60,12 +63,12 @@ def _outline(name: str) -> str:
     return _ROLES.sub("", name.lower())
 
 
-def _matched(tokens: Iterable[str], sides: Iterable[str]) -> _Folder:
+def _matched(tokens: Iterable[str], sides: Iterable[str]) -> _Pairing:
     owners: dict[str, list[str]] = {}
     for name in tokens:
         owners.setdefault(_outline(name), []).append(name)
         owners.setdefault("*", []).append(name)
-    found = _Folder({}, [], [])
+    found = _Pairing({}, [], [])
     for side in sides:
         own = owners.get(_outline(side)) or owners.get(_outline(side) or "*", [])
         if len(own) == 1:
@@ -85,7 +88,7 @@ class SideFiles:
         self._example = listed[0].path if listed else None
         self._chosen, self._listed = _by_folder(tokens), _by_folder(listed)
         self._limits = limits
-        self._folders: dict[str, _Folder] = {}
+        self._folders: dict[str, _Pairing] = {}
 
     def pieces(
         self, file: File, form: Format, share: tuple[int, int], needs: Needs
@@ -102,14 +105,14 @@ class SideFiles:
             return iter([Piece.empty(file.size / share[1])])
         if not (sides := self._of(file, kinds)):
             return form.pieces(file, *share, needs)
-        own, pieces = form.of(file) if isinstance(form, DetectedFormat) else form, None
+        own, pieces = form.of(file), None
         masks = [side for side in sides if kind_of(side.name) != OFFSETS]
         if isinstance(own, TokenRowsFormat):
             return _of_rows(form.pieces(file, *share, needs), file, own, sides, masks)
         for side in sides:
             if side in masks or pieces:
                 continue
-            if isinstance(own, TokenStreamFormat) and len(offsets := offsets_in(side, file, own)):
+            if isinstance(own, FlatTokensFormat) and len(offsets := offsets_in(side, file, own)):
                 pieces = indexed_pieces(file, own, offsets, share, needs, self._limits)
             else:
                 _warn_unread([side])
@@ -136,7 +139,7 @@ class SideFiles:
         chosen, sides = self._chosen[os.path.dirname(file.path)], self._folder(file).sides
         return any(file.name in sides.get(name, ()) for name in chosen)
 
-    def _folder(self, file: File) -> _Folder:
+    def _folder(self, file: File) -> _Pairing:
         if (path := os.path.dirname(file.path)) not in self._folders:
             chosen, listed = self._chosen[path], self._listed.get(path, {})
             names = sorted({*chosen, *_names_beside(file, chosen)}.difference(listed))

@@ -1,9 +1,9 @@
-"""Side files that say where the documents of a token stream end.
+"""Side files that say where the documents among flat tokens end.
 
     Dolma, OLMo   a.csv.gz beside a.npy     a row for each document: start, end, and maybe more
     datatrove     a.ds.index beside a.ds    u64 end of each document
 
-A stream is cut at its EOS tokens as ever, and also at each listed end that has none.
+The ids are cut at their EOS tokens as ever, and also at each listed end that has none.
 """
 
 import re
@@ -16,10 +16,11 @@ from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError
+from chunkdata.readers.content import Head, Wrapping
 from chunkdata.readers.ids import IdDecoder
+from chunkdata.readers.memo import Memo
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Piece
 from chunkdata.readers.records import RawRecords
-from chunkdata.readers.streams import Head, Memo, Saved
 from chunkdata.storage.codecs import codec_of
 from chunkdata.storage.files import File
 
@@ -41,8 +42,7 @@ def holds_boundaries(file: File) -> bool:
         return file.size > 0 and file.size % 8 == 0
     if not file.name.endswith(".csv.gz"):
         return False
-    head = Head(file)
-    return bool(re.match(rb"0,\d+[,\r\n]", head.content(Saved(codec_of(head.stored)), 32)))
+    return bool(re.match(rb"0,\d+[,\r\n]", Head(file).content(32)))
 
 
 def boundaries_of(tokens: File) -> "Boundaries | None":
@@ -59,7 +59,7 @@ class Boundaries:
     def followed(
         self, pieces: Iterator[Piece], read: ReadIds, tokens: int, eos: int
     ) -> Iterator[Piece]:
-        """The pieces of a stream of so many tokens. Those whose EOS tokens agree are unchanged."""
+        """The pieces of a file of so many tokens. Those whose EOS tokens agree are unchanged."""
         if self.file.size > _LARGE_BYTES and not self._is_needed(read, tokens, eos):
             yield from pieces
             return
@@ -85,8 +85,10 @@ class Boundaries:
         """The first ends: all before that token, and maybe more."""
         is_table = self.file.name.endswith(".csv.gz")
         blocks, rest = [np.zeros(1, np.int64)], b""
-        with Saved(codec_of(self.file.read(0, 16)) if is_table else None).open(self.file) as stream:
-            while blocks[-1][-1] < token and (data := stream.read(_BLOCK_BYTES)):
+        with Wrapping(codec_of(self.file.read(0, 16)) if is_table else None).open(
+            self.file
+        ) as content:
+            while blocks[-1][-1] < token and (data := content.read(_BLOCK_BYTES)):
                 if is_table:
                     more = b"" if len(data) == _BLOCK_BYTES else b"\n"
                     lines, _, rest = (rest[:_BLOCK_BYTES] + data + more).rpartition(b"\n")

@@ -4,137 +4,69 @@ Records are cut apart by newlines or brackets alone, and parsed after the shuffl
 """
 
 import codecs
-import gc
 import json
-import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from chunkdata.arrays import Ints
-from chunkdata.errors import BadSample, ChunkDataError, CorruptFile
-from chunkdata.readers.files import Limits, damaged
-from chunkdata.readers.formats.json_marks import SCAN_BYTES, Gauge, Lexer, surely_fits
-from chunkdata.readers.formats.text import DelimitedFormat, Watch, decode_utf8, replace_surrogates
+from chunkdata.errors import ChunkDataError, CorruptFile
+from chunkdata.readers.content import Content
+from chunkdata.readers.delimited import DelimitedFormat, Watch
+from chunkdata.readers.format import SequentialFormat, damaged
+from chunkdata.readers.formats.json_marks import SCAN_BYTES, Gauge, Lexer
+from chunkdata.readers.formats.json_values import (
+    TOO_MANY_VALUES,
+    JsonDecoder,
+    bomb_watch,
+    parsed_limit,
+)
 from chunkdata.readers.needs import Needs
+from chunkdata.readers.options import FormatOptions, Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
-from chunkdata.readers.records import Records
-from chunkdata.readers.streams import Stream, StreamedFormat
-from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 
-_NOT_JSON = ValueError, msgspec.DecodeError  # which is no ValueError before msgspec 0.21
-
+_JSON_OBJECT = re.compile(rb'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:')
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int64)
 _BETWEEN_RECORDS = b" \t\r\n,"
 _LONGEST_GAP = 4096  # between the first two records, if they are to count as on one line
-_TOO_MANY_VALUES = (
-    "the JSON holds so many values that they would take over twice max_record_bytes in memory. "
-    "Fix the record; if it is intended, raise that limit."
-)
 
 
-def _parsed_limit(limits: Limits) -> int:
-    return 2 * max(limits.record_bytes, Limits.record_bytes)
+def looks_like_json(start: bytes) -> bool:
+    return bool(_JSON_OBJECT.match(start))
 
 
-def bomb_watch(limits: Limits, where: str) -> Callable[[bytes], None]:
-    """Refuses a record as it is read. On reaching the decoder, it would be held thrice."""
-    gauge = Gauge(_parsed_limit(limits))
-
-    def watch(more: bytes) -> None:
-        if gauge.overflows(more):
-            raise ChunkDataError(f"{where}: {_TOO_MANY_VALUES}")
-
-    return watch
-
-
-@dataclass(frozen=True)
-class JsonDecoder(Decoder):
-    max_nesting: int = Limits.nesting
-    max_parsed_bytes: int = field(default=sys.maxsize, repr=False)
-
-    @classmethod
-    def within(cls, limits: Limits) -> "JsonDecoder":
-        return cls(limits.nesting, _parsed_limit(limits))
-
-    def decode_clean(self, records: Records) -> list[Any] | None:
-        decode = msgspec.json.Decoder().decode
-        raw = records if isinstance(records, list) else records.views()
-        sizes = [*map(len, records)] if isinstance(records, list) else records.sizes.tolist()
-        if not surely_fits(max(sizes, default=0), self.max_parsed_bytes):
-            return None
-        try:
-            values = [decode(record) for record in raw]
-        except (*_NOT_JSON, RecursionError):
-            return None
-        return None if _deeper_than(values, self.max_nesting) else values
-
-    def decode(self, record: bytes, tally: Tally) -> Any:
-        limit = self.max_parsed_bytes
-        if not surely_fits(len(record), limit) and Gauge(limit).overflows(record):
-            raise BadSample(_TOO_MANY_VALUES)
-        try:
-            value = _parse(record, tally)
-            if not _deeper_than([value], self.max_nesting):
-                return value
-        except RecursionError:
-            pass
-        raise BadSample(
-            f"the JSON is nested deeper than max_nesting={self.max_nesting}, or than Python's "
-            "recursion limit. Fix the record, or raise the limit."
-        )
-
-
-def _parse(record: bytes, tally: Tally) -> Any:
+def is_json_lines(start: bytes, named_lines: bool) -> bool:
+    """Whether JSON has a record on each line, rather than being an array or spread over lines."""
+    first, newline, rest = start.lstrip().partition(b"\n")
+    first, rest = first.strip(), rest.lstrip()
+    text = first.decode(errors="replace")
     try:
-        return msgspec.json.decode(record)
-    except _NOT_JSON:
-        pass  # Python's parser also takes NaN and lone surrogates, which its writer emits.
-    try:
-        # Files that were joined with `cat` have byte-order marks in the middle too.
-        value = json.loads(decode_utf8(record).removeprefix("\ufeff").rstrip())
-    except ValueError as error:
-        raise BadSample(f"not valid JSON ({_explain(error)}). {_remedy(error)}") from error
-    text, replaced = replace_surrogates(json.dumps(value, ensure_ascii=False))
-    if not replaced:
-        return value
-    tally.changed["lone_surrogate"] += 1
-    return json.loads(text)
-
-
-def _explain(error: ValueError) -> str:
-    if not isinstance(error, json.JSONDecodeError):
-        return str(error)
-    line = f"the record's line {error.lineno}, " if error.lineno > 1 else ""
-    near = error.doc[max(0, error.pos - 20) : error.pos + 20]
-    return f"{error.msg.removesuffix(' at')} at {line}column {error.colno}, near {near!r}"
-
-
-def _remedy(error: ValueError) -> str:
-    if str(error).startswith("Extra data"):
-        return 'If records do not each have a line of their own, pass format="json".'
-    return "Fix or remove the record."
-
-
-def _deeper_than(values: list[Any], limit: int) -> bool:
-    """Whether lists and dicts are nested to more than `limit` levels."""
-    for _ in range(limit):
-        # The items of all containers in one call to C; strings and numbers refer to nothing.
-        values = gc.get_referents(*values)
-        if not values:
-            return False
-    return any(isinstance(value, list | dict) for value in values)
+        whole = json.JSONDecoder().raw_decode(text)[1] == len(text)
+        if not whole:
+            return not first.startswith((b"{", b"["))
+    except (ValueError, RecursionError):
+        whole = False
+    if first.startswith(b"["):
+        if whole and rest:
+            return True
+        # One list of token ids is a record; one list of objects or strings is an array of them.
+        return named_lines and bool(re.match(rb"\[ *\d", first))
+    if whole or not newline or not first.startswith(b"{"):
+        return True
+    # Either the first line is faulty, or its object goes on below.
+    return not first.endswith((b"{", b"[")) and rest[:1] in (b"{", b"")
 
 
 @dataclass(frozen=True)
 class JsonlFormat(DelimitedFormat):
     name = "jsonl"
+    suffixes = (".jsonl", ".ndjson", ".jsonlines", ".jl", ".ldjson")
 
     @property
     def decoder(self) -> Decoder:
@@ -145,22 +77,29 @@ class JsonlFormat(DelimitedFormat):
         return partial(bomb_watch, self.limits)
 
 
-class JsonStreamFormat(StreamedFormat):
+class JsonFormat(SequentialFormat):
     name = "json"
+    suffixes = (".json",)
+    is_text = True
 
-    def read(self, file: File, stream: Stream, needs: Needs) -> Iterator[Piece]:
+    @classmethod
+    def guess_parts(cls, file: File, chunk_bytes: int, options: FormatOptions) -> int:
+        """A file that only has this suffix may well hold lines."""
+        return 1 if options.format else JsonlFormat.guess_parts(file, chunk_bytes, options)
+
+    def read(self, file: File, content: Content, needs: Needs) -> Iterator[Piece]:
         decoder = JsonDecoder.within(self.limits)
-        cutter = _Cutter(file, stream, self.limits)
+        finder = _RecordFinder(file, content, self.limits)
         rows, unit = 0, "line"
-        while not cutter.finished:
-            records, lines = cutter.read(needs.piece_bytes)
-            if records and not rows and cutter.begins_with_two_in_a_line(lines):
+        while not finder.finished:
+            records, lines = finder.read(needs.piece_bytes)
+            if records and not rows and finder.begins_with_two_in_a_line(lines):
                 unit = "row"  # Its lines would not tell its records apart.
             positions = rows + np.arange(len(lines)) if unit == "row" else np.array(lines, np.int64)
             rows += len(records)
             sizes = np.fromiter(map(len, records), np.int64, len(records)) + RECORD_OVERHEAD
             piece = Piece(records, sizes, file.path, unit, positions, decoder)
-            yield stream.account(piece, cutter.finished)
+            yield content.account(piece, finder.finished)
 
 
 class _Marks(NamedTuple):
@@ -171,16 +110,18 @@ class _Marks(NamedTuple):
     depths: Ints
 
 
-class _Cutter:
-    def __init__(self, file: File, stream: Stream, limits: Limits) -> None:
+class _RecordFinder:
+    """Finds where records end, by their brackets and commas alone."""
+
+    def __init__(self, file: File, content: Content, limits: Limits) -> None:
         self._file = file
-        self._stream = stream
+        self._content = content
         self._limits = limits
         self._is_array: bool | None = None
         self._array_closed = False
         self._depth = 0
         self._lexer = Lexer()
-        self._gauge = Gauge(_parsed_limit(limits))  # of `_unfinished`
+        self._gauge = Gauge(parsed_limit(limits))  # of `_unfinished`
         self._scanned_lines = 1
         self._record_line = 1  # of the first byte in `_unfinished`
         self._unfinished = bytearray()
@@ -195,7 +136,7 @@ class _Cutter:
         while size > 0 and not self.finished:
             wanted = min(max(size, len(codecs.BOM_UTF8)), SCAN_BYTES)
             data, self._peeked = self._peeked[:wanted], self._peeked[wanted:]
-            data += self._stream.read(wanted - len(data))
+            data += self._content.read(wanted - len(data))
             size, self.finished = size - wanted, len(data) < wanted
             for span in self._spans(data):
                 record = span.lstrip(_BETWEEN_RECORDS)
@@ -214,7 +155,7 @@ class _Cutter:
             return len(lines) > 1 and lines[0] == lines[1]
         rest = bytes(self._unfinished)
         for _ in range(0 if rest.lstrip(_BETWEEN_RECORDS) else _LONGEST_GAP):
-            self._peeked += (more := self._stream.read(1))
+            self._peeked += (more := self._content.read(1))
             if not more or more not in _BETWEEN_RECORDS:
                 break
         rest += self._peeked
@@ -237,10 +178,10 @@ class _Cutter:
             self._unfinished.clear()
             yield span
         if cuts:
-            self._gauge, data = Gauge(_parsed_limit(self._limits)), data[cuts[-1] :]
+            self._gauge, data = Gauge(parsed_limit(self._limits)), data[cuts[-1] :]
         self._unfinished += data
         if self._gauge.overflows(data):
-            raise ChunkDataError(f"{self._where}: {_TOO_MANY_VALUES}")
+            raise ChunkDataError(f"{self._where}: {TOO_MANY_VALUES}")
         if self._array_closed and self._unfinished.strip() != b"]":
             raise CorruptFile(
                 f"{self._where}: more follows the end of the JSON array. If each line is a record, "
@@ -289,3 +230,11 @@ class _Cutter:
         depths = self._depth + np.cumsum(steps)
         self._depth += int(steps.sum())
         return _Marks(positions, kinds, depths)
+
+
+# Until every importer names the new modules.
+def __getattr__(name):  # type: ignore
+    moved = {"JsonDecoder": "chunkdata.readers.formats.json_values:JsonDecoder"}
+    if name not in moved:
+        raise AttributeError(name)
+    return __import__("pkgutil").resolve_name(moved[name])

@@ -1,16 +1,16 @@
 """What a document is in a text file, as far as its first lines tell."""
 
-import codecs
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.files import Format
+from chunkdata.readers.content import Head
+from chunkdata.readers.format import Format
 from chunkdata.readers.formats.prose import END_MARK, SEPARATOR_LINE, ProseFormat, SeparatedFormat
 from chunkdata.readers.formats.text import TextFormat
-from chunkdata.readers.streams import Head, Memo
+from chunkdata.readers.memo import Memo
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import File
 
@@ -89,12 +89,11 @@ class Layouts:
         if layout == "line":
             return lines
         kind = ProseFormat if layout == "prose" else SeparatedFormat
-        return kind(saved=lines.saved, limits=lines.limits)
+        return kind(wrapping=lines.wrapping, limits=lines.limits)
 
     def _of(self, file: File, lines: TextFormat) -> str:
         def judge() -> str:
-            sample = Head(file).content(lines.saved, _SAMPLE_BYTES)
-            return layout_of(file.name, sample.removeprefix(codecs.BOM_UTF8))
+            return layout_of(file.name, Head(file, lines.wrapping).text(_SAMPLE_BYTES))
 
         return self._known.get(file, judge)
 

@@ -4,10 +4,9 @@
     framed    a header | u32 offsets[n + 1] | a table of frames | zstd frames of many samples each
     Arrow     unused offsets | an Arrow file | u32 size of that file | a magic
 
-A sample's columns are the leaves of nested dicts and lists. A token chunk's samples are bare ids.
+A token chunk's samples are bare ids.
 """
 
-import json
 import re
 import struct
 from collections.abc import Iterator
@@ -18,30 +17,28 @@ from typing import Annotated, Any, NamedTuple, cast
 
 import msgspec
 import numpy as np
-import torch
 import zstandard
-from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.files import Format, Limits, damaged, part_range
+from chunkdata.readers.format import Format, damaged, part_range
 from chunkdata.readers.formats.arrow import ArrowFileFormat
-from chunkdata.readers.formats.json import JsonDecoder
+from chunkdata.readers.formats.litdata_samples import BARE_ARRAYS, LeafDecoder
 from chunkdata.readers.formats.mds import (
     U32,
     ColumnDecoder,
     MdsFormat,
-    Parse,
     Shard,
     check_count,
     piece_bounds,
 )
 from chunkdata.readers.formats.separators import ended_by_separators
-from chunkdata.readers.formats.tokens import TokenStreamFormat
+from chunkdata.readers.formats.token_arrays import FlatTokensFormat
 from chunkdata.readers.ids import IdDecoder
+from chunkdata.readers.memo import Memo
 from chunkdata.readers.needs import Needs
+from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import Decoder, Piece
-from chunkdata.readers.streams import Memo
 from chunkdata.storage.codecs import codec_of
 from chunkdata.storage.files import File
 
@@ -52,141 +49,8 @@ _FRAMED_HEADER = struct.Struct("<8sHHIII")
 _FRAME = struct.Struct("<IIQII")
 _ARROW_MAGIC = b"LDARW01\0"
 _ARROW_BATCH_ROWS = 256
-# Token chunks with longer samples than this, on average, are cut up like a bare stream.
+# Token chunks with longer samples than this, on average, are cut up like flat tokens.
 _LONGEST_DOCUMENTS = 32768
-# By the number that stands for each in a column's type or an array's header.
-_DTYPES = {
-    "numpy": "i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16 ?",
-    "tensor": "f4 f4 f8 f8 c8 c8 c16 c16 f2 f2 - u1 i1 i2 i2 i4 i4 i8 i8 ? u2",
-}
-_NUMBERED = {
-    (library, number): np.dtype(code)
-    for library, codes in _DTYPES.items()
-    for number, code in enumerate(codes.split())
-    if code != "-"
-}
-_BARE_ARRAYS = {f"no_header_{library}:{n}": dtype for (library, n), dtype in _NUMBERED.items()}
-_CONTAINERS = {"dict": dict, "OrderedDict": dict, "list": list, "tuple": tuple}
-
-
-def _shaped_array(data: memoryview, library: str, order: str) -> NDArray[Any]:
-    number, dimensions = struct.unpack_from(f"{order}II", data)
-    shape = struct.unpack_from(f"{order}{dimensions}I", data, 8)
-    values = np.frombuffer(data[8 + 4 * dimensions :], _NUMBERED[library, number])
-    return values.reshape(shape).copy()
-
-
-_PARSERS: dict[str, Parse] = {
-    "bytes": bytes,
-    "str": lambda data: str(data, "utf-8"),
-    "text": lambda data: str(data, "utf-8"),
-    "bool": lambda data: data[0] != 0,
-    "int": lambda data: struct.unpack("<q", data)[0],
-    "float": lambda data: struct.unpack("<d", data)[0],
-    "numpy": lambda data: _shaped_array(data, "numpy", "<"),
-    "tensor": lambda data: torch.from_numpy(_shaped_array(data, "tensor", ">")),
-}
-
-
-class _TaggedJson:
-    """LitData's binary form of JSON: a byte that tells the type, and then the value."""
-
-    def __init__(self, data: memoryview, parse_json: Parse) -> None:
-        self._data, self._parse_json, self._at = data, parse_json, 0
-
-    def value(self) -> Any:
-        match tag := self._one("B"):
-            case 0:
-                return self._parse_json(self._take(self._one("I")))
-            case 1:
-                return [self._text() for _ in range(self._one("I"))]
-            case 2 | 3 | 4:
-                return list(self._unpack(f"{self._one('I')}{'qd?'[tag - 2]}"))
-            case 5:
-                return {self._text(): self.value() for _ in range(self._one("I"))}
-            case 6:  # dicts with the same keys
-                count, width = self._unpack("II")
-                keys = [self._text() for _ in range(max(1, width))]
-                return [{key: self.value() for key in keys} for _ in range(count)]
-            case 7 | 17:
-                return self._text()
-            case 8 | 9 | 10 | 18 | 19 | 20:
-                return self._one("qd?"[(tag - 8) % 10])
-            case 11 | 16:
-                return None
-        return self._parse_json(self._data)
-
-    def _take(self, size: int) -> memoryview:
-        self._at += size
-        if self._at > len(self._data):
-            raise ValueError("it ends early")
-        return self._data[self._at - size : self._at]
-
-    def _unpack(self, layout: str) -> tuple[Any, ...]:
-        return struct.unpack(f"<{layout}", self._take(struct.calcsize(f"<{layout}")))
-
-    def _one(self, code: str) -> Any:
-        return self._unpack(code)[0]
-
-    def _text(self) -> str:
-        return str(self._take(self._one("I")), "utf-8")
-
-
-class _Node(NamedTuple):
-    """A dict, list or tuple of a sample. None stands for a leaf."""
-
-    container: type
-    keys: tuple[Any, ...]
-    children: tuple["_Node | None", ...]
-
-
-def _tree(spec: dict[str, Any], path: str) -> _Node | None:
-    if spec["type"] is None:
-        return None
-    container = _CONTAINERS.get(spec["type"].rpartition(".")[2])
-    if container is None:
-        raise ChunkDataError(
-            f"{path}: samples hold a {spec['type']}, which is not read. Write dicts or tuples."
-        )
-    children = tuple(_tree(child, path) for child in spec["children_spec"])
-    keys = json.loads(spec["context"]) if container is dict else range(len(children))
-    return _Node(container, tuple(keys), children)
-
-
-def _leaf_names(node: _Node | None, prefix: str = "") -> Iterator[str]:
-    if node is None:
-        yield prefix.removeprefix(".") or "sample"
-    else:
-        for key, child in zip(node.keys, node.children, strict=True):
-            yield from _leaf_names(child, f"{prefix}.{key}")
-
-
-@dataclass(frozen=True)
-class _LeafDecoder(ColumnDecoder):
-    tree: _Node | None
-
-    def parser(self, kind: str, parse_json: Parse) -> Parse | None:
-        if kind == "json":
-            return lambda data: _TaggedJson(data, parse_json).value()
-        if (dtype := _BARE_ARRAYS.get(kind)) is None:
-            return _PARSERS.get(kind)
-        if "tensor" in kind:
-            return lambda data: torch.from_numpy(np.frombuffer(data, dtype).copy())
-        return lambda data: np.frombuffer(data, dtype).copy()
-
-    def assemble(self, columns: list[list[Any]]) -> list[Any]:
-        leaves = iter(columns)
-
-        def values(node: _Node | None) -> list[Any]:
-            if node is None:
-                return next(leaves)
-            children = [values(child) for child in node.children]
-            rows = zip(*children, strict=True) if children else repeat((), len(columns[0]))
-            if node.container is dict:
-                return [dict(zip(node.keys, row, strict=True)) for row in rows]
-            return list(map(node.container, rows))
-
-        return values(self.tree)
 
 
 class _Section(NamedTuple):
@@ -309,7 +173,7 @@ def _expand(file: File, frame: memoryview, size: int) -> bytes:
         raise damaged(file.path, str(error)) from error
 
 
-class _Entry(msgspec.Struct):
+class _ListedChunk(msgspec.Struct):
     filename: str
     chunk_size: U32
     chunk_bytes: Annotated[int, msgspec.Meta(ge=0)]
@@ -329,7 +193,7 @@ class _Config(msgspec.Struct):
 def litdata_shards(content: dict[str, Any], index: File, limits: Limits) -> Iterator[list[Shard]]:
     """For each chunk of an `index.json`, the files of which any one will do."""
     path = index.path
-    entries = msgspec.convert(content["chunks"], list[_Entry])
+    entries = msgspec.convert(content["chunks"], list[_ListedChunk])
     config = msgspec.convert(content["config"] or {}, _Config)
     if config.encryption or config.item_loader not in ("PyTreeLoader", "TokensLoader"):
         what = "encrypted chunks" if config.encryption else f"files for {config.item_loader}"
@@ -341,7 +205,7 @@ def litdata_shards(content: dict[str, Any], index: File, limits: Limits) -> Iter
         return
     decoder = _decoder(config, any(entry.dim for entry in entries), path, limits)
     unit = config.compression_batch_size or 1
-    if isinstance(decoder, _LeafDecoder):
+    if isinstance(decoder, LeafDecoder):
         # In the Arrow layout, the types that the index gives do not apply.
         first = index.sibling(entries[0].filename)
         if first and _ends(first)[1].endswith(_ARROW_MAGIC):
@@ -350,7 +214,7 @@ def litdata_shards(content: dict[str, Any], index: File, limits: Limits) -> Iter
             decoder.refuse_unknown_types(path)
     each_compressed = config.compression_level == "sample"
 
-    def shard(entry: _Entry, name: str) -> Shard:
+    def shard(entry: _ListedChunk, name: str) -> Shard:
         codec = "zstd" if ".zstd" in name else None
         form: Format = LitDataFormat(
             entry.chunk_size, codec, limits, decoder, 0, unit, each_compressed
@@ -358,7 +222,7 @@ def litdata_shards(content: dict[str, Any], index: File, limits: Limits) -> Iter
         long = (entry.dim or 0) > _LONGEST_DOCUMENTS * entry.chunk_size
         if isinstance(decoder, IdDecoder) and long and not codec:
             check_count(index, name, entry.chunk_size, entry.chunk_bytes)
-            form = TokenStreamFormat(decoder.dtype.str, 8 + 4 * entry.chunk_size)
+            form = FlatTokensFormat(decoder.dtype.str, 8 + 4 * entry.chunk_size)
         return Shard(name, 1 if codec else entry.chunk_bytes, form)
 
     for entry in entries:
@@ -370,11 +234,9 @@ def litdata_shards(content: dict[str, Any], index: File, limits: Limits) -> Iter
 def _decoder(config: _Config, has_tokens: bool, path: str, limits: Limits) -> Decoder:
     kinds = config.data_format or ("",)
     if has_tokens or config.item_loader == "TokensLoader":
-        dtype = _BARE_ARRAYS.get(kinds[0], np.dtype(object))
+        dtype = BARE_ARRAYS.get(kinds[0], np.dtype(object))
         if dtype.kind not in "iu":
             raise ChunkDataError(f"{path} lists tokens of the type {kinds[0]!r}. Write integers.")
         # LitData adds no EOS to a sample, so these already hold any that they should.
         return IdDecoder(dtype, are_spans=True)
-    tree = _tree(json.loads(config.data_spec or "")[1], path)
-    names, json_decoder = tuple(_leaf_names(tree)), JsonDecoder.within(limits)
-    return _LeafDecoder(names, kinds, (0,) * len(kinds), json_decoder, tree)
+    return LeafDecoder.of(config.data_spec or "", kinds, path, limits)

@@ -21,20 +21,21 @@ from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints
 from chunkdata.errors import BadSample, ChunkDataError, require
-from chunkdata.readers.files import SLACK_BYTES, Format, Limits, count_ranges, damaged, part_range
-from chunkdata.readers.formats.json import JsonDecoder
+from chunkdata.readers.content import Content, Wrapping
+from chunkdata.readers.format import Format, count_ranges, damaged, part_range
+from chunkdata.readers.formats.json_values import JsonDecoder
 from chunkdata.readers.needs import Needs
+from chunkdata.readers.options import SLACK_BYTES, Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.readers.records import Picked, RawRecords, Records
-from chunkdata.readers.streams import Saved, Stream
 from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 
-Read = Callable[[int, int], bytes]
+ReadRange = Callable[[int, int], bytes]
 Parse = Callable[[memoryview], Any]
 U32 = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]  # as a shard stores its counts and offsets
 
-_STREAMED_CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2"}
+_SEQUENTIAL_CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2"}
 _WHOLE_CODECS = {"br": "brotli", "snappy": "snappy"}
 _USUAL_EXPANSION = 32
 _HELD_OFFSETS = 1 << 20
@@ -165,8 +166,8 @@ class MdsFormat(Format):
         if self.codec:
             what = f"the offsets of its {self.samples} samples"
             self.check_expansion(file, what, file.size, 4 * self.samples)
-        if self.codec in _STREAMED_CODECS:
-            yield from self._streamed(file, needs)
+        if self.codec in _SEQUENTIAL_CODECS:
+            yield from self._from_start(file, needs)
         elif self.codec:
             data = self._expanded(file)
             for piece in self._range(file, lambda a, b: data[a:b], first, end, needs):
@@ -175,29 +176,29 @@ class MdsFormat(Format):
         else:
             yield from self._range(file, file.read, first, end, needs)
 
-    def _streamed(self, file: File, needs: Needs) -> Iterator[Piece]:
-        saved = Saved(_STREAMED_CODECS[self.codec or ""])
-        with saved.open(file) as stream, ExitStack() as second:
-            read = read_table = self._forward(file, stream)
+    def _from_start(self, file: File, needs: Needs) -> Iterator[Piece]:
+        wrapping = Wrapping(_SEQUENTIAL_CODECS[self.codec or ""])
+        with wrapping.open(file) as content, ExitStack() as second:
+            read = read_table = self._forward(file, content)
             if self.samples > _HELD_OFFSETS:  # Such a table is read beside the samples.
-                read_table = self._forward(file, second.enter_context(saved.open(file)))
+                read_table = self._forward(file, second.enter_context(wrapping.open(file)))
             for piece in self._range(file, read, 0, self.samples, needs, read_table):
                 # Reading to the end also makes the codec check its sum.
-                if piece.last and stream.read(1):
+                if piece.last and content.read(1):
                     raise damaged(file.path, "more follows its last sample")
-                yield stream.account(piece, piece.last)
+                yield content.account(piece, piece.last)
 
-    def _forward(self, file: File, stream: Stream) -> Read:
+    def _forward(self, file: File, content: Content) -> ReadRange:
         position = 0
 
         def read(start: int, stop: int) -> bytes:
             nonlocal position
             gap = start - max(position, 8 + 4 * self.samples)
             self.limits.check_record(gap - SLACK_BYTES, file.path)
-            while position < start and (passed := stream.read(min(start - position, 1 << 20))):
+            while position < start and (passed := content.read(min(start - position, 1 << 20))):
                 position += len(passed)
             position = stop
-            return stream.read(stop - start)
+            return content.read(stop - start)
 
         return read
 
@@ -221,11 +222,11 @@ class MdsFormat(Format):
     def _range(
         self,
         file: File,
-        read: Read,
+        read: ReadRange,
         first: int,
         end: int,
         needs: Needs,
-        read_table: Read | None = None,
+        read_table: ReadRange | None = None,
     ) -> Iterator[Piece]:
         for base, offsets in self._offsets(file, read_table or read, first, end):
             for low, high in piece_bounds(offsets, needs.piece_bytes):
@@ -236,7 +237,9 @@ class MdsFormat(Format):
                 piece.last = base + high == end
                 yield piece
 
-    def _offsets(self, file: File, read: Read, first: int, end: int) -> Iterator[tuple[int, Ints]]:
+    def _offsets(
+        self, file: File, read: ReadRange, first: int, end: int
+    ) -> Iterator[tuple[int, Ints]]:
         """A bounded stretch of the table at a time, with the number of its first sample."""
         table, position = b"", 4 + 4 * first if first else 0
         for low in range(first, max(end, first + 1), _HELD_OFFSETS):
@@ -293,7 +296,7 @@ class _StoredFile(msgspec.Struct):
     bytes: U32
 
 
-class _Entry(msgspec.Struct):
+class _ListedShard(msgspec.Struct):
     format: str
     version: int
     samples: U32
@@ -321,9 +324,9 @@ def mds_shards(content: dict[str, Any], index: File, limits: Limits) -> Iterator
         made.refuse_unknown_types(index.path)
         return made
 
-    for entry in msgspec.convert(content["shards"], list[_Entry]):
+    for entry in msgspec.convert(content["shards"], list[_ListedShard]):
         codec = entry.compression.partition(":")[0] if entry.compression else None
-        known_codec = codec in (None, *_STREAMED_CODECS, *_WHOLE_CODECS)
+        known_codec = codec in (None, *_SEQUENTIAL_CODECS, *_WHOLE_CODECS)
         if (entry.format, entry.version) != ("mds", 2) or not known_codec:
             raise ChunkDataError(
                 f"{index.path} lists shards of the format {entry.format!r}, which are not read in "

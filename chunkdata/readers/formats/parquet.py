@@ -2,21 +2,24 @@
 
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.files import SLACK_BYTES, Format, Limits, count_ranges, part_range
-from chunkdata.readers.formats.arrow import ArrowErrors, RangeFile, arrow, table_pieces
+from chunkdata.readers.content import Head
+from chunkdata.readers.format import Format, RangedFormat, count_ranges, part_range
+from chunkdata.readers.formats.arrow import ArrowErrors, RangeFile
+from chunkdata.readers.formats.arrow_rows import arrow, table_pieces
+from chunkdata.readers.memo import Memo
 from chunkdata.readers.needs import Needs
+from chunkdata.readers.options import SLACK_BYTES, FormatOptions
 from chunkdata.readers.pieces import Piece
-from chunkdata.readers.streams import Memo
 from chunkdata.storage.files import File
 
-# Columns up to this size in all are fetched at once; larger ones stream through a buffer each.
+# Columns up to this size in all are fetched at once; larger ones pass through a buffer each.
 _FETCH_BYTES = 2 << 20
 _BUFFER_BYTES = 1 << 20
 # An open column has that buffer, a page before and after decompression, and a dictionary.
@@ -24,6 +27,8 @@ _COLUMN_BYTES = 5 << 20
 _SHORT = 8  # pieces
 _MOST_BATCH_ROWS = 1024
 _TAIL_BYTES = 8 << 10
+# A chunk costs a footer, and should hold a row group or more.
+_CHUNKS_IN_ONE = 32
 # Real columns shrink far less. gzip cannot do much better than 1,000 times.
 _BOMB_RATIO = 500
 
@@ -55,11 +60,19 @@ class _Group(NamedTuple):
 _footers: Memo[_Footer] = Memo(64)
 
 
-@dataclass(frozen=True)
-class ParquetFormat(Format):
+class ParquetFormat(RangedFormat):
     name = "parquet"
+    suffixes = (".parquet", ".pq", ".parq")
+    magic = rb"PAR1\x15"
 
-    limits: Limits
+    @classmethod
+    def from_head(cls, head: Head, options: FormatOptions) -> Format:
+        arrow()  # If it is not installed, that shows at the start.
+        return super().from_head(head, options)
+
+    @classmethod
+    def guess_parts(cls, file: File, chunk_bytes: int, options: FormatOptions) -> int:
+        return count_ranges(file.size, chunk_bytes * _CHUNKS_IN_ONE)
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
         footer = _footer(file)
@@ -70,9 +83,9 @@ class ParquetFormat(Format):
         footer = _footer(file)
         first, end = part_range(len(footer.first_rows) - 1, part, parts)
         with ArrowErrors(file):
-            source = RangeFile(file)
+            ranged = RangeFile(file)
             parquet = arrow("pyarrow.parquet").ParquetFile(
-                source,
+                ranged,
                 metadata=footer.metadata,
                 buffer_size=_BUFFER_BYTES,
                 pre_buffer=False,
@@ -87,7 +100,7 @@ class ParquetFormat(Format):
 
             def batches() -> Iterator[tuple[Any, float, int]]:
                 row_extent = file.size / max(1, int(footer.first_rows[-1]))
-                for group in _fetched(groups, source):
+                for group in _fetched(groups, ranged):
                     row_bytes = sum(group.decoded_bytes) / group.rows
                     where = f"{file.path}, row group {group.number}"
                     self.limits.check_record(row_bytes - SLACK_BYTES, where)
@@ -144,12 +157,12 @@ def _tail(file: File) -> bytes:
     )
 
 
-def _fetched(groups: list[_Group], source: RangeFile) -> Iterator[_Group]:
-    """Each group, once its columns are in `source` or found too large for that."""
+def _fetched(groups: list[_Group], ranged: RangeFile) -> Iterator[_Group]:
+    """Each group, once its columns are in `ranged` or found too large for that."""
     for run in _runs(groups):
         stored = sum(group.stored_bytes for group in run)
         ranges = [each for group in run for each in group.ranges]
-        source.load(ranges if stored <= _FETCH_BYTES else (), gap=stored // (16 * len(ranges)))
+        ranged.load(ranges if stored <= _FETCH_BYTES else (), gap=stored // (16 * len(ranges)))
         yield from run
 
 

@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints
-from chunkdata.readers.files import Format, Limits, count_ranges, part_range
-from chunkdata.readers.formats.text import NEWLINE, DelimitedFormat, Scanner, decode_utf8
+from chunkdata.readers.content import Wrapping
+from chunkdata.readers.delimited import NEWLINE, DelimitedFormat, Scanner, decode_utf8
+from chunkdata.readers.format import Format, count_ranges, part_range
 from chunkdata.readers.needs import Needs
+from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.readers.records import RawRecords
-from chunkdata.readers.streams import Saved
 from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 
@@ -62,17 +63,17 @@ class ProseFormat(Format):
 
     name = "text"
 
-    saved: Saved
+    wrapping: Wrapping
     limits: Limits
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
-        return count_ranges(file.size, chunk_bytes) if self.saved.is_plain else 1
+        return count_ranges(file.size, chunk_bytes) if self.wrapping.is_plain else 1
 
     def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
-        if self.saved.is_plain:
+        if self.wrapping.is_plain:
             yield from self._range(file, *part_range(file.size, part, parts), needs.passage_bytes)
         elif part == 0:
-            yield from self._stream(file, needs.passage_bytes)
+            yield from self._from_start(file, needs.passage_bytes)
 
     def _range(self, file: File, low: int, high: int, grid: int) -> Iterator[Piece]:
         start, stop = (edge + -edge % grid for edge in (low, high))
@@ -85,13 +86,13 @@ class ProseFormat(Format):
             piece.extent, piece.last = min(target, file.size) - (target - grid), target == stop
             yield piece
 
-    def _stream(self, file: File, grid: int) -> Iterator[Piece]:
-        with self.saved.open(file) as stream:
-            scanner, line = Scanner.of_stream(file, stream, NEWLINE, self.limits), 1
+    def _from_start(self, file: File, grid: int) -> Iterator[Piece]:
+        with self.wrapping.open(file) as content:
+            scanner, line = Scanner.of_content(file, content, NEWLINE, self.limits), 1
             while not scanner.finished:
                 piece = self._piece(file, scanner, (scanner.offset // grid + 1) * grid, line)
                 line += sum(record.count(b"\n") for record in piece.records)
-                yield stream.account(piece, scanner.finished)
+                yield content.account(piece, scanner.finished)
 
     def _piece(self, file: File, scanner: Scanner, target: int, line: int | None) -> Piece:
         offset, data = scanner.offset, scanner.take_until(target)

@@ -1,33 +1,19 @@
-"""Each file as one sample: its path and its bytes. Also what a failed download leaves instead."""
+"""Each file as one sample: its path and its bytes."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from chunkdata.errors import BadSample, ChunkDataError
-from chunkdata.readers.files import Format, Limits
+from chunkdata.errors import BadSample
+from chunkdata.readers.format import Format
+from chunkdata.readers.impostors import is_web_page, refuse_pointer
 from chunkdata.readers.needs import Needs
+from chunkdata.readers.options import FormatOptions, Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
-
-_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/|/annex/objects/\S+\s*\Z")
-_WEB_PAGE = re.compile(rb"\s*(<!doctype html|<html|(<\?xml[^>]*>\s*)?<error>)", re.IGNORECASE)
-
-
-def refuse_pointer(file: File, head: bytes) -> None:
-    if file.size < 1024 and _POINTER.match(head):
-        raise ChunkDataError(
-            f"{file.path} is a Git LFS or git-annex pointer, not the data. Fetch the data with "
-            "`git lfs pull` or `git annex get`."
-        )
-
-
-def is_web_page(start: bytes) -> bool:
-    return bool(_WEB_PAGE.match(start))
 
 
 @dataclass(frozen=True)
@@ -43,9 +29,18 @@ class MediaDecoder(Decoder):
 @dataclass(frozen=True)
 class RawFormat(Format):
     name = "raw"
+    suffixes = (
+        *(".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic"),
+        *(".svg", ".pdf", ".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac"),
+        *(".mp4", ".mkv", ".webm", ".mov", ".avi"),
+    )
 
     limits: Limits
     decoder: Decoder | None
+
+    @classmethod
+    def guess_parts(cls, file: File, chunk_bytes: int, options: FormatOptions) -> int:
+        return 1
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
         return 1

@@ -1,6 +1,6 @@
 """Samples of tokens that begin with the separator, as where BOS and EOS are one token.
 
-In a bare stream that token ends the document before it. So it moves to the sample before, unless
+Among flat tokens that token ends the document before it. So it moves to the sample before, unless
 that is empty or has its own. Sizes in the cache stay, since the order of a run depends on them.
 """
 

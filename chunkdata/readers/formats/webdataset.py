@@ -8,12 +8,13 @@ from itertools import groupby
 from typing import Any
 
 from chunkdata.errors import BadSample, ChunkDataError
-from chunkdata.readers.files import SLACK_BYTES, Limits, damaged
-from chunkdata.readers.formats.json import JsonDecoder, bomb_watch
-from chunkdata.readers.formats.text import decode_utf8
+from chunkdata.readers.content import Content
+from chunkdata.readers.delimited import decode_utf8
+from chunkdata.readers.format import SequentialFormat, damaged
+from chunkdata.readers.formats.json_values import JsonDecoder, bomb_watch
 from chunkdata.readers.needs import Needs
+from chunkdata.readers.options import SLACK_BYTES, Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
-from chunkdata.readers.streams import Stream, StreamedFormat
 from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
 
@@ -44,15 +45,17 @@ class MemberDecoder(Decoder):
         return sample
 
 
-class WebDatasetFormat(StreamedFormat):
+class WebDatasetFormat(SequentialFormat):
     name = "webdataset"
+    suffixes = (".tar", ".tgz")
+    magic = rb".{257}ustar(\x0000|  \0)"
 
-    def read(self, file: File, stream: Stream, needs: Needs) -> Iterator[Piece]:
+    def read(self, file: File, content: Content, needs: Needs) -> Iterator[Piece]:
         decoder = MemberDecoder(JsonDecoder(self.limits.nesting))
-        return stream.gather(self._samples(file, stream), "sample", decoder, needs.piece_bytes)
+        return content.gather(self._samples(file, content), "sample", decoder, needs.piece_bytes)
 
-    def _samples(self, file: File, stream: Stream) -> Iterator[tuple[Any, int, int]]:
-        members = _members(file, _Forward(file, stream, self.limits))
+    def _samples(self, file: File, content: Content) -> Iterator[tuple[Any, int, int]]:
+        members = _members(file, _TarInput(file, content, self.limits))
         watched: dict[str, tuple[str, ...]] = {}
         for number, (key, group) in enumerate(groupby(members, lambda member: member[0])):
             sample: dict[str, Any] = {_KEY: key}
@@ -78,9 +81,9 @@ class WebDatasetFormat(StreamedFormat):
             yield sample, size + 2 * RECORD_OVERHEAD * (len(sample) - 1), number
 
 
-def _members(file: File, source: "_Forward") -> Iterator[tuple[str, str, bytes]]:
+def _members(file: File, tar: "_TarInput") -> Iterator[tuple[str, str, bytes]]:
     """Key, field and content of each file in the archive."""
-    fileobj: Any = source
+    fileobj: Any = tar
     try:
         with tarfile.TarFile(fileobj=fileobj, encoding="utf-8") as archive:
             while member := archive.next():
@@ -95,19 +98,19 @@ def _members(file: File, source: "_Forward") -> Iterator[tuple[str, str, bytes]]
                         "with plain files (tar --dereference --hard-dereference)."
                     )
                 stem, _, field = name.partition(".")
-                source.seek(member.offset_data)
-                yield folder + slash + stem, field.lower(), source.read(member.size)
+                tar.seek(member.offset_data)
+                yield folder + slash + stem, field.lower(), tar.read(member.size)
     except tarfile.TarError as error:
         raise damaged(file.path, f"it is no whole tar archive ({error})") from error
-    source.check_end()
+    tar.check_end()
 
 
-class _Forward:
+class _TarInput:
     """A file for tarfile, which by itself takes a cut or corrupt header for the archive's end."""
 
-    def __init__(self, file: File, stream: Stream, limits: Limits) -> None:
+    def __init__(self, file: File, content: Content, limits: Limits) -> None:
         self._file = file
-        self._stream = stream
+        self._content = content
         self._limits = limits
         self._position = 0
         self._latest = b""
@@ -115,7 +118,7 @@ class _Forward:
     def read(self, size: int) -> bytes:
         where = f"{self._file.path}, near byte {self._position}"
         self._limits.check_record(size - SLACK_BYTES, where)
-        self._latest = self._stream.read(size)
+        self._latest = self._content.read(size)
         self._position += len(self._latest)
         if len(self._latest) < size:
             raise damaged(self._file.path, f"the tar archive stops at byte {self._position}")
@@ -134,4 +137,4 @@ class _Forward:
             padding += len(data)
             if data.strip(b"\0") or padding > Limits.record_bytes:
                 raise damaged(self._file.path, f"there is no tar header near byte {self._position}")
-            data = self._stream.read(_SKIP_BYTES)
+            data = self._content.read(_SKIP_BYTES)

@@ -1,21 +1,18 @@
-"""Reading a file from its start, decompressed and as UTF-8, and remembering what it has shown."""
+"""Reading a file from its start, decompressed and as UTF-8."""
 
 import codecs
 import io
 import os
-import threading
-from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
-from chunkdata.errors import CorruptFile
-from chunkdata.readers.files import Format, Limits
-from chunkdata.readers.needs import Needs
+from chunkdata.errors import ChunkDataError, CorruptFile
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
-from chunkdata.storage.codecs import Decompressed, Read
+from chunkdata.storage.codecs import SUFFIXES as CODEC_SUFFIXES
+from chunkdata.storage.codecs import Decompressed, Read, codec_of
 from chunkdata.storage.files import File
 
 _HEAD_BYTES = 8 << 10
@@ -23,11 +20,9 @@ _TEXT_STEP = 256 << 10
 # Of a remote file. Local ones are charged too, since the order must not depend on the place.
 _READ_AHEAD_BYTES = 1 << 20
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
-class Saved:
+class Wrapping:
     """How a file's content is stored."""
 
     codec: str | None = None
@@ -36,39 +31,25 @@ class Saved:
 
     @property
     def is_plain(self) -> bool:
-        return self == Saved()
+        return self == Wrapping()
 
-    def open(self, file: File) -> "OpenStream":
-        return OpenStream(file, self)
+    def open(self, file: File) -> "OpenContent":
+        return OpenContent(file, self)
 
 
-@dataclass(frozen=True)
-class StreamedFormat(Format):
-    """A format that does not split: a file's first chunk is all of it."""
-
-    saved: Saved
-    limits: Limits
-
-    @abstractmethod
-    def read(self, file: File, stream: "Stream", needs: Needs) -> Iterator[Piece]: ...
-
-    def count_parts(self, file: File, chunk_bytes: int) -> int:
-        return 1
-
-    def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
-        if part == 0:
-            with self.saved.open(file) as stream:
-                yield from self.read(file, stream, needs)
+def is_compressed(name: str) -> bool:
+    return os.path.splitext(name.lower())[1] in CODEC_SUFFIXES
 
 
 class Head:
     """The start of a file, which grows in few requests as far as detection needs it."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, wrapping: Wrapping | None = None) -> None:
         self.file = file
         self.stored = file.read(0, _HEAD_BYTES)
+        self.wrapping = wrapping or Wrapping(codec_of(self.stored))
 
-    def content(self, saved: Saved, size: int) -> bytes:
+    def content(self, size: int) -> bytes:
         position = 0
 
         def read(most: int) -> bytes:
@@ -79,23 +60,33 @@ class Head:
             position += len(data)
             return data
 
-        return Stream(self.file, read, saved).read(size)
+        return Content(self.file, read, self.wrapping).read(size)
+
+    def text(self, size: int) -> bytes:
+        return self.content(size).removeprefix(codecs.BOM_UTF8)
+
+    def refuse_codec(self, format_name: str) -> None:
+        if codec := self.wrapping.codec:
+            raise ChunkDataError(
+                f"{self.file.path} is compressed as a whole with {codec}, and a file of its format "
+                f"({format_name}) is read by ranges. Decompress it."
+            )
 
 
-class Stream:
-    """A file's content. `read(n)` is short only at the end.
+class Content:
+    """What a file holds within its wrapping. `read(n)` is short only at the end.
 
     No TextIOWrapper: pieces are cut by UTF-8 bytes, and their bounds decide the order of a run.
     """
 
-    def __init__(self, file: File, read_stored: Read, saved: Saved) -> None:
+    def __init__(self, file: File, read_stored: Read, wrapping: Wrapping) -> None:
         self._file = file
-        self._encoding = saved.encoding
-        self._bytes = Decompressed(file.path, read_stored, saved.codec)
+        self._encoding = wrapping.encoding
+        self._bytes = Decompressed(file.path, read_stored, wrapping.codec)
         self._text: Any = None
-        if saved.encoding != "utf-8" or saved.cr_lines:
-            self._text = codecs.getincrementaldecoder(saved.encoding)()
-        if saved.cr_lines:
+        if wrapping.encoding != "utf-8" or wrapping.cr_lines:
+            self._text = codecs.getincrementaldecoder(wrapping.encoding)()
+        if wrapping.cr_lines:
             self._text = io.IncrementalNewlineDecoder(self._text, translate=True)
         self._converted = bytearray()
         self._lines = 0
@@ -139,7 +130,7 @@ class Stream:
         decoder: Decoder,
         piece_bytes: int,
     ) -> Iterator[Piece]:
-        """Pieces from this stream's records, each given with its size and position."""
+        """Pieces of the records that are read from it, each given with its size and position."""
         batch: list[tuple[Any, int, int]] = []
 
         def piece(last: bool) -> Piece:
@@ -161,47 +152,15 @@ class Stream:
         yield piece(last=True)
 
 
-class OpenStream(Stream):
+class OpenContent(Content):
     """No `contextmanager`: in Python 3.10 it ties a generator that is closed early into a cycle."""
 
-    def __init__(self, file: File, saved: Saved) -> None:
+    def __init__(self, file: File, wrapping: Wrapping) -> None:
         self._stored = file.open()
-        super().__init__(file, self._stored.read, saved)
+        super().__init__(file, self._stored.read, wrapping)
 
-    def __enter__(self) -> Stream:
+    def __enter__(self) -> Content:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stored.close()
-
-
-class Memo(Generic[T]):
-    """A value for each of the latest files, computed once however many threads ask together.
-
-    With `lru_cache`, each chunk that opens at the same time would fetch the same footer again.
-    """
-
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._reset()
-
-    def _reset(self) -> None:
-        self._process = os.getpid()
-        self._guard = threading.Lock()
-        self._entries: dict[tuple[str, str], tuple[threading.Lock, list[T]]] = {}
-
-    def get(self, file: File, compute: Callable[[], T]) -> T:
-        if self._process != os.getpid():
-            self._reset()  # A fork may have copied a lock that was held.
-        key = file.identity or file.path, f"{file.size} {file.version}"
-        with self._guard:
-            lock, cell = self._entries[key] = self._entries.pop(key, (threading.Lock(), []))
-            if len(self._entries) > self._most:
-                del self._entries[next(iter(self._entries))]
-        with lock:
-            if not cell:
-                cell.append(compute())
-            return cell[0]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Memo, (self._most,)
