@@ -280,8 +280,8 @@ def test_check_lists_every_bad_row_by_its_line(run, write, suffix):
 
 
 def test_check_reads_a_file_of_bad_rows_only_a_few_times(run, write, bytes_read, monkeypatch):
-    monkeypatch.setattr("chunkdata.readers.pieces._COUNTED_BYTES", 10_000)
-    monkeypatch.delattr("chunkdata.readers.pieces.in_lines")  # It rereads for each row.
+    monkeypatch.setattr("chunkdata.readers.origins._COUNTED_BYTES", 10_000)
+    monkeypatch.delattr("chunkdata.readers.origins.in_lines")  # It rereads for each row.
     path = write(['{"text": "fine"}', '{"text": ' + "x" * 200] * 3000)
     problems = run("check", path, "--json").json["problems"]
     assert [problem["position"] for problem in problems] == list(range(2, 6001, 2))

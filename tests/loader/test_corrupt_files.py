@@ -134,7 +134,7 @@ def test_each_corrupt_file_gets_a_warning_and_steps_can_still_be_estimated(tmp_p
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_a_failing_server_is_never_taken_for_corruption(suffix, monkeypatch):
     # Or the whole file would come in the first request.
-    monkeypatch.setattr("chunkdata.readers.detection._SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr("chunkdata.readers.detected._SMALL_FILE_BYTES", 0)
     monkeypatch.setattr("chunkdata.readers.formats.parquet._FETCH_BYTES", 0)
     data = FORMATS[suffix](rows_of("good", 300))
     with only_loopback(), Server(lambda request: serve_bytes(request, data)) as server:

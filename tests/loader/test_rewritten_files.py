@@ -70,7 +70,7 @@ def test_a_rewrite_between_the_ends_is_noticed_and_a_copy_or_a_touch_is_not(
     tmp_path, monkeypatch, files, whole_bytes, rewrite
 ):
     if whole_bytes:
-        monkeypatch.setattr("chunkdata.readers.files._WHOLLY_HASHED_BYTES", whole_bytes)
+        monkeypatch.setattr("chunkdata.readers.fingerprints._WHOLLY_HASHED_BYTES", whole_bytes)
     folder = write(tmp_path / "data", files, 1000)
     take(loader := load(folder, streams=1, cache_bytes="100kB"), 2)
     state, path = loader.state_dict(), folder / "0000.jsonl"

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import zstandard
 
 import chunkdata as cd
-from chunkdata.readers.pieces import Needs
+from chunkdata.readers.needs import Needs
 from chunkdata.storage.files import File
 from chunkdata.tally import Tally
 
@@ -85,7 +85,7 @@ def tar_bytes(members):
     return sink.getvalue()
 
 
-# By file name, all that give back the rows that they were given.
+# By file name, all that give back the rows that they were given. The generic tests try each.
 WRITERS = {
     "rows.jsonl": jsonl_bytes,
     "rows.jsonl.zst": lambda rows: zstandard.compress(jsonl_bytes(rows)),

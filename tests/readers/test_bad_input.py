@@ -114,7 +114,7 @@ def test_a_line_of_10_gb_is_refused_in_little_memory(tmp_path, options):
 
 @pytest.mark.parametrize("name", [*WRITERS, "a.tar"])
 def test_the_record_limit_is_settable_for_each_format(tmp_path, name):
-    rows = [{"text": "a" * 5000}]
+    rows = [{"id": "0", "text": "a" * 5000}]
     data = WRITERS[name](rows) if name in WRITERS else tar_bytes([("a.jpg", bytes(5000))])
     path = write(tmp_path, name, data)
     assert len(read(path, max_record_bytes=6000)) == 1

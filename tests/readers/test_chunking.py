@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import chunkdata as cd
+from chunkdata.readers.formats.registry import format_by_magic
 from tests.readers.support import (
     WRITERS,
     jsonl_bytes,
@@ -83,10 +84,10 @@ def test_many_files_are_not_opened_until_their_chunks_are(tmp_path, monkeypatch)
 
 def test_among_many_files_one_that_does_not_split_is_read_by_its_first_chunk(tmp_path):
     rows = random_rows(random.Random(2), 9)
+    names = [name for name in WRITERS if ".json" in name or format_by_magic(WRITERS[name](rows))]
+    assert len(names) >= 8
     for number in range(40):
-        name = list(WRITERS)[number % 10]
-        data = WRITERS["compact.json" if name.endswith("sv") else name](rows)
-        write(tmp_path, f"{number:02}.jsonl", data)
+        write(tmp_path, f"{number:02}.jsonl", WRITERS[names[number % len(names)]](rows))
     assert read(tmp_path, chunk_bytes=200) == rows * 40
 
 

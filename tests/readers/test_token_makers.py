@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import chunkdata as cd
-from chunkdata.readers.formats import boundaries, tokens
+from chunkdata.readers.formats import boundaries, token_arrays
 from tests.readers.support import pieces_of, read, read_all, samples_of, write
 from tests.readers.test_tokens import write_megatron
 from tests.support.data import EOS, real_tokens
@@ -222,10 +222,10 @@ def write_documents(folder, documents):
         (write_offsets, [5, 90_000, 7]),
     ],
 )
-def test_a_huge_document_is_streamed_and_gets_one_bos_and_eos(
+def test_a_huge_document_is_read_in_spans_and_gets_one_bos_and_eos(
     tmp_path, monkeypatch, writer, lengths
 ):
-    monkeypatch.setattr(tokens, "_longest_whole", lambda limits: 200_000)
+    monkeypatch.setattr(token_arrays, "longest_whole", lambda limits: 200_000)
     ids = np.arange(sum(lengths)) + 10
     writer(tmp_path, np.split(ids, np.cumsum(lengths)[:-1]))
     reader = cd.open_reader(tmp_path)
