@@ -17,7 +17,7 @@ from chunkdata.loader.batches import Assembler, Batches
 from chunkdata.loader.holdings import Holdings
 from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.run import Run as Iteration
-from chunkdata.readers.formats.json import JsonDecoder
+from chunkdata.readers.formats.json_values import JsonDecoder
 from chunkdata.stream.builder import Builder
 from chunkdata.stream.feed import Feed
 from chunkdata.stream.window import Window

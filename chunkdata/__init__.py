@@ -16,7 +16,7 @@ from chunkdata.loader.losses import LossBySource
 from chunkdata.optimizing.optimize import optimize
 from chunkdata.optimizing.tokenize import tokenize
 from chunkdata.readers.base import ChunkDataReader
-from chunkdata.readers.custom import FileFormat
+from chunkdata.readers.custom_format import FileFormat
 from chunkdata.readers.memory import IterableReader, SequenceReader, TokenArrayReader
 from chunkdata.readers.opening import JsonlReader, TextReader, TokenReader, open_reader
 from chunkdata.readers.subset import split, subsample

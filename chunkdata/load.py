@@ -10,8 +10,8 @@ from chunkdata.data.sampler import DistributedChunkSampler
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.readers.base import ChunkDataReader
 from chunkdata.readers.filters import Filters
-from chunkdata.readers.memory import Table
 from chunkdata.readers.opening import open_for, open_reader
+from chunkdata.readers.tables import Table
 from chunkdata.storage.files import Paths
 from chunkdata.tasks.custom import AnyTask
 

@@ -30,8 +30,14 @@ from chunkdata.loader.ranks import GlooTransport, Transport
 from chunkdata.optimizing.storing import CommonKind
 from chunkdata.optimizing.writers import Plan, Receipt, check_pickles, run_writers
 from chunkdata.processes import launched_ranks, process_group_started
+from chunkdata.readers.folders.manifest import (
+    MANIFEST,
+    PART_NAME,
+    VERSION,
+    Manifest,
+    parse_manifest,
+)
 from chunkdata.readers.memory import Indexable
-from chunkdata.readers.optimized import MANIFEST, PART_NAME, VERSION, Manifest, parse_manifest
 from chunkdata.reporting import printable
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import StorageError

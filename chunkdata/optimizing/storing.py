@@ -17,7 +17,8 @@ import numpy as np
 import torch
 
 from chunkdata.errors import BadSample, require
-from chunkdata.readers.optimized import ARRAYS, MIXED, NESTED_TUPLE, NESTED_VALUE, Kind, Part
+from chunkdata.readers.folders.manifest import OutputFile
+from chunkdata.readers.formats.stored_values import ARRAYS, MIXED, NESTED_TUPLE, NESTED_VALUE, Kind
 
 NULL = Kind("null")
 _BOOL, _INT, _FLOAT, _STR, _BYTES = map(Kind, ("bool", "int", "float", "str", "bytes"))
@@ -233,7 +234,7 @@ def _merge(old: Kind, new: Kind, path: str, source: int) -> Kind:
     )
 
 
-def arrow_file(stem: str, items: list[Item], kind: Kind) -> tuple[Part, bytes]:
+def arrow_file(stem: str, items: list[Item], kind: Kind) -> tuple[OutputFile, bytes]:
     """An Arrow IPC file, in record batches small enough for many to share the shuffle cache."""
     pa = require("pyarrow", "arrow", "Writing samples")
     schema, total = kind.schema(pa), sum(item.size for item in items)
@@ -249,7 +250,7 @@ def arrow_file(stem: str, items: list[Item], kind: Kind) -> tuple[Part, bytes]:
             spans.append((sink.tell() - size, size, len(values)))
     data = sink.getvalue().to_pybytes()
     batches = [(at, size, rows, zlib.crc32(data[at : at + size])) for at, size, rows in spans]
-    return Part(f"{stem}.arrow", len(data), len(items), kind, batches), data
+    return OutputFile(f"{stem}.arrow", len(data), len(items), kind, batches), data
 
 
 def _batched(items: list[Item], limit: int) -> Iterator[list[Any]]:

@@ -16,9 +16,10 @@ from chunkdata.optimizing.storing import NULL, Item, store
 from chunkdata.optimizing.writers import Plan, Work
 from chunkdata.randomness import derive
 from chunkdata.readers.base import ChunkDataReader
-from chunkdata.readers.formats.tokens import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
+from chunkdata.readers.folders.manifest import OutputFile
+from chunkdata.readers.formats.megatron import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
+from chunkdata.readers.formats.stored_values import Kind
 from chunkdata.readers.ids import TokenSpan
-from chunkdata.readers.optimized import Kind, Part
 from chunkdata.storage.files import Path, Paths, StorageError
 from chunkdata.storage.folders import open_folder
 from chunkdata.stream.blocks import Job
@@ -181,7 +182,7 @@ class _DocumentWork(Work):
             narrow = ids.astype(self.dtype)
             yield Item(NULL, (narrow, np.diff(offsets), edges), narrow.nbytes, len(ids))
 
-    def files(self, stem: str, items: list[Item], kind: Kind) -> list[tuple[Part, bytes]]:
+    def files(self, stem: str, items: list[Item], kind: Kind) -> list[tuple[OutputFile, bytes]]:
         """Megatron's `.bin` and `.idx`, with one sequence for each document."""
         dtype = np.dtype(self.dtype)
         tokens = b"".join(item.value[0].data for item in items)
@@ -195,9 +196,9 @@ class _DocumentWork(Work):
         ]
         index = b"".join(sections)
         opens, closes = np.concatenate([item.value[2] for item in items], axis=1)
-        part = Part(f"{stem}.bin", len(tokens), documents)
+        part = OutputFile(f"{stem}.bin", len(tokens), documents)
         part.unopened, part.unclosed = _ranges_of(~opens), _ranges_of(~closes)
-        return [(part, tokens), (Part(f"{stem}.idx", len(index)), index)]
+        return [(part, tokens), (OutputFile(f"{stem}.idx", len(index)), index)]
 
 
 def _ranges_of(flags: NDArray[np.bool_]) -> list[tuple[int, int]]:

@@ -26,8 +26,9 @@ import numpy as np
 from chunkdata.arrays import Ints
 from chunkdata.errors import BadSample, ChunkDataError, describe_failure
 from chunkdata.optimizing.storing import CommonKind, Item, arrow_file
+from chunkdata.readers.folders.manifest import OutputFile
+from chunkdata.readers.formats.stored_values import Kind
 from chunkdata.readers.memory import Indexable
-from chunkdata.readers.optimized import Kind, Part
 from chunkdata.storage.folders import Folder
 from chunkdata.tally import Tally
 from chunkdata.workers import WorkerProcess, dumps
@@ -45,7 +46,7 @@ class Work(ABC):
     def items(self, source: Any, tally: Tally) -> Iterator[Item]:
         """The output for one input. Raises BadSample for a fault that the input should name."""
 
-    def files(self, stem: str, items: list[Item], kind: Kind) -> list[tuple[Part, bytes]]:
+    def files(self, stem: str, items: list[Item], kind: Kind) -> list[tuple[OutputFile, bytes]]:
         """The files that hold the items, with their contents."""
         return [arrow_file(stem, items, kind)]
 
@@ -53,7 +54,7 @@ class Work(ABC):
 @dataclass
 class Receipt:
     inputs: list[list[int]] = field(default_factory=list)  # ranges: [first, end]
-    files: list[Part] = field(default_factory=list)
+    files: list[OutputFile] = field(default_factory=list)
     tokens: int = 0
     left_out: dict[str, int] = field(default_factory=dict)
     changed: dict[str, int] = field(default_factory=dict)

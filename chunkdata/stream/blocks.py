@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from chunkdata.arrays import Ints
 from chunkdata.randomness import derive, permutation
-from chunkdata.readers.pieces import Decoder, Origin, Piece
+from chunkdata.readers.origins import Origin
+from chunkdata.readers.pieces import Decoder, Piece
 from chunkdata.readers.records import Records, pick
 from chunkdata.stream.geometry import Geometry
 from chunkdata.stream.position import EXTENT_SCALE, Mark, Position, Split

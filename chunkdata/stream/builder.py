@@ -19,11 +19,14 @@ from chunkdata.errors import BadSample, ChunkDataError, CorruptFile
 from chunkdata.giving_way import small_calls
 from chunkdata.hashing import digest
 from chunkdata.randomness import Rngs, permutation, takes_rngs
-from chunkdata.readers.base import PieceReader, lock_for
+from chunkdata.readers.base import PieceReader
 from chunkdata.readers.filters import Filters
 from chunkdata.readers.folders.held_out import SPLIT_COLUMN
 from chunkdata.readers.ids import IdDecoder
-from chunkdata.readers.pieces import Needs, Origin, Piece
+from chunkdata.readers.locks import lock_for
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.origins import Origin
+from chunkdata.readers.pieces import Piece
 from chunkdata.storage.access import Access
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.position import EarlierRows, Mark

@@ -20,19 +20,17 @@ from chunkdata.errors import ChunkDataError, CorruptFile
 from chunkdata.hashing import digest
 from chunkdata.readers.ids import LONGEST_SPAN
 from chunkdata.readers.locks import lock_for
-from chunkdata.readers.names import (
-    NUMBER,
-    WHOLE,
+from chunkdata.readers.names import NUMBER, WHOLE, read_names
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.origins import Origin
+from chunkdata.readers.shelves import (
+    Scanned,
     Shelf,
-    Stretch,
     find_file,
     may_mix,
     needs_counting,
     no_document,
-    read_names,
 )
-from chunkdata.readers.needs import Needs
-from chunkdata.readers.origins import Origin
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.position import decode_table, encode_table
 
@@ -107,7 +105,7 @@ def names_by_source(
     return {source: Names.union(parts) for source, parts in found.items()}
 
 
-def _check(path: str, unit: str, wanted: Ints, stretches: Iterator[Stretch], room: int) -> int:
+def _check(path: str, unit: str, wanted: Ints, stretches: Iterator[Scanned], room: int) -> int:
     """Raises unless each position is that of one document. Returns how much it has read."""
     parts, read, noun, is_all = [_NOTHING], 0, "", True
     try:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from chunkdata.arrays import objects
 from chunkdata.errors import ChunkDataError, warn
-from chunkdata.readers.pieces import Origin
+from chunkdata.readers.origins import Origin
 from chunkdata.stream.builder import Block, Builder
 from chunkdata.stream.mended import counted_block, is_mended
 from chunkdata.stream.position import LENIENT, MENDED, Blanks, Mark, Position

@@ -19,7 +19,8 @@ from msgspec.structs import replace
 from chunkdata.randomness import derive, permutation
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.memory import IterableReader
-from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import Piece
 from chunkdata.readers.subset import adapted, unsplit
 from chunkdata.stream.finishing import changed
 from chunkdata.stream.geometry import Geometry

@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 
 from chunkdata.arrays import let_malloc_keep_blocks
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import Piece
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.builder import Block, PiecesOf
 from chunkdata.stream.geometry import Profile, Sizing

@@ -7,7 +7,7 @@ from typing import Any
 from chunkdata.errors import BadSample
 from chunkdata.readers.filters import Filters
 from chunkdata.readers.folders.held_out import SPLIT_COLUMN
-from chunkdata.readers.pieces import Origin, reject
+from chunkdata.readers.origins import Origin, reject
 from chunkdata.stream.blocks import Job
 from chunkdata.tally import Tally
 

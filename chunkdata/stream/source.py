@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from chunkdata.randomness import derive
-from chunkdata.readers.base import PieceReader, probe
-from chunkdata.readers.listings import Entry
-from chunkdata.readers.names import Shelf
-from chunkdata.readers.pieces import Needs, Piece
+from chunkdata.readers.base import PieceReader
+from chunkdata.readers.listings import ListedFile
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.pieces import Piece
+from chunkdata.readers.probing import probe
+from chunkdata.readers.shelves import Shelf
 from chunkdata.stream.blocks import cut_blocks
 from chunkdata.stream.builder import Builder, PiecesOf
 from chunkdata.stream.excluding import Excluded
@@ -49,7 +51,7 @@ class Part(NamedTuple):
     history: tuple[Dealt, ...] = ()
     pace: float = 1.0  # the rows that it gives, against those of the other parts
     files: str = ""  # as `PieceReader.listing` has them; empty for the reader's own
-    entries: Sequence[Entry] = ()  # those files, as they were found on loading. Never saved.
+    entries: Sequence[ListedFile] = ()  # those files, as they were found on loading. Never saved.
     follows: int | None = None  # for files that came back, the part whose order they had
 
     def unopened(self) -> list[Route]:

@@ -14,7 +14,8 @@ import numpy as np
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.folders.held_out import is_held_out, names_held_out
-from chunkdata.readers.pieces import Origin, Piece
+from chunkdata.readers.origins import Origin
+from chunkdata.readers.pieces import Piece
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.builder import Builder
 from chunkdata.stream.selecting import Splits, split_of, splits_in

@@ -18,8 +18,9 @@ from chunkdata.errors import warn
 from chunkdata.loader.ledger import PASSES, Ledger
 from chunkdata.loader.loader import ChunkLoader, engine_of
 from chunkdata.loader.sequence import schedule
-from chunkdata.readers.names import Shelf, find_file, no_document
-from chunkdata.readers.pieces import Needs, Origin
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.origins import Origin
+from chunkdata.readers.shelves import Shelf, find_file, no_document
 from chunkdata.tracing.checking import check_course
 from chunkdata.tracing.copies import alone
 from chunkdata.tracing.progress import progress

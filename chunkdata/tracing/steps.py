@@ -11,8 +11,8 @@ from chunkdata.data.blend import Blend
 from chunkdata.errors import ChunkDataError
 from chunkdata.loader.adapting import phase_steps_left
 from chunkdata.loader.loader import ChunkLoader
-from chunkdata.readers.names import Shelf
-from chunkdata.readers.pieces import LineCounter, Origin
+from chunkdata.readers.origins import LineCounter, Origin
+from chunkdata.readers.shelves import Shelf
 from chunkdata.storage.listing import is_url
 from chunkdata.tasks.custom import ArrayAdapter
 from chunkdata.tasks.preference import Preference

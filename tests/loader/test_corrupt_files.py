@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import chunkdata as cd
-from chunkdata.readers.detection import FEW_FILES
+from chunkdata.readers.detected import FEW_FILES
 from chunkdata.storage.files import StorageError
 from tests.readers.support import CODECS, WRITERS, jsonl_bytes, parquet_bytes, tar_bytes, write
 from tests.support.changes import numbered_shards, pretrain, run
