@@ -7,9 +7,9 @@ from typing import Any
 
 from chunkdata.storage.cache import DEFAULT_CACHE_BYTES, DiskCache
 from chunkdata.storage.files import File, Path
-from chunkdata.storage.listing import open_store, split_url
 from chunkdata.storage.remote import Downloads, RemoteTree
 from chunkdata.storage.stores import Store
+from chunkdata.storage.urls import open_store, split_url
 
 
 @dataclass(eq=False, repr=False)

@@ -62,9 +62,9 @@ class DiskCache:
                 if used + needed > self._limit:
                     used = self._evict(int(self._limit * _FILLED_AFTER_EVICTION) - needed)
                 os.pwrite(ledger, b"%020d" % (used + needed), 0)
-                with open(self._folder / "incoming", "wb") as stream:
-                    stream.writelines([data, _checksum(data)])
-                os.replace(stream.name, self._path(key))
+                with open(self._folder / "incoming", "wb") as incoming:
+                    incoming.writelines([data, _checksum(data)])
+                os.replace(incoming.name, self._path(key))
         except OSError as error:
             if not self._warned:
                 self._warned = True

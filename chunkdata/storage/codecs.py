@@ -1,4 +1,4 @@
-"""Compressed files as streams, in bounded memory however far they expand."""
+"""Compressed files, read in order and in bounded memory however far they expand."""
 
 import bz2
 import io
@@ -13,7 +13,7 @@ import zstandard
 from chunkdata.errors import CorruptFile
 from chunkdata.reporting import printable
 
-Read = Callable[[int], bytes]
+ReadNext = Read = Callable[[int], bytes]
 
 SUFFIXES = frozenset({".gz", ".gzip", ".tgz", ".zst", ".zstd", ".bz2", ".xz"})
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -37,18 +37,18 @@ def codec_of(head: bytes) -> str | None:
 class Decompressed:
     """What `read_stored` gives, decompressed. `read(n)` is short only at the end."""
 
-    def __init__(self, path: str, read_stored: Read, codec: str | None) -> None:
+    def __init__(self, path: str, read_stored: ReadNext, codec: str | None) -> None:
         self._path = path
         # Not a method of this object: zstandard's reader hides that cycle from the collector.
         self._stored = _CountedInput(read_stored)
         self._codec = codec
         self._decoder: Any = None
-        self._read: Read = self._stored.read
+        self._read: ReadNext = self._stored.read
         if codec == "zstd":
             self._decoder = _ZstdFrames(self._read)
             zstd = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW)
-            stream = zstd.stream_reader(self._decoder, _INPUT_BYTES, read_across_frames=True)
-            self._read = stream.read
+            frames = zstd.stream_reader(self._decoder, _INPUT_BYTES, read_across_frames=True)
+            self._read = frames.read
         elif codec:
             self._decoder = _Members(self._read, codec)
             self._read = self._decoder.read
@@ -80,7 +80,7 @@ class Decompressed:
 
 
 class _CountedInput:
-    def __init__(self, read: Read) -> None:
+    def __init__(self, read: ReadNext) -> None:
         self._read = read
         self.consumed = 0
 
@@ -91,14 +91,14 @@ class _CountedInput:
 
 
 class _Members:
-    """gzip, bz2 and xz, each of which may be several streams one after another.
+    """gzip, bz2 and xz, each of which may be several members one after another.
 
-    `BZ2File` and `LZMAFile` will not do: they take a later stream that starts with damage for the
+    `BZ2File` and `LZMAFile` will not do: they take a later member that starts with damage for the
     end of the file. Nor do they tell the window, which counts against the cache. gzip costs
     two lines more here, and counts its input alike in every version of Python.
     """
 
-    def __init__(self, read: Read, codec: str) -> None:
+    def __init__(self, read: ReadNext, codec: str) -> None:
         self._read = read
         self._codec = codec
         self._member: Any = None
@@ -147,9 +147,14 @@ def _xz_dictionary_bytes(start: bytes) -> int:
 
 
 class _ZstdFrames:
-    """Passes input on, and follows its headers: zstandard ends silently on a cut file."""
+    """Passes input on, and follows its headers.
 
-    def __init__(self, read: Read) -> None:
+    zstandard's reader ends silently on a cut file, and its `decompressobj`, which knows the end,
+    has no limit on its output. `compression.zstd` has both, but does not tell the window, and took
+    twice as long on a file with a frame for each record.
+    """
+
+    def __init__(self, read: ReadNext) -> None:
         self._read = read
         self._skip = 0  # input before the next header
         self._partial = b""  # the start of a header

@@ -41,7 +41,7 @@ class File:
         return True
 
     def open(self) -> BinaryIO:
-        """A seekable stream, for reading much of the file in order."""
+        """For reading much of it in order. It can seek."""
         try:
             return io.BufferedReader(_CheckedFile(self))
         except OSError as error:
@@ -51,10 +51,10 @@ class File:
         """The bytes from `start` to `stop`, or to the end of the file."""
         size = max(0, min(stop, self.size) - start)
         if not hasattr(os, "pread"):
-            with self.open() as stream:
-                stream.seek(start)
-                return stream.read(size)
-        # Each system call gives up the GIL, and a stream makes twice as many.
+            with self.open() as opened:
+                opened.seek(start)
+                return opened.read(size)
+        # Each system call gives up the GIL, and `open` makes twice as many.
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
             try:

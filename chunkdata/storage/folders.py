@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from chunkdata.storage.buckets import Bucket
+from chunkdata.storage.buckets.bucket import Bucket
 from chunkdata.storage.files import Path, StorageError, unreadable
-from chunkdata.storage.listing import is_url, open_store, resolve, single_slashes, split_url
+from chunkdata.storage.urls import is_url, open_store, resolve, single_slashes, split_url
 
 
 def open_folder(path: Path, storage_options: Mapping[str, Any] | None = None) -> "Folder":
@@ -40,10 +40,10 @@ class Folder:
         scratch = target.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            with open(scratch, "wb") as stream:
-                stream.write(data)
-                stream.flush()
-                os.fsync(stream.fileno())
+            with open(scratch, "wb") as opened:
+                opened.write(data)
+                opened.flush()
+                os.fsync(opened.fileno())
             scratch.replace(target)
         except OSError as error:
             with suppress(OSError):

@@ -1,13 +1,12 @@
-"""Files in a remote store: what listing has found out about them, and reading them in ranges."""
+"""Files in a remote store: what listing has found out about them, and their downloads."""
 
 import io
 import os
 import re
 import threading
 import uuid
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection, Iterator
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -15,15 +14,14 @@ from typing import Any, BinaryIO
 from chunkdata.errors import warn
 from chunkdata.reporting import printable
 from chunkdata.storage.cache import DiskCache
-from chunkdata.storage.concurrency import per_process
 from chunkdata.storage.files import File, StorageError
-from chunkdata.storage.stores import Entry, Refused, Store, Unavailable
+from chunkdata.storage.memo import per_process
+from chunkdata.storage.read_ahead import ReadAhead
+from chunkdata.storage.retries import Unavailable
+from chunkdata.storage.stores import ObjectInfo, Refused, Store
 
 # From this many files named in one folder on, listing it is cheaper than asking for each.
 _WORTH_LISTING = 8
-_FIRST_BYTES = 64 << 10
-_RANGE_BYTES = 512 << 10
-_RANGES_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class RemoteTree:
     def __init__(self, store: Store, downloads: Downloads) -> None:
         self.store, self.downloads = store, downloads
         self.refusals: dict[str, Refused] = {}  # of keys given to `look_up`
-        self._entries: dict[str, Entry | None] = {}
+        self._entries: dict[str, ObjectInfo | None] = {}
         self._names: dict[str, set[str]] = {}  # only of folders that are known in full
         self._walked: set[str] = set()  # folders that are known at every depth
         self._subfolders: set[str] = set()  # the keys of those that a listing has named
@@ -137,7 +135,7 @@ class RemoteTree:
                 if f"{folder}{name}/" in self._names:
                     yield from (f"{name}/{path}" for path in self.walk(f"{folder}{name}/"))
 
-    def _remember(self, folder: str, entries: list[Entry]) -> None:
+    def _remember(self, folder: str, entries: list[ObjectInfo]) -> None:
         self._walked.add(folder)
         for entry in entries:
             self._entries[entry.key] = entry
@@ -167,7 +165,7 @@ class _RemoteFile(File):
         return False
 
     def open(self) -> BinaryIO:
-        return io.BufferedReader(_RangeStream(self))
+        return io.BufferedReader(ReadAhead(self))
 
     def read(self, start: int, stop: int) -> bytes:
         stop = min(stop, self.size)
@@ -183,7 +181,7 @@ class _RemoteFile(File):
         return data
 
     def _download(self, start: int, stop: int) -> bytes:
-        entry = Entry(self.key, self.size, self.version)
+        entry = ObjectInfo(self.key, self.size, self.version)
         with self.tree.downloads.slot():
             data = self.tree.store.read(entry, int(start), int(stop))
         if len(data) != stop - start:
@@ -215,71 +213,3 @@ class _RemoteFile(File):
             raise
         except StorageError:
             return None  # Reading may be allowed where listing is not.
-
-
-class _RangeStream(io.RawIOBase):
-    """Reads ahead only while reading is sequential, so a look at a header costs one request."""
-
-    def __init__(self, file: File) -> None:
-        self._file = file
-        self._position = 0
-        self._start, self._data = 0, b""  # the range at hand
-        self._ahead: deque[Future[bytes]] = deque()  # the ranges that follow it
-        self._requested = 0  # where those end
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
-        if position < 0:
-            raise OSError(f"{self._file.path!r} has no byte {position}.")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._file.size:
-            return 0
-        while not 0 <= self._position - self._start < len(self._data):
-            self._advance(len(buffer))
-        skipped = self._position - self._start
-        part = memoryview(self._data)[skipped : skipped + len(buffer)]
-        buffer[: len(part)] = part
-        self._position += len(part)
-        return len(part)
-
-    def _advance(self, wanted: int) -> None:
-        end, sequential = self._start + len(self._data), bool(self._data)
-        self._data = b""  # so that a read after a failure starts afresh
-        if sequential and end <= self._position <= self._requested:
-            while len(self._ahead) <= _RANGES_AHEAD and self._requested < self._file.size:
-                self._ahead.append(self._fetch(self._requested))
-                self._requested += _RANGE_BYTES
-            self._start, self._data = end, self._ahead.popleft().result()
-        else:
-            self._ahead.clear()
-            self._start = self._position
-            self._requested = self._start + min(max(wanted, _FIRST_BYTES), _RANGE_BYTES)
-            self._data = self._file.read(self._start, self._requested)
-
-    def _fetch(self, start: int) -> "Future[bytes]":
-        future: Future[bytes] = Future()
-        file = self._file
-
-        def fetch() -> None:
-            try:
-                future.set_result(file.read(start, start + _RANGE_BYTES))
-            except BaseException as error:  # the reader raises it, if it gets this far
-                future.set_exception(error)
-
-        # A daemon, so that a stalled request cannot block the exit.
-        threading.Thread(target=fetch, name="chunkdata-ahead", daemon=True).start()
-        return future
-
-    def close(self) -> None:
-        self._data = b""
-        self._ahead.clear()
-        super().close()

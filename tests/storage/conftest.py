@@ -1,6 +1,7 @@
 import pytest
 
-from chunkdata.storage import clients, stores
+from chunkdata.storage import retries
+from chunkdata.storage.buckets import clients
 from tests.support.s3 import QUICK_RETRIES, bucket, s3_server  # noqa: F401
 from tests.support.servers import only_loopback
 
@@ -26,7 +27,7 @@ class Clock:
 def clock(monkeypatch):
     """Time that passes only, and at once, between retries."""
     clock = Clock()
-    monkeypatch.setattr(stores, "time", clock)
-    monkeypatch.setattr(stores, "pause", clock.pause)
+    monkeypatch.setattr(retries, "time", clock)
+    monkeypatch.setattr(retries, "pause", clock.pause)
     monkeypatch.setitem(clients._CLIENT_RETRIES, "backoff", QUICK_RETRIES["backoff"])
     return clock

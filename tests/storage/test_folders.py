@@ -8,7 +8,7 @@ from math import inf
 import pytest
 
 from chunkdata.errors import ChunkDataError
-from chunkdata.storage import clients
+from chunkdata.storage.buckets import clients
 from chunkdata.storage.folders import open_folder
 
 # Large enough for an upload in parts.

@@ -21,11 +21,11 @@ from huggingface_hub import HfApi, constants, file_download, hf_hub_download, hf
 
 import chunkdata as cd
 from chunkdata.errors import ChunkDataError, ChunkDataWarning
-from chunkdata.storage.answers import forget_old
 from chunkdata.storage.concurrency import overlapped
+from chunkdata.storage.hub.answers import forget_old
 from chunkdata.storage.listing import list_files
 from chunkdata.tokenizing.tokenizer import Tokenizer
-from tests.support.servers import Reply, Server, serve_bytes
+from tests.support.servers import Reply, Server, own_tls, serve_bytes
 
 DATA = random.Random(0).randbytes(700_000)
 SET = "hf://datasets/me/set"
@@ -217,11 +217,24 @@ def test_a_few_files_of_a_huge_repository_do_not_list_all_of_it(hub):
 @pytest.mark.parametrize("fault", [503, "silence"])
 @pytest.mark.parametrize("call", ["revision", "paths-info", "tree", "cursor", "resolve"])
 def test_every_call_is_retried_and_has_a_timeout(hub, clock, monkeypatch, call, fault):
-    monkeypatch.setattr("chunkdata.storage.hub._STALL_SECONDS", 0.3 if fault == "silence" else 30)
+    monkeypatch.setattr(
+        "chunkdata.storage.hub.repository._STALL_SECONDS", 0.3 if fault == "silence" else 30
+    )
     hub.page = 1
     hub.api.inject(fault, when=lambda request: call in request.target)
     with pytest.warns(ChunkDataWarning, match="Trying again"):
         assert [file.read(0, 1) for file in list_files(f"{SET}/data")] == [DATA[:1], b"b"]
+
+
+@pytest.mark.filterwarnings("ignore::chunkdata.ChunkDataWarning")
+def test_a_hub_that_is_untrusted_or_was_never_reached_is_not_waited_for(hub, clock, tmp_path):
+    with Server(lambda request: Reply(404), own_tls(tmp_path)) as server:
+        with pytest.raises(ChunkDataError, match=r"(?i)me/set.* cannot be read.*certificate"):
+            list_files(SET, {"endpoint": server.url})
+        assert clock.now == 0
+    with pytest.raises(ChunkDataError, match="Gave up after"):
+        list_files(SET, {"endpoint": server.url})
+    assert 15 <= clock.now <= 30
 
 
 @pytest.mark.parametrize("headers", [{"RateLimit": '"api";r=0;t=240'}, {"Retry-After": "240"}])
@@ -301,11 +314,11 @@ def test_a_later_job_sees_a_new_commit_and_clears_old_answers(hub, monkeypatch):
     assert {path.stat().st_mode & 0o077 for path in [folder, *folder.glob("*.json")]} == {0}
     hub.commit({"new.bin": b"x"})
     later = time.time() + 61
-    monkeypatch.setattr("chunkdata.storage.answers.time", SimpleNamespace(time=lambda: later))
+    monkeypatch.setattr("chunkdata.storage.hub.answers.time", SimpleNamespace(time=lambda: later))
     assert [file.name for file in list_files(SET)] == ["new.bin"]
     (folder / "other").touch()
     later += 3600
-    forget_old(str(folder))
+    forget_old()
     assert os.listdir(folder) == ["other"]
 
 

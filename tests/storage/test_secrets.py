@@ -3,6 +3,7 @@
 import base64
 import os
 import subprocess
+from unittest import mock
 
 import pytest
 
@@ -78,6 +79,14 @@ def test_given_google_credentials_beat_the_environments(monkeypatch, tmp_path, v
         monkeypatch.setenv(variable, key if variable.endswith("KEY") else "ambient")
         (tmp_path / "account").write_text(key)
         assert "ambient" not in sent(cloud, {"service_account": str(tmp_path / "account")})
+
+
+def test_a_public_bucket_opens_whatever_service_account_names(monkeypatch):
+    monkeypatch.setenv("SERVICE_ACCOUNT", "ambient@example.com")  # obstore takes it for a path
+    monkeypatch.setattr(os, "unsetenv", unset := mock.Mock(wraps=os.unsetenv))
+    with Cloud("gs", {"a.txt": b"abc"}) as cloud:
+        assert "ambient" not in sent(cloud, {"skip_signature": True})
+    assert not unset.called  # Other threads may be reading the environment.
 
 
 def test_one_token_is_not_sent_to_two_services():

@@ -1,4 +1,7 @@
-"""Answers that the processes of one user share through a folder, so that only one has to ask."""
+"""Answers that the processes of one user share through a folder, so that only one has to ask.
+
+The Hub rations calls, and a ration belongs to a user or an address.
+"""
 
 import hashlib
 import json
@@ -11,15 +14,17 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import filelock
+from huggingface_hub import constants
 
 KEPT_SECONDS = 3600
 # After this, a process takes the one that is asking to be stuck, and asks for itself.
 _TURN_SECONDS = 60
+# How far apart the ranks of a job start.
+_START_SECONDS = 60
 _FILE_NAME = re.compile(r"[0-9a-f]{64}\.(json|lock)")
 
 
 def shared(
-    folder: str,
     question: object,
     ask: Callable[[], Any],
     seconds: float = KEPT_SECONDS,
@@ -31,14 +36,15 @@ def shared(
     """
     if not seconds:
         return ask()
+    folder = _folder()
     path = os.path.join(folder, hashlib.sha256(json.dumps(question).encode()).hexdigest())
     with ExitStack() as turn:
         with suppress(OSError, NotImplementedError):  # A timeout is an OSError.
             os.makedirs(folder, 0o700, exist_ok=True)
             turn.enter_context(filelock.FileLock(f"{path}.lock", _TURN_SECONDS))
         # A file that its writer has not finished is no JSON.
-        with suppress(OSError, TypeError, ValueError), open(f"{path}.json", "rb") as stream:
-            given, answer = json.load(stream)
+        with suppress(OSError, TypeError, ValueError), open(f"{path}.json", "rb") as kept:
+            given, answer = json.load(kept)
             if abs(time.time() - given) < seconds and usable(answer):
                 return answer
         answer = ask()
@@ -47,13 +53,23 @@ def shared(
         return answer
 
 
+def branch_seconds() -> float:
+    """For how long an answer that a new commit would change is shared. A lone process asks anew."""
+    sizes = (os.environ.get(name, "1") for name in ("WORLD_SIZE", "SLURM_NTASKS"))
+    return _START_SECONDS if any(size != "1" for size in sizes) else 0
+
+
+def _folder() -> str:
+    return os.path.join(constants.HF_ASSETS_CACHE, "chunkdata")
+
+
 def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)  # An answer may be a signed link.
 
 
-def forget_old(folder: str) -> None:
+def forget_old() -> None:
     with suppress(OSError):
-        for path in pathlib.Path(folder).iterdir():
+        for path in pathlib.Path(_folder()).iterdir():
             with suppress(OSError):  # Other processes do this too.
                 is_ours = _FILE_NAME.fullmatch(path.name)
                 if is_ours and time.time() - path.stat().st_mtime > KEPT_SECONDS:

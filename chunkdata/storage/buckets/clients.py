@@ -1,14 +1,12 @@
-"""What an obstore client is made with: our defaults, and only a part of the environment."""
+"""The timeouts, retries and headers that an obstore client is made with."""
 
 import os
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from datetime import timedelta
 from enum import Enum, auto
 from typing import Any
 
-from chunkdata.storage.stores import seconds_of
+from chunkdata.storage.retries import seconds_of
 
 
 class Use(Enum):
@@ -71,17 +69,3 @@ def add_headers(settings: dict[str, Any], headers: Mapping[str, str]) -> None:
     options = settings.get("client_options", {})
     merged = {**options.get("default_headers", {}), **headers}
     settings["client_options"] = {**options, "default_headers": merged}
-
-
-@contextmanager
-def hidden(pattern: str) -> Iterator[None]:
-    """Hide the environment variables that match, from native code only.
-
-    obstore fills each setting that is not given from them, and has no option against that.
-    """
-    with ExitStack() as restore:
-        for name, value in os.environ.copy().items():
-            if re.fullmatch(pattern, name, re.IGNORECASE):
-                os.unsetenv(name)
-                restore.callback(os.putenv, name, value)
-        yield

@@ -1,58 +1,38 @@
-"""Buckets and web servers through obstore, which signs and sends the requests."""
+"""What all buckets and web servers share. obstore signs and sends the requests."""
 
 import functools
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 from chunkdata.errors import require
 from chunkdata.reporting import printable
-from chunkdata.storage.clients import SMALL_UPLOAD_BYTES, Use, hidden, with_defaults
-from chunkdata.storage.concurrency import fork_safe, per_process
-from chunkdata.storage.encodings import check_encoding
+from chunkdata.storage.buckets.clients import SMALL_UPLOAD_BYTES, Use, with_defaults
+from chunkdata.storage.buckets.encodings import check_encoding
+from chunkdata.storage.buckets.faults import (
+    Missing,
+    NoRanges,
+    OddKey,
+    Request,
+    cause_of,
+    from_obstore,
+)
+from chunkdata.storage.buckets.helper import run_obstore
+from chunkdata.storage.buckets.markers import without_markers
 from chunkdata.storage.files import StorageError, changed
-from chunkdata.storage.markers import without_markers
-from chunkdata.storage.stores import Entry, PassingFault, Refused, Retries, Store, brief, may_pass
+from chunkdata.storage.memo import per_process
+from chunkdata.storage.retries import Retries
+from chunkdata.storage.stores import ObjectInfo, Refused, Store
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-
-_REMEDIES = {
-    r"(?i)expired": "Renew the credentials, or give a credential_provider that renews them.",
-    r"\b40[13] |/token|credential": (
-        "Check the credentials and their permissions. For a public bucket, pass "
-        'storage_options={"skip_signature": True}.'
-    ),
-    r"(?i)redirect|region": 'Give the bucket\'s region, as in storage_options={"region": ...}.',
-    r"\b404 |not found": "Check that it exists.",
-    r"(?i)range": "The server must answer range requests. If it cannot, download the file.",
-    "InvalidCertificate": "To trust it, give root_certificate in storage_options' client_options.",
-    "": "Check the network and the endpoint.",
-}
-_BROKEN = re.compile(r"HTTP error|(Connection\w*|Timeout|Transport|Streaming|IncompleteRead)Error:")
-_UNREACHED = re.compile(r"ConnectError|EndpointConnectionError")
-_LASTING = re.compile(r"InvalidCertificate|builder error|following redirect")
-_NO_RANGES = re.compile(r"non-partial response|Range request not|(Length|ETag) Header missing")
-
-
-class OddKey(Refused):
-    """obstore neither asks for nor lists a key with "//" or a control character."""
-
-
-class Missing(StorageError):
-    """Status 404."""
-
-
-class NoRanges(StorageError):
-    """The server sent a whole object, or did not say how long it is."""
 
 
 def retried(method: Method) -> Method:
     @functools.wraps(method)
-    def call(bucket: Store, *arguments: Any, **options: Any) -> Any:
+    def call(bucket: "Bucket", *arguments: Any, **options: Any) -> Any:
         # `call` is what pickles under the method's name.
         job = functools.partial(_call_wrapped, call, bucket, *arguments, **options)
-        return bucket.retries.run(functools.partial(fork_safe, job))
+        return bucket.retries.run(lambda: run_obstore(job, bucket.rival_variables()))
 
     return cast(Method, call)
 
@@ -76,7 +56,11 @@ class Bucket(Store):
     def identity(self, key: str) -> str:
         return f"{self.url(key)} {self._options.get('endpoint', '')}"
 
-    def stat(self, key: str) -> Entry | None:
+    def rival_variables(self) -> Collection[str]:
+        """Those that obstore would prefer to the options, whatever it is told."""
+        return ()
+
+    def stat(self, key: str) -> ObjectInfo | None:
         entry = self._head(key)
         return None if entry and not entry.size and self._has_keys_below(key) else entry
 
@@ -87,7 +71,7 @@ class Bucket(Store):
             return isinstance(error, OddKey)
 
     @retried
-    def _head(self, key: str) -> Entry | None:
+    def _head(self, key: str) -> ObjectInfo | None:
         with suppress(Missing):
             use = Use.STORED_BYTES if self._unpacks else Use.ANY
             with suppress(NoRanges), self._asking(key, use=use) as client:
@@ -98,7 +82,7 @@ class Bucket(Store):
         return None
 
     @retried
-    def scan(self, folder: str, recursive: bool) -> tuple[list[Entry], list[str]]:
+    def scan(self, folder: str, recursive: bool) -> tuple[list[ObjectInfo], list[str]]:
         with self._asking(folder, "listed") as client:
             if recursive:
                 objects, folders = client.list(folder or None).collect(), []
@@ -109,16 +93,16 @@ class Bucket(Store):
         return without_markers(entries, folder, folders, self._head), folders
 
     @retried
-    def read(self, entry: Entry, start: int, stop: int) -> bytes:
+    def read(self, entry: ObjectInfo, start: int, stop: int) -> bytes:
         found, data = self._range(entry.key, {"range": (start, stop), **self._only(entry)})
         if found != entry:  # Not every server honours the condition.
             raise changed(self.url(entry.key))
         return data
 
-    def _range(self, key: str, options: dict[str, Any]) -> tuple[Entry, bytes]:
+    def _range(self, key: str, options: dict[str, Any]) -> tuple[ObjectInfo, bytes]:
         """Of the bytes as they are stored."""
 
-        def fetch(use: Use) -> tuple[Entry, bytes]:
+        def fetch(use: Use) -> tuple[ObjectInfo, bytes]:
             with self._asking(key, use=use) as client:
                 reply = client.get(self._locate(key)[1], options=options)
                 encoding = reply.attributes.get("Content-Encoding", "")
@@ -154,24 +138,25 @@ class Bucket(Store):
         with self._asking(key, "deleted") as client, suppress(FileNotFoundError):
             client.delete(key)
 
-    def _entry(self, key: str, meta: Mapping[str, Any]) -> Entry:
+    def _entry(self, key: str, meta: Mapping[str, Any]) -> ObjectInfo:
         # Azure quotes an ETag in a reply, but not in a listing.
-        return Entry(key, meta["size"], (meta["e_tag"] or "").strip('"'))
+        return ObjectInfo(key, meta["size"], (meta["e_tag"] or "").strip('"'))
 
-    def _only(self, entry: Entry) -> dict[str, str]:
+    def _only(self, entry: ObjectInfo) -> dict[str, str]:
         return {"if_match": f'"{entry.version}"'} if entry.version else {}
 
+    def _given(self) -> dict[str, Any]:
+        """The options on one level. A service gives each one spelling."""
+        given = dict(self._options)
+        return given | dict(given.pop("config", {}))
+
     def _settings(self) -> dict[str, Any]:
-        settings = dict(self._options)
-        return settings | dict(settings.pop("config", {}))
+        """The options, and what the service's own tools would add. This may be slow."""
+        return self._given()
 
     def _locate(self, key: str) -> tuple[str, str]:
         """The root of the client to ask, and the path to ask it for."""
         return self.root, key
-
-    def _overruled(self, settings: dict[str, Any]) -> list[str]:
-        """Patterns of the environment variables that must not be mixed with these settings."""
-        return []
 
     def _connect(self, stores: Any, root: str, settings: dict[str, Any]) -> Any:
         return stores.from_url(root, **settings)
@@ -185,57 +170,21 @@ class Bucket(Store):
 
         def connect() -> Any:
             settings = per_process((self.token, "settings"), self._settings)
-            with hidden("|".join(self._overruled(settings))):
-                return self._connect(obstore.store, root, with_defaults(root, settings, use))
+            return self._connect(obstore.store, root, with_defaults(root, settings, use))
 
         try:
             client = per_process((self.token, root, use), connect)
         except (errors.BaseError, TypeError, ValueError) as error:
             raise StorageError(
-                f"{self.url(key)} cannot be opened: {_cause(error)}. Check the URL, and that "
+                f"{self.url(key)} cannot be opened: {cause_of(error)}. Check the URL, and that "
                 "storage_options holds only settings of obstore."
             ) from None
         try:
             if key.startswith("/"):  # obstore would drop the slash
                 raise errors.InvalidPathError("its key starts with a slash")
             yield client
-        except errors.PreconditionError:
-            raise changed(self.url(key)) from None
         except (errors.BaseError, OSError, ValueError) as error:
-            cause = _cause(error)
-            if isinstance(error, errors.InvalidPathError) or "Could not parse path" in cause:
-                raise OddKey(f"{self.url(key)} cannot be {action}: {cause}. Rename it.") from None
-            if isinstance(error, FileNotFoundError):
-                raise self._failure(key, action, cause, 404) from None
-            match = re.search(r"status code: (\d+)", str(error))
-            status = 403 if isinstance(error, errors.PermissionDeniedError) else match and match[1]
-            raise self._failure(key, action, cause, int(status or 0)) from None
+            raise from_obstore(error, self._request(key, action)) from None
 
-    def _failure(self, key: str, action: str, cause: str, status: int) -> Exception:
-        """The clients have no classes for most faults, so this goes by their words."""
-        key = key.rstrip("/")
-        message = f"{self.url(key)} cannot be {action}: {cause}"
-        # The names in a URL say nothing about the fault.
-        words = re.sub(r"\S*" + re.escape(key) + r"\S*", "", cause) if key else cause
-        remedy = next(text for sign, text in _REMEDIES.items() if re.search(sign, words))
-        if may_pass(status) or (
-            not status and _BROKEN.search(cause) and not _LASTING.search(cause)
-        ):
-            if "/token" in words:  # With no credentials, obstore asks for the machine's role.
-                return PassingFault(f"{message}. {remedy[:-1]}", reached=bool(status))
-            return PassingFault(message, reached=not _UNREACHED.search(cause))
-        if not status and _NO_RANGES.search(cause):
-            return NoRanges(
-                f"{message}. The server must answer range requests. If the file is stored with "
-                "Content-Encoding: gzip, remove that from its metadata. Or else download the file."
-            )
-        return {403: Refused, 404: Missing}.get(status, StorageError)(f"{message}. {remedy}")
-
-
-def _cause(error: Exception) -> str:
-    """obstore follows a summary with a long dump, which alone says why a connection failed."""
-    summary, _, dump = str(error).partition("Debug source:")
-    reasons = re.findall(
-        r'message: "(.*?)"|(InvalidCertificate|dns error|TimedOut|ConnectError)', dump
-    )
-    return brief(": ".join([summary.strip(), *dict.fromkeys(map("".join, reasons))]))
+    def _request(self, key: str, action: str) -> Request:
+        return Request(self.url(key.rstrip("/")), key.rstrip("/"), action)

@@ -2,18 +2,19 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib import import_module
 from typing import Any
 
 from chunkdata.errors import describe_failure
-from chunkdata.storage.buckets import Bucket
-from chunkdata.storage.clients import add_headers
+from chunkdata.storage.buckets.bucket import Bucket
+from chunkdata.storage.buckets.clients import add_headers
 from chunkdata.storage.files import StorageError
 from chunkdata.storage.stores import brief
 
 _ACCOUNTS = ("service_account", "service_account_path", "service_account_key", "bearer_token")
-_CREDENTIALS = (*_ACCOUNTS, "application_credentials", "credential_provider")
+_CREDENTIALS = (*_ACCOUNTS, "application_credentials")
+_ACCOUNT_VARIABLES = ("SERVICE_ACCOUNT", *(f"GOOGLE_{name.upper()}" for name in _ACCOUNTS))
 _OBSTORE_TYPES = ("service_account", "authorized_user")
 _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 
@@ -21,10 +22,18 @@ _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 class GoogleBucket(Bucket):
     _unpacks = True
 
+    def rival_variables(self) -> Collection[str]:
+        given = self._given()
+        is_settled = _is_public(given) or any(map(given.get, _CREDENTIALS))
+        return _ACCOUNT_VARIABLES if is_settled and not given.get("credential_provider") else ()
+
+    def _given(self) -> dict[str, Any]:
+        given = super()._given().items()
+        return {name.lower().removeprefix("google_"): value for name, value in given}
+
     def _settings(self) -> dict[str, Any]:
-        given = super()._settings().items()
-        settings = {name.lower().removeprefix("google_"): value for name, value in given}
-        if str(settings.get("skip_signature", _variable("skip_signature"))).lower() == "true":
+        settings = self._given()
+        if _is_public(settings):
             # obstore would still load the machine's credentials, and fail on some.
             settings.setdefault("credential_provider", _no_token)
         path = _application_file(settings)
@@ -39,15 +48,10 @@ class GoogleBucket(Bucket):
             add_headers(settings, {"x-goog-user-project": project})
         return settings
 
-    def _overruled(self, settings: dict[str, Any]) -> list[str]:
-        if not any(map(settings.get, _CREDENTIALS)):
-            return []
-        return ["SERVICE_ACCOUNT", *(f"GOOGLE_{name}" for name in _CREDENTIALS)]
-
     def _read_login(self, path: str) -> dict[str, Any]:
         try:
-            with open(path, "rb") as stream:
-                return dict(json.load(stream))
+            with open(path, "rb") as opened:
+                return dict(json.load(opened))
         except (OSError, TypeError, ValueError) as error:
             raise StorageError(
                 f"{self.root} cannot be opened, as the credentials in {path} cannot be read "
@@ -87,6 +91,10 @@ class GoogleBucket(Bucket):
 
 def _variable(name: str) -> str | None:
     return os.environ.get(f"GOOGLE_{name.upper()}")
+
+
+def _is_public(settings: Mapping[str, Any]) -> bool:
+    return str(settings.get("skip_signature", _variable("skip_signature"))).lower() == "true"
 
 
 def _no_token() -> dict[str, Any]:

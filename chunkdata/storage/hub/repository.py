@@ -1,37 +1,27 @@
 """Repositories of the Hugging Face Hub: hf://datasets/owner/name[@revision]/path.
 
-The Hub rations calls, and `HfApi` sets no timeout on those for listing, so they are made here.
-A ration belongs to a user or an address, so the processes of a job share their answers.
+The calls for listing are made here, since `HfApi.list_repo_tree` and `get_paths_info` take no
+timeout and wait for ever on a silent server. They also hide the pages, by which the Hub's ration of
+calls is counted.
 """
 
-import os
 import re
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote
 
 import huggingface_hub.utils
-from huggingface_hub import constants, errors
+from huggingface_hub import constants
 
-from chunkdata.errors import describe_failure
-from chunkdata.storage.answers import KEPT_SECONDS, forget_old, shared
-from chunkdata.storage.concurrency import per_process
 from chunkdata.storage.files import StorageError
-from chunkdata.storage.stores import (
-    Entry,
-    PassingFault,
-    RateLimited,
-    Retries,
-    Store,
-    brief,
-    may_pass,
-)
+from chunkdata.storage.hub.answers import KEPT_SECONDS, branch_seconds, forget_old, shared
+from chunkdata.storage.hub.faults import NotFound, asking
+from chunkdata.storage.memo import per_process
+from chunkdata.storage.retries import may_pass
+from chunkdata.storage.stores import ObjectInfo, Store
 
 utils: Any = huggingface_hub.utils  # It declares no exports to type checkers.
 
@@ -40,11 +30,7 @@ _URL = re.compile(
     r"(?P<name>[^/@]+/[^/@]+)(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?)(?:/(?P<key>.*))?"
 )
 _STALL_SECONDS = 30
-# Shorter than for data: a job that cannot get its tokenizer has no work to lose yet.
-_DOWNLOAD_RETRY_SECONDS = 90
 _PATHS_PER_CALL = 100
-# How far apart the ranks of a job start.
-_START_SECONDS = 60
 
 
 def split_hub_url(url: str) -> tuple[str, str]:
@@ -59,10 +45,6 @@ def _parse(url: str) -> re.Match[str]:
             "@revision after the name."
         )
     return match
-
-
-class _NotFound(StorageError):
-    """The repository answered that it has no such file or folder."""
 
 
 @dataclass
@@ -89,30 +71,30 @@ class Repository(Store):
         self._login = options.get("token")
         self._endpoint = (options.get("endpoint") or constants.ENDPOINT).rstrip("/")
         self._api = f"{self._endpoint}/api/{self._kind}s/{self._name}"
-        per_process(forget_old, lambda: forget_old(_answers_folder()))
+        per_process(forget_old, forget_old)
         self._commit = quote(unquote(match["revision"] or "main"), safe="")
         if not re.fullmatch("[0-9a-f]{40}", self._commit):
             url = f"{self._api}/revision/{self._commit}?expand=sha"
-            self._commit = self._call("", "GET", url, _branch_seconds())[0]["sha"]
+            self._commit = self._call("", "GET", url, branch_seconds())[0]["sha"]
 
-    def stat(self, key: str) -> Entry | None:
+    def stat(self, key: str) -> ObjectInfo | None:
         return self.stat_together([key])[key]
 
-    def stat_together(self, keys: Sequence[str]) -> dict[str, Entry | None]:
+    def stat_together(self, keys: Sequence[str]) -> dict[str, ObjectInfo | None]:
         url = f"{self._api}/paths-info/{self._commit}"
-        entries: dict[str, Entry | None] = dict.fromkeys(keys)
+        entries: dict[str, ObjectInfo | None] = dict.fromkeys(keys)
         for start in range(0, len(keys), _PATHS_PER_CALL):
             paths = list(keys[start : start + _PATHS_PER_CALL])
             items, _ = self._call(paths[0], "POST", url, data={"paths": paths})
             entries.update((entry.key, entry) for entry in _files(items))
         return entries
 
-    def scan(self, folder: str, recursive: bool) -> tuple[list[Entry], list[str]]:
+    def scan(self, folder: str, recursive: bool) -> tuple[list[ObjectInfo], list[str]]:
         items = [item for page, _ in self._pages(folder, recursive) for item in page]
         folders = [item["path"] for item in items if item["type"] == "directory"]
         return _files(items), [] if recursive else folders
 
-    def survey(self, folder: str, most_requests: int) -> list[Entry] | None:
+    def survey(self, folder: str, most_requests: int) -> list[ObjectInfo] | None:
         entries = []
         for number, (page, more) in enumerate(self._pages(folder, recursive=True), 1):
             if more and number == most_requests:
@@ -125,7 +107,7 @@ class Repository(Store):
         url = f"{self._api}/tree/{self._commit}{path}?recursive={recursive}&expand=False"
         try:
             page, url = self._call(folder, "GET", url)
-        except _NotFound:
+        except NotFound:
             return
         yield page, url
         while url:
@@ -138,7 +120,7 @@ class Repository(Store):
         """The reply, and the URL of its next page if it has one."""
 
         def attempt() -> tuple[Any, str]:
-            with _asking(self.url(key)):
+            with asking(self.url(key)):
                 reply = self._send(method, url, {}, **options)
                 utils.hf_raise_for_status(reply)
                 return reply.json(), reply.links.get("next", {}).get("url", "")
@@ -149,14 +131,14 @@ class Repository(Store):
 
     def _shared(self, question: object, ask: Callable[[], Any], **terms: Any) -> Any:
         login = utils.build_hf_headers(token=self._login).get("authorization")
-        return shared(_answers_folder(), [question, login], ask, **terms)
+        return shared([question, login], ask, **terms)
 
-    def read(self, entry: Entry, start: int, stop: int) -> bytes:
+    def read(self, entry: ObjectInfo, start: int, stop: int) -> bytes:
         return self.retries.run(partial(self._read, entry.key, start, stop))
 
     def _read(self, key: str, start: int, stop: int) -> bytes:
         headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        with _asking(self.url(key)):
+        with asking(self.url(key)):
             url = ""
             # This process's link; then a later one of any process; then one that is surely new.
             for seconds in (KEPT_SECONDS, KEPT_SECONDS, 0):
@@ -195,85 +177,9 @@ class Repository(Store):
         return session.request(method, url, headers=headers, timeout=_STALL_SECONDS, **options)
 
 
-def _answers_folder() -> str:
-    return os.path.join(constants.HF_ASSETS_CACHE, "chunkdata")
-
-
-def _branch_seconds() -> float:
-    """For how long an answer that a new commit would change is shared. A lone process asks anew."""
-    sizes = (os.environ.get(name, "1") for name in ("WORLD_SIZE", "SLURM_NTASKS"))
-    return _START_SECONDS if any(size != "1" for size in sizes) else 0
-
-
-def _files(items: list[Any]) -> list[Entry]:
+def _files(items: list[Any]) -> list[ObjectInfo]:
     return [
-        Entry(each["path"], each["size"], each["oid"]) for each in items if each["type"] == "file"
+        ObjectInfo(each["path"], each["size"], each["oid"])
+        for each in items
+        if each["type"] == "file"
     ]
-
-
-def download(repository: str, name: str, *, usual: bool) -> str | None:
-    """The path of a model's file in the Hub's cache. None if the model has no such file.
-
-    Offline, the cache may not know. That is an error if the file is `usual`; else it is absent.
-    """
-
-    def attempt() -> str | None:
-        with suppress(_NotFound), _asking(f"{repository}/{name}"):
-            try:
-                return huggingface_hub.hf_hub_download(repository, name)
-            except errors.LocalEntryNotFoundError as error:  # The Hub did not say.
-                if huggingface_hub.try_to_load_from_cache(repository, name) is not None:
-                    return None  # It did earlier.
-                if not constants.HF_HUB_OFFLINE:
-                    raise error.__cause__ or error from None
-                if usual:
-                    raise FileNotFoundError(
-                        f"{name} is not in the cache, and HF_HUB_OFFLINE is set, so its special "
-                        "tokens are unknown. Load the tokenizer once while online."
-                    ) from None
-        return None
-
-    def is_here(path: str | None) -> bool:
-        return path is None or os.path.isfile(path)
-
-    question = [constants.ENDPOINT, str(constants.HF_HUB_CACHE), repository, name]
-    seconds = 0 if constants.HF_HUB_OFFLINE else _branch_seconds()
-    ask = partial(shared, _answers_folder(), question, attempt, seconds, is_here)
-    path: str | None = Retries({}, _DOWNLOAD_RETRY_SECONDS).run(ask)
-    return path
-
-
-@contextmanager
-def _asking(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Their classes differ with the hub's HTTP library.
-        message = f"{subject} cannot be read: {brief(describe_failure(error))}"
-        kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
-        if (reply := getattr(error, "response", None)) is not None:
-            if may_pass(reply.status_code):
-                wait = _wait(reply)
-                fault = RateLimited if wait and reply.status_code == 429 else PassingFault
-                raise fault(message, wait=wait) from None
-            lacks_more = isinstance(
-                error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError
-            )
-            if reply.status_code == 404 and not lacks_more:
-                raise _NotFound(f"{message}. Check the name.") from None
-        elif re.search("TransportError|RequestException", kinds) and "CERTIFICATE" not in message:
-            raise PassingFault(message, reached=not re.search("Connect|Proxy", kinds)) from None
-        raise StorageError(
-            f"{message}. Check the name and the network. A private or gated repository needs "
-            "HF_TOKEN."
-        ) from None
-
-
-def _wait(reply: Any) -> float:
-    """The seconds until a used-up ration of calls is renewed."""
-    limits = re.findall(r"\br=0\s*;\s*t=(\d+)", reply.headers.get("RateLimit", ""))
-    after = reply.headers.get("Retry-After", "")
-    if after.isdecimal():
-        limits.append(after)
-    elif date := parsedate_tz(after):
-        limits.append(mktime_tz(date) - time.time())
-    return max([0, *map(float, limits)])

@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from chunkdata.storage.buckets import Bucket, Missing, NoRanges, retried
-from chunkdata.storage.clients import add_headers
+from chunkdata.storage.buckets.bucket import Bucket, retried
+from chunkdata.storage.buckets.clients import add_headers
+from chunkdata.storage.buckets.faults import Missing, NoRanges, PastTheEnd
 from chunkdata.storage.files import StorageError
-from chunkdata.storage.stores import Entry
+from chunkdata.storage.stores import ObjectInfo
 
 # obstore takes a path without escapes, and sends these as they are.
 _BARE = "/!$&'()*+,;=:@[]^|"
@@ -41,14 +42,12 @@ class Site(Bucket):
         return quote(name, "/" + "".join(sign for sign in _BARE if sign in like))
 
     @retried
-    def stat(self, key: str) -> Entry | None:
+    def stat(self, key: str) -> ObjectInfo | None:
         with suppress(Missing):
             try:
                 # A signed URL allows GET only, and this also shows whether ranges work.
                 return self._range(key, {"range": (0, 1)})[0]
-            except StorageError as error:
-                if not isinstance(error, NoRanges) and "416 Range" not in str(error):
-                    raise
+            except (NoRanges, PastTheEnd):
                 with self._asking(key) as client:
                     entry = self._entry(key, client.head(self._locate(key)[1]))
                 if entry.size:
@@ -56,7 +55,7 @@ class Site(Bucket):
                 return entry  # An empty file has no range.
         return None
 
-    def scan(self, folder: str, recursive: bool) -> tuple[list[Entry], list[str]]:
+    def scan(self, folder: str, recursive: bool) -> tuple[list[ObjectInfo], list[str]]:
         raise StorageError(
             f"No file is at {self.url(folder[:-1])}. Check the URL. A web server cannot be listed, "
             "so give the URL of each file rather than a folder or glob."
@@ -68,11 +67,11 @@ class Site(Bucket):
         end = max((n for n, name in enumerate(names, 1) if _is_respelt(name)), default=0)
         return "/".join([self.root, *names[:end]]), unquote("/".join(names[end:]))
 
-    def _entry(self, key: str, meta: Mapping[str, Any]) -> Entry:
+    def _entry(self, key: str, meta: Mapping[str, Any]) -> ObjectInfo:
         modified = int(meta["last_modified"].timestamp())  # 0 where the server does not say
-        return Entry(key, meta["size"], meta["e_tag"] or (str(modified) if modified else ""))
+        return ObjectInfo(key, meta["size"], meta["e_tag"] or (str(modified) if modified else ""))
 
-    def _only(self, entry: Entry) -> dict[str, str]:
+    def _only(self, entry: ObjectInfo) -> dict[str, str]:
         # If-Match never matches a weak ETag, so only the reply's version is compared.
         return {}
 
