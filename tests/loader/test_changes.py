@@ -14,8 +14,8 @@ import pytest
 
 import chunkdata as cd
 from chunkdata.readers import listings
-from tests.release.test_stored_states import FIXTURE, TASKS, TEXTS
-from tests.release.test_stored_states import make_loader as stored_loader
+from tests.release.defaults import FIXTURE, TASKS, TEXTS
+from tests.release.defaults import make_loader as stored_loader
 from tests.support.changes import (
     FIRST_ID,
     Shards,

@@ -141,7 +141,7 @@ def resumed_runs(story, case, folder, state, layouts, turn):
 def check(story, record, corpus, empty_folder, turn=0):
     """`turn` chooses the other ranks, so that the stories try all between them."""
     *_, (folder, (case, contents, layout, *_)) = story.stages(corpus, empty_folder)
-    state = record.get("state", story.state)
+    case, state = runs.opened_once(case, folder), record.get("state", story.state)
     plans = [[layout, *other_layouts(layout, turn)]]
     if case.ends == "whole step":  # With steps of one row, nothing may be dropped.
         plans.append([(1, 1, 1)] * 3)

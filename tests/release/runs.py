@@ -1,10 +1,12 @@
 """Running a case and noting what came, in the same way for recording and for checking."""
 
+import copy
 import gzip
 import json
 import re
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -107,6 +109,15 @@ def count(units):
 
 def through_json(state):
     return json.loads(json.dumps(state))
+
+
+def opened_once(case, folder):
+    """Its datasets are copies that share readers and tasks. Opening is slow beside a run."""
+    if isinstance(first := case.dataset(folder), Path):
+        return case
+    sources = getattr(first, "datasets", {"": first}).values()
+    shared = {id(part): part for each in sources for part in (each.chunk_reader, each.task)}
+    return replace(case, dataset=lambda _: copy.deepcopy(first, dict(shared)))
 
 
 def make_loader(case, folder, layout):

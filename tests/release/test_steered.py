@@ -3,11 +3,12 @@
 import gzip
 import json
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 
 import pytest
 
 from chunkdata.stream.position import ALGORITHM
+from chunkdata.tokenizing.tokenizer import Tokenizer
 from tests.release import corpus, runs
 from tests.release.steered import FIXTURE, held_out, loader_of
 from tests.support.steering import steered
@@ -18,9 +19,12 @@ RECORD = json.loads(gzip.decompress(FIXTURE.read_bytes()))
 STEPS = [[(source, tuple(ids)) for source, ids in rows] for rows in RECORD["steps"]]
 
 
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    return corpus.generate(tmp_path_factory.mktemp("release"))
+@pytest.fixture(scope="module", autouse=True)
+def one_tokenizer():
+    """Each rank's recipe would load it again, which takes longer than the run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Tokenizer, "of", cache(Tokenizer.of))
+        yield
 
 
 def tokens_of(steps, sources):

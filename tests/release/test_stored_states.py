@@ -5,21 +5,13 @@ from functools import partial
 
 import pytest
 
-from tests.release import corpus, format_1, format_2, format_3, oracle, runs
-from tests.release.defaults import FIXTURE, TASKS, TEXTS, make_loader
+from tests.release import format_1, format_2, format_3, oracle, runs
 from tests.release.record import places
-
-__all__ = ["FIXTURE", "TASKS", "TEXTS", "make_loader"]  # for tests/loader/test_changes.py
 
 pytestmark = pytest.mark.filterwarnings("ignore::chunkdata.ChunkDataWarning")
 
 FORMATS = {1: format_1.STORIES, 2: format_2.STORIES, 3: format_3.STORIES}
 JUST_ADAPTED = "shards, just adapted", "shards, shorter rows, no step"  # so no block is open
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    return corpus.generate(tmp_path_factory.mktemp("release"))
 
 
 @pytest.mark.parametrize(
