@@ -66,6 +66,11 @@ class DelimitedFormat(Format):
     def splittable(self) -> bool:
         return self.wrapping.is_plain
 
+    @property
+    def tells_of_gaps(self) -> bool:
+        """Whether a piece says that blank lines lay among its records."""
+        return False
+
     def cuts(self, data: bytes) -> Ints:
         """Where the records of `data` begin, and its length. They keep every byte."""
         return np.concatenate([[0], _newlines(memoryview(data)[:-1]) + 1, [len(data)]])
@@ -134,7 +139,7 @@ class DelimitedFormat(Format):
             records, sizes, positions = records.only(kept), sizes[kept], positions[kept]
         sizes += RECORD_OVERHEAD
         piece = Piece(records, sizes, file.path, unit, positions, self.decoder)
-        if self.name == "text" and self.separator is NEWLINE and len(records) < len(kept):
+        if self.tells_of_gaps and len(records) < len(kept):
             # Blank lines at the end of the file move no other line.
             piece.has_gaps = offset + len(data) < file.size or not kept[: len(records)].all()
         return piece

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, cast
 
 from chunkdata.readers.detection import detect
 from chunkdata.readers.format import Format
-from chunkdata.readers.formats.layouts import Layouts
+from chunkdata.readers.formats.layouts import TextLayouts
 from chunkdata.readers.formats.parquet import ParquetFormat
 from chunkdata.readers.formats.registry import FORMATS, format_by_name, split_name
 from chunkdata.readers.memo import Memo
@@ -39,7 +39,7 @@ class DetectedFormat(Format):
         self._options = options
         self._formats: Memo[Format] = Memo(_REMEMBERED_FILES)
         self._few = len(files) <= FEW_FILES
-        self._layouts = Layouts([file for file in files if self._may_be_text(file)])
+        self._layouts = TextLayouts([file for file in files if self._may_be_text(file)])
         if not self._few:
             # One file of each kind shows most mistakes before training starts.
             kinds = {split_name(file.name): file for file in reversed(files)}

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 from chunkdata.storage.files import File
@@ -23,12 +23,13 @@ class Memo(Generic[T]):
     def _reset(self) -> None:
         self._process = os.getpid()
         self._guard = threading.Lock()
-        self._entries: dict[tuple[str, str], tuple[threading.Lock, list[T]]] = {}
+        self._entries: dict[Hashable, tuple[threading.Lock, list[T]]] = {}
 
-    def get(self, file: File, compute: Callable[[], T]) -> T:
+    def get(self, file: File, compute: Callable[[], T], given: Hashable = None) -> T:
+        """`given` is whatever else the value depends on."""
         if self._process != os.getpid():
             self._reset()  # A fork may have copied a lock that was held.
-        key = file.identity or file.path, f"{file.size} {file.version}"
+        key = file.identity or file.path, file.size, file.version, given
         with self._guard:
             lock, cell = self._entries[key] = self._entries.pop(key, (threading.Lock(), []))
             if len(self._entries) > self._most:

@@ -1,1 +1,1 @@
-"""What else lies in a folder of data: indices, side files, clutter and held-out files."""
+"""Which files of a folder are data (`choosing.py`), and what the others say of them."""

@@ -4,6 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
+from chunkdata.errors import ChunkDataError
 from chunkdata.readers.folders.clutter import set_apart
 from chunkdata.readers.formats.boundaries import holds_boundaries
 from chunkdata.readers.formats.megatron import label_names
@@ -76,3 +77,10 @@ def without_companions(files: list[File], options: FormatOptions) -> Companions:
     unread = [file for file in companions if split_name(file.name) not in followed]
     unread = [file for file in unread if os.path.splitext(file.path)[0] not in labels]
     return Companions(kept, companions, unread)
+
+
+def misfit(problem: str, kind: str) -> ChunkDataError:
+    """For a side file of this kind that cannot be used."""
+    return ChunkDataError(
+        f"{problem} To train without it, move it away, or give Pretrain ignore_fields=[{kind!r}]."
+    )

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.folders.companions import side_word
+from chunkdata.readers.folders.companions import misfit, side_word
 from chunkdata.readers.format import Format
 from chunkdata.readers.formats.npy import npy_header
 from chunkdata.readers.formats.token_arrays import FlatTokensFormat, TokenRowsFormat
@@ -43,10 +43,10 @@ def field_of_mask(name: str) -> str:
 def _unusable(mask: File, cause: str) -> ChunkDataError:
     field = field_of_mask(mask.name)
     kind = {"position_ids": "the positions", "loss_weights": "the weights"}.get(field, "a mask")
-    return ChunkDataError(
+    return misfit(
         f"{mask.path} is named like {kind} of the tokens beside it, but {cause}. Save rows of "
-        "input_ids and such columns, as in Parquet. To train without it, move it away, or give "
-        f"Pretrain ignore_fields=[{field!r}]."
+        "input_ids and such columns, as in Parquet.",
+        field,
     )
 
 
@@ -92,11 +92,11 @@ def with_lengths(
             is_real = np.arange(start, start + len(record["input_ids"])) < lengths[number]
             padding.update(record["input_ids"][~is_real].tolist())
             if len(padding) > 1:
-                raise ChunkDataError(
+                raise misfit(
                     f"{side.path} gives row {number} beside it {lengths[number]} tokens, but what "
                     "follows such lengths is not one pad token. For padding on the left, save an "
-                    "attention_mask.npy. Otherwise move it away, or give Pretrain "
-                    f"ignore_fields=[{OFFSETS!r}]."
+                    "attention_mask.npy.",
+                    OFFSETS,
                 )
             rows.append(MaskedRow(record, attention_mask=is_real))
         yield replace(piece, records=list(rows), decoder=None) if rows else piece

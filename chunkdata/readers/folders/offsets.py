@@ -15,8 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints, distinct, offsets_of
-from chunkdata.errors import ChunkDataError
-from chunkdata.readers.folders.companions import side_word
+from chunkdata.readers.folders.companions import misfit, side_word
 from chunkdata.readers.format import part_range
 from chunkdata.readers.formats.npy import npy_header
 from chunkdata.readers.formats.token_arrays import (
@@ -35,7 +34,7 @@ _OFFSETS = re.compile(rf"(seq|doc)?(offsets|lens|lengths)|boundaries|sizes|{_IND
 # Starts alone cannot show that they are all there, except by a last document of a likely length.
 _LAST_TO_LONGEST = 4
 
-_known: Memo[dict[tuple[int, int], Ints]] = Memo(64)
+_known: Memo[Ints] = Memo(64)
 _lengths: Memo[list[NDArray[Any]]] = Memo(64)
 
 
@@ -50,25 +49,24 @@ def is_only_index(name: str) -> bool:
 
 def offsets_in(side: File, file: File, form: FlatTokensFormat) -> Ints:
     """Where each document of `file` begins, and the last ends. Empty for any other index."""
-    known, size = _known.get(side, dict), form.measure(file)
-    if size not in known:
-        readings = (each for values in _arrays(side) for each in _readings(values, size[1]))
-        may_be_starts = not is_only_index(side.name)
-        found = [
-            each
-            for each, are_starts in readings
-            if _fits(each, size[0], are_starts and may_be_starts)
-        ]
+    tokens, itemsize = form.measure(file)
+
+    def find() -> Ints:
+        readings = (each for values in _arrays(side) for each in _readings(values, itemsize))
+        is_index = is_only_index(side.name)
+        found = [each for each, starts in readings if _fits(each, tokens, starts and not is_index)]
         best = max(found, key=lambda offsets: offsets[-1], default=None)
-        known[size] = np.zeros(0, np.int64) if best is None else distinct(np.append(best, size[0]))
-    if not len(known[size]) and not is_only_index(side.name):
-        raise ChunkDataError(
+        return np.zeros(0, np.int64) if best is None else distinct(np.append(best, tokens))
+
+    offsets = _known.get(side, find, (tokens, itemsize))
+    if not len(offsets) and not is_only_index(side.name):
+        raise misfit(
             f"{side.path} is named like the bounds of the documents in {file.name}, but holds "
-            f"neither offsets nor lengths that come to its {size[0]} tokens. Check dtype, and that "
-            "both files are complete, or move it away. Pretrain passes it over with "
-            f"ignore_fields=[{OFFSETS!r}]."
+            f"neither offsets nor lengths that come to its {tokens} tokens. Check dtype, and that "
+            "both files are complete.",
+            OFFSETS,
         )
-    return known[size]
+    return offsets
 
 
 def row_lengths(side: File, file: File, form: TokenRowsFormat) -> NDArray[Any]:
@@ -76,10 +74,10 @@ def row_lengths(side: File, file: File, form: TokenRowsFormat) -> NDArray[Any]:
     for values in _lengths.get(side, lambda: _arrays(side)):
         if values.size == form.rows and 0 <= values.min() <= values.max() <= form.width:
             return values.reshape(-1)
-    raise ChunkDataError(
+    raise misfit(
         f"{side.path} is named like the lengths of the rows in {file.name}, but does not hold "
-        f"{form.rows} numbers from 0 to {form.width}. Save packed rows with position_ids.npy, or "
-        f"move it away. Pretrain passes it over with ignore_fields=[{OFFSETS!r}]."
+        f"{form.rows} numbers from 0 to {form.width}. Save packed rows with position_ids.npy.",
+        OFFSETS,
     )
 
 

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from chunkdata.errors import ChunkDataError, warn
+from chunkdata.errors import warn
 from chunkdata.readers.folders.clutter import MEGATRON_CACHE
-from chunkdata.readers.folders.companions import side_word
+from chunkdata.readers.folders.companions import misfit, side_word
 from chunkdata.readers.folders.mask_files import field_of_mask, with_lengths, with_masks
 from chunkdata.readers.folders.offsets import (
     indexed_pieces,
@@ -123,10 +123,10 @@ class SideFiles:
         folder = self._folder(file)
         for name in folder.ambiguous:
             if kind_of(name) in kinds and not is_only_index(name):
-                raise ChunkDataError(
+                raise misfit(
                     f"{name} beside {file.path} is named like the {kind_of(name)} of a token file, "
-                    "but its name does not tell of which. Name it after that file, or move it "
-                    f"away. Pretrain passes it over with ignore_fields=[{kind_of(name)!r}]."
+                    "but its name does not tell of which. Name it after that file.",
+                    kind_of(name),
                 )
         names = [name for name in folder.sides.get(file.name, ()) if kind_of(name) in kinds]
         listed = self._listed.get(os.path.dirname(file.path), {})

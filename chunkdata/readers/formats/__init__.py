@@ -1,1 +1,1 @@
-"""The built-in file formats."""
+"""The built-in file formats, which `registry.py` lists, and their parts."""

@@ -34,7 +34,7 @@ _LARGE_BYTES = 1 << 20
 _JUDGED_TOKENS = 1 << 20
 
 _known_ends: Memo[Ints] = Memo(64)
-_known_needs: Memo[dict[int, bool]] = Memo(1 << 16)  # by EOS
+_known_needs: Memo[bool] = Memo(1 << 16)
 
 
 def holds_boundaries(file: File) -> bool:
@@ -74,12 +74,12 @@ class Boundaries:
             yield _cut_at(ends, piece, eos)
 
     def _is_needed(self, read: ReadIds, tokens: int, eos: int) -> bool:
-        known = _known_needs.get(self.file, dict)
-        if eos not in known:
+        def lacks_an_eos() -> bool:
             ids = read(0, min(tokens, _JUDGED_TOKENS))
             ends = self._ends_until(len(ids))
-            known[eos] = bool((ids[ends[(ends > 0) & (ends <= len(ids))] - 1] != eos).any())
-        return known[eos]
+            return bool((ids[ends[(ends > 0) & (ends <= len(ids))] - 1] != eos).any())
+
+        return _known_needs.get(self.file, lacks_an_eos, eos)
 
     def _ends_until(self, token: int) -> Ints:
         """The first ends: all before that token, and maybe more."""

@@ -15,7 +15,7 @@ from chunkdata.readers.delimited import NEWLINE, Scanner
 from chunkdata.readers.format import Format, SequentialFormat
 from chunkdata.readers.formats.csv_dialects import (
     SAMPLE_BYTES,
-    Dialect,
+    CsvDialect,
     dialect_of,
     filled_width,
     likely_delimiter,
@@ -57,7 +57,7 @@ class CsvFormat(SequentialFormat):
     suffixes = (".csv", ".tsv", ".tab")
     is_text = True
 
-    dialect: Dialect
+    dialect: CsvDialect
 
     @classmethod
     def from_head(cls, head: Head, options: FormatOptions) -> Format:

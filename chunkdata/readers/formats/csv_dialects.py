@@ -31,7 +31,7 @@ def filled_width(cells: list[str]) -> int:
 
 
 @dataclass(frozen=True)
-class Dialect:
+class CsvDialect:
     delimiter: str
     quoted: bool
     skip_rows: int = 0
@@ -64,7 +64,7 @@ class Dialect:
             hidden = False
 
 
-def dialect_of(sample: bytes, options: FormatOptions, tabs: bool) -> Dialect:
+def dialect_of(sample: bytes, options: FormatOptions, tabs: bool) -> CsvDialect:
     """Settle from the file's first lines whatever the options leave open."""
     text = sample.decode(errors="replace").removeprefix("\ufeff")
     lines, complete = _first_lines(sample)
@@ -76,7 +76,7 @@ def dialect_of(sample: bytes, options: FormatOptions, tabs: bool) -> Dialect:
     first = next(filter(str.strip, lines[skip:]), "")
     guesses = []
     for delimiter in delimiters:
-        dialect = Dialect(delimiter, options.quoted is not False, skip, names)
+        dialect = CsvDialect(delimiter, options.quoted is not False, skip, names)
         if not names and first.count(delimiter) == first.count(f"{delimiter} ") > 0:
             dialect = replace(dialect, spaced=True)
         rows, clean = _try(dialect, lines, complete)
@@ -108,7 +108,7 @@ def likely_delimiter(start: bytes) -> str | None:
     return "\t" if b"\t" in start else None
 
 
-def table_dialect(sample: bytes, options: FormatOptions, delimiter: str) -> Dialect | None:
+def table_dialect(sample: bytes, options: FormatOptions, delimiter: str) -> CsvDialect | None:
     """None unless the text has known names above even rows."""
     dialect = dialect_of(sample, replace(options, delimiter=delimiter), delimiter == "\t")
     rows, _ = _try(dialect, *_first_lines(sample))
@@ -131,7 +131,7 @@ def _first_lines(sample: bytes) -> tuple[list[str], bool]:
     return (lines if complete else lines[:-1] or lines), complete
 
 
-def _try(dialect: Dialect, lines: list[str], complete: bool) -> tuple[list[list[str]], bool]:
+def _try(dialect: CsvDialect, lines: list[str], complete: bool) -> tuple[list[list[str]], bool]:
     rows: list[list[str]] = []
     remaining = iter([*lines, *([] if complete else ["\n"])])
     try:

@@ -69,7 +69,7 @@ def _is_wrapped(lines: list[bytes]) -> bool:
     return width <= _WIDEST_WRAP and has_sentences and 2 * run_on >= len(texts) - 1
 
 
-class Layouts:
+class TextLayouts:
     """Those of a reader's text files. One that does not tell goes with most of the others.
 
     A few files decide that for all, so no file can stop a run that has begun.

@@ -24,14 +24,8 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.readers.format import Format, damaged, part_range
 from chunkdata.readers.formats.arrow import ArrowFileFormat
 from chunkdata.readers.formats.litdata_samples import BARE_ARRAYS, LeafDecoder
-from chunkdata.readers.formats.mds import (
-    U32,
-    ColumnDecoder,
-    MdsFormat,
-    Shard,
-    check_count,
-    piece_bounds,
-)
+from chunkdata.readers.formats.mds import U32, MdsFormat, Shard, check_count, piece_bounds
+from chunkdata.readers.formats.mds_samples import ColumnDecoder
 from chunkdata.readers.formats.separators import ended_by_separators
 from chunkdata.readers.formats.token_arrays import FlatTokensFormat
 from chunkdata.readers.ids import IdDecoder

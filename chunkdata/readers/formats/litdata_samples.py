@@ -13,10 +13,7 @@ from numpy.typing import NDArray
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.formats.json_values import JsonDecoder
-from chunkdata.readers.formats.mds import (
-    ColumnDecoder,
-    Parse,
-)
+from chunkdata.readers.formats.mds_samples import PLAIN_PARSERS, ColumnDecoder, Parse
 from chunkdata.readers.options import Limits
 
 # By the number that stands for each in a column's type or an array's header.
@@ -42,11 +39,9 @@ def _shaped_array(data: memoryview, library: str, order: str) -> NDArray[Any]:
 
 
 _PARSERS: dict[str, Parse] = {
-    "bytes": bytes,
-    "str": lambda data: str(data, "utf-8"),
-    "text": lambda data: str(data, "utf-8"),
+    **PLAIN_PARSERS,
+    "text": PLAIN_PARSERS["str"],
     "bool": lambda data: data[0] != 0,
-    "int": lambda data: struct.unpack("<q", data)[0],
     "float": lambda data: struct.unpack("<d", data)[0],
     "numpy": lambda data: _shaped_array(data, "numpy", "<"),
     "tensor": lambda data: torch.from_numpy(_shaped_array(data, "tensor", ">")),

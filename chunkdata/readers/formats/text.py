@@ -69,6 +69,10 @@ class TextFormat(DelimitedFormat):
     def splittable(self) -> bool:
         return self.document != "file" and self.wrapping.is_plain
 
+    @property
+    def tells_of_gaps(self) -> bool:
+        return self.document == "line"
+
     def cuts(self, data: bytes) -> Ints:
         if self.document == "line":
             return super().cuts(data)
