@@ -24,7 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import chunkdata as cd
 
-GLOBAL_BATCH, SEQ_LEN, STREAMS = 4, 128, 8
+GLOBAL_BATCH, SEQ_LEN = 4, 128
 ROUNDING = 0.01  # Two ranks add up a gradient in another order than one.
 
 
@@ -94,7 +94,7 @@ def run_rank(args, folder):
     say(f"Training on {ranks} x {device.type}, from {expected.total():,} tokens of raw JSONL")
 
     task = cd.Pretrain(tokenizer, SEQ_LEN, eos_token_id=eos)
-    loader = cd.load(f"{folder}/*.jsonl", task, batch_size=GLOBAL_BATCH // ranks, streams=STREAMS)
+    loader = cd.load(f"{folder}/*.jsonl", task, batch_size=GLOBAL_BATCH // ranks)
     steps = train(loader, DistributedDataParallel(small_llama(eos + 1, width=32).to(device)))
     passed = audit(steps, expected)
     stop_ranks()

@@ -25,10 +25,10 @@ def save(parts, path):
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
-    with partial.open("wb") as stream:
-        torch.save({name: part.state_dict() for name, part in parts.items()}, stream)
-        stream.flush()
-        os.fsync(stream.fileno())
+    with partial.open("wb") as file:
+        torch.save({name: part.state_dict() for name, part in parts.items()}, file)
+        file.flush()
+        os.fsync(file.fileno())
     partial.replace(path)
 
 

@@ -12,6 +12,7 @@ from chunkdata.chat.k3 import K3Renderer
 from chunkdata.chat.renderer import Conversation
 from chunkdata.cli.main import main
 from chunkdata.errors import BadSample, ChunkDataError
+from tests.support.chat import mask as mask_of
 from tests.support.data import write_jsonl
 from tests.support.docs import snippets_of
 from tests.support.k3 import K3Tokenizer
@@ -51,13 +52,6 @@ def tokenizer():
 @pytest.fixture(scope="module")
 def renderer(tokenizer):
     return K3Renderer(tokenizer)
-
-
-def mask_of(rendered):
-    mask = np.zeros(len(rendered.ids), bool)
-    for span in rendered.spans:
-        mask[span.start : span.stop] = True
-    return mask
 
 
 def random_messages(rng, thinking):

@@ -10,9 +10,6 @@ from functools import cache
 
 import jinja2
 import pytest
-import tokenizers
-import transformers
-from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, processors
 
 import chunkdata as cd
 from chunkdata.chat import registry
@@ -29,6 +26,7 @@ from tests.support.chat import (
     chat,
     mask,
     say,
+    sentencepiece,
     stock_renderer,
     template,
     tool,
@@ -36,6 +34,7 @@ from tests.support.chat import (
     trained,
     universal_tokenizer,
 )
+from tests.support.conversations import reference_tokenizer
 from tests.support.data import NumberTokenizer
 
 
@@ -53,11 +52,6 @@ def smol():
     return Tokenizer(SMOL)
 
 
-@cache
-def smol_reference():
-    return transformers.AutoTokenizer.from_pretrained(SMOL)
-
-
 def custom(source):
     return make_renderer(smol(), chat_template=source)
 
@@ -66,39 +60,11 @@ def text_of(renderer, conversation, **options):
     return renderer.tokenizer.decode(renderer.render(conversation, **options).ids)
 
 
-@cache
-def sentencepiece(style, **token_options):
-    """A Llama-like tokenizer, which adds BOS and puts a space before texts."""
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True))
-    inner.pre_tokenizer = pre_tokenizers.Metaspace()
-    corpus = ["Hello there you are user assistant [INST] [/INST] Fine Again Sure Be brief"] * 9
-    inner.train_from_iterator(corpus, tokenizers.trainers.BpeTrainer(show_progress=False))
-    spec = json.loads(inner.to_str())
-    vocabulary = spec["model"]["vocab"]
-    vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
-    inner = tokenizers.Tokenizer.from_str(json.dumps(spec | {"pre_tokenizer": None}))
-    if style == "legacy":
-        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-        inner.normalizer = normalizers.Sequence(steps)
-    else:
-        inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=style, split=False)
-    inner.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
-    markers = ["<|user|>", "<|assistant|>", "<|system|>", "<|end|>", "<|im_start|>", "<|im_end|>"]
-    inner.add_special_tokens(["<s>", "</s>"])
-    inner.add_special_tokens([AddedToken(m, normalized=False, **token_options) for m in markers])
-    inner.post_processor = processors.TemplateProcessing(
-        "<s> $A", special_tokens=[("<s>", inner.token_to_id("<s>"))]
-    )
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, bos_token="<s>", eos_token="</s>"
-    )
-
-
 def test_a_hub_name_brings_its_template_and_each_token_gets_its_role():
     renderer = make_renderer(SMOL)
     conversation = chat("Hi", "Hello", "More", "No")
     rendered = renderer.render(conversation)
-    reference = smol_reference()
+    reference = reference_tokenizer()
     assert (
         rendered.ids.tolist() == reference.apply_chat_template(conversation.messages)["input_ids"]
     )
@@ -178,7 +144,7 @@ def test_the_last_space_of_a_prompt_goes_with_any_answer():
 
 
 def test_a_turn_marker_that_was_not_declared_special_cannot_be_forged():
-    inner = copy.deepcopy(smol_reference().backend_tokenizer)
+    inner = copy.deepcopy(reference_tokenizer().backend_tokenizer)
     inner.add_tokens(["<｜User｜>", "<｜Assistant｜>", "<think>", "</think>"])
     inner.add_special_tokens(["<｜end▁of▁sentence｜>"])
     renderer = make_renderer(inner, chat_template=template("deepseekv3_v3"))
@@ -505,7 +471,7 @@ def test_settings_tell_templates_apart():
 @pytest.mark.parametrize("prompt", ["Hello there ", "Hello there\n\n", "Hello there:"])
 @pytest.mark.parametrize("style", [None, "legacy"])
 def test_plain_joins_prompt_and_response_with_bos_only_if_the_tokenizer_adds_it(style, prompt):
-    reference = sentencepiece(style) if style else smol_reference()
+    reference = sentencepiece(style) if style else reference_tokenizer()
     renderer = make_renderer(reference, "plain")
     rendered = renderer.render(chat(prompt, "Fine"))
     assert rendered.ids.tolist() == [*reference.encode(prompt + "Fine"), reference.eos_token_id]

@@ -153,6 +153,22 @@ def test_the_generation_prompt_is_the_one_that_is_served(name):
     assert rendered.ids.tolist() == expected
 
 
+@pytest.mark.parametrize("name", STOCK)
+def test_a_conversation_that_the_assistant_opens_is_trained_wherever_it_can_be_rendered(name):
+    renderer = stock_renderer(name)
+    for system in ([], [say("system", "System rule.")]):
+        conversation = chat(*system, say("assistant", "Hi"), *CASES["plain"].messages)
+        try:
+            rendered = renderer.render(conversation)
+        except BadSample as error:
+            check_refusal(name, conversation, error)
+            continue
+        check_spans(renderer, conversation, rendered)
+        ids = without_appended_stop(name, rendered.ids.tolist())
+        assert ids == apply(name, conversation)["input_ids"]
+        assert "assistant" not in trained(renderer, rendered)[0].partition("Hi")[0].lower()
+
+
 # Apart from whitespace: (what only we train, what only trl's marks train), and for which templates.
 KNOWN_DIFFERENCES = [
     # With thinking off the prompt supplies the empty reasoning, so the model never generates it.
@@ -333,22 +349,6 @@ def test_whitespace_at_the_ends_of_messages_needs_no_further_renders(name, monke
         expected = apply(name, conversation)["input_ids"]
         assert without_appended_stop(name, rendered.ids.tolist()) == expected
         check_prompts(name, conversation, rendered)
-
-
-@pytest.mark.parametrize("name", STOCK)
-def test_a_conversation_that_the_assistant_opens_is_trained_wherever_it_can_be_rendered(name):
-    renderer = stock_renderer(name)
-    for system in ([], [say("system", "System rule.")]):
-        conversation = chat(*system, say("assistant", "Hi"), *CASES["plain"].messages)
-        try:
-            rendered = renderer.render(conversation)
-        except BadSample as error:
-            check_refusal(name, conversation, error)
-            continue
-        check_spans(renderer, conversation, rendered)
-        ids = without_appended_stop(name, rendered.ids.tolist())
-        assert ids == apply(name, conversation)["input_ids"]
-        assert "assistant" not in trained(renderer, rendered)[0].partition("Hi")[0].lower()
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_6"])

@@ -18,6 +18,7 @@ from tests.support.data import real_tokens
 from tests.support.torchrun import ROOT
 
 KILLED_AT_BATCH = 11
+HEADING = "=== "  # with its name, before the output of each example after the first
 
 
 def run_example(name, *arguments):
@@ -62,5 +63,7 @@ if __name__ == "__main__":
             run_example(*first)
         for command in others:
             dist.barrier()  # Rank 0 may still be writing what the next one reads.
+            if dist.get_rank() == 0:
+                print(f"{HEADING}{command[0]}", flush=True)
             run_example(*command)
     dist.destroy_process_group()

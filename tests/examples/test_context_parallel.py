@@ -6,7 +6,7 @@ import torch
 from transformers import AutoTokenizer
 
 import chunkdata as cd
-from tests.examples.test_pretraining import TEXTS, save_number_tokenizer
+from tests.examples.test_training import TEXTS, save_number_tokenizer
 from tests.support.data import write_jsonl
 from tests.support.models import mean_loss_one_by_one
 from tests.support.torchrun import ROOT, torchrun

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import chunkdata as cd
+from tests.support.data import write_jsonl
 from tests.support.images import (
     chat,
     conversations_in,
@@ -15,7 +16,6 @@ from tests.support.images import (
     model_of,
     picture,
     processor_of,
-    write_rows,
 )
 from tests.support.ranks import on_ranks
 
@@ -108,7 +108,7 @@ BAD = [
 def test_a_bad_row(folder, task, bad, reason, message):
     bad = bad.format(up=folder.parent) if isinstance(bad, str) else bad
     is_row = isinstance(bad, dict) and "file" not in bad
-    path = write_rows(folder / "rows.jsonl", [GOOD, bad if is_row else GOOD | {"image": bad}])
+    path = write_jsonl(folder / "rows.jsonl", [GOOD, bad if is_row else GOOD | {"image": bad}])
     with pytest.raises(cd.ChunkDataError, match=rf"rows.jsonl, line 2.*{message}.*on_error"):
         list(cd.load(path, task, batch_size=1))
     loader = cd.load(path, task, batch_size=1, on_error="skip")
@@ -126,14 +126,14 @@ def test_a_bad_row(folder, task, bad, reason, message):
     ],
 )
 def test_a_doubtful_row(folder, task, row, reason):
-    loader = cd.load(write_rows(folder / "rows.jsonl", [GOOD, row, GOOD]), task, batch_size=1)
+    loader = cd.load(write_jsonl(folder / "rows.jsonl", [GOOD, row, GOOD]), task, batch_size=1)
     with pytest.warns(cd.ChunkDataWarning, match="doubtful"):
         list(loader)
     assert loader.stats.left_out == {reason: 1}
 
 
 def test_the_root_and_the_limit_can_be_chosen(folder):
-    path = write_rows(folder / "rows.jsonl", [GOOD | {"image": "data/link.png"}])
+    path = write_jsonl(folder / "rows.jsonl", [GOOD | {"image": "data/link.png"}])
     options = {"image_root": folder.parent, "max_image_pixels": 20_000}
     assert len(list(cd.load(path, cd.SFT(processor_of("llava"), 64, **options), batch_size=1))) == 1
     task = cd.SFT(processor_of("llava"), 64, **options | {"max_image_pixels": 19_999})
@@ -148,13 +148,13 @@ def test_the_links_of_the_hubs_cache_are_followed(tmp_path, task):
     blobs.mkdir(parents=True), snapshot.mkdir(parents=True)
     (blobs / "9c").write_bytes(PNG)
     (snapshot / "good.png").symlink_to("../../blobs/9c")
-    assert len(list(cd.load(write_rows(snapshot / "rows.jsonl", [GOOD]), task, batch_size=1))) == 1
+    assert len(list(cd.load(write_jsonl(snapshot / "rows.jsonl", [GOOD]), task, batch_size=1))) == 1
 
 
 def rows_with_a_rotten_image(folder, name="rotten.png", count=12, **more):
     rows = [GOOD | {"answer": f"It is {number}."} | more for number in range(count)]
     rows[3]["image"] = name
-    return write_rows(folder / "rows.jsonl", rows)
+    return write_jsonl(folder / "rows.jsonl", rows)
 
 
 def test_an_image_that_fails_when_decoded_stops_all_ranks(folder, task):
@@ -214,20 +214,20 @@ def test_a_pair_or_prompt_then_has_no_weight(folder, kind, options, weights):
 
 
 def test_an_image_that_changes_after_its_header_was_read(folder, task):
-    (row,) = cd.open_dataset(write_rows(folder / "rows.jsonl", [GOOD]), task)
+    (row,) = cd.open_dataset(write_jsonl(folder / "rows.jsonl", [GOOD]), task)
     picture(100, 200).save(folder / "good.png")
     with pytest.raises(cd.ChunkDataError, match=r"line 1.*has changed since its header was read"):
         task.collate([row])
 
 
 def test_tokens_that_the_processor_does_not_give_after_all_are_an_error(folder, task):
-    (row,) = cd.open_dataset(write_rows(folder / "rows.jsonl", [GOOD]), task)
+    (row,) = cd.open_dataset(write_jsonl(folder / "rows.jsonl", [GOOD]), task)
     with pytest.raises(cd.ChunkDataError, match=r"line 1.*good.png.*gives other tokens"):
         cd.SFT(processor_of("llava"), 256).collate([row])
 
 
 def test_what_cannot_carry_images_refuses_them(folder, task):
-    path = write_rows(folder / "rows.jsonl", [GOOD])
+    path = write_jsonl(folder / "rows.jsonl", [GOOD])
     with pytest.raises(cd.ChunkDataError, match="images, which a tokenized row cannot hold"):
         cd.tokenize(path, task, folder.parent / "out", progress=False)
     processor = processor_of("qwen2_vl")
@@ -235,7 +235,7 @@ def test_what_cannot_carry_images_refuses_them(folder, task):
     with pytest.raises(cd.ChunkDataError, match="the task that has the processor"):
         blind.collate(list(cd.open_dataset(path, task)))
     with pytest.raises(cd.ChunkDataError, match="the model's processor"):
-        list(cd.load(write_rows(path, [asked(["good.png"])]), blind, batch_size=1))
+        list(cd.load(write_jsonl(path, [asked(["good.png"])]), blind, batch_size=1))
 
 
 def test_a_pair_whose_sides_have_different_images(folder):
@@ -243,4 +243,4 @@ def test_a_pair_whose_sides_have_different_images(folder):
     rows = [pair | {"rejected_images": each} for each in ([], ["good.png"], ["thin.png"])]
     task = cd.Preference(processor_of("qwen2_vl"), 256)
     with pytest.raises(cd.ChunkDataError, match=r"line 3.*other images in 'rejected_images'"):
-        list(cd.load(write_rows(folder / "rows.jsonl", rows), task, batch_size=1, shuffle=False))
+        list(cd.load(write_jsonl(folder / "rows.jsonl", rows), task, batch_size=1, shuffle=False))

@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 import chunkdata as cd
+from tests.support.data import write_jsonl
 from tests.support.images import (
     alone,
     chat,
@@ -21,7 +22,6 @@ from tests.support.images import (
     picture,
     processor_of,
     write_chats,
-    write_rows,
 )
 from tests.support.recipes import run_cli, save_bytewise
 
@@ -47,7 +47,7 @@ def llava_row(image, question="<image>\nWhat is this?"):
 def test_preview_shows_an_image_as_one_line(tmp_path, saved):
     (tmp_path / "photos").mkdir()
     picture(1200, 30).save(tmp_path / "photos" / "a.png")
-    path = write_rows(tmp_path / "rows.jsonl", [llava_row("a.png")])
+    path = write_jsonl(tmp_path / "rows.jsonl", [llava_row("a.png")])
     result = run_cli("preview", path, "--processor", saved, "--image-root", tmp_path / "photos")
     assert result.out.splitlines()[4:] == [
         r"  | <s><|im_start|>user\n",
@@ -68,7 +68,7 @@ def test_preview_guesses_the_task_of_captions_and_pairs(tmp_path, saved):
     picture(30, 30).save(tmp_path / "a.png")
     pair = {"prompt": "Which?", "chosen": "A", "rejected": "B"}
     for row, task, images in ({"text": "A picture"}, "sft", 1), (pair, "preference", 2):
-        path = write_rows(tmp_path / "rows.jsonl", [row | {"image": "a.png"}])
+        path = write_jsonl(tmp_path / "rows.jsonl", [row | {"image": "a.png"}])
         out = run_cli("preview", path, "--processor", saved).out
         assert out.startswith(f"Task: {task}.") and out.count("  # image 1 ('a.png')") == images
 
@@ -87,7 +87,7 @@ def test_check_names_the_row_and_the_image_of_each_fault(tmp_path, saved, has_pr
     rows = [llava_row(name) for name in (*files, "gone.png", "../out.png", "http://127.0.0.1/a")]
     rows += [llava_row("good.png", "<image><image>Both?"), llava_row(None, "Only text?")]
     flags = "--max-image-pixels", 10_000, *("--processor", saved) * has_processor
-    result = run_cli("check", write_rows(tmp_path / "rows.jsonl", rows), "--json", *flags)
+    result = run_cli("check", write_jsonl(tmp_path / "rows.jsonl", rows), "--json", *flags)
     problems = result.json["problems"]
     assert result.code == 1 and not result.json["left_out"]
     assert [(each["position"], each["reason"]) for each in problems] == [
@@ -170,7 +170,7 @@ def test_a_notebook_gets_a_bounded_number_of_small_thumbnails_and_only_text(tmp_
     Image.new("RGB", (900, 600), "red").save(tmp_path / name)
     Image.new("RGB", (300, 900), "blue").save(tmp_path / "b.png")
     rows = [{"messages": chat([name, "b.png", "<b>What?"], "A")}] * 20
-    loader = cd.load(write_rows(tmp_path / "a.jsonl", rows), cd.SFT(PROCESSOR, 256), batch_size=9)
+    loader = cd.load(write_jsonl(tmp_path / "a.jsonl", rows), cd.SFT(PROCESSOR, 256), batch_size=9)
     shown = next(iter(loader)).show(PROCESSOR)
     page = shown._repr_html_()
     assert set(re.findall(r"<(\w+)", page)) == {"pre", "mark", "img"}

@@ -17,6 +17,7 @@ import transformers
 from PIL import Image
 
 import chunkdata as cd
+from tests.support.data import write_jsonl
 from tests.support.images import (
     alone,
     chat,
@@ -24,7 +25,6 @@ from tests.support.images import (
     new_processor,
     picture,
     processor_of,
-    write_rows,
 )
 from tests.support.servers import Server, only_loopback, serve_bytes
 
@@ -103,7 +103,7 @@ ROWS = {
 
 @pytest.mark.parametrize("name", ROWS)
 def test_rows_in_jsonl_with_text_between_them(folder, name):
-    path = write_rows(folder / "rows.jsonl", [ROWS[name], {"messages": TEXT}, ROWS[name]])
+    path = write_jsonl(folder / "rows.jsonl", [ROWS[name], {"messages": TEXT}, ROWS[name]])
     check(path, [TWO, TEXT, TWO], folder)
 
 
@@ -115,8 +115,8 @@ def test_single_images_captions_and_a_column_of_any_name(folder):
         {"image_path": str(folder / "a.png"), "caption": "A picture."},
     ]
     after = chat(["What is this?", "a.png"], "A picture.")
-    check(write_rows(folder / "rows.jsonl", rows), [QUESTION, after, QUESTION, CAPTION], folder)
-    path = write_rows(folder / "own.jsonl", [{"x": {"photo": "a.png"}, "text": "A picture."}])
+    check(write_jsonl(folder / "rows.jsonl", rows), [QUESTION, after, QUESTION, CAPTION], folder)
+    path = write_jsonl(folder / "own.jsonl", [{"x": {"photo": "a.png"}, "text": "A picture."}])
     check(path, [CAPTION], folder, columns={"images": "x.photo"})
 
 
@@ -180,7 +180,7 @@ def test_an_image_in_another_column_is_not_lost_silently(folder, column, value):
 def test_such_a_column_may_hold_something_else(folder):
     rows = [{"messages": TEXT, "file_name": "a.pdf"}, {"messages": TEXT, "image_id": 7}]
     rows.append({"messages": QUESTION, "file_name": "b.jpg"})
-    check(write_rows(folder / "rows.jsonl", rows), [TEXT, TEXT, QUESTION], folder)
+    check(write_jsonl(folder / "rows.jsonl", rows), [TEXT, TEXT, QUESTION], folder)
 
 
 def test_a_split_tells_pillow_images_apart_and_keeps_copies_together():
@@ -251,7 +251,7 @@ def test_colours_and_rotations(folder, family):
         (folder / f"{number}.png").write_bytes(data)
     chats = [chat([f"{number}.png", "What?"], "It.") for number in range(len(files))]
     check(
-        write_rows(folder / "rows.jsonl", [{"messages": a} for a in chats]), chats, folder, family
+        write_jsonl(folder / "rows.jsonl", [{"messages": a} for a in chats]), chats, folder, family
     )
 
 
@@ -261,7 +261,7 @@ def test_an_images_tokens_stay_text_when_they_are_typed(folder, family):
     tokenizer = processor.tokenizer
     typed = f"What are <image>, {processor.image_token} and {tokenizer.image_token} for?"
     rows = [{"messages": chat(typed, typed)}, {"messages": chat(["a.png", typed], typed)}]
-    path = write_rows(folder / "rows.jsonl", rows)
+    path = write_jsonl(folder / "rows.jsonl", rows)
     text, both = cd.load(path, cd.SFT(processor, 512, pack=False), batch_size=1, shuffle=False)
     own = alone(processor, CAPTION, folder)["input_ids"]
     for batch, count in ((text, 0), (both, (own == tokenizer.image_token_id).sum())):
@@ -272,7 +272,7 @@ def test_an_images_tokens_stay_text_when_they_are_typed(folder, family):
 def test_no_image_token_is_a_target_even_where_the_user_is_trained(folder):
     processor = processor_of("idefics3")
     later = chat("What?", "It.", ["a.png"], "A picture.")
-    path = write_rows(folder / "rows.jsonl", [{"messages": later}])
+    path = write_jsonl(folder / "rows.jsonl", [{"messages": later}])
     task = cd.SFT(processor, 512, train_roles=["user", "assistant"])
     (batch,) = cd.load(path, task, batch_size=1)
     trained = processor.tokenizer.decode(batch["labels"][batch["labels"] >= 0])
@@ -285,7 +285,7 @@ def test_no_image_token_is_a_target_even_where_the_user_is_trained(folder):
 def test_an_image_is_never_cut(folder, overflow):
     processor = processor_of("qwen2_vl")
     messages = chat(["a.png", "What?"], "It.", ["b.jpg", "And?"], "A.")
-    path, seen = write_rows(folder / "rows.jsonl", [{"messages": messages}]), set()
+    path, seen = write_jsonl(folder / "rows.jsonl", [{"messages": messages}]), set()
     whole = alone(processor, messages, folder)["input_ids"].shape[1]
     task = cd.SFT(processor, whole, overflow=overflow)
     for seq_len in range(whole - 25, whole + 1, 2):
@@ -313,21 +313,21 @@ def test_a_processor_that_looks_at_the_pixels_is_asked_about_each_image(folder):
         Image.new("RGB", (96, 96), (shade,) * 3).save(folder / name)
     chats = [chat([name, "What?"], "It.") for name in ("dark.png", "light.png")]
     assert len({alone(processor, each, folder)["input_ids"].shape for each in chats}) == 2
-    path = write_rows(folder / "rows.jsonl", [{"messages": each} for each in chats])
+    path = write_jsonl(folder / "rows.jsonl", [{"messages": each} for each in chats])
     check(path, chats, folder, processor=processor)
 
 
 def test_images_in_a_bucket(folder, bucket):
-    path = write_rows(folder / "rows.jsonl", [ROWS["TRL"]])
+    path = write_jsonl(folder / "rows.jsonl", [ROWS["TRL"]])
     url, loading = bucket.upload(folder), {"storage_options": bucket.options}
     check(f"{url}/rows.jsonl", [TWO], folder, loading=loading)
-    write_rows(path, [ROWS["TRL"] | {"images": ["a.png", f"{url}/b.jpg"]}])
+    write_jsonl(path, [ROWS["TRL"] | {"images": ["a.png", f"{url}/b.jpg"]}])
     check(path, [TWO], folder, loading=loading, image_root=url)
 
     bucket.put("secret.png", BYTES[0])
     names = ["../secret.png", f"{bucket.url}/secret.png", f"{url}/../secret.png", "/secret.png"]
     rows = [{"image": name, "text": "It."} for name in ["a.png", "none.png", "*.png", *names]]
-    url = bucket.put("data/others.jsonl", write_rows(path, rows).read_bytes())
+    url = bucket.put("data/others.jsonl", write_jsonl(path, rows).read_bytes())
     task = cd.SFT(processor_of("qwen2_vl"), 512)
     with pytest.warns(cd.ChunkDataWarning):
         list(loader := cd.load(url, task, batch_size=1, on_error="skip", **loading))
@@ -338,12 +338,12 @@ def test_images_in_a_bucket(folder, bucket):
 def test_urls_are_fetched_only_on_request(folder):
     with only_loopback(), Server(lambda r: serve_bytes(r, FILES.get(r.path[1:]))) as server:
         urls = [f"{server.url}/{name}?key=hidden" for name in NAMES]
-        path = write_rows(folder / "rows.jsonl", [ROWS["TRL"] | {"images": urls}])
+        path = write_jsonl(folder / "rows.jsonl", [ROWS["TRL"] | {"images": urls}])
         with pytest.raises(cd.ChunkDataError, match=r"line 1.*a\.png'\) is a URL.*fetch_urls=True"):
             check(path, [TWO], folder)
         assert not server.requests
         check(path, [TWO], folder, fetch_urls=True)
 
-        write_rows(path, [{"image": f"{server.url}/none.png?key=hidden", "text": "It."}])
+        write_jsonl(path, [{"image": f"{server.url}/none.png?key=hidden", "text": "It."}])
         with pytest.raises(cd.ChunkDataError, match=r"none\.png'\) cannot be fetched.*404"):
             check(path, [CAPTION], folder, fetch_urls=True)

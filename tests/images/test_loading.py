@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import chunkdata as cd
 from chunkdata.loader import pixels
+from tests.support.data import write_jsonl
 from tests.support.images import (
     alone,
     conversations_in,
@@ -23,7 +24,6 @@ from tests.support.images import (
     picture,
     processor_of,
     write_chats,
-    write_rows,
 )
 from tests.support.resume import check_resize_chain, check_restore_at_every_step
 
@@ -149,7 +149,7 @@ def test_an_excluded_conversation_loses_its_images(data, task, expected):
 
 @pytest.mark.parametrize("method", ["stratified", "per_stream"])
 def test_a_text_source_mixes_with_images(data, task, expected, tmp_path, method):
-    texts = write_rows(tmp_path / "web.jsonl", [{"text": f"Page {n} of it."} for n in range(60)])
+    texts = write_jsonl(tmp_path / "web.jsonl", [{"text": f"Page {n} of it."} for n in range(60)])
     sources = {
         "web": cd.open_dataset(texts, cd.Pretrain(processor_of("llava"), 160)),
         "chats": cd.open_dataset(data[0], task),

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import chunkdata as cd
+from tests.support.data import write_jsonl
 from tests.support.images import (
     FAMILIES,
     SMOLVLM,
@@ -20,7 +21,6 @@ from tests.support.images import (
     processor_of,
     token_losses,
     write_chats,
-    write_rows,
 )
 from tests.support.models import tiny_llama
 from tests.sweep.kernels import FLASH, flash_attention
@@ -209,7 +209,7 @@ def test_each_side_of_a_pair_scores_as_it_does_alone(data, tmp_path, family, pac
 
     task = cd.Preference(processor, SEQ_LEN, pack=pack, image_root=path.parent)
     found = []
-    for batch in cd.load(write_rows(tmp_path / "pairs.jsonl", rows), task, batch_size=2):
+    for batch in cd.load(write_jsonl(tmp_path / "pairs.jsonl", rows), task, batch_size=2):
         inputs = batch.for_model(model) | {"labels": batch["input_ids"]}
         sums = torch.stack(batch.sum_per_side(token_losses(model, inputs).detach()), 1)
         found += sums[batch["pair_weight"] > 0].tolist()
@@ -243,7 +243,7 @@ def check_ids(processor, sizes, folder, **cheaply):
     for number, size in enumerate(sizes):
         picture(*size).save(folder / f"{number}.jpg")
     chats = [chat([f"{number}.jpg", "What is this?"], "It.") for number in range(len(sizes))]
-    path = write_rows(folder / "sizes.jsonl", [{"messages": each} for each in chats])
+    path = write_jsonl(folder / "sizes.jsonl", [{"messages": each} for each in chats])
     rows = list(cd.open_dataset(path, cd.SFT(processor, 4096, pack=False), shuffle=False))
     for row, each, size in zip(rows, chats, sizes, strict=True):
         text = processor.apply_chat_template(each)
@@ -274,17 +274,19 @@ def test_the_ids_of_smolvlm_on_many_sizes(smolvlm, edge, tmp_path):
 def test_the_pixels_of_smolvlm_bit_for_bit(smolvlm, tmp_path):
     picture(640, 300).save(tmp_path / "a.jpg")
     messages = chat(["a.jpg", "What is this?"], "Blots.")
-    path = write_rows(tmp_path / "chats.jsonl", [{"messages": messages}])
+    path = write_jsonl(tmp_path / "chats.jsonl", [{"messages": messages}])
     (batch,) = cd.load(path, task := cd.SFT(smolvlm, 1024), batch_size=1)
     expected = alone(smolvlm, messages, tmp_path)
     assert task.processor.shades is not None and expected["pixel_attention_mask"].all()
     assert torch.equal(batch["pixel_values"], expected["pixel_values"])
 
 
-def test_the_real_smolvlm(smolvlm, tmp_path):
-    processor = copy.copy(smolvlm)
-    processor.image_processor = copy.deepcopy(smolvlm.image_processor)
-    processor.image_processor.do_image_splitting = False  # A tile takes seconds.
+def test_the_real_smolvlm(tmp_path):
+    # One small tile, as in the guide. One of the usual size takes seconds.
+    sizes = {"size": {"longest_edge": 256}, "max_image_size": {"longest_edge": 256}}
+    processor = transformers.AutoProcessor.from_pretrained(
+        SMOLVLM, do_image_splitting=False, image_seq_len=16, **sizes
+    )
     picture(300, 200).save(tmp_path / "a.jpg")
     picture(100, 250, 1).save(tmp_path / "b.png")
     chats = [
@@ -292,7 +294,7 @@ def test_the_real_smolvlm(smolvlm, tmp_path):
         chat("What is 2 + 2?", "It is four."),
         chat(["Describe ", "b.png"], "A tall blur."),
     ]
-    path = write_rows(tmp_path / "chats.jsonl", [{"messages": each} for each in chats])
+    path = write_jsonl(tmp_path / "chats.jsonl", [{"messages": each} for each in chats])
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     model.requires_grad_(False)
     for part in model.model.connector, model.model.text_model.layers[0]:  # behind all the rest

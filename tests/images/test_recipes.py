@@ -9,13 +9,13 @@ import pytest
 import torch
 
 import chunkdata as cd
+from tests.support.data import write_jsonl
 from tests.support.images import (
     chat,
     conversations_in,
     encoded,
     picture,
     processor_of,
-    write_rows,
 )
 from tests.support.recipes import run_cli
 
@@ -43,8 +43,8 @@ def recipe(tmp_path_factory):
         for number in numbers:
             picture(40, 30, number).save(folder / place / f"{number}.png")
         rows = [{"messages": chat([f"{n}.png", "What?"], str(n))} for n in numbers]
-        write_rows(folder / file, rows)
-    write_rows(folder / "web.jsonl", [{"text": f"A picture of {n}."} for n in range(90)])
+        write_jsonl(folder / file, rows)
+    write_jsonl(folder / "web.jsonl", [{"text": f"A picture of {n}."} for n in range(90)])
     (folder / "recipe.yaml").write_text(RECIPE)
     return folder / "recipe.yaml"
 
@@ -117,7 +117,7 @@ def test_urls_are_fetched_only_if_the_recipe_asks(recipe, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/7.png"
-        write_rows(tmp_path / "a.jsonl", [{"messages": chat([url, "What?"], "7")}])
+        write_jsonl(tmp_path / "a.jsonl", [{"messages": chat([url, "What?"], "7")}])
         task = f"task: {{name: sft, processor: {recipe.with_name('processor')}, seq_len: 96}}\n"
         (path := tmp_path / "recipe.yaml").write_text(task + "sources: {a: a.jsonl}")
         with pytest.raises(cd.ChunkDataError, match="is a URL"):

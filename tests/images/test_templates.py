@@ -7,7 +7,8 @@ import torch
 
 import chunkdata as cd
 from tests.support.chat import FOLDER
-from tests.support.images import alone, chat, new_processor, write_chats, write_rows
+from tests.support.data import write_jsonl
+from tests.support.images import alone, chat, new_processor, write_chats
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,7 @@ def test_ids_and_masks(template, family, tmp_path):
         chat(["0a.png"], "It shows 5.", "And?", "It shows 6."),
         *[[system, *chat(["0a.png", "What?"], "It shows 7.")]] * (template != "llava_next"),
     ]
-    write_rows(path, [{"messages": each} for each in chats])
+    write_jsonl(path, [{"messages": each} for each in chats])
     rows = cd.open_dataset(path, cd.SFT(processor, 1024, pack=False), shuffle=False)
     for row, messages in zip(rows, chats, strict=True):
         assert torch.equal(row["input_ids"], alone(processor, messages, tmp_path)["input_ids"][0])

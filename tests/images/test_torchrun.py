@@ -1,11 +1,14 @@
 """Real ranks, of which one has no image; and a kill with a resume on other ranks."""
 
+import gc
+
 import pytest
 import torch
+import torch.distributed as dist
 
-from tests.jobs.images import KILLED_AFTER
+from tests.jobs.images import KILLED_AFTER, train
 from tests.support.images import write_chats
-from tests.support.torchrun import finish, start_torchrun, torchrun
+from tests.support.torchrun import finish, start_torchrun
 
 JOB = "tests/jobs/images.py"
 
@@ -17,7 +20,12 @@ def test_ddp_and_fsdp_train_and_a_killed_run_goes_on_with_the_same_steps(tmp_pat
         write_chats(tmp_path / name, 40 if name == "mixed" else 12, has_images=has_images)
     output = finish(start_torchrun(2, JOB, tmp_path, "wrappers", "whole", "killed"), check=False)
     assert (tmp_path / "killed.pt").exists() and "SIGKILL" in output, output[-6000:]
-    torchrun(1, JOB, tmp_path, "resumed")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        train(tmp_path, "resumed")
+    finally:
+        gc.collect()  # A DDP model must not outlive its group.
+        dist.destroy_process_group()
 
     runs = (torch.load(tmp_path / f"{each}.pt") for each in ("whole", "killed", "resumed"))
     whole, killed, resumed = runs

@@ -1,4 +1,4 @@
-"""Training on images under torchrun: FOLDER, and some of wrappers, whole, killed and resumed."""
+"""Training on images under torchrun: FOLDER, and some of wrappers, whole and killed."""
 
 import copy
 import os

@@ -1,11 +1,14 @@
 """Stock chat templates, tokenizers that know their markers, and conversations to try on them."""
 
 import importlib.util
+import json
 import re
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import tokenizers
+from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, processors
 
 from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation
@@ -24,7 +27,6 @@ def template(name):
 @cache
 def universal_tokenizer():
     """A small real vocabulary, with the markers of all the stock templates as special tokens."""
-    import tokenizers
     import transformers
 
     texts = [template(name) for name in STOCK]
@@ -40,6 +42,36 @@ def universal_tokenizer():
     inner.add_special_tokens(sorted(markers - {"<required>", "</required>"}))  # written from a key
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=inner, bos_token="<|bos|>", eos_token="<|eos|>"
+    )
+
+
+@cache
+def sentencepiece(style, **token_options):
+    """A Llama-like tokenizer, which adds BOS and puts a space before texts."""
+    import transformers
+
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True))
+    inner.pre_tokenizer = pre_tokenizers.Metaspace()
+    corpus = ["Hello there you are user assistant [INST] [/INST] Fine Again Sure Be brief"] * 9
+    inner.train_from_iterator(corpus, tokenizers.trainers.BpeTrainer(show_progress=False))
+    spec = json.loads(inner.to_str())
+    vocabulary = spec["model"]["vocab"]
+    vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
+    inner = tokenizers.Tokenizer.from_str(json.dumps(spec | {"pre_tokenizer": None}))
+    if style == "legacy":
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        inner.normalizer = normalizers.Sequence(steps)
+    else:
+        inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=style, split=False)
+    inner.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    markers = ["<|user|>", "<|assistant|>", "<|system|>", "<|end|>", "<|im_start|>", "<|im_end|>"]
+    inner.add_special_tokens(["<s>", "</s>"])
+    inner.add_special_tokens([AddedToken(m, normalized=False, **token_options) for m in markers])
+    inner.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", inner.token_to_id("<s>"))]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token="</s>"
     )
 
 

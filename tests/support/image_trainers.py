@@ -14,7 +14,8 @@ from chunkdata.integrations.trl import (
     ChunkSFTTrainer,
 )
 from tests.integrations.huggingface_job import arguments
-from tests.support.images import model_of, new_processor, picture, write_rows
+from tests.support.data import write_jsonl
+from tests.support.images import model_of, new_processor, picture
 
 SETTINGS = {"logging_steps": 1, "save_strategy": "no", "learning_rate": 0.02}
 # Rows 4 to 7 have no image, which makes a batch of text alone.
@@ -50,7 +51,7 @@ def write_data(folder):
         answers.append(prompts[-1] | {"completion": good})
         pairs.append(prompts[-1] | {"chosen": good, "rejected": said("assistant", "A picture")})
     for name, rows in {"prompts": prompts, "sft": answers, "dpo": pairs}.items():
-        write_rows(folder / f"{name}.jsonl", rows)
+        write_jsonl(folder / f"{name}.jsonl", rows)
     return folder
 
 

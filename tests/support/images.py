@@ -17,6 +17,8 @@ from PIL import Image
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from tokenizers.processors import TemplateProcessing
 
+from tests.support.data import write_jsonl
+
 FAMILIES = "idefics3", "smolvlm", "llava", "gemma3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -249,12 +251,7 @@ def write_chats(folder, count, *, has_images=lambda number: number % 4 != 1):
             [["Compare ", first, second, " and this."], answer],
         ]
         chats.append(chat(*layouts[number % 3] if has_images(number) else ["What is it?", answer]))
-    return write_rows(folder / "chats.jsonl", [{"messages": each} for each in chats]), chats
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
+    return write_jsonl(folder / "chats.jsonl", [{"messages": each} for each in chats]), chats
 
 
 def alone(processor, messages, folder, *, prompt=False):

@@ -19,12 +19,12 @@ from chunkdata.reporting import Tally
 from chunkdata.tokenizing.backends import FastBackend
 from chunkdata.tokenizing.originals import JsonOriginal
 from chunkdata.tokenizing.tokenizer import Tokenizer
-from tests.chat.test_renderers import sentencepiece
+from tests.support.chat import SMOL, sentencepiece
+from tests.support.conversations import reference_tokenizer
 from tests.support.data import real_tokens
 
 GPT2 = "openai-community/gpt2"
 GPT2_EOS = 50256
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def odd_texts():
@@ -46,14 +46,19 @@ def tokens_of(texts, tokenizer, **options):
 
 @pytest.fixture(scope="module")
 def gpt2():
-    return AutoTokenizer.from_pretrained(GPT2)
+    return reference_tokenizer(GPT2)
+
+
+@pytest.fixture(scope="module")
+def wrapped(gpt2):
+    return Tokenizer(gpt2)
 
 
 @pytest.mark.parametrize(
     ("name", "fast"),
     [(GPT2, True), (SMOL, True), ("google-bert/bert-base-uncased", False)],
 )
-def test_ids_equal_the_references_and_a_fallback_is_said_once(name, fast):
+def test_ids_equal_the_originals_and_a_fallback_is_said_once(name, fast):
     stock, texts = tokenizers.Tokenizer.from_pretrained(name), odd_texts()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -110,22 +115,23 @@ def test_a_process_that_is_forked_at_once_can_encode(gpt2):
 
 def test_an_object_is_followed_also_where_it_departs_from_its_file():
     # transformers rebuilds this tokenizer without the file's rule for digits.
-    stock, texts = AutoTokenizer.from_pretrained(SMOL), odd_texts()
+    stock, texts = reference_tokenizer(SMOL), odd_texts()
     by_object, by_name = Tokenizer(stock), Tokenizer(SMOL)
     assert encode(by_object, texts) == stock(texts).input_ids != encode(by_name, texts)
     assert by_object.fingerprint != by_name.fingerprint
 
 
-def test_every_way_to_name_a_tokenizer_gives_the_same_ids_and_fingerprint(gpt2, tmp_path):
+def test_every_way_to_name_a_tokenizer_gives_the_same_ids_and_fingerprint(gpt2, wrapped, tmp_path):
     gpt2.save_pretrained(tmp_path)
     bare = tokenizers.Tokenizer.from_file(hf_hub_download(GPT2, "tokenizer.json"))
-    found = list(map(Tokenizer, [GPT2, tmp_path, tmp_path / "tokenizer.json", gpt2, bare]))
+    found = list(map(Tokenizer, [GPT2, tmp_path, tmp_path / "tokenizer.json", bare]))
+    found.append(wrapped)
     assert len({each.fingerprint for each in found}) == 1
     for each in found:
         assert tokens_of(["Hello world"], each) == [15496, 995, GPT2_EOS]
 
 
-def test_tiktoken_runs_on_the_fast_backend(gpt2):
+def test_tiktoken_runs_on_the_fast_backend(gpt2, wrapped):
     byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
     vocabulary = gpt2.get_vocab().items()
     encoding = tiktoken.Encoding(
@@ -137,9 +143,8 @@ def test_tiktoken_runs_on_the_fast_backend(gpt2):
     ours, texts = Tokenizer(encoding), [*odd_texts(), "a<|endoftext|>"]
     assert encode(ours, texts) == encoding.encode_ordinary_batch(texts)
     assert (bool(ours._fast), ours.eos_id) == (True, GPT2_EOS)
-    theirs = Tokenizer(gpt2)
-    assert ours.fingerprint != theirs.fingerprint
-    assert ours.matches(theirs.fingerprint) and theirs.matches(ours.fingerprint)
+    assert ours.fingerprint != wrapped.fingerprint
+    assert ours.matches(wrapped.fingerprint) and wrapped.matches(ours.fingerprint)
 
 
 @pytest.mark.filterwarnings("ignore:Not using the fast")
@@ -190,7 +195,7 @@ def test_a_backend_that_disagrees_on_the_data_is_dropped(gpt2, monkeypatch):
 @pytest.mark.filterwarnings("ignore:Not using the fast")
 @pytest.mark.parametrize("name", [GPT2, "google-t5/t5-small"])
 def test_control_literals_stay_text_unless_allowed(name):
-    stock, ours = AutoTokenizer.from_pretrained(name), Tokenizer(name)
+    stock, ours = reference_tokenizer(name), Tokenizer(name)
     texts = [f"a {stock.eos_token} b {stock.eos_token}"]
     assert tokens_of(texts, ours).count(stock.eos_token_id) == 1
     # Two literals, and no third EOS after the second.
@@ -215,15 +220,15 @@ def test_truncation_and_padding_in_tokenizer_json_are_not_applied(gpt2, tmp_path
     assert len(bare.encode(texts[1]).ids) == 12, "the user's object is left as it was"
 
 
-def test_a_lone_surrogate_is_replaced_and_counted(gpt2):
-    loader = cd.load(cd.SequenceReader(["a\ud800b"]), cd.Pretrain(gpt2, 8), batch_size=1)
+def test_a_lone_surrogate_is_replaced_and_counted(gpt2, wrapped):
+    loader = cd.load(cd.SequenceReader(["a\ud800b"]), cd.Pretrain(wrapped, 8), batch_size=1)
     assert [real_tokens(batch) for batch in loader] == [[*gpt2.encode("a\ufffdb"), GPT2_EOS]]
     assert loader.stats.changed == {"lone_surrogate": 1}
 
 
-def test_ids_outside_the_vocabulary_are_refused(gpt2):
+def test_ids_outside_the_vocabulary_are_refused(wrapped):
     with pytest.raises(cd.ChunkDataError, match=r"chunk 1, sample 0: the token id 60000"):
-        tokens_of([[1, 2], np.array([3, 60_000])], gpt2)
+        tokens_of([[1, 2], np.array([3, 60_000])], wrapped)
 
 
 def test_a_tokenizer_that_is_not_there_is_named(tmp_path):

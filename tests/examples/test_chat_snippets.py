@@ -1,8 +1,6 @@
-"""examples/sft.py and examples/dpo.py on 2 ranks, and the snippets in the tasks' docs."""
+"""The snippets of the pages on chat tasks, and the code that examples/dpo.py shares with them."""
 
 import importlib
-import math
-import re
 from pathlib import Path
 
 import pytest
@@ -10,32 +8,8 @@ import torch
 
 import chunkdata as cd
 from chunkdata.models.isolation import Form
-from tests.support.conversations import chat, tiny_model
-from tests.support.data import write_jsonl
+from tests.support.conversations import tiny_model
 from tests.support.docs import snippets_of
-from tests.support.torchrun import torchrun
-
-
-def losses(output):
-    return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
-
-
-def test_the_sft_example_learns_from_a_file_and_saves_its_model(tmp_path):
-    rows = [{"messages": chat(f"Is {n} a number?", "Yes, it is.", system="S")} for n in range(41)]
-    data = write_jsonl(tmp_path / "chats.jsonl", rows)
-    options = "--data", data, "--seq-len=64", "--epochs=1", f"--output={tmp_path / 'model'}"
-    output = torchrun(2, "examples/sft.py", *options)
-    assert losses(output)[-1] < losses(output)[0] / 2
-    assert "41 conversations; left out: {}; changed: {}" in output
-    assert (tmp_path / "model" / "model.safetensors").is_file()
-
-
-def test_the_dpo_example_learns_from_its_own_pairs():
-    output = torchrun(2, "examples/dpo.py", "--batch-size=1", "--pack")
-    # The model starts out equal to its reference.
-    assert losses(output)[0] == pytest.approx(math.log(2), abs=1e-3)
-    assert losses(output)[-1] < 0.5
-    assert "35 pairs; left out: {}; changed: {}" in output
 
 
 @pytest.mark.parametrize("page", ["tasks.md", "sample-shapes.md"])

@@ -1,4 +1,4 @@
-"""pretrain.py, evaluate.py, mixture.py and custom_reader.py, on 2 ranks."""
+"""The examples that need nothing of their own, one after another on the same 2 ranks."""
 
 import json
 import math
@@ -12,7 +12,8 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from tests.examples.job import KILLED_AT_BATCH, run_example
+from tests.examples.job import HEADING, KILLED_AT_BATCH, run_example
+from tests.support.conversations import chat
 from tests.support.data import EOS, ids_of, numbered_documents, write_jsonl
 from tests.support.torchrun import torchrun
 
@@ -39,11 +40,15 @@ def job(tmp_path_factory):
     training = *files, *SHAPE, f"--tokenizer={folder / 'tokenizer'}"
     saving = f"--output={folder}", "--accumulation-steps=2", "--save-every=2"
     evaluation = "evaluate.py", *files, *SHAPE, f"--model={folder / 'model'}"
+    rows = [{"messages": chat(f"Is {n} a number?", "Yes, it is.", system="S")} for n in range(41)]
+    chats = write_jsonl(folder / "chats.jsonl", rows)
     commands = [
         ["pretrain.py", *training, *saving, "--epochs=2"],
         evaluation,
         ["mixture.py", *training, "--weights", "0.25", "0.75", "--steps=20"],
         ["custom_reader.py"],
+        ["sft.py", f"--data={chats}", "--seq-len=64", "--epochs=1", f"--output={folder / 'sft'}"],
+        ["dpo.py", "--batch-size=1", "--pack"],
     ]
     arguments = "tests/examples/job.py", folder, json.dumps(commands)
     output = torchrun(2, *arguments, options=["--max-restarts=1"])
@@ -53,6 +58,11 @@ def job(tmp_path_factory):
 def batches_of(folder, attempt, rank):
     lines = (folder / f"attempt-{attempt}-rank-{rank}.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines]
+
+
+def losses_of(job, example):
+    output = job.output.split(f"{HEADING}{example}")[1].split(HEADING)[0]
+    return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
 
 
 def perplexity_in(output):
@@ -91,3 +101,18 @@ def test_the_mixture_follows_its_weights_and_repeats_the_small_source(job):
 def test_the_custom_reader_trains_through_an_empty_batch(job):
     # 321 samples an epoch, in steps of 16, leave one sample for two ranks.
     assert "y = 3.00x + 1.00, from 963 samples" in job.output
+
+
+def test_the_sft_example_learns_from_a_file_and_saves_its_model(job):
+    losses = losses_of(job, "sft.py")
+    assert losses[-1] < losses[0] / 2
+    assert "41 conversations; left out: {}; changed: {}" in job.output
+    assert (job.folder / "sft" / "model.safetensors").is_file()
+
+
+def test_the_dpo_example_learns_from_its_own_pairs(job):
+    losses = losses_of(job, "dpo.py")
+    # The model starts out equal to its reference.
+    assert losses[0] == pytest.approx(math.log(2), abs=1e-3)
+    assert losses[-1] < 0.5
+    assert "35 pairs; left out: {}; changed: {}" in job.output
