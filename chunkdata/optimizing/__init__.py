@@ -1,1 +1,5 @@
-"""Doing costly work on samples once, ahead of training."""
+"""`optimize` and `tokenize`: samples computed once, and kept in files.
+
+Each describes its `Work` and calls `job.run_job`. That claims the folder (`output.py`), and shares
+the inputs among ranks (`peers.py`) and their writers (`scheduling.py`, `writer.py`).
+"""

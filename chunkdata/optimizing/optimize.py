@@ -1,28 +1,22 @@
 """`optimize`: a function's samples, computed once and kept in Arrow files."""
 
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-import numpy as np
-import torch
-
 from chunkdata.arguments import check_bytes, check_int
 from chunkdata.errors import BadSample, require
-from chunkdata.hashing import best_digest, digest
-from chunkdata.optimizing.job import Summary, describe_function, run_job
+from chunkdata.optimizing.fingerprints import describe_function, describe_inputs
+from chunkdata.optimizing.job import run_job
+from chunkdata.optimizing.output import Summary
 from chunkdata.optimizing.storing import Item, store
-from chunkdata.optimizing.writers import Plan, Work
+from chunkdata.optimizing.writer import Assignment, Work
 from chunkdata.processes import usable_cores
 from chunkdata.readers.memory import Indexable
 from chunkdata.storage.files import Path
 from chunkdata.storage.folders import open_folder
 from chunkdata.tally import Tally
-
-_SAMPLED_INPUTS = 16
 
 
 def optimize(
@@ -58,7 +52,7 @@ def optimize(
         raise ValueError(f"fn must be a function of one input, not {fn!r}.")
     if (chunk_bytes is None) == (chunk_size is None):
         raise ValueError('Pass exactly one of chunk_bytes (such as "64MB") and chunk_size.')
-    plan = Plan(
+    assignment = Assignment(
         _FunctionWork(fn),
         open_folder(output_dir, storage_options),
         math.inf if chunk_bytes is None else check_bytes("chunk_bytes", chunk_bytes),
@@ -68,9 +62,9 @@ def optimize(
     workers = usable_cores() if num_workers is None else check_int("num_workers", num_workers, 0)
     require("pyarrow", "arrow", "optimize")
     inputs = _indexable(inputs)
-    job = describe_function(fn) | {"inputs": _fingerprint(inputs), "ordered": keep_data_ordered}
+    job = describe_function(fn) | {"inputs": describe_inputs(inputs), "ordered": keep_data_ordered}
     return run_job(
-        plan,
+        assignment,
         inputs,
         job,
         workers=workers or 1,
@@ -86,16 +80,16 @@ def optimize(
 class _FunctionWork(Work):
     function: Callable[[Any], Any]
 
-    def items(self, source: Any, tally: Tally) -> Iterator[Item]:
-        for sample in self._samples(source):
+    def items(self, given: Any, tally: Tally) -> Iterator[Item]:
+        for sample in self._samples(given):
             if sample is None:
                 tally.left_out["transform"] += 1
             else:
                 yield store(sample)
 
-    def _samples(self, source: Any) -> Iterator[Any]:
+    def _samples(self, given: Any) -> Iterator[Any]:
         try:
-            result = self.function(source)
+            result = self.function(given)
             yield from result if isinstance(result, Iterator) else (result,)
         except Exception as error:
             raise BadSample(
@@ -117,20 +111,3 @@ def _indexable(inputs: Any) -> Indexable:
     if not len(listed):
         raise ValueError("inputs is empty, so there is nothing to write. Check how it is made.")
     return listed
-
-
-def _fingerprint(inputs: Indexable) -> str:
-    count = len(inputs)
-    if isinstance(inputs, range):
-        return repr(inputs)
-    if isinstance(inputs, np.ndarray | torch.Tensor):
-        found = best_digest(inputs)
-    elif isinstance(inputs, list | tuple):
-        try:  # many times quicker, for millions of paths
-            found = digest(msgspec.msgpack.encode(inputs, enc_hook=os.fspath, order="sorted"))
-        except (TypeError, ValueError, OverflowError):
-            found = best_digest(inputs)
-    else:  # Indexing may be costly, as with a torch Dataset.
-        numbers = range(0, count, -(-count // _SAMPLED_INPUTS))
-        found = digest([inputs[number] for number in numbers], outline=True)
-    return f"{count} inputs, hash {found}"

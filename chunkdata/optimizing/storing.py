@@ -1,31 +1,26 @@
-"""From samples to plain data and their kind, and from those to an Arrow file.
+"""From samples to plain data and their kind.
 
 The reader of `optimize` output takes the same steps backwards.
 """
 
 import io
 import sys
-import zlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from functools import cache
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import torch
 
-from chunkdata.errors import BadSample, require
-from chunkdata.readers.folders.manifest import OutputFile
-from chunkdata.readers.formats.stored_values import ARRAYS, MIXED, NESTED_TUPLE, NESTED_VALUE, Kind
+from chunkdata.errors import BadSample
+from chunkdata.readers.formats.stored_values import MIXED, NESTED_TUPLE, NESTED_VALUE, Kind
 
 NULL = Kind("null")
 _BOOL, _INT, _FLOAT, _STR, _BYTES = map(Kind, ("bool", "int", "float", "str", "bytes"))
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _LARGEST_SAMPLE = 2**31 - 1
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
-_SMALLEST_BATCH, _LARGEST_BATCH, _WANTED_BATCHES = 16_000, 500_000, 32
 _pack = msgspec.msgpack.encode
 
 
@@ -168,16 +163,16 @@ def _image_file(image: Any) -> bytes:
 
 
 def _original(image: Any) -> bytes | None:
-    stream, decoded = getattr(image, "fp", None), not getattr(image, "tile", None)
+    opened, decoded = getattr(image, "fp", None), not getattr(image, "tile", None)
     try:
-        if stream is not None and not stream.closed:
-            position = stream.tell()
-            stream.seek(0)
-            data: bytes = stream.read()
-            stream.seek(position)
+        if opened is not None and not opened.closed:
+            position = opened.tell()
+            opened.seek(0)
+            data: bytes = opened.read()
+            opened.seek(position)
         else:
-            with open(getattr(image, "filename", ""), "rb") as stream:
-                data = stream.read()
+            with open(getattr(image, "filename", ""), "rb") as opened:
+                data = opened.read()
         original = sys.modules["PIL.Image"].open(io.BytesIO(data))
     except OSError:  # It was drawn in memory, or its file is gone.
         return None
@@ -197,90 +192,3 @@ def _lossless(image: Any) -> bytes:
     else:
         image.save(buffer, "TIFF", compression="tiff_adobe_deflate")
     return buffer.getvalue()
-
-
-@dataclass
-class CommonKind:
-    """The kind of all samples so far, and the last input that had a say in it."""
-
-    kind: Kind = field(default_factory=lambda: NULL)
-    source: int = 0
-
-    def include(self, kind: Kind, source: int) -> None:
-        if kind != self.kind:
-            merged = _merge(self.kind, kind, "sample", self.source)
-            if merged != self.kind:
-                self.kind, self.source = merged, source
-
-
-def _merge(old: Kind, new: Kind, path: str, source: int) -> Kind:
-    """The kind that covers both. Only None and empty lists leave anything open."""
-    if old == new or new == NULL:
-        return old
-    if old == NULL:
-        return new
-    if old.name == new.name == "list" and not (old.dtype and new.dtype):
-        return old if old.dtype else new
-    if old.name == new.name and old.fields and old.fields.keys() == new.fields.keys():
-        label = repr if old.name == "dict" else str
-        fields = {
-            key: _merge(kind, new.fields[key], f"{path}[{label(key)}]", source)
-            for key, kind in old.fields.items()
-        }
-        return Kind(old.name, fields=fields)
-    raise BadSample(
-        f"{path} is {new}, but {old} for input {source}. Give all samples the same keys and "
-        "types, with None for what is absent."
-    )
-
-
-def arrow_file(stem: str, items: list[Item], kind: Kind) -> tuple[OutputFile, bytes]:
-    """An Arrow IPC file, in record batches small enough for many to share the shuffle cache."""
-    pa = require("pyarrow", "arrow", "Writing samples")
-    schema, total = kind.schema(pa), sum(item.size for item in items)
-    limit = min(max(total // _WANTED_BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH)
-    sink, spans = pa.BufferOutputStream(), []
-    with pa.ipc.new_file(sink, schema) as writer:
-        for values in _batched(items, limit):
-            column = _column(pa, kind, values)
-            columns = column.flatten() if kind.has_columns else [column]
-            batch = pa.RecordBatch.from_arrays(columns, schema=schema)
-            writer.write_batch(batch)
-            size = pa.ipc.get_record_batch_size(batch)
-            spans.append((sink.tell() - size, size, len(values)))
-    data = sink.getvalue().to_pybytes()
-    batches = [(at, size, rows, zlib.crc32(data[at : at + size])) for at, size, rows in spans]
-    return OutputFile(f"{stem}.arrow", len(data), len(items), kind, batches), data
-
-
-def _batched(items: list[Item], limit: int) -> Iterator[list[Any]]:
-    """A batch holds the samples that end within the same stretch of `limit` bytes."""
-    stretches = np.cumsum([item.size for item in items]) // limit
-    cuts = np.flatnonzero(np.diff(stretches)) + 1
-    for start, stop in pairwise([0, *cuts.tolist(), len(items)]):
-        yield [item.value for item in items[start:stop]]
-
-
-def _column(pa: Any, kind: Kind, values: list[Any]) -> Any:
-    if not kind.fields and kind.name not in ARRAYS:
-        if kind.name == "list" and kind.dtype != MIXED:
-            values = [packed and msgspec.msgpack.decode(packed) for packed in values]
-        return pa.array(values, kind.arrow_type(pa))
-    absent = [value is None for value in values]
-    mask = pa.array(absent) if any(absent) else None
-    if kind.fields:
-        children = {
-            key: _column(pa, child, [value and value[key] for value in values])
-            for key, child in kind.fields.items()
-        }
-    else:
-        shapes, data = zip(*(value or ((), b"") for value in values), strict=True)
-        items = np.frombuffer(b"".join(data), kind.carrier)
-        edges = pa.array(np.cumsum([0, *map(len, data)]) // items.itemsize, pa.int32())
-        if kind.ndim == 1:
-            return pa.ListArray.from_arrays(edges, pa.array(items), mask=mask)
-        children = {
-            "shape": pa.array(shapes, pa.list_(pa.int64())),
-            "values": pa.ListArray.from_arrays(edges, pa.array(items)),
-        }
-    return pa.StructArray.from_arrays(list(children.values()), list(children), mask=mask)

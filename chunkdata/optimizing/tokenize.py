@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from chunkdata.arguments import check_bytes, check_int
 from chunkdata.errors import require
 from chunkdata.load import open_dataset
-from chunkdata.optimizing.job import Summary, describe_function, run_job
+from chunkdata.optimizing.fingerprints import describe_function
+from chunkdata.optimizing.job import run_job
+from chunkdata.optimizing.output import Summary
 from chunkdata.optimizing.storing import NULL, Item, store
-from chunkdata.optimizing.writers import Plan, Work
+from chunkdata.optimizing.writer import Assignment, Work
 from chunkdata.randomness import derive
 from chunkdata.readers.base import ChunkDataReader
 from chunkdata.readers.folders.manifest import OutputFile
@@ -112,7 +114,7 @@ def tokenize(
     if dataset.exclude:
         job["exclude"] = dataset.exclude.digest
     return run_job(
-        Plan(work, folder, most_bytes, math.inf, ordered=True),
+        Assignment(work, folder, most_bytes, math.inf, ordered=True),
         range(chunks),
         job,
         workers=num_workers or (1 if source.reader.is_custom else _THREADS),
@@ -157,11 +159,11 @@ class _DocumentWork(Work):
         small = size and max(size - 1, encoder.bos_id or 0, encoder.eos_id or 0) < 2**16
         return "<u2" if small else "<i4"
 
-    def items(self, source: int, tally: Tally) -> Iterator[Item]:
-        for samples, context in _blocks(self.source, source, tally):
+    def items(self, chunk: int, tally: Tally) -> Iterator[Item]:
+        for samples, context in _blocks(self.source, chunk, tally):
             if samples and type(samples[0]) is TokenSpan:
                 raise StorageError(
-                    f"{context.origin(0).source} is a bare token stream, which does not say where "
+                    f"{context.origin(0).source} holds bare tokens, and does not say where "
                     "its documents end. Give it to the loader as it is."
                 )
             documents = self.task.encoder.encode(samples, context)
@@ -211,7 +213,7 @@ class _ConversationWork(Work):
     source: Source
     task: SFT
 
-    def items(self, source: int, tally: Tally) -> Iterator[Item]:
-        for samples, context in _blocks(self.source, source, tally):
+    def items(self, chunk: int, tally: Tally) -> Iterator[Item]:
+        for samples, context in _blocks(self.source, chunk, tally):
             for example in self.task.encode(samples, context):
                 yield store(example.as_row(self.task.carried))._replace(tokens=len(example.ids))
