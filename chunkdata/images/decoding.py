@@ -14,7 +14,7 @@ from typing import Any
 from chunkdata.errors import BadSample, describe_failure, require
 from chunkdata.readers.split_keys import loading_image
 from chunkdata.storage.files import File, StorageError, local_file
-from chunkdata.storage.stores import may_pass
+from chunkdata.storage.retries import may_pass
 
 MOST_FILE_BYTES = 256 << 20
 # Pillow knows more, some of which start other programs.

@@ -19,8 +19,8 @@ from chunkdata.readers.origins import Origin
 from chunkdata.storage.access import Access
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import Path
-from chunkdata.storage.listing import is_url, resolve
 from chunkdata.storage.stores import brief
+from chunkdata.storage.urls import is_url, resolve
 
 MOST_PIXELS = 64_000_000
 

@@ -12,7 +12,7 @@ import numpy as np
 from chunkdata.errors import ChunkDataError, CorruptFile
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.storage.codecs import SUFFIXES as CODEC_SUFFIXES
-from chunkdata.storage.codecs import Decompressed, Read, codec_of
+from chunkdata.storage.codecs import Decompressed, ReadNext, codec_of
 from chunkdata.storage.files import File
 
 _HEAD_BYTES = 8 << 10
@@ -79,7 +79,7 @@ class Content:
     No TextIOWrapper: pieces are cut by UTF-8 bytes, and their bounds decide the order of a run.
     """
 
-    def __init__(self, file: File, read_stored: Read, wrapping: Wrapping) -> None:
+    def __init__(self, file: File, read_stored: ReadNext, wrapping: Wrapping) -> None:
         self._file = file
         self._encoding = wrapping.encoding
         self._bytes = Decompressed(file.path, read_stored, wrapping.codec)

@@ -11,12 +11,12 @@ from chunkdata.readers.format import Format
 from chunkdata.readers.formats.layouts import TextLayouts
 from chunkdata.readers.formats.parquet import ParquetFormat
 from chunkdata.readers.formats.registry import FORMATS, format_by_name, split_name
-from chunkdata.readers.memo import Memo
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.options import FormatOptions
 from chunkdata.readers.pieces import Piece
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import File
+from chunkdata.storage.memo import Memo
 
 # Of more files than this, one is opened for each kind of name.
 FEW_FILES = 32
@@ -72,7 +72,7 @@ class DetectedFormat(Format):
         return [self if self._may_be_text(file) else others for file in files]
 
     def of(self, file: File) -> Format:
-        return self._formats.get(file, lambda: detect(file, self._options))
+        return self._formats.of(file, lambda: detect(file, self._options))
 
     def _prepare(self, file: File) -> None:
         if isinstance(form := self.of(file), ParquetFormat):

@@ -7,7 +7,7 @@ from typing import Any
 from chunkdata.readers.folders.clutter import MEGATRON_CACHE
 from chunkdata.readers.formats.registry import format_by_name
 from chunkdata.storage.files import File, Paths, StorageError
-from chunkdata.storage.listing import resolve
+from chunkdata.storage.urls import resolve
 
 Find = Callable[[list[str]], list[File]]
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.origins import Origin
-from chunkdata.storage.listing import is_url
+from chunkdata.storage.urls import is_url
 
 # In place of a unit: a line or row, whichever the file has; and every document of the file.
 NUMBER, WHOLE = "", "all"

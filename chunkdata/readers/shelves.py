@@ -21,7 +21,7 @@ from chunkdata.readers.needs import Needs
 from chunkdata.readers.origins import LineCounter
 from chunkdata.readers.subset import needs_of_whole, unsplit
 from chunkdata.storage.files import File
-from chunkdata.storage.listing import resolve
+from chunkdata.storage.urls import resolve
 
 _IN_MEMORY = "the table in memory", "tokens in memory"
 

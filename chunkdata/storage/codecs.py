@@ -13,7 +13,7 @@ import zstandard
 from chunkdata.errors import CorruptFile
 from chunkdata.reporting import printable
 
-ReadNext = Read = Callable[[int], bytes]
+ReadNext = Callable[[int], bytes]
 
 SUFFIXES = frozenset({".gz", ".gzip", ".tgz", ".zst", ".zstd", ".bz2", ".xz"})
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"

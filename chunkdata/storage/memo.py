@@ -36,9 +36,9 @@ class Memo(Generic[T]):
                 values.append(compute())
             return values[0]
 
-    def of(self, file: File, compute: Callable[[], T]) -> T:
-        """The value for this version of a file."""
-        return self.get((file.identity or file.path, file.size, file.version), compute)
+    def of(self, file: File, compute: Callable[[], T], given: Hashable = None) -> T:
+        """The value for this version of a file. `given` is whatever else it depends on."""
+        return self.get((file.identity or file.path, file.size, file.version, given), compute)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memo, (self._most,)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from chunkdata.storage.files import StorageError
-from chunkdata.storage.retries import Retries, Unavailable, may_pass  # noqa: F401
+from chunkdata.storage.retries import Retries
 
 
 class ObjectInfo(NamedTuple):

@@ -23,11 +23,11 @@ from chunkdata.readers.formats.token_arrays import (
     TokenRowsFormat,
     document_pieces,
 )
-from chunkdata.readers.memo import Memo
 from chunkdata.readers.needs import OFFSETS, Needs
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import Piece
 from chunkdata.storage.files import File
+from chunkdata.storage.memo import Memo
 
 _INDEX = re.compile(r"idxs?|index|indexes|indices")
 _OFFSETS = re.compile(rf"(seq|doc)?(offsets|lens|lengths)|boundaries|sizes|{_INDEX.pattern}")
@@ -58,7 +58,7 @@ def offsets_in(side: File, file: File, form: FlatTokensFormat) -> Ints:
         best = max(found, key=lambda offsets: offsets[-1], default=None)
         return np.zeros(0, np.int64) if best is None else distinct(np.append(best, tokens))
 
-    offsets = _known.get(side, find, (tokens, itemsize))
+    offsets = _known.of(side, find, (tokens, itemsize))
     if not len(offsets) and not is_only_index(side.name):
         raise misfit(
             f"{side.path} is named like the bounds of the documents in {file.name}, but holds "
@@ -71,7 +71,7 @@ def offsets_in(side: File, file: File, form: FlatTokensFormat) -> Ints:
 
 def row_lengths(side: File, file: File, form: TokenRowsFormat) -> NDArray[Any]:
     """How many tokens of each row are no padding."""
-    for values in _lengths.get(side, lambda: _arrays(side)):
+    for values in _lengths.of(side, lambda: _arrays(side)):
         if values.size == form.rows and 0 <= values.min() <= values.max() <= form.width:
             return values.reshape(-1)
     raise misfit(

@@ -18,11 +18,11 @@ from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.content import Head, Wrapping
 from chunkdata.readers.ids import IdDecoder
-from chunkdata.readers.memo import Memo
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Piece
 from chunkdata.readers.records import RawRecords
 from chunkdata.storage.codecs import codec_of
 from chunkdata.storage.files import File
+from chunkdata.storage.memo import Memo
 
 ReadIds = Callable[[int, int], NDArray[Any]]
 
@@ -63,7 +63,7 @@ class Boundaries:
         if self.file.size > _LARGE_BYTES and not self._is_needed(read, tokens, eos):
             yield from pieces
             return
-        ends = _known_ends.get(self.file, lambda: self._ends_until(tokens + 1))
+        ends = _known_ends.of(self.file, lambda: self._ends_until(tokens + 1))
         if ends[-1] != tokens or (np.diff(ends, prepend=0) < 0).any():
             raise ChunkDataError(
                 f"{self.file.path} does not fit the {tokens} tokens beside it: its documents end "
@@ -79,7 +79,7 @@ class Boundaries:
             ends = self._ends_until(len(ids))
             return bool((ids[ends[(ends > 0) & (ends <= len(ids))] - 1] != eos).any())
 
-        return _known_needs.get(self.file, lacks_an_eos, eos)
+        return _known_needs.of(self.file, lacks_an_eos, eos)
 
     def _ends_until(self, token: int) -> Ints:
         """The first ends: all before that token, and maybe more."""

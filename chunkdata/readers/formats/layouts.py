@@ -10,9 +10,9 @@ from chunkdata.readers.content import Head
 from chunkdata.readers.format import Format
 from chunkdata.readers.formats.prose import END_MARK, SEPARATOR_LINE, ProseFormat, SeparatedFormat
 from chunkdata.readers.formats.text import TextFormat
-from chunkdata.readers.memo import Memo
 from chunkdata.storage.concurrency import overlapped
 from chunkdata.storage.files import File
+from chunkdata.storage.memo import Memo
 
 _SAMPLE_BYTES = 64 << 10
 _JUDGED_FILES = 8
@@ -95,7 +95,7 @@ class TextLayouts:
         def judge() -> str:
             return layout_of(file.name, Head(file, lines.wrapping).text(_SAMPLE_BYTES))
 
-        return self._known.get(file, judge)
+        return self._known.of(file, judge)
 
     def _of_most(self, file: File, detected: Callable[[File], Format], may_ask: bool) -> str:
         def own(other: File) -> str | None:

@@ -29,12 +29,12 @@ from chunkdata.readers.formats.mds_samples import ColumnDecoder
 from chunkdata.readers.formats.separators import ended_by_separators
 from chunkdata.readers.formats.token_arrays import FlatTokensFormat
 from chunkdata.readers.ids import IdDecoder
-from chunkdata.readers.memo import Memo
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import Decoder, Piece
 from chunkdata.storage.codecs import codec_of
 from chunkdata.storage.files import File
+from chunkdata.storage.memo import Memo
 
 _FRAMED_MAGIC = b"LDFZ01\0\0"
 # The magic, a version, flags, and the numbers of samples, of samples in a frame, and of frames.
@@ -67,7 +67,7 @@ _known_ends: Memo[tuple[bytes, bytes]] = Memo(1 << 16)
 
 def _ends(file: File) -> tuple[bytes, bytes]:
     spans = (0, _FRAMED_HEADER.size), (max(0, file.size - 12), file.size)
-    return _known_ends.get(file, lambda: (file.read(*spans[0]), file.read(*spans[1])))
+    return _known_ends.of(file, lambda: (file.read(*spans[0]), file.read(*spans[1])))
 
 
 @dataclass(frozen=True)

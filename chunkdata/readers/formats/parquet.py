@@ -13,11 +13,11 @@ from chunkdata.readers.content import Head
 from chunkdata.readers.format import Format, RangedFormat, count_ranges, part_range
 from chunkdata.readers.formats.arrow import ArrowErrors, RangeFile
 from chunkdata.readers.formats.arrow_rows import arrow, table_pieces
-from chunkdata.readers.memo import Memo
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.options import SLACK_BYTES, FormatOptions
 from chunkdata.readers.pieces import Piece
 from chunkdata.storage.files import File
+from chunkdata.storage.memo import Memo
 
 # Columns up to this size in all are fetched at once; larger ones pass through a buffer each.
 _FETCH_BYTES = 2 << 20
@@ -143,7 +143,7 @@ def _footer(file: File) -> _Footer:
         first_rows = np.cumsum([0, *(group.num_rows for group in groups)])
         return _Footer(metadata, first_rows, sum(group.total_byte_size for group in groups))
 
-    return _footers.get(file, read)
+    return _footers.of(file, read)
 
 
 def _tail(file: File) -> bytes:

@@ -1,3 +1,1 @@
 """The Hugging Face Hub. Its client is slow to import, so these are imported when needed."""
-
-from chunkdata.storage.hub.models import download  # noqa: F401
