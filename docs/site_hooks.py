@@ -43,7 +43,8 @@ def docstrings_page():
         return f"::: chunkdata.{name}\n    options: {options}"
 
     # Read, not imported, so that the site builds without torch.
-    exports = sorted(griffe.load("chunkdata", search_paths=[ROOT]).exports, key=str.lower)
+    imports = griffe.load("chunkdata", search_paths=[ROOT]).imports
+    exports = sorted((name for name in imports if "chunkdata." in imports[name]), key=str.lower)
     parts = ["# Docstrings", "## chunkdata", *map(entry, exports), "## chunkdata.integrations"]
     return "\n\n".join([*parts, *(entry(f"integrations.{name}") for name in ADAPTERS)])
 

@@ -7,10 +7,12 @@ the guides in examples/test_guides.py.
 import re
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 
 import chunkdata as cd
+from chunkdata.tasks.protocol import TASKS
 from tests.support.data import write_jsonl
 from tests.support.docs import snippets_of
 from tests.support.torchrun import ROOT
@@ -34,8 +36,9 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     for name in ("web", "code"):
         rows = [{"text": f"This is {name} document {number}. " * 5} for number in range(documents)]
         write_jsonl(tmp_path / "data" / f"{name}.jsonl", rows)
-    for snippet in snippets_of(page):
-        exec(snippet, {"__name__": "snippet"})
+    with patch.dict(TASKS):  # One defines a task.
+        for snippet in snippets_of(page):
+            exec(snippet, {"__name__": "snippet"})
 
 
 def test_the_reader_snippets_run_in_an_empty_folder(tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints, join_arrays, objects, offsets_of, ranges_of
 
+Ids = NDArray[Any]  # of tokens, in whichever type of integer they were read or made
 Flags = NDArray[np.uint8]
 # What travels with tokens, by name: arrays with an entry for each token. Where one lacks, it is 0.
 Payload = Mapping[str, NDArray[Any]]
@@ -27,11 +28,17 @@ NO_PAYLOAD: Payload = {}
 # A token's flags.
 IGNORE = 2  # is no target
 TYPE_SHIFT = 3  # the bits from here up hold the token type
+_IGNORED_FLAGS = bytes(flags for flags in range(256) if flags & IGNORE)
 
 # The columns of the table. CONTEXT counts the entry's first tokens that are no targets.
 START, LENGTH, CONTEXT, KIND = range(4)
 # An entry's kind: it goes on with the segment before it, begins one, or is padding.
 CONTINUES, OPENS, PADDING = range(3)
+
+
+def has_target(flags: Flags) -> bool:
+    # Several times quicker than NumPy, since a target usually stands at the very end.
+    return bool(flags.tobytes().rstrip(_IGNORED_FLAGS))
 
 
 class Buffer:

@@ -4,25 +4,18 @@ fields that the task ignores, and count the repeated texts that a split could pu
 """
 
 from argparse import Namespace
-from array import array
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from chunkdata.batch.fields import Carried
-from chunkdata.chat.shapes.meanings import names_in
-from chunkdata.chat.shapes.sample import messages_of
-from chunkdata.chat.shapes.tokenized import BOUND_NAMES
 from chunkdata.cli import output
-from chunkdata.cli.findings import Findings, Found, access_of
-from chunkdata.cli.setup import NO_SHAPE, Setup
+from chunkdata.cli.contents import NO_SHAPE, usual_task
+from chunkdata.cli.findings import Findings, access_of
+from chunkdata.cli.invocation import Invocation
+from chunkdata.cli.survey import Survey
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.images.reference import Reference
-from chunkdata.images.rows import image_parts
 from chunkdata.loader.pixels import UNDECODABLE
 from chunkdata.processes import usable_cores
 from chunkdata.readers.files import FileReader, Format
@@ -31,23 +24,17 @@ from chunkdata.readers.needs import Needs
 from chunkdata.readers.opening import without_clutter
 from chunkdata.readers.origins import LineCounter, Origin
 from chunkdata.readers.pieces import Piece
-from chunkdata.recipe.tasks import TASKS
 from chunkdata.reporting import Tally, count, say
 from chunkdata.storage.access import Access
 from chunkdata.storage.files import File
 from chunkdata.storage.listing import list_files
 from chunkdata.stream.judging import refusal
-from chunkdata.tasks.conversations.samples import SampleReader
-from chunkdata.tasks.conversations.task import ChatTask
-from chunkdata.tasks.documents.encoder import field_of
-from chunkdata.tasks.protocol import Task
-
-_MOST_NAMES = 1000  # rows may have ids for keys
-_MOST_HASHES = 4_000_000
+from chunkdata.tasks.commands import Content, RowReader
+from chunkdata.tasks.protocol import TASKS
 
 
 def run(args: Namespace) -> int:
-    checker = _Checker(setup := Setup(args))
+    checker = _Checker(invocation := Invocation(args))
     problems, bad_rows = [], 0
     bad_files: set[str] = set()
     with output.progress("Checking", sum(reader.size for reader in checker.readers)) as bar:
@@ -79,7 +66,7 @@ def run(args: Namespace) -> int:
     if args.json:
         output.print_json(report | {"problems": problems})
     else:
-        _show(report, usable, setup.needed)
+        _show(report, usable, invocation.needed)
         if is_refused and usable > 0:
             say("Over half of the rows are doubtful, or `columns` names a field that they lack.")
     return 0 if report["ok"] else 1
@@ -129,16 +116,23 @@ class _Problem(NamedTuple):
 
 
 class _Checker:
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self.readers, self.unopened = _open_what_opens(setup)
-        self.name, tokenized = setup.choose(self.readers)
-        if setup.has_tokenizer and not self.name:
-            self.name = "pretrain"  # A tokenizer says that there is a task, so every row is bad.
-        self.task = setup.task(self.name, tokenized)
+    def __init__(self, invocation: Invocation) -> None:
+        self._invocation = invocation
+        self.readers, self.unopened = _open_what_opens(invocation)
+        self.name, tokenized = invocation.choose(self.readers)
+        if invocation.has_tokenizer and not self.name:
+            # A tokenizer says that there is a task, so every row is bad.
+            self.name = usual_task(Content.TEXT)
+        self.task = invocation.task(self.name, tokenized)
         self.rows = 0
         self.tally = Tally()
-        self.survey = _Survey(setup, self.name, self.task)
+        self._row_reader = RowReader()
+        if self.task:
+            self._row_reader = self.task.row_reader
+        elif self.name:
+            given = invocation.options, invocation.images
+            self._row_reader = TASKS[self.name].bare_row_reader(*given)
+        self.survey = Survey(self._row_reader)
 
     def problems(self, bar: Any) -> Iterator[list[_Problem]]:
         yield self.unopened
@@ -165,11 +159,15 @@ class _Checker:
             if self.task.processor and len(rows):
                 findings.bad += _undecodable(self.task.images_in(rows))
         elif self.name:
-            findings.bad += self._setup.misfits(self.name, found)
+            findings.bad += self._invocation.contents.misfits(self.name, found)
             known = {origin for origin, _ in findings.bad}
-            refused = self.survey.read(found, Findings(tally=self.tally, access=access))
-            findings.bad += [bad for bad in refused if bad[0] not in known]
-        self.survey.add(found)
+            further = Findings(tally=self.tally, access=access)
+            samples = [each.sample for each in found]
+            images = self._row_reader.look_over(samples, further.context(found))
+            undecodable = _undecodable(images)
+            findings.bad += [bad for bad in further.bad + undecodable if bad[0] not in known]
+        if self.name:
+            self.survey.add(each.sample for each in found)
         return sorted(findings.bad, key=lambda bad: bad[0].position)
 
 
@@ -192,11 +190,11 @@ def _undecodable(images: Iterable[Reference]) -> list[tuple[Origin, BadSample]]:
     return list(faults.items())
 
 
-def _open_what_opens(setup: Setup) -> tuple[list[FileReader], list[_Problem]]:
+def _open_what_opens(invocation: Invocation) -> tuple[list[FileReader], list[_Problem]]:
     """One reader, as training would have; failing that, one for each file that opens."""
-    args = setup.args
+    args = invocation.args
     try:
-        return [setup.open(args.paths)], []
+        return [invocation.open(args.paths)], []
     except ChunkDataError:
         files, _ = without_clutter(list_files(args.paths, args.storage_options), args.format)
         with suppress(ChunkDataError):  # An index with no data then fails on its own.
@@ -204,7 +202,7 @@ def _open_what_opens(setup: Setup) -> tuple[list[FileReader], list[_Problem]]:
         readers, problems = [], []
         for file in files:
             try:
-                readers.append(setup.open(file.path))
+                readers.append(invocation.open(file.path))
             except ChunkDataError as error:
                 problems.append(_Problem.of_file(file, error))
         if not problems:
@@ -228,71 +226,3 @@ def _pieces_and_damage(
             if str(error) not in reported:
                 reported.add(str(error))
                 yield _Problem.of_file(file, error)
-
-
-class _Survey:
-    """What is no fault of any one row: ignored fields, and texts that repeat."""
-
-    def __init__(self, setup: Setup, name: str | None, task: Task | None) -> None:
-        self.ignored: Counter[str] = Counter()
-        self._name, self._text_field = name, setup.args.text_field or "text"
-        self._reads_text = setup.has_tokenizer or task is None
-        self._chats: SampleReader | None = None
-        if isinstance(task, ChatTask):
-            self._chats = task.samples
-        elif name and name != "pretrain":
-            carried = Carried.of(setup.fields, bool(setup.args.weighted))
-            reads, images = TASKS[name].reads, setup.images
-            self._chats = SampleReader(setup.shapes, reads, carried=carried, images=images)
-        # For one text in `_rarity`, chosen by its hash: that hash, and the hash of its whole row.
-        self._hashes, self._rarity = array("q"), 1
-
-    def read(self, found: list[Found], findings: Findings) -> list[tuple[Origin, BadSample]]:
-        """What a task would warn of or refuse, as far as that shows without a tokenizer."""
-        if self._chats:
-            rows, context = [each.sample for each in found], findings.context(found)
-            graded = "answer" in self._chats.reads
-            for portion in self._chats.portions(rows, context, lambda _: None, wants_answer=graded):
-                if self._chats.images:
-                    messages = (each for _, sample in portion for each in messages_of(sample))
-                    findings.bad += _undecodable(part["image"] for part in image_parts(messages))
-        return findings.bad
-
-    def add(self, found: list[Found]) -> None:
-        for row, _, _ in found:
-            if self._name and isinstance(row, Mapping):
-                with suppress(BadSample):  # which is reported as a bad row
-                    self._add_row(row)
-        while len(self._hashes) > 2 * _MOST_HASHES:
-            self._rarity *= 2
-            pairs = self._distinct()
-            self._hashes = array("q", pairs[pairs[:, 0] % self._rarity == 0].tobytes())
-
-    def _add_row(self, row: Mapping[str, Any]) -> None:
-        content: Any
-        if self._chats:
-            sample, ignored = self._chats.account(row)
-            ids = None if sample.input_ids is None else sample.input_ids.tobytes()
-            content = ids or (sample.text, sample.conversation(), sample.chosen)
-        else:
-            field = field_of(row, self._text_field, self._reads_text)
-            content = row[field]
-            used = (field,) if isinstance(content, str) else (field, *BOUND_NAMES)
-            ignored = [name for name in names_in(row, set()) if name not in used]
-        self.ignored.update(
-            name for name in ignored if name in self.ignored or len(self.ignored) < _MOST_NAMES
-        )
-        if (text := _hash(content)) % self._rarity == 0:
-            self._hashes.extend((text, _hash(row)))
-
-    def _distinct(self) -> Any:
-        return np.unique(np.frombuffer(self._hashes, np.int64).reshape(-1, 2), axis=0)
-
-    def leaks(self) -> int:
-        """How many distinct records repeat the text of another. An estimate for very many rows."""
-        pairs = self._distinct()
-        return (len(pairs) - len(np.unique(pairs[:, 0]))) * self._rarity
-
-
-def _hash(value: Any) -> int:
-    return hash(value.tobytes() if isinstance(value, np.ndarray) else str(value))

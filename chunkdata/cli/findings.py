@@ -12,9 +12,7 @@ from chunkdata.tasks.protocol import Task
 from chunkdata.tasks.rows import Rows
 
 
-class Found(NamedTuple):
-    """A parsed row."""
-
+class Parsed(NamedTuple):
     sample: Any
     origin: Origin
     bytes: int
@@ -27,22 +25,25 @@ class Findings:
     tally: Tally = field(default_factory=Tally)
     access: Access | None = None  # to the images that rows name
 
-    def decode(self, piece: Piece) -> list[Found]:
+    def decode(self, piece: Piece) -> list[Parsed]:
         self.tally.add(piece.tally)
         found = []
         for index, (record, size) in enumerate(zip(piece.records, piece.sizes, strict=True)):
             origin = piece.origin(index)
             try:
                 sample = piece.decoder.decode(record, self.tally) if piece.decoder else record
-                found.append(Found(sample, origin, int(size)))
+                found.append(Parsed(sample, origin, int(size)))
             except BadSample as error:
                 self.bad.append((origin, error))
         return found
 
-    def context(self, found: list[Found]) -> BlockContext:
-        return _Collecting(found, self)
+    def context(self, found: list[Parsed]) -> BlockContext:
+        def origin(index: int) -> Origin:
+            return found[index].origin
 
-    def build(self, task: Task, found: list[Found]) -> Rows:
+        return _Collecting(origin, self.tally, "skip", True, access=self.access, bad=self.bad)
+
+    def build(self, task: Task, found: list[Parsed]) -> Rows:
         return task.build([each.sample for each in found], self.context(found))
 
 
@@ -50,13 +51,12 @@ def access_of(reader: object) -> Access | None:
     return getattr(reader, "access", None)
 
 
+@dataclass
 class _Collecting(BlockContext):
-    def __init__(self, found: list[Found], findings: Findings) -> None:
-        super().__init__(lambda index: found[index].origin, findings.tally, "skip", True)
-        self._bad, self.access = findings.bad, findings.access
+    bad: list[tuple[Origin, BadSample]] = field(default_factory=list)
 
     def reject(self, index: int, error: BadSample) -> None:
         if isinstance(error, Doubtful):
             super().reject(index, error)
         else:
-            self._bad.append((self.origin(index), error))
+            self.bad.append((self.origin(index), error))

@@ -2,11 +2,10 @@
 also its tokens and lengths; with --seq-len, the share that is cut and how full the rows are.
 """
 
-import copy
 import math
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,8 +14,9 @@ import numpy as np
 
 from chunkdata.arrays import Ints
 from chunkdata.cli import output
-from chunkdata.cli.findings import Findings, Found, access_of
-from chunkdata.cli.setup import NO_SHAPE, UNLIMITED, Setup
+from chunkdata.cli.contents import NO_SHAPE
+from chunkdata.cli.findings import Findings, Parsed, access_of
+from chunkdata.cli.invocation import Invocation
 from chunkdata.errors import BadSample
 from chunkdata.images.reference import Reference
 from chunkdata.readers.base import PieceReader
@@ -27,10 +27,9 @@ from chunkdata.readers.origins import in_lines
 from chunkdata.readers.probing import probe
 from chunkdata.reporting import count, say
 from chunkdata.stream.geometry import IMAGE_BLOCK_ROWS
-from chunkdata.tasks.pretrain import Pretrain
-from chunkdata.tasks.protocol import Task
+from chunkdata.tasks.commands import UNLIMITED, Lengths
+from chunkdata.tasks.protocol import TASKS, Task
 from chunkdata.tasks.rows import FILLED, SAMPLES, TARGETS, TOKENS
-from chunkdata.tasks.sft import SFT
 
 _MOST_FIELDS = 20
 _BAR_WIDTH = 40
@@ -42,71 +41,71 @@ _MOST_EXPANSION = 16
 
 
 def run(args: Namespace) -> int:
-    setup = Setup(args)
-    reader = setup.open(args.paths)
-    name, tokenized = setup.choose([reader])
-    task = setup.task(name, tokenized)
-    drawn = _draw(reader, args.sample_bytes, task.needs if task else Needs())
+    invocation = Invocation(args)
+    reader = invocation.open(args.paths)
+    name, tokenized = invocation.choose([reader])
+    task = invocation.task(name, tokenized)
+    sampled = _sample(reader, args.sample_bytes, task.needs if task else Needs())
     report: dict[str, Any] = {
         "files": len(reader.files),
         "bytes": reader.size,
         "chunks": len(reader),
         "formats": _formats(reader),
         "ignored_files": list(getattr(reader, "ignored", ())),
-        "exact": drawn.scale is None,
-        "rows": round(drawn.records * (drawn.scale or 1)),
-        "sampled_rows": drawn.records,
-        "sampled_bytes": round(drawn.bytes),
-        **_shapes(setup, drawn),
+        "exact": sampled.scale is None,
+        "rows": round(sampled.records * (sampled.scale or 1)),
+        "sampled_rows": sampled.records,
+        "sampled_bytes": round(sampled.bytes),
+        **_shapes(invocation, sampled),
         "task": name,
     }
     if task:
-        report |= _tokens(task, drawn)
+        report |= _tokens(task, sampled)
     elif name:
-        drawn.findings.bad += setup.misfits(name, drawn.found)
-    bad = drawn.findings.bad
-    report |= {"bad_rows": len(bad), **output.tally_fields(drawn.findings.tally)}
+        sampled.findings.bad += invocation.contents.misfits(name, sampled.found)
+    bad = sampled.findings.bad
+    report |= {"bad_rows": len(bad), **output.tally_fields(sampled.findings.tally)}
     if bad:
         report["first_bad_row"] = output.with_flags(f"{in_lines(bad[0][0])}: {bad[0][1]}", args)
     if args.json:
         output.print_json(report)
     else:
-        _show(report, setup.needed, guessed=not (args.task or args.text_field))
+        _show(report, invocation.needed, guessed=not (args.task or args.text_field))
     return 0
 
 
 @dataclass
-class _Drawn:
+class _Sampled:
     """A sample of the data."""
 
-    found: list[Found] = field(default_factory=list)
+    found: list[Parsed] = field(default_factory=list)
     findings: Findings = field(default_factory=Findings)
     records: int = 0
     bytes: float = 0  # as stored
     scale: float | None = None  # how many times it goes into the data; None if it is all of it
 
 
-def _draw(reader: PieceReader, budget: int, needs: Needs) -> _Drawn:
+def _sample(reader: PieceReader, budget: int, needs: Needs) -> _Sampled:
     """Reads about `budget` stored bytes: everything, if there is no more than that."""
     needs = needs.of_all_columns(max(4096, budget // _PROBES))
     pieces_of = partial(reader.pieces, needs=needs)
-    drawn, room = _Drawn(findings=Findings(access=access_of(reader))), budget * _MOST_EXPANSION
+    sampled, room = _Sampled(findings=Findings(access=access_of(reader))), budget * _MOST_EXPANSION
     records, stored = 0, 0.0
     with output.progress("Sampling", min(budget, reader.size)) as bar:
         for piece in probe(pieces_of, reader.chunk_extents(), budget, _PROBES):
             if room > 0:
-                drawn.found += drawn.findings.decode(piece)
-                drawn.records += len(piece.records)
+                sampled.found += sampled.findings.decode(piece)
+                sampled.records += len(piece.records)
             records, room = records + len(piece.records), room - int(piece.sizes.sum())
             stored += piece.extent
             bar.update(piece.extent)
             # A stream shows what its records cost only when it next reads ahead.
             if room <= 0 and piece.extent:
                 break
-    drawn.bytes = stored * drawn.records / records if records else stored
+    sampled.bytes = stored * sampled.records / records if records else stored
     if room <= 0 or reader.size > budget:
-        drawn.scale = reader.size / max(1, drawn.bytes)
-    return drawn
+        sampled.scale = reader.size / max(1, sampled.bytes)
+    return sampled
 
 
 def _formats(reader: FileReader) -> dict[str, dict[str, int]]:
@@ -124,50 +123,50 @@ def _formats(reader: FileReader) -> dict[str, dict[str, int]]:
     return formats
 
 
-def _shapes(setup: Setup, drawn: _Drawn) -> dict[str, dict[str, int]]:
+def _shapes(invocation: Invocation, sampled: _Sampled) -> dict[str, dict[str, int]]:
     shapes: Counter[str] = Counter()
     fields: Counter[str] = Counter()
-    for row, _, _ in drawn.found:
+    for row, _, _ in sampled.found:
         if isinstance(row, Mapping):
             fields.update(str(key) for key, value in row.items() if value is not None)
         try:
-            shapes[setup.shape_of(row).name] += 1
+            shapes[invocation.contents.of(row).shape] += 1
         except BadSample:
             shapes["unknown"] += 1
     return {"shapes": dict(shapes.most_common()), "fields": dict(fields.most_common())}
 
 
-def _tokens(task: Task, drawn: _Drawn) -> dict[str, Any]:
-    total = sum(each.bytes for each in drawn.found)
+def _tokens(task: Task, sampled: _Sampled) -> dict[str, Any]:
+    total = sum(each.bytes for each in sampled.found)
     with output.progress("Tokenizing", 2 * total) as bar:
-        tokens, lengths, owners, images = _lengths(task, drawn)
+        tokens, lengths, owners, images = _lengths(task, sampled)
         bar.update(total)
         parts, blocks = [], max(1, total // task.block_bytes)
         if images:  # Then a row's bytes say nothing of its tokens.
             blocks = max(1, int(tokens.sum()) // (IMAGE_BLOCK_ROWS * task.seq_len))
         for block in range(blocks):  # as training packs them
-            parts.append(drawn.findings.build(task, drawn.found[block::blocks]).counts)
+            parts.append(sampled.findings.build(task, sampled.found[block::blocks]).counts)
             bar.update(total / blocks)
     if not len(tokens):
         return {"tokens": 0}
     counts = np.concatenate(parts)
     totals = counts.sum(axis=0).tolist()
-    scale = drawn.scale or 1
+    scale = sampled.scale or 1
     marks = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf")
     report = {
         "tokens": round(int(tokens.sum()) * scale),
         "lengths": dict(zip(_PERCENTILES, map(int, marks), strict=True)),
         "histogram": _histogram(lengths),
     }
-    if isinstance(task, SFT) and len(counts):
+    if task.masks_tokens and len(counts):
         report["trained_share"] = totals[TARGETS] / totals[TOKENS]
     if images:
         report["images"] = _describe_images(images, int(tokens.sum()), scale)
     if task.seq_len == UNLIMITED:
         return report
-    tally = drawn.findings.tally
+    tally = sampled.findings.tally
     usable = len(np.unique(owners))
-    packed = getattr(task, "pack", isinstance(task, Pretrain)) and len(counts)
+    packed = task.is_packed and len(counts)
     return report | {
         "seq_len": task.seq_len,
         "longer_share": float(np.mean(lengths > task.seq_len)),
@@ -179,7 +178,7 @@ def _tokens(task: Task, drawn: _Drawn) -> dict[str, Any]:
     }
 
 
-def _describe_images(images: list[Reference], tokens: int, scale: float) -> dict[str, Any]:
+def _describe_images(images: Sequence[Reference], tokens: int, scale: float) -> dict[str, Any]:
     """Both sides of a pair, and the parts of a split conversation, have the same images."""
     return {
         "count": round(len({(each.origin, each.name) for each in images}) * scale),
@@ -188,26 +187,10 @@ def _describe_images(images: list[Reference], tokens: int, scale: float) -> dict
     }
 
 
-def _lengths(task: Task, drawn: _Drawn) -> tuple[Ints, Ints, Ints, list[Reference]]:
-    """Before any cut: each document's tokens, longest sequence and sample; and all images."""
-    samples = [each.sample for each in drawn.found]
-    context = Findings(access=drawn.findings.access).context(drawn.found)
-    if isinstance(task, Pretrain):
-        documents = task.encoder.encode(samples, context)
-        return np.diff(documents.offsets), np.diff(documents.offsets), documents.samples, []
-    uncut: Any = copy.copy(task)
-    uncut.seq_len, uncut.pack = UNLIMITED, False
+def _lengths(task: Task, sampled: _Sampled) -> Lengths:
     # Origins need not differ (a JSON array on one line), so the index stands in for them.
-    context.origin = lambda index: drawn.found[index].origin._replace(position=index)
-    rows = uncut.build(samples, context)
-    owners = np.array([origin.position for (origin,) in rows.columns["origins"]], np.int64)
-    longest = [
-        max(len(item.get(key, ())) for key in ("input_ids", "chosen_ids", "rejected_ids"))
-        for number in range(len(rows))
-        for item in uncut.items(rows[number : number + 1])
-    ]
-    images = list(uncut.images_in(rows)) if task.processor and len(rows) else []
-    return rows.counts[:, TOKENS], np.array(longest, np.int64), owners, images
+    context = sampled.findings.context(sampled.found).aside()
+    return task.measure([each.sample for each in sampled.found], context)
 
 
 def _histogram(lengths: Ints) -> list[dict[str, int]]:
@@ -266,7 +249,7 @@ def _show(report: dict[str, Any], needed: str, guessed: bool) -> None:
         fill = "not packed" if report["fill"] is None else f"{report['fill']:.1%} full"
         rows = count(report["training_rows"], "training row")
         line("Seq len", f"{report['seq_len']:,}: about {rows}, {fill}")
-        if report["task"] == "pretrain":
+        if TASKS[report["task"]].splits_samples:
             line("Cut", f"{report['longer_share']:.1%} of documents are longer; no token is lost")
         else:
             line(

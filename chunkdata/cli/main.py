@@ -17,11 +17,11 @@ from typing import Any
 import chunkdata
 from chunkdata.arguments import check_bytes
 from chunkdata.cli import check, inspect, plan, preview, tokenize, trace
+from chunkdata.cli.invocation import UsageError
 from chunkdata.cli.output import complain, print_json, with_flags
-from chunkdata.cli.setup import UsageError
 from chunkdata.errors import ChunkDataError, ChunkDataWarning
 from chunkdata.readers.files import FORMATS
-from chunkdata.recipe.tasks import TASKS
+from chunkdata.tasks.protocol import TASKS
 
 _EXAMPLES = """examples:
   chunkdata inspect 'data/*.jsonl.zst' --tokenizer openai-community/gpt2 --seq-len 2048
@@ -172,7 +172,7 @@ def _add_data(command: argparse.ArgumentParser, needs_tokenizer: bool) -> None:
     option("--processor", help="in its place, for rows with images: a hub name or folder")
     option = group.add_argument
     option("--trust-remote-code", action="store_true", help="run the tokenizer's own Python code")
-    option("--task", choices=TASKS, help="default: guessed from the rows' shapes")
+    option("--task", choices=sorted(TASKS), help="default: guessed from the rows' shapes")
     option(
         "--seq-len",
         type=_at_least(2),

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from chunkdata.cli import output
-from chunkdata.cli.setup import UsageError
+from chunkdata.cli.invocation import UsageError
 from chunkdata.recipe.planning import plan
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from chunkdata.batch.showing import LEGEND, Shown
 from chunkdata.cli import output
-from chunkdata.cli.findings import Findings, Found, access_of
-from chunkdata.cli.setup import Setup
+from chunkdata.cli.findings import Findings, Parsed, access_of
+from chunkdata.cli.invocation import Invocation
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.origins import in_lines
@@ -20,9 +20,9 @@ _FIRST_BYTES, _MOST_BYTES = 128 << 10, 64 << 20
 
 
 def run(args: Namespace) -> int:
-    setup = Setup(args)
-    reader = setup.open(args.paths)
-    name, task = setup.needed_task(reader)
+    invocation = Invocation(args)
+    reader = invocation.open(args.paths)
+    name, task = invocation.needed_task(reader)
     rows, read, findings = _first_rows(reader, task, args.rows)
     counts = output.labelled_counts(output.tally_fields(findings.tally))
     notes = " ".join(f"{label}: {text}." for label, text in counts)
@@ -48,7 +48,7 @@ def _first_rows(reader: PieceReader, task: Task, wanted: int) -> tuple[Rows, int
     needs = task.needs.of_all_columns(_FIRST_BYTES)
     pieces = (piece for index in range(len(reader)) for piece in reader.pieces(index, needs))
     decoding = Findings()
-    found: list[Found] = []
+    found: list[Parsed] = []
     size, limit, ended = 0, _FIRST_BYTES, False
     while True:
         while size < limit and not ended:

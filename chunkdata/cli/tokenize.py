@@ -5,19 +5,23 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from chunkdata.cli import output
-from chunkdata.cli.setup import Setup, UsageError
+from chunkdata.cli.invocation import Invocation, UsageError
 from chunkdata.optimizing.tokenize import tokenize
 from chunkdata.processes import launched_ranks
 from chunkdata.reporting import say
+from chunkdata.tasks.protocol import TASKS
 
 
 def run(args: Namespace) -> int:
-    setup = Setup(args)
-    reader = setup.open(args.paths)
-    name, task = setup.needed_task(reader)
-    if name not in ("pretrain", "sft"):
-        raise UsageError(f"tokenize writes data for --task pretrain or --task sft, not {name}.")
-    options = setup.given("file_bytes", "num_workers", "on_error", "overwrite", "storage_options")
+    invocation = Invocation(args)
+    reader = invocation.open(args.paths)
+    name, task = invocation.needed_task(reader)
+    if not task.can_be_stored:
+        known = (f"--task {each}" for each in sorted(TASKS) if TASKS[each].can_be_stored)
+        raise UsageError(f"tokenize writes data for {' or '.join(known)}, not {name}.")
+    options = invocation.given(
+        "file_bytes", "num_workers", "on_error", "overwrite", "storage_options"
+    )
     summary = tokenize(reader, task, args.output, **options)
     rank, _ = launched_ranks()
     if rank == 0 and args.json:

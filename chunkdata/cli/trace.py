@@ -5,7 +5,7 @@ import re
 from argparse import Namespace
 
 from chunkdata.cli import output
-from chunkdata.cli.setup import UsageError
+from chunkdata.cli.invocation import UsageError
 from chunkdata.loader.loader import engine_of
 from chunkdata.recipe.loading import load_recipe
 from chunkdata.reporting import say

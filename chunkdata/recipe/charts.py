@@ -19,7 +19,7 @@ _LEFT, _TOP, _WIDTH, _HEIGHT = 56, 16, 560, 240
 
 
 @dataclass(frozen=True)
-class Span:
+class Period:
     """A part of the run, in tokens, in which the sources keep their shares."""
 
     start: int
@@ -27,7 +27,7 @@ class Span:
     shares: dict[str, float]
 
 
-def _layers(mixture: Sequence[Span]) -> tuple[list[str], Floats, Floats]:
+def _layers(mixture: Sequence[Period]) -> tuple[list[str], Floats, Floats]:
     """Names, the shares `[stretch, name]`, and each stretch's fraction of the run."""
     names = list(mixture[0].shares)
     shares = np.array([list(each.shares.values()) for each in mixture])
@@ -39,7 +39,7 @@ def _layers(mixture: Sequence[Span]) -> tuple[list[str], Floats, Floats]:
     return list(map(printable, names)), shares, widths
 
 
-def text_chart(mixture: Sequence[Span]) -> list[str]:
+def text_chart(mixture: Sequence[Period]) -> list[str]:
     names, shares, widths = _layers(mixture)
     across = np.searchsorted(widths.cumsum(), (np.arange(_COLUMNS) + 0.5) / _COLUMNS)
     tops, lines = shares.cumsum(1)[across], []
@@ -52,7 +52,7 @@ def text_chart(mixture: Sequence[Span]) -> list[str]:
     return [*lines, f"     +{'-' * _COLUMNS}", f"      0{end:>{_COLUMNS - 1}}", f"      {legend}"]
 
 
-def svg_chart(mixture: Sequence[Span]) -> str:
+def svg_chart(mixture: Sequence[Period]) -> str:
     names, shares, widths = _layers(mixture)
     right, bottom, parts = _LEFT + _WIDTH, _TOP + _HEIGHT, []
 

@@ -18,7 +18,7 @@ from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.loader import ChunkLoader, engine_of
 from chunkdata.processes import usable_cores
 from chunkdata.readers.subset import held_out_share
-from chunkdata.recipe.charts import Span
+from chunkdata.recipe.charts import Period
 from chunkdata.recipe.loading import load_recipe
 from chunkdata.recipe.run_plan import Draw, Moment, PhasePlan, RunPlan, SourcePlan, WeightChange
 from chunkdata.recipe.sources import ACCESS
@@ -134,7 +134,7 @@ class _Planner:
                 WeightChange(each.step, self._by_name(each.shares) if each.shares.any() else {})
                 for each in self._changes
             ],
-            mixture=[Span(each.start, each.stop, self._by_name(each.shares)) for each in course],
+            mixture=[Period(each.start, each.stop, self._by_name(each.shares)) for each in course],
         )
 
     def _measure(self) -> dict[int, list[Volume]]:

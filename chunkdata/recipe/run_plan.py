@@ -7,7 +7,7 @@ A figure is None where it needs a global batch, or ranks and a batch size, that 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from chunkdata.recipe.charts import Span, svg_chart, text_chart
+from chunkdata.recipe.charts import Period, svg_chart, text_chart
 from chunkdata.reporting import abbreviated, count, printable
 
 _SHOWN_CHANGES = 10
@@ -74,7 +74,7 @@ class RunPlan:
     sources: dict[str, SourcePlan]
     phases: list[PhasePlan]
     weight_changes: list[WeightChange]
-    mixture: list[Span]
+    mixture: list[Period]
 
     def svg(self) -> str:
         """The chart of the mixture, as a picture."""

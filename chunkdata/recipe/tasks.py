@@ -8,21 +8,8 @@ from chunkdata.errors import suggest
 from chunkdata.images.processor import load_processor
 from chunkdata.recipe.nodes import Node
 from chunkdata.recipe.options import beside, blaming, entries_of, hints_of, values_of
-from chunkdata.tasks.preference import Preference
-from chunkdata.tasks.pretrain import Pretrain
-from chunkdata.tasks.prompts import Prompts
-from chunkdata.tasks.protocol import Task
-from chunkdata.tasks.sft import SFT
-from chunkdata.tasks.unpaired import Unpaired
+from chunkdata.tasks.protocol import TASKS, Task
 from chunkdata.tokenizing.tokenizer import Tokenizer
-
-TASKS: dict[str, Any] = {
-    "pretrain": Pretrain,
-    "sft": SFT,
-    "preference": Preference,
-    "prompts": Prompts,
-    "unpaired": Unpaired,
-}
 
 
 def keys_of(kind: Any) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """What a task is told of a block, and how it reports on the samples."""
 
-import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -38,16 +37,14 @@ class BlockContext:
         def origin(index: int) -> Origin:
             return Origin(self.origin(index).source, "", index)
 
-        return replace(self.unheeded(), origin=origin, access=self.access)
+        return replace(BlockContext.unheeded(), origin=origin, access=self.access)
 
     def among(self, indices: Sequence[int]) -> "BlockContext":
         """For only these samples, numbered anew."""
         return replace(self, origin=lambda index: self.origin(indices[index]))
 
     def with_tally(self, tally: Tally) -> "BlockContext":
-        context = copy.copy(self)
-        context.tally = tally
-        return context
+        return replace(self, tally=tally)
 
     def reject(self, index: int, error: BadSample) -> None:
         """Raise with the sample's file and position, or count it under `on_error="skip"`."""

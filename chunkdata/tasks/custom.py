@@ -28,10 +28,11 @@ from chunkdata.readers.needs import Needs
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.protocol import Task
 from chunkdata.tasks.rows import Rows
-from chunkdata.tasks.sft import SFT, Example
+from chunkdata.tasks.sequences import Example
+from chunkdata.tasks.sft import SFT
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
-Row = Mapping[str, Any]
+UserRow = Mapping[str, Any]
 Arrays = dict[str, NDArray[Any]]
 T = TypeVar("T")
 
@@ -75,7 +76,7 @@ class TokenTask(ABC):
         cls._chunkdata_carried = {**cls._chunkdata_carried, **given}
 
     @abstractmethod
-    def encode(self, sample: Any) -> Iterable[Row]:
+    def encode(self, sample: Any) -> Iterable[UserRow]:
         """Yields a sample's sequences, the same each time, or raises `BadSample`.
 
         Each is a dict of `input_ids` and, unless all are trained, a `loss_mask` of that length.
@@ -94,10 +95,10 @@ class ArrayTask(ABC):
             so there is no `fields` to name them in.
     """
 
-    filler: Row
+    filler: UserRow
 
     @abstractmethod
-    def encode(self, sample: Any) -> Iterable[Row]:
+    def encode(self, sample: Any) -> Iterable[UserRow]:
         """Yields a sample's rows, the same each time, or raises `BadSample`."""
 
 
@@ -137,7 +138,7 @@ class _UserTask:
         self.settings = {"task": self.name} | {f"task.{name}": own[name] for name in own}
 
     def encode(
-        self, samples: Sequence[Any], context: BlockContext, checked: Callable[[Row, Any], T]
+        self, samples: Sequence[Any], context: BlockContext, checked: Callable[[UserRow, Any], T]
     ) -> tuple[list[T], list[int]]:
         """The rows, and the index of each one's sample."""
         rows: list[T] = []
@@ -160,7 +161,7 @@ class _UserTask:
                 owners += [index] * len(made)
         return rows, owners
 
-    def _rows_of(self, sample: Any) -> Iterable[Row]:
+    def _rows_of(self, sample: Any) -> Iterable[UserRow]:
         # A reader may keep its samples, and user code often edits a dict in place.
         rows = self._user.encode(sample.copy() if type(sample) is dict else sample)
         if rows is None or isinstance(rows, Mapping):
@@ -241,7 +242,7 @@ class TokenAdapter(SFT):
         examples = super().encode(rows, context.among(owners))
         return [example._replace(sample=owners[example.sample]) for example in examples]
 
-    def _with_fields(self, row: Row, sample: Any) -> dict[str, Any]:
+    def _with_fields(self, row: UserRow, sample: Any) -> dict[str, Any]:
         names = self.carried.names
         weights = [name for name in WEIGHT_NAMES if name not in names] if self.weighted else []
         _check_fields(row, ["input_ids"], ["loss_mask", *sorted(names), *weights], _NO_OTHERS)
@@ -259,7 +260,7 @@ def _copied(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, torch.Tensor) else copy.copy(value)
 
 
-def _sequence(row: Row) -> Arrays:
+def _sequence(row: UserRow) -> Arrays:
     flat = "Give a flat list of token ids."
     ids = _converted("input_ids", row["input_ids"], np.dtype(np.int32), flat)
     if ids.ndim != 1 or ids.min(initial=0) < 0:
@@ -272,6 +273,8 @@ def _sequence(row: Row) -> Arrays:
 
 
 class ArrayAdapter(Task):
+    has_segments = False
+
     def __init__(self, user: ArrayTask) -> None:
         self._user = _UserTask(user, ArrayTask, "filler")
         self._filler = _checked_filler(user.filler, f"{self._user.name}.filler")
@@ -311,7 +314,7 @@ class ArrayAdapter(Task):
             targets=[_targets(row) for row in rows],
         )
 
-    def _checked(self, row: Row, sample: Any) -> Arrays:
+    def _checked(self, row: UserRow, sample: Any) -> Arrays:
         _check_fields(row, self._filler, (), "Rows and the filler must have the same fields.")
         remedy = "Give numbers of the filler's dtype, or change that: -100.0 makes labels float."
         arrays = {}
@@ -341,7 +344,7 @@ class ArrayAdapter(Task):
             for row in range(len(rows))
         ]
 
-    def collate(self, items: list[Any]) -> Batch:
+    def stack(self, items: list[Any]) -> Batch:
         batch = Batch({name: torch.stack([item[name] for item in items]) for name in self._filler})
         batch["num_items_in_batch"] = torch.tensor(float(max(1, sum(map(_targets, items)))))
         return batch
@@ -368,7 +371,7 @@ def _checked_filler(filler: Any, title: str) -> Arrays:
     return arrays
 
 
-def _targets(row: Row) -> int:
+def _targets(row: UserRow) -> int:
     return int((row["labels"] != IGNORE_INDEX).sum()) if "labels" in row else 1
 
 

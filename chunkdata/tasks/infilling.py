@@ -19,6 +19,7 @@ import numpy as np
 
 from chunkdata.arrays import Ints, join_arrays
 from chunkdata.batch.fields import Values
+from chunkdata.batch.segments import Ids
 from chunkdata.errors import ChunkDataError
 from chunkdata.randomness import derive
 from chunkdata.readers.formats.text import replace_surrogates
@@ -26,7 +27,6 @@ from chunkdata.tally import FILLED_IN
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.documents.fim_tokens import FimTokens
 from chunkdata.tasks.documents.framing import Framed
-from chunkdata.tasks.documents.id_runs import Ids
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 LEAST_SEQ_LEN = 16
@@ -72,15 +72,15 @@ class Text(NamedTuple):
         return cut
 
 
-class Excerpt(NamedTuple):
+class TextExcerpt(NamedTuple):
     text: Text
     start: int
     stop: int
 
 
-def rejoined(excerpts: Sequence[Excerpt]) -> list[Excerpt]:
+def rejoined(excerpts: Sequence[TextExcerpt]) -> list[TextExcerpt]:
     """Neighbours in a text as one, to be divided anew for rows of another length."""
-    joined: list[Excerpt] = []
+    joined: list[TextExcerpt] = []
     for each in excerpts:
         if joined and joined[-1].text is each.text and joined[-1].stop == each.start:
             joined[-1] = joined[-1]._replace(stop=each.stop)
@@ -116,7 +116,7 @@ class Infiller:
 
     def choose(
         self, texts: list[Framed], samples: Ints, context: BlockContext
-    ) -> tuple[list[Excerpt], list[Framed], Ints]:
+    ) -> tuple[list[TextExcerpt], list[Framed], Ints]:
         """Those to rearrange, and the others with their samples."""
         chosen, others, owners = [], [], []
         for framed, sample in zip(texts, samples.tolist(), strict=True):
@@ -132,10 +132,10 @@ class Infiller:
             context.tally.changed[FILLED_IN] += len(chosen)
         return chosen, others, np.array(owners, np.int64)
 
-    def rearrange(self, excerpts: list[Excerpt], seq_len: int) -> list[tuple[Excerpt, Ids]]:
+    def rearrange(self, excerpts: list[TextExcerpt], seq_len: int) -> list[tuple[TextExcerpt, Ids]]:
         """The same characters in excerpts that each fit in a row, with their ids."""
         works = [self._divided(each, seq_len) for each in excerpts]
-        results: list[list[tuple[Excerpt, Ids]]] = [[] for _ in works]
+        results: list[list[tuple[TextExcerpt, Ids]]] = [[] for _ in works]
         asked = {number: next(work) for number, work in enumerate(works)}
         while asked:
             answers = iter(self._encode([text for texts in asked.values() for text in texts]))
@@ -149,7 +149,7 @@ class Infiller:
 
     def _whole(
         self, framed: Framed, sample: int, key: int, context: BlockContext
-    ) -> Excerpt | None:
+    ) -> TextExcerpt | None:
         """None if it is empty, is rearranged already, or has an EOS inside."""
         characters, literals = "", []
         for stretch, counts in framed.stretches:
@@ -175,7 +175,7 @@ class Infiller:
         end = eos if self.tokens.end is None else self.tokens.end
         before, after = ([] if each is None else [each] for each in (bos, end))
         text = Text(characters, start, literals, sample, framed.values, key, before, after)
-        return Excerpt(text, start, stop)
+        return TextExcerpt(text, start, stop)
 
     def _spelled_out(self, framed: Framed) -> Framed:
         if self._leak is None:
@@ -191,7 +191,7 @@ class Infiller:
         cuts = [0, *(mark.end() for mark in self._leak.finditer(text))] if self._leak else [0]
         return [text[low:high] for low, high in zip(cuts, [*cuts[1:], len(text)], strict=True)]
 
-    def _divided(self, excerpt: Excerpt, seq_len: int) -> _Work[list[tuple[Excerpt, Ids]]]:
+    def _divided(self, excerpt: TextExcerpt, seq_len: int) -> _Work[list[tuple[TextExcerpt, Ids]]]:
         parts, guess = [], _FIRST_GUESS * seq_len
         while excerpt.start < excerpt.stop:
             part, ids = yield from self._first_part(excerpt, guess, seq_len)
@@ -199,7 +199,9 @@ class Infiller:
             excerpt, guess = excerpt._replace(start=part.stop), part.stop - part.start
         return parts
 
-    def _first_part(self, excerpt: Excerpt, guess: int, seq_len: int) -> _Work[tuple[Excerpt, Ids]]:
+    def _first_part(
+        self, excerpt: TextExcerpt, guess: int, seq_len: int
+    ) -> _Work[tuple[TextExcerpt, Ids]]:
         """About the longest that fits. Only tokenizing tells, since the cuts change the tokens."""
         text, start, end = excerpt
         marks, slack = len(text.before) + 3 + len(text.after), max(2, seq_len // _SLACK)
@@ -208,7 +210,7 @@ class Infiller:
             stop = text.place_for(min(max(start + guess, least), most), least)
             if not least <= stop <= most:
                 break
-            ids = yield from self._rearranged(part := Excerpt(text, start, stop))
+            ids = yield from self._rearranged(part := TextExcerpt(text, start, stop))
             if len(ids) <= seq_len:
                 best, least = (part, ids), stop + 1
             else:
@@ -223,7 +225,7 @@ class Infiller:
             )
         return best
 
-    def _rearranged(self, excerpt: Excerpt) -> _Work[Ids]:
+    def _rearranged(self, excerpt: TextExcerpt) -> _Work[Ids]:
         text, start, stop = excerpt
         draws = divmod(derive(text.key, start, stop), stop - start + 1)
         low, high = sorted(text.place_for(start + each % (stop - start + 1)) for each in draws)

@@ -119,20 +119,20 @@ def tight_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     rows = best_fit(lengths, capacity)
     if (len(rows) - 1) * capacity < sum(lengths):
         return rows
-    pool, filled = _Pool(lengths, capacity), []
-    while pool.present:
+    unplaced, filled = _Unplaced(lengths, capacity), []
+    while unplaced.present:
         row: list[int] = []
         free = capacity
-        chosen: Sequence[int] = [pool.longest(free)]
+        chosen: Sequence[int] = [unplaced.longest(free)]
         while chosen:
-            row += map(pool.take, chosen)
+            row += map(unplaced.take, chosen)
             free -= sum(chosen)
-            chosen = pool.choose(free)
+            chosen = unplaced.choose(free)
         filled.append(sorted(row))
     return sorted(filled) if len(filled) < len(rows) else rows
 
 
-class _Pool:
+class _Unplaced:
     """The sequences that have no row yet. Sets of lengths are the bits of an integer."""
 
     def __init__(self, lengths: Sequence[int], capacity: int) -> None:

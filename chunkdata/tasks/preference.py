@@ -5,62 +5,36 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, compress
 from operator import not_
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from chunkdata.arrays import IGNORE_INDEX, Ints, objects, slices_of
+from chunkdata.arrays import Ints, objects, slices_of
 from chunkdata.batch.batch import Batch
-from chunkdata.batch.fields import NO_VALUES, Values
-from chunkdata.batch.images import finished, image_payload
-from chunkdata.batch.segments import IGNORE, Flags, Segments
-from chunkdata.batch.tensors import LateBatches
-from chunkdata.chat.renderer import Conversation, Rendered, Span
-from chunkdata.chat.shapes.messages import Message, is_trained
+from chunkdata.batch.images import image_payload
+from chunkdata.batch.segments import Segments, has_target
+from chunkdata.chat.renderer import Conversation
+from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample
 from chunkdata.images.reference import Reference
-from chunkdata.images.rendering import Images, before_cut
 from chunkdata.tally import Tally
+from chunkdata.tasks.commands import Content
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.conversations.excerpts import newest_that_fit, trained_turns
+from chunkdata.tasks.conversations.pairs import (
+    Pair,
+    are_equal,
+    pair_as_item,
+    pair_from_item,
+    rendered_pair,
+    text_pair,
+)
 from chunkdata.tasks.conversations.samples import Portion
-from chunkdata.tasks.conversations.task import ChatTask, Ids, has_target, shared_length
+from chunkdata.tasks.conversations.task import ChatTask
 from chunkdata.tasks.packing import tight_fit
 from chunkdata.tasks.rows import SAMPLES, Rows
-
-# An answer's first characters may merge with the last tokens of the header before it.
-_MERGED_TOKENS = 2
-
-
-class Side(NamedTuple):
-    """A prompt and one answer."""
-
-    ids: Ids
-    flags: Flags
-    # What the template writes after the last stop token. It is in no row.
-    ending: tuple[int, ...] = ()
-    images: Images = ()
-
-    def cut(self, length: int) -> "Side":
-        if length >= len(self.ids):
-            return self
-        images, length = before_cut(self.images, length)
-        return Side(self.ids[:length], self.flags[:length], (), images)
-
-
-class Pair(NamedTuple):
-    chosen: Side
-    rejected: Side
-    prompt_len: int
-    margin: float = 0.0
-    reference_logps: tuple[float, float] | None = None
-    values: Values = NO_VALUES
-
-    @property
-    def length(self) -> int:
-        return len(self.chosen.ids) + len(self.rejected.ids)
 
 
 class PreferenceBatch(Batch):
@@ -101,7 +75,7 @@ class PreferenceBatch(Batch):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Preference(ChatTask):
+class Preference(ChatTask, name="preference"):
     """Pairs of a chosen and a rejected answer, which share the ids of their prompt.
 
     Args:
@@ -113,15 +87,16 @@ class Preference(ChatTask):
     The other arguments are as for `SFT`.
     """
 
-    reads = frozenset({"rejected"})
+    takes = guessed_for = Content.PAIR
     takes_images = True
+    reads = frozenset({"rejected"})
+    sides = "chosen", "rejected"
 
     pack: bool = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.tokenizer is None:
-            raise ValueError("Preference needs a tokenizer.")
+    @property
+    def is_packed(self) -> bool:
+        return self.pack
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"pack": self.pack}
@@ -216,7 +191,7 @@ class Preference(ChatTask):
         sample = replace(sample, messages=prompt, prompt=None)
         try:
             pair = self._fit(
-                _rendered_pair(sample, *self._render(self._sides(sample, Tally()), Tally()))
+                rendered_pair(sample, *self._render(self._sides(sample, Tally()), Tally()))
             )
         except BadSample:
             return None
@@ -241,16 +216,16 @@ class Preference(ChatTask):
                 texts += [sample.text + side[0]["content"] for side in sides]
             else:
                 conversations += self._sides(sample, context.tally)
-        encoded = iter(self._encode_texts(texts, context.tally, add_eos=True))
+        encoded = iter(self._encode_bare(texts, context.tally, add_eos=True))
         rendered = iter(self._render(conversations, context.tally))
         pairs = []
         for index, sample in portion:
             try:
                 if sample.text is not None:
-                    pair = _text_pair(next(encoded), next(encoded))
+                    pair = text_pair(next(encoded), next(encoded))
                 else:
                     results = next(rendered), next(rendered)
-                    pair = _rendered_pair(sample, *results)
+                    pair = rendered_pair(sample, *results)
                     self._check_sides(context, index, sample, results)
                 pairs.append((index, sample, pair))
             except BadSample as error:
@@ -269,7 +244,7 @@ class Preference(ChatTask):
     def _fit(self, pair: Pair) -> Pair | str:
         """The pair within `seq_len`, or the reason to leave it out."""
         chosen, rejected, prompt_len = pair[:3]
-        if _are_equal(chosen, rejected):
+        if are_equal(chosen, rejected):
             return "equal_pair"
         if not has_target(chosen.flags) or not has_target(rejected.flags):
             return "no_target"
@@ -285,7 +260,7 @@ class Preference(ChatTask):
         chosen, rejected = chosen.cut(limit), rejected.cut(limit)
         if not has_target(chosen.flags) or not has_target(rejected.flags):
             return "prompt_too_long"
-        if _are_equal(chosen, rejected):
+        if are_equal(chosen, rejected):
             return "equal_after_truncation"
         return Pair(chosen, rejected, prompt_len)
 
@@ -302,12 +277,11 @@ class Preference(ChatTask):
         if self.pack:
             by_row = (range(count)[span] for span in slices_of(map(len, rows)))
             members = [[side for n in row for side in (n, count + n)] for row in by_row] + filler
+            # A collate_fn may bring it the longer rows of a phase.
+            width = max([self.seq_len, *(sum(pair.length for pair in row) for row in rows)])
         else:
             members = [[n] for n in range(count)] + filler
             members += [[count + n] for n in range(count)] + filler
-        if self.pack:  # A collate_fn may bring it the longer rows of a phase.
-            width = max([self.seq_len, *(sum(pair.length for pair in row) for row in rows)])
-        else:
             width = self._width(map(len, ids))
         has_images = any(side.images for side in sides)
         owners = zip(pairs * 2, sides, strict=True) if self.carried or has_images else ()
@@ -316,20 +290,13 @@ class Preference(ChatTask):
             for pair, side in owners
         ]
         segments = Segments.of_sequences(members, ids, flags, payloads)
-        layout = segments, [len(members)], len(members), width, self.pad_token_id
-        late = LateBatches(*layout, attention_mask=not self.pack, carried=self.carried)
-        arrays = late.named_arrays(0)
-        arrays["completion_mask"] = (arrays.pop("labels") != IGNORE_INDEX).astype(np.int64)
+        batch = self._completions(PreferenceBatch, segments, width)
         if self.pack:
-            laid = zip(members, arrays["segment_ids"], strict=True)
-            arrays["side_ids"] = np.stack([np.array([0, *row])[numbers] for row, numbers in laid])
+            laid = zip(members, batch["segment_ids"].numpy(), strict=True)
+            side_ids = np.stack([np.array([0, *row])[numbers] for row, numbers in laid])
+            batch["side_ids"] = torch.from_numpy(side_ids)
         slots = max(count, 1) if self.pack else batch_size
-        arrays["pair_weight"] = (np.arange(slots) < count).astype(np.float32)
-        batch = PreferenceBatch.of_new(
-            {name: torch.from_numpy(own) for name, own in arrays.items()}
-        )
-        if has_images:
-            batch.images = late.images(0)
+        batch["pair_weight"] = torch.from_numpy((np.arange(slots) < count).astype(np.float32))
         batch.endings = [side.ending for side in sides]
         batch.margins = [pair.margin for pair in pairs]
         batch.reference_logps = [pair.reference_logps for pair in pairs]
@@ -337,109 +304,11 @@ class Preference(ChatTask):
 
     def items(self, rows: Rows) -> list[Any]:
         """A dict for each pair. When packed, a list of them for each row."""
-        items = [list(map(_as_item, row)) for row in rows.columns["pairs"]]
+        items = [list(map(pair_as_item, row)) for row in rows.columns["pairs"]]
         return items if self.pack else [item for (item,) in items]
 
-    def collate(self, items: list[Any]) -> Batch:
-        return finished(self.without_pixels(items), self.processor)
-
-    def without_pixels(self, items: list[Any]) -> Batch:
-        rows = [list(map(_from_item, item if self.pack else [item])) for item in items]
+    def stack(self, items: list[Any]) -> Batch:
+        rows = [list(map(pair_from_item, item if self.pack else [item])) for item in items]
         batch = self._batch(rows, len(rows))
         batch["num_items_in_batch"] = batch["pair_weight"].sum().clamp(min=1)
         return batch
-
-
-def _are_equal(one: Side, other: Side) -> bool:
-    return len(one.ids) == len(other.ids) and np.array_equal(one.ids, other.ids)
-
-
-def _side(
-    ids: Ids, targets: Sequence[tuple[int, int]], ending: tuple[int, ...] = (), images: Images = ()
-) -> Side:
-    # As bytes, since NumPy would give up the GIL for each side.
-    flags = bytearray([IGNORE]) * len(ids)
-    for start, stop in targets:
-        flags[start:stop] = bytes(len(flags[start:stop]))
-    if flags:
-        flags[0] = IGNORE
-    return Side(ids, np.frombuffer(flags, np.uint8), ending, images)
-
-
-def _text_pair(chosen: Ids, rejected: Ids) -> Pair:
-    start = max(1, min(shared_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1))
-    return Pair(
-        _side(chosen, [(start, len(chosen))]), _side(rejected, [(start, len(rejected))]), start
-    )
-
-
-def _rendered_pair(
-    sample: Sample, chosen: Rendered | BadSample, rejected: Rendered | BadSample
-) -> Pair:
-    if isinstance(chosen, BadSample):
-        raise chosen
-    if isinstance(rejected, BadSample):
-        raise rejected
-    first = len(sample.conversation())
-    answers = [[s for s in each.spans if s.message >= first] for each in (chosen, rejected)]
-    if not all(answers):
-        raise BadSample("a side of this pair has no assistant message. Mend or drop the row.")
-    start = min(answers[0][0].start, answers[1][0].start)
-    prompt_len = shared_length(chosen.ids[:start], rejected.ids[:start])
-    if start - prompt_len > _MERGED_TOKENS:
-        raise BadSample(
-            "the chat template renders this pair's prompt differently for its two answers, as some "
-            "do if only one has reasoning. Make the answers alike in that, or drop the row.",
-            "different_prompts",
-        )
-
-    def side(rendered: Rendered, spans: list[Span], messages: list[Message]) -> Side:
-        # Both sides are scored from the same position, and nothing follows the last stop token.
-        targets = [
-            (start if number else prompt_len, stop)
-            for number, (message, start, stop) in enumerate(spans)
-            if is_trained(messages[message - first])
-        ]
-        ids, images, end = rendered.ids, rendered.images, spans[-1].stop
-        if images:
-            images, end = before_cut(images, end)
-        return _side(ids[:end], targets, tuple(ids[end:].tolist()), images)
-
-    return Pair(
-        side(chosen, answers[0], sample.chosen or []),
-        side(rejected, answers[1], sample.rejected or []),
-        prompt_len,
-    )
-
-
-def _as_item(pair: Pair) -> dict[str, Any]:
-    arrays = {
-        "prompt_ids": pair.chosen.ids[: pair.prompt_len],
-        "chosen_ids": pair.chosen.ids,
-        "rejected_ids": pair.rejected.ids,
-        "chosen_mask": pair.chosen.flags == 0,
-        "rejected_mask": pair.rejected.flags == 0,
-    }
-    tensors = {name: torch.from_numpy(array.astype(np.int64)) for name, array in arrays.items()}
-    endings = {"chosen_ending": pair.chosen.ending, "rejected_ending": pair.rejected.ending}
-    item = {**tensors, "prompt_len": pair.prompt_len, "margin": pair.margin, **endings}
-    if pair.chosen.images or pair.rejected.images:
-        item |= {"chosen_images": pair.chosen.images, "rejected_images": pair.rejected.images}
-    if pair.reference_logps:
-        item["reference_logps"] = pair.reference_logps
-    if pair.values:
-        item["fields"] = {name: torch.tensor(each) for name, each in pair.values.of_sample.items()}
-    return item
-
-
-def _from_item(item: dict[str, Any]) -> Pair:
-    def side(name: str) -> Side:
-        ids, flags = _side(item[f"{name}_ids"].numpy(), [])[:2]
-        flags[item[f"{name}_mask"].numpy() != 0] = 0
-        return Side(
-            ids, flags, tuple(item.get(f"{name}_ending", ())), item.get(f"{name}_images", ())
-        )
-
-    values = Values(of_sample={name: each.numpy() for name, each in item.get("fields", {}).items()})
-    stored = item.get("margin", 0.0), item.get("reference_logps"), values
-    return Pair(side("chosen"), side("rejected"), item["prompt_len"], *stored)

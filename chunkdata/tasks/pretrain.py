@@ -6,25 +6,27 @@ from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from chunkdata.arguments import check_choice, check_int, check_keys
 from chunkdata.arrays import Ints, join_arrays, objects, offsets_of
 from chunkdata.batch.batch import Batch
 from chunkdata.batch.fields import Carried
-from chunkdata.batch.segments import IGNORE, Buffer, Segments, entries, joined_payload
+from chunkdata.batch.segments import IGNORE, Buffer, Ids, Segments, entries, joined_payload
 from chunkdata.batch.tensors import LateBatches, cut_items, stack_items
+from chunkdata.images.locating import ImageOptions
 from chunkdata.readers.ids import are_spans
 from chunkdata.readers.pieces import OFFSETS, Needs, Origin
+from chunkdata.tasks.commands import Content, Lengths, RowReader
 from chunkdata.tasks.context import BlockContext
-from chunkdata.tasks.documents.encoder import IDS_FIELD, DocumentEncoder, Documents
+from chunkdata.tasks.documents.encoder import DocumentEncoder, Documents
 from chunkdata.tasks.documents.fim_tokens import find_fim_tokens
 from chunkdata.tasks.documents.further_fields import ANSWER_NAMES, FURTHER_NAMES, HEEDED_NAMES
-from chunkdata.tasks.documents.id_runs import Ids, narrowest
+from chunkdata.tasks.documents.id_runs import narrowest
+from chunkdata.tasks.documents.text_field import IDS_FIELD, DocumentReader
 from chunkdata.tasks.infilling import (
     LEAST_SEQ_LEN,
-    Excerpt,
     Infiller,
+    TextExcerpt,
     check_rate,
     rejoined,
 )
@@ -36,7 +38,7 @@ from chunkdata.tokenizing.tokenizer import Tokenizer
 _IGNORABLE = FURTHER_NAMES | {OFFSETS}
 
 
-class Pretrain(Task):
+class Pretrain(Task, name="pretrain"):
     """Packs documents into rows of `seq_len` tokens.
 
     Args:
@@ -62,6 +64,10 @@ class Pretrain(Task):
             `target_weights` in place of `labels`, for `batch.weighted_loss`.
     """
 
+    guessed_for = Content.TEXT | Content.IDS
+    takes = guessed_for | Content.MASKED_IDS | Content.CAPTION
+    splits_samples = True
+    can_be_stored = True
     released_defaults: ClassVar[Mapping[str, Any]] = {
         "allow_control_tokens": False,
         "ignore_fields": sorted({*HEEDED_NAMES, OFFSETS}),
@@ -185,6 +191,10 @@ class Pretrain(Task):
         return own | self.carried.settings()
 
     @property
+    def is_packed(self) -> bool:
+        return True
+
+    @property
     def layout(self) -> Hashable:
         return "packed", self.seq_len, self.isolate_documents
 
@@ -212,7 +222,7 @@ class Pretrain(Task):
         return self.rebuild(samples, context, ())
 
     def rebuild(self, samples: Sequence[Any], context: BlockContext, earlier: Earlier) -> Rows:
-        excerpts: list[Excerpt] = []
+        excerpts: list[TextExcerpt] = []
         if self.infiller:
             texts, owners = self.encoder.texts(samples, context)
             excerpts, texts, owners = self.infiller.choose(texts, owners, context)
@@ -234,8 +244,8 @@ class Pretrain(Task):
         return self._rows(documents, packing, context)
 
     def _packed(
-        self, plain: Documents, excerpts: list[Excerpt]
-    ) -> tuple[Documents, list[Excerpt], Packing]:
+        self, plain: Documents, excerpts: list[TextExcerpt]
+    ) -> tuple[Documents, list[TextExcerpt], Packing]:
         """All documents, of which the last are the excerpts as they fit in rows of this length."""
         if not excerpts or not self.infiller:
             pack = end_to_end if self.packing == "concatenate" else whole_where_they_fit
@@ -287,10 +297,6 @@ class Pretrain(Task):
             targets=by_row(targets),
         )
 
-    def row_ids(self, rows: Rows, row: int) -> ArrayLike:
-        assert rows.segments is not None
-        return rows.segments.ids(row, self.seq_len, self.pad_token_id)
-
     def batches(self, rows: Rows, sizes: Sequence[int], batch_size: int) -> LateBatches:
         assert rows.segments is not None
         shape = sizes, batch_size, self.seq_len
@@ -304,8 +310,26 @@ class Pretrain(Task):
             return []
         return cut_items(self.batches(rows, [len(rows)], len(rows)).named_arrays(0))
 
-    def collate(self, items: list[Any]) -> Batch:
+    def stack(self, items: list[Any]) -> Batch:
         return stack_items(items)
+
+    @classmethod
+    def for_command(cls, tokenizer: Any, seq_len: int | None, options: dict[str, Any]) -> Task:
+        if tokenizer is None and "eos_token_id" not in options:
+            options = options | {"add_eos": False}
+        return super().for_command(tokenizer, seq_len, options)
+
+    def measure(self, samples: Sequence[Any], context: BlockContext) -> Lengths:
+        documents = self.encoder.encode(samples, context)
+        return Lengths(np.diff(documents.offsets), np.diff(documents.offsets), documents.samples)
+
+    @property
+    def row_reader(self) -> RowReader:
+        return DocumentReader(self.encoder.text_field, bool(self.tokenizer))
+
+    @classmethod
+    def bare_row_reader(cls, options: Mapping[str, Any], images: ImageOptions | None) -> RowReader:
+        return DocumentReader(options.get("text_field") or "text", True)
 
 
 def _named_apart(
@@ -324,7 +348,7 @@ def _named_apart(
     return documents._replace(samples=np.arange(len(owners))), replace(context, origin=origin)
 
 
-def _followed_by(plain: Documents, parts: list[tuple[Excerpt, Ids]]) -> Documents:
+def _followed_by(plain: Documents, parts: list[tuple[TextExcerpt, Ids]]) -> Documents:
     (own,), excerpts = plain.arrays, [excerpt for excerpt, _ in parts]
     ids = join_arrays([own, *(ids for _, ids in parts)], np.int32)
     offsets = offsets_of([len(ids) for _, ids in parts])

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -11,8 +12,7 @@ import torch
 from chunkdata.arrays import objects, slices_of
 from chunkdata.batch.batch import Batch
 from chunkdata.batch.fields import Values
-from chunkdata.batch.images import finished
-from chunkdata.batch.segments import Payload, joined_payload
+from chunkdata.batch.segments import Ids, Payload, joined_payload
 from chunkdata.chat.renderer import Rendered
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.sample import Sample
@@ -20,9 +20,10 @@ from chunkdata.errors import BadSample
 from chunkdata.images.reference import Placed, Reference
 from chunkdata.readers.pieces import Needs
 from chunkdata.tally import Tally
+from chunkdata.tasks.commands import Content
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.conversations.excerpts import newest_that_fit
-from chunkdata.tasks.conversations.task import ChatTask, Ids
+from chunkdata.tasks.conversations.task import ChatTask
 from chunkdata.tasks.rows import Rows
 
 
@@ -46,7 +47,7 @@ class PromptBatch(Batch):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Prompts(ChatTask):
+class Prompts(ChatTask, name="prompts"):
     """Conversations up to the opening of the assistant's turn, padded on the left.
 
     A row's last assistant message is not part of its prompt, but the reference.
@@ -59,8 +60,10 @@ class Prompts(ChatTask):
     The other arguments are as for `SFT`.
     """
 
-    reads = frozenset({"answer", "labels"})
+    takes = ~Content(0)  # any
+    guessed_for = Content.PROMPT
     takes_images = True
+    reads = frozenset({"answer", "labels"})
     overflows = ("auto", "drop", "drop_oldest", "error")
     released_defaults: ClassVar[Mapping[str, Any]] = {"overflow": "drop", "keep_doubtful": True}
     # Set by a trainer whose reward functions get all of a row's columns.
@@ -95,7 +98,7 @@ class Prompts(ChatTask):
                 texts[index] = sample.text
             elif reference["messages"]:
                 chats[index] = sample
-        encoded = self._encode_texts(list(texts.values()), context.tally, add_eos=False)
+        encoded = self._encode_bare(list(texts.values()), context.tally, add_eos=False)
         prompts.update(zip(texts, encoded, strict=True))
         conversations = [self._conversation(chats[n], references[n]["messages"]) for n in chats]
         results = self._render(conversations, context.tally, generation_prompt=True)
@@ -141,13 +144,7 @@ class Prompts(ChatTask):
         self, sample: Sample, reference: dict[str, Any], whole: Rendered, tally: Tally
     ) -> Rendered:
         """The newest exchanges that fit, which the reference then holds too; else the whole."""
-
-        def attempt(messages: list[Message]) -> tuple[list[Message], Rendered] | None:
-            result = self._try(sample, messages, prompt=True)
-            if isinstance(result, BadSample) or len(result.ids) > self.seq_len:
-                return None
-            return messages, result
-
+        attempt = partial(self._if_it_fits, sample, prompt=True)
         found = newest_that_fit(reference["messages"], attempt)
         if found is None:
             return whole
@@ -203,10 +200,7 @@ class Prompts(ChatTask):
             for ids, reference in zip(rows.columns["ids"], rows.columns["reference"], strict=True)
         ]
 
-    def collate(self, items: list[Any]) -> Batch:
-        return finished(self.without_pixels(items), self.processor)
-
-    def without_pixels(self, items: list[Any]) -> Batch:
+    def stack(self, items: list[Any]) -> Batch:
         batch = self._batch(items, len(items))
         batch["num_items_in_batch"] = batch["prompt_weight"].sum().clamp(min=1)
         return batch

@@ -1,4 +1,4 @@
-"""All that datasets and loaders know of a task."""
+"""All that datasets, loaders, recipes and the commands know of a task."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -13,12 +13,15 @@ from chunkdata.arrays import Ints
 from chunkdata.batch.batch import Batch
 from chunkdata.batch.blanking import blanked
 from chunkdata.batch.fields import NOTHING, Carried
+from chunkdata.batch.images import finished
 from chunkdata.batch.tensors import LateBatches
+from chunkdata.images.locating import ImageOptions
 from chunkdata.images.processor import Processor
 from chunkdata.images.reference import Reference
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.origins import Origin
 from chunkdata.reporting import Tally
+from chunkdata.tasks.commands import Content, Lengths, RowReader
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.rows import FILLED, TARGETS, TOKENS, Rows
 
@@ -33,12 +36,31 @@ TENSOR_BYTES_PER_POSITION = 32
 Earlier = Sequence[tuple[int, int, Callable[[Rows], Ints]]]
 
 
+# By the name that recipes and `--task` know them by.
+TASKS: dict[str, type["Task"]] = {}
+_USUAL_SEQ_LEN = 2048
+
 _Task = TypeVar("_Task", bound="Task")
 _Value = TypeVar("_Value")
 
 
 class Task(ABC):
-    """Makes rows from samples, and batches from rows. It must be thread-safe and must pickle."""
+    """Makes rows from samples, and batches from rows. It must be thread-safe and must pickle.
+
+    `class Mine(Task, name="mine")` gives it a name, which its subclasses do not take over. Its
+    constructor is then `(tokenizer, seq_len, *, ...)`, by whose annotations recipes are read.
+    """
+
+    takes: ClassVar[Content] = Content.TEXT  # the rows that it can use
+    guessed_for: ClassVar[Content] = Content(0)  # those for which the commands choose it unasked
+    takes_images: ClassVar[bool] = False
+    # Which of a conversation's answer, labels, rejected and desirable it uses.
+    reads: ClassVar[frozenset[str]] = frozenset()
+    sides: ClassVar[tuple[str, ...]] = ()  # names for a sample's segments, if it has several
+    splits_samples: ClassVar[bool] = False  # Whether a long one goes on in the next row.
+    masks_tokens: ClassVar[bool] = False  # Whether its targets are a choice of its tokens.
+    has_segments: ClassVar[bool] = True  # Whether its batches can be shown as text.
+    can_be_stored: ClassVar[bool] = False  # by `tokenize`
 
     seq_len: int
     pad_token_id: Any
@@ -50,6 +72,15 @@ class Task(ABC):
     # Each setting whose default has changed, with the value that it has where a state lacks it.
     released_defaults: ClassVar[Mapping[str, Any]] = {}
     unset: frozenset[str] = frozenset()  # those of them that the user has left to the default
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        super().__init_subclass__()
+        if name is None:
+            return
+        # A module that is loaded again may replace its own task.
+        if str(owner := TASKS.get(name := name.lower(), cls)) != str(cls):
+            raise ValueError(f"The task name {name!r} is that of {owner.__name__}. Choose another.")
+        TASKS[name] = cls
 
     @abstractmethod
     def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
@@ -66,16 +97,21 @@ class Task(ABC):
         """The rows one by one, as iterating a `ChunkDataset` gives them."""
 
     @abstractmethod
-    def collate(self, items: list[Any]) -> Batch:
-        """A batch from such items: the `collate_fn` for a stock `DataLoader`."""
+    def stack(self, items: list[Any]) -> Batch:
+        """A batch from such items. Images stay references, as they do in `batches`."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """Whatever decides the rows, as JSON values. Compared between ranks and on a resume."""
 
-    def without_pixels(self, items: list[Any]) -> Batch:
-        """As `collate`, but images stay references, as they do in `batches`."""
-        return self.collate(items)
+    def collate(self, items: list[Any]) -> Batch:
+        """The `collate_fn` for a stock `DataLoader`."""
+        return finished(self.stack(items), self.processor)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether samples share rows of `seq_len` tokens."""
+        return False
 
     def or_default(self, name: str, given: _Value | None, default: _Value) -> _Value:
         """For an option in `released_defaults`. If it is unset, a loaded state decides."""
@@ -116,7 +152,7 @@ class Task(ABC):
 
     def blanked(self, rows: Rows, are_gone: Sequence[Sequence[bool]]) -> Rows:
         """With padding in place of some documents. `are_gone` follows each row's `origins`."""
-        if rows.segments is None or not getattr(self, "pack", True):
+        if rows.segments is None or not self.is_packed:
             return rows.voided([*map(any, are_gone)])
         is_gone, counts = np.array([each for row in are_gone for each in row]), rows.counts.copy()
         overlaps = counts[:, FILLED] - counts[:, TOKENS]
@@ -130,6 +166,8 @@ class Task(ABC):
 
     def row_ids(self, rows: Rows, row: int) -> ArrayLike:
         """What a resume compares of a row, to see that its block has not changed."""
+        if rows.segments is not None:
+            return rows.segments.ids(row, self.seq_len * self.is_packed, self.pad_token_id)
         ids: ArrayLike = rows.columns["ids"][row]
         return ids
 
@@ -162,6 +200,28 @@ class Task(ABC):
     @property
     def block_bytes(self) -> int:
         return max(_LEAST_BLOCK_BYTES, _BLOCK_BYTES_PER_POSITION * self.seq_len)
+
+    @classmethod
+    def for_command(cls, tokenizer: Any, seq_len: int | None, options: dict[str, Any]) -> "Task":
+        """From a command's flags, which need not give a tokenizer or a length."""
+        make: Callable[..., Task] = cls
+        return make(tokenizer, seq_len or _USUAL_SEQ_LEN, **options)
+
+    def measure(self, samples: Sequence[Any], context: BlockContext) -> Lengths:
+        """The origins in `context` have their sample's index as their position."""
+        rows = self.build(samples, context)
+        owners = np.array([row[0].position for row in rows.columns["origins"]], np.int64)
+        images = list(self.images_in(rows)) if self.processor and len(rows) else []
+        return Lengths(rows.counts[:, TOKENS], self.row_widths(rows), owners, images)
+
+    @property
+    def row_reader(self) -> RowReader:
+        return RowReader()
+
+    @classmethod
+    def bare_row_reader(cls, options: Mapping[str, Any], images: ImageOptions | None) -> RowReader:
+        """As `row_reader`, where there is no tokenizer to make the task with."""
+        return RowReader()
 
 
 def items_of(task: Task | None, rows: Rows) -> list[Any]:

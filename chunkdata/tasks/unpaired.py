@@ -7,11 +7,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
-from chunkdata.arrays import IGNORE_INDEX, objects, slices_of
+from chunkdata.arrays import objects, slices_of
 from chunkdata.batch.batch import Batch
 from chunkdata.batch.fields import NO_VALUES, Values
-from chunkdata.batch.segments import IGNORE, Flags, Segments
-from chunkdata.batch.tensors import LateBatches
+from chunkdata.batch.segments import IGNORE, Flags, Ids, Segments, has_target
 from chunkdata.chat.renderer import Rendered
 from chunkdata.chat.shapes.messages import Message, is_trained
 from chunkdata.chat.shapes.sample import Sample
@@ -19,7 +18,7 @@ from chunkdata.errors import BadSample
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.conversations.excerpts import newest_that_fit, trained_turns
 from chunkdata.tasks.conversations.samples import Portion
-from chunkdata.tasks.conversations.task import ChatTask, Ids, has_target
+from chunkdata.tasks.conversations.task import ChatTask
 from chunkdata.tasks.rows import Rows
 
 
@@ -59,7 +58,7 @@ class UnpairedBatch(Batch):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Unpaired(ChatTask):
+class Unpaired(ChatTask, name="unpaired"):
     """A prompt, an answer, and a `label` or `kto_tag` that says whether the answer is good.
 
     A row of a batch holds one answer. Of a conversation, the last answer is judged. A pair gives
@@ -183,19 +182,18 @@ class Unpaired(ChatTask):
         payloads = [each.values.payload(len(each.ids)) for each in answers]
         members = [[number] for number in range(len(answers))] + [[]] * filler
         segments = Segments.of_sequences(members, ids, flags, payloads)
-        layout = segments, [batch_size], batch_size, self._width(map(len, ids)), self.pad_token_id
-        arrays = LateBatches(*layout, attention_mask=True, carried=self.carried).named_arrays(0)
-        arrays["completion_mask"] = (arrays.pop("labels") != IGNORE_INDEX).astype(np.int64)
-        arrays["is_desirable"] = np.array([e.is_desirable for e in answers] + [False] * filler)
-        arrays["answer_weight"] = arrays["attention_mask"][:, 0].astype(np.float32)
-        batch = UnpairedBatch({name: torch.from_numpy(array) for name, array in arrays.items()})
+        batch = self._completions(UnpairedBatch, segments, self._width(map(len, ids)))
+        verdicts = np.array([each.is_desirable for each in answers] + [False] * filler)
+        batch["is_desirable"] = torch.from_numpy(verdicts)
+        weights = (np.arange(batch_size) < len(answers)).astype(np.float32)
+        batch["answer_weight"] = torch.from_numpy(weights)
         batch.seq_len = self.seq_len
         return batch
 
     def items(self, rows: Rows) -> list[Any]:
         return list(map(_as_item, rows.columns["answers"]))
 
-    def collate(self, items: list[Any]) -> Batch:
+    def stack(self, items: list[Any]) -> Batch:
         batch = self._batch(list(map(_from_item, items)), len(items))
         batch["num_items_in_batch"] = batch["answer_weight"].sum().clamp(min=1)
         return batch

@@ -14,8 +14,6 @@ from chunkdata.loader.loader import ChunkLoader
 from chunkdata.readers.origins import LineCounter, Origin
 from chunkdata.readers.shelves import Shelf
 from chunkdata.storage.listing import is_url
-from chunkdata.tasks.custom import ArrayAdapter
-from chunkdata.tasks.preference import Preference
 from chunkdata.tasks.protocol import Task
 from chunkdata.tracing.checking import check_course
 from chunkdata.tracing.progress import progress
@@ -109,12 +107,12 @@ def _describe(replay: Replay, row: ReplayedRow, lines: dict[Origin, Origin]) -> 
         for each in origins
     ]
     labels = [f"{name}: {each}" if named else str(each) for each in origins]
-    if is_joined or not (task := replay.task_of(source)) or isinstance(task, ArrayAdapter):
+    if is_joined or not (task := replay.task_of(source)) or not task.has_segments:
         run = {"trained": False, "tokens": 0, "text": repr(item)}
         label = "; ".join(labels)
         document = {"origin": label, "input_ids": [], "trained_tokens": 0, "runs": [run]}
         return {"sample": item, "origins": places, "documents": [document], "padding": 0}
-    batch = task.without_pixels([item])
+    batch = task.stack([item])
     described, ids = describe_row(task, batch, labels), batch["input_ids"][0]
     if len(batch["input_ids"]) > 1:  # An unpacked pair is shown as one row, with no padding.
         described["padding"], ids = 0, batch["input_ids"][batch["segment_ids"] > 0]
@@ -125,7 +123,7 @@ def describe_row(task: Task, batch: Any, origins: list[str]) -> dict[str, Any]:
     """A batch of one row as `Shown` takes it, with each document named by its origin."""
     lines = describe_rows(batch, getattr(task, "tokenizer", None))  # an unpacked pair has two
     documents = [document for line in lines for document in line["documents"]]
-    sides = [{"side": "chosen"}, {"side": "rejected"}] if isinstance(task, Preference) else [{}]
+    sides = [{"side": side} for side in task.sides] or [{}]
     labels = [{"origin": origin, **side} for origin in origins for side in sides]
     if len(labels) != len(documents):  # Documents that are not isolated form one.
         labels = [{"origin": "; ".join(each["origin"] for each in labels)}] * len(documents)

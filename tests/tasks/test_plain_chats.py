@@ -9,7 +9,7 @@ from chunkdata.chat.jinja.layouts import Layouts
 from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.readers.origins import Origin
 from chunkdata.reporting import Tally
-from chunkdata.tasks.protocol import BlockContext
+from chunkdata.tasks.context import BlockContext
 from tests.support.chat import say, stock_renderer
 from tests.support.conversations import chat, reference_ids, tokenizer
 

@@ -2,40 +2,40 @@
 
 import json
 import os
-import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 
-from chunkdata.arguments import check_choice, check_int
+from chunkdata.arguments import check_choice
+from chunkdata.arrays import IGNORE_INDEX
+from chunkdata.batch.batch import Batch
 from chunkdata.batch.fields import Carried
-from chunkdata.batch.segments import IGNORE, Flags
+from chunkdata.batch.segments import Ids, Segments
+from chunkdata.batch.tensors import LateBatches
 from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.chat.registry import make_renderer
 from chunkdata.chat.renderer import Conversation, ConversationRenderer, Rendered
 from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.rows import Shapes
 from chunkdata.chat.shapes.sample import Sample
-from chunkdata.errors import BadSample, ChunkDataError, Doubtful
+from chunkdata.errors import BadSample, Doubtful
 from chunkdata.images.locating import MOST_PIXELS, ImageOptions
 from chunkdata.images.processor import Processor, is_processor
 from chunkdata.images.rendering import render_with_images
 from chunkdata.readers.pieces import Needs
 from chunkdata.tally import Tally
+from chunkdata.tasks.commands import Content, RowReader
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.conversations.samples import Portion, SampleReader
-from chunkdata.tasks.documents.id_runs import framed
-from chunkdata.tasks.protocol import Task
-from chunkdata.tokenizing.tokenizer import Tokenizer
+from chunkdata.tasks.tokenizing import TokenizingTask
 
-Ids = NDArray[np.int32]
+_Batch = TypeVar("_Batch", bound=Batch)
 _Task = TypeVar("_Task", bound="ChatTask")
 
-_IGNORED_FLAGS = bytes(flags for flags in range(256) if flags & IGNORE)
 # What a request asked of its own answer. The earlier turns were generated without it.
 _FOR_THE_LAST_ANSWER = ("tool_choice", "response_format", "response_schema")
 _NOT_OPTIONS = ("messages", "tools", "add_generation_prompt")
@@ -51,29 +51,21 @@ _UNUSABLE = {
 }
 
 
-@dataclass(eq=False, repr=False)
-class ChatTask(Task):
-    """The base of SFT, Preference and Prompts, which describe its arguments."""
+@dataclass(eq=False, repr=False, kw_only=True)
+class ChatTask(TokenizingTask):
+    """The base of SFT, which describes its arguments, and of the other tasks on conversations."""
 
-    # Which of a sample's answer, labels, rejected and desirable the task uses.
-    reads: ClassVar[frozenset[str]] = frozenset()
-
-    takes_images: ClassVar[bool] = False
-
+    takes = Content.CONVERSATION | Content.PAIR | Content.MASKED_IDS
     overflows: ClassVar[tuple[str, ...]] = ("auto", "truncate", "drop", "drop_oldest", "error")
     released_defaults: ClassVar[Mapping[str, Any]] = {"overflow": "truncate", "keep_doubtful": True}
+    not_settings = TokenizingTask.not_settings | {"chat_template", "fields", "image_root"}
 
-    tokenizer: Any  # becomes a Tokenizer, or stays None
-    seq_len: int
-    _: KW_ONLY
-    pad_token_id: Any = None
     overflow: str | None = None
     renderer: Any = None  # becomes a ConversationRenderer, unless there is no template
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     columns: Mapping[str, str | None] | None = None
     group_by_length: bool = False
-    pad_to_multiple_of: int = 1
     allow_control_tokens: bool = False
     keep_doubtful: bool | None = None
     fields: Any = None  # names, or a mapping from names to declarations
@@ -87,26 +79,19 @@ class ChatTask(Task):
         check_choice("keep_doubtful", self.keep_doubtful, (False, True))
         check_choice("overflow", self.overflow, self.overflows)
         check_choice("group_by_length", self.group_by_length, (False, True))
-        if self.group_by_length and getattr(self, "pack", False):
+        if self.group_by_length and self.is_packed:
             raise ValueError(
                 "group_by_length=True saves padding between rows of unlike length, and packed rows "
                 "all have seq_len tokens. Pass pack=False with it, or leave it out."
             )
-        self.seq_len = check_int("seq_len", self.seq_len, 2)
-        self.pad_to_multiple_of = check_int("pad_to_multiple_of", self.pad_to_multiple_of)
         self.carried = Carried.of(self.fields, getattr(self, "weighted", False))
         self._take_processor()
         wanted = "desirable" in self.reads, self.processor is not None
         self.shapes = Shapes(self.columns, self.carried.names, *wanted)
         self.columns = self.shapes.columns or None
-        self._choose_renderer()
+        super().__post_init__()
         self.chat_template_kwargs = _checked_kwargs(self.chat_template_kwargs, self.renderer)
         self.samples = self._sample_reader()
-        if self.pad_token_id is None:
-            # Padding is masked by position, so any valid id serves.
-            known = (self.tokenizer.pad_id, self.tokenizer.eos_id) if self.tokenizer else ()
-            self.pad_token_id = next((number for number in known if number is not None), 0)
-        self.pad_token_id = check_int("pad_token_id", self.pad_token_id, 0)
 
     def _take_processor(self) -> None:
         self.processor = self._image_options = None
@@ -139,47 +124,39 @@ class ChatTask(Task):
         task.samples = task._sample_reader()
         return task
 
-    def _choose_renderer(self) -> None:
+    def _load_tokenizer(self) -> None:
+        """And the renderer, which may bring its own."""
         if self.processor:
             self.renderer = JinjaRenderer(self.tokenizer, self.chat_template, self.processor.tokens)
             self.tokenizer = self.renderer.tokenizer
             return
         chosen = self.renderer is not None or self.chat_template is not None
-        if self.tokenizer is not None and not chosen:
-            self.tokenizer = Tokenizer.of(self.tokenizer, background=True)
+        if not chosen:
+            super()._load_tokenizer()
         # With no template, rows of text or ids can still be served.
         if chosen or (self.tokenizer and "default" in self.tokenizer.chat_templates):
             template = self.chat_template
             self.renderer = make_renderer(self.tokenizer, self.renderer, chat_template=template)
             self.tokenizer = self.renderer.tokenizer
 
-    def __repr__(self) -> str:
-        shown = {"tokenizer": self.tokenizer and f"<{self.tokenizer.fingerprint}>"}
-        for name, value in self._options(*(field.name for field in fields(self)[1:])).items():
-            shown[name] = type(value).__name__ if name == "renderer" else reprlib.repr(value)
-        options = ", ".join(f"{name}={value}" for name, value in shown.items())
-        return f"{type(self).__name__}({options})"
+    @property
+    def row_reader(self) -> RowReader:
+        return self.samples
 
-    def _options(self, *names: str) -> dict[str, Any]:
-        """Those that are not at their defaults. States from before an option lack its name."""
-        defaults = {field.name: field.default for field in fields(self)}
-        given = {name: getattr(self, name) for name in names if name not in self.unset}
-        return {name: value for name, value in given.items() if value != defaults[name]}
+    @classmethod
+    def bare_row_reader(cls, options: Mapping[str, Any], images: ImageOptions | None) -> RowReader:
+        carried = Carried.of(options.get("fields"), bool(options.get("weighted")))
+        wanted = "desirable" in cls.reads, images is not None
+        shapes = Shapes(options.get("columns"), carried.names, *wanted)
+        return SampleReader(shapes, cls.reads, carried=carried, images=images)
 
     def settings(self) -> dict[str, Any]:
-        return {
-            "task": type(self).__name__,
-            "tokenizer": self.tokenizer and self.tokenizer.fingerprint,
-            "seq_len": self.seq_len,
-            "pad_token_id": self.pad_token_id,
+        return super().settings() | {
             "renderer": self.renderer and self.renderer.settings(),
             "columns": self.shapes.columns,
             "overflow": self.overflow,
             "allow_control_tokens": self.allow_control_tokens,
             "keep_doubtful": self.keep_doubtful,
-            **self._options("chat_template_kwargs", "group_by_length"),
-            **self.carried.settings(),
-            **self._options("fetch_urls", "max_image_pixels"),
             **({"processor": self.processor.settings()} if self.processor else {}),
         }
 
@@ -244,6 +221,15 @@ class ChatTask(Task):
         conversation = self._conversation(sample, messages, last=last)
         return self._render([conversation], Tally(), generation_prompt=prompt)[0]
 
+    def _if_it_fits(
+        self, sample: Sample, messages: list[Message], *, last: bool = True, prompt: bool = False
+    ) -> tuple[list[Message], Rendered] | None:
+        """An attempt for `newest_that_fit`."""
+        result = self._try(sample, messages, last=last, prompt=prompt)
+        if isinstance(result, BadSample) or len(result.ids) > self.seq_len:
+            return None
+        return messages, result
+
     def _end_at(
         self, turn: int, sample: Sample, messages: list[Message], tally: Tally
     ) -> list[Message]:
@@ -273,20 +259,19 @@ class ChatTask(Task):
             return render_with_images(self.processor, renderer, *given)
         return renderer.render_all(conversations, tally, generation_prompt=generation_prompt)
 
-    def _encode_texts(self, texts: list[str], tally: Tally, *, add_eos: bool) -> list[Ids]:
-        """Bare texts, with BOS if the tokenizer itself adds one. Neither end token is doubled."""
-        if not texts or self.tokenizer is None:
-            return []
-        bos = self.tokenizer.bos_id if self.tokenizer.adds_bos else None
-        eos = self.tokenizer.eos_id if add_eos else None
-        if add_eos and eos is None:
-            raise ChunkDataError(
-                "Rows of bare text end with EOS, and this tokenizer names none, so the model could "
-                "not learn to stop. Pass a tokenizer that has an eos_token."
-            )
-        encoded = self.tokenizer.encode(texts, tally, control=self.allow_control_tokens)
-        ids, offsets = framed(encoded.ids, encoded.offsets, bos, eos)
-        return np.split(ids.astype(np.int32, copy=False), offsets[1:-1])
+    def _encode_bare(self, texts: list[str], tally: Tally, *, add_eos: bool) -> list[Ids]:
+        return self.encode_texts(texts, tally, add_eos=add_eos, control=self.allow_control_tokens)
+
+    def _completions(self, kind: type[_Batch], rows: Segments, width: int) -> _Batch:
+        """A batch of all these rows, with a `completion_mask` in place of labels."""
+        layout = rows, [len(rows)], len(rows), width, self.pad_token_id
+        late = LateBatches(*layout, attention_mask=not self.is_packed, carried=self.carried)
+        arrays = late.named_arrays(0)
+        arrays["completion_mask"] = (arrays.pop("labels") != IGNORE_INDEX).astype(np.int64)
+        batch = kind.of_new({name: torch.from_numpy(array) for name, array in arrays.items()})
+        if images := late.images(0):
+            batch.images = images
+        return batch
 
     def _too_long(self, tokens: int) -> BadSample:
         return BadSample(
@@ -316,12 +301,6 @@ class ChatTask(Task):
                 f"Reasoning data needs another template: pass one as chat_template={other}.",
             )
 
-    def _width(self, lengths: Iterable[int]) -> int:
-        """Of a batch that is not packed. A loss needs two positions, even in a batch of filler."""
-        longest = max([2, *lengths])
-        # A collate_fn may bring it the longer rows of a phase.
-        return min(longest + -longest % self.pad_to_multiple_of, max(longest, self.seq_len))
-
 
 def _checked_kwargs(given: Any, renderer: Any) -> dict[str, Any] | None:
     if given is None:
@@ -348,8 +327,3 @@ def shared_length(first: Ids, second: Ids) -> int:
         return length
     different = (first[:length] != second[:length]).tobytes().find(1)
     return length if different < 0 else different
-
-
-def has_target(flags: Flags) -> bool:
-    # Several times quicker than NumPy, since a target usually stands at the very end.
-    return bool(flags.tobytes().rstrip(_IGNORED_FLAGS))

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from chunkdata.arrays import Ints, distinct, join_arrays, offsets_of, ranges_of
+from chunkdata.arrays import Bools, Ints, distinct, join_arrays, offsets_of, ranges_of
 from chunkdata.batch.fields import NOTHING, Carried, Values
-from chunkdata.batch.segments import NO_PAYLOAD, Payload
-from chunkdata.chat.shapes.values import scalar
+from chunkdata.batch.segments import NO_PAYLOAD, Ids, Payload
 from chunkdata.errors import BadSample, Doubtful
 from chunkdata.readers.formats.prose import END_MARKS, Passage
 from chunkdata.readers.ids import PickedIds, TokenSpan
@@ -29,17 +28,16 @@ from chunkdata.tasks.documents.further_fields import (
     stored_documents,
 )
 from chunkdata.tasks.documents.id_runs import (
-    Ids,
     SampleRuns,
     framed,
     ignored_in_frames,
     payload_in_frames,
     run_at,
 )
-from chunkdata.tasks.documents.stored_rows import Flags, shape_of
+from chunkdata.tasks.documents.stored_rows import judge_rows
+from chunkdata.tasks.documents.text_field import IDS_FIELD, field_of
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
-IDS_FIELD = "input_ids"
 # As a header may spell them.
 FURTHER_FIELDS = frozenset(
     each for name in FURTHER_NAMES for each in (name, name.upper(), name.title(), name.capitalize())
@@ -52,13 +50,13 @@ class Documents(NamedTuple):
     starts: Ints  # of each document, counted over the arrays end to end
     offsets: Ints  # as if the documents lay end to end
     samples: Ints  # the sample that each came from
-    ignored: Flags | None = None  # for each id of the one array, whether it is no target
+    ignored: Bools | None = None  # for each id of the one array, whether it is no target
     # For each, whether it is a text's start and its end, which get the BOS and the EOS.
-    edges: tuple[Flags, Flags] | None = None
-    begins: Flags | None = None  # whether each counts as a sample, or is the rest of one
+    edges: tuple[Bools, Bools] | None = None
+    begins: Bools | None = None  # whether each counts as a sample, or is the rest of one
     payload: Payload = NO_PAYLOAD  # for each id of the one array
 
-    def only(self, kept: Flags) -> "Documents":
+    def only(self, kept: Bools) -> "Documents":
         begins = None if self.begins is None else self.begins[kept]
         offsets, samples = offsets_of(np.diff(self.offsets)[kept]), self.samples[kept]
         own = self._replace(starts=self.starts[kept], offsets=offsets, samples=samples)
@@ -132,31 +130,31 @@ class DocumentEncoder:
     ) -> SampleRuns:
         """Without padding, and with the rows marked that are no single documents."""
         marks = self.eos_id, self.pad_id
-        shape = shape_of(runs.ids, runs.offsets, widths, *marks, indexed, self.id_rows)
-        if shape is None:
+        found = judge_rows(runs.ids, runs.offsets, widths, *marks, indexed, self.id_rows)
+        if found is None:
             return runs
-        is_span = runs.is_span | (shape.is_packed & (shape.is_cut | (not self._eos_ends_turns)))
-        opens, closes = runs.opens & ~shape.is_cut, runs.closes & ~shape.is_cut
+        is_span = runs.is_span | (found.is_packed & (found.is_cut | (not self._eos_ends_turns)))
+        opens, closes = runs.opens & ~found.is_cut, runs.closes & ~found.is_cut
         runs = runs._replace(opens=opens, closes=closes, is_span=is_span)
-        if padded := int((shape.highs - shape.lows < np.diff(runs.offsets)).sum()):
+        if padded := int((found.highs - found.lows < np.diff(runs.offsets)).sum()):
             context.tally.changed["stripped_padding"] += padded
-            kept, offsets = ranges_of(shape.lows, shape.highs - shape.lows)
+            kept, offsets = ranges_of(found.lows, found.highs - found.lows)
             ignored = None if runs.ignored is None else runs.ignored[kept]
-            spans = map(slice, shape.lows - runs.offsets[:-1], shape.highs - runs.offsets[:-1])
+            spans = map(slice, found.lows - runs.offsets[:-1], found.highs - runs.offsets[:-1])
             values = [*map(Values.part, runs.values, spans)]
             runs = runs._replace(
                 ids=runs.ids[kept], offsets=offsets, ignored=ignored, values=values
             )
-        if shape.is_unclear.any() and (self.add_eos or self.bos_id is not None):
+        if found.is_unclear.any() and (self.add_eos or self.bos_id is not None):
             doubt = Doubtful(
-                f"this row and those around it all have {widths[shape.is_unclear][0]} ids and no "
+                f"this row and those around it all have {widths[found.is_unclear][0]} ids and no "
                 'EOS. If each is a whole document, which gets its EOS, pass id_rows="documents". '
                 'If they were cut from a stream, or truncated, pass id_rows="cut".',
                 "rows_of_one_length",
             )
-            for index in runs.samples[shape.is_unclear].tolist():
+            for index in runs.samples[found.is_unclear].tolist():
                 context.reject(index, doubt)
-            return runs.only(~shape.is_unclear)
+            return runs.only(~found.is_unclear)
         return runs
 
     @cached_property
@@ -364,35 +362,7 @@ def _plain_texts(samples: Sequence[Any], text_field: str) -> list[Any] | None:
     return texts if set(map(type, texts)) == {str} else None
 
 
-def field_of(row: Mapping[str, Any], text_field: str, reads_text: bool) -> str:
-    """The name under which a row has its text or its ids."""
-    name = text_field
-    if type(row.get(name)) is str and reads_text:
-        return name
-    if row.get(name) is None:
-        name = {str(key).lower(): key for key in row}.get(name, name)
-    text = scalar(row.get(name))
-    if text is not None and (reads_text or not isinstance(text, str)):
-        return name
-    if isinstance(ids := scalar(row.get(IDS_FIELD)), str):
-        raise BadSample(
-            f"{IDS_FIELD} is the text {ids[:40]!r}, and not a list of ids. Save the table as JSONL "
-            "or Parquet, or apply json.loads in a transform."
-        )
-    if ids is not None:
-        return IDS_FIELD
-    if text is None:
-        state = "is null" if text_field in row else "is missing"
-        raise BadSample(
-            f"the field {text_field!r} {state}; the row has {list(row)}. "
-            "Name the field that holds the text with text_field=, or use SFT or Preference "
-            "for conversations.",
-            "missing_field",
-        )
-    return name
-
-
-def _only(runs: SampleRuns, kept: Flags, reason: str, context: BlockContext) -> SampleRuns:
+def _only(runs: SampleRuns, kept: Bools, reason: str, context: BlockContext) -> SampleRuns:
     if kept.all():
         return runs
     context.tally.left_out[reason] += int((~kept).sum())

@@ -13,7 +13,7 @@ from chunkdata.errors import Doubtful
 from chunkdata.readers.formats.prose import END_MARKS, Passage
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
-Mark = re.Match[str]
+MarkMatch = re.Match[str]
 
 _START_MARKS = ("<|startoftext|>", "<|begin_of_text|>", "<｜begin▁of▁sentence｜>", "<s>", "<bos>")
 # The marks of any model's template. No other text looks like them, whereas <s> is HTML too.
@@ -93,7 +93,7 @@ class Framing:
             found.append(Framed(stretches, opens, closes))
         return found or [Framed([])]
 
-    def _marks(self, text: str) -> list[Mark]:
+    def _marks(self, text: str) -> list[MarkMatch]:
         """Those that are no mentions."""
         marks = list(self._mark.finditer(text))
         is_enclosed = len(marks) > 1 and _is_first(marks[0]) and _is_last(marks[-1])
@@ -103,7 +103,7 @@ class Framing:
             if (is_enclosed and (mark is marks[0] or mark[0][0] == "[")) or not _is_mention(mark)
         ]
 
-    def _ends_document(self, mark: Mark, marks: list[Mark], is_chat: bool) -> bool:
+    def _ends_document(self, mark: MarkMatch, marks: list[MarkMatch], is_chat: bool) -> bool:
         if mark[0] not in END_MARKS:
             return mark[0] == self._eos and _is_last(mark)
         if _has_own_line(mark):
@@ -163,27 +163,27 @@ def _after_space(text: str, start: int) -> int:
     return space.end() if space else start
 
 
-def _is_first(mark: Mark) -> bool:
+def _is_first(mark: MarkMatch) -> bool:
     return _after_space(mark.string, 0) == mark.start()
 
 
-def _is_last(mark: Mark) -> bool:
+def _is_last(mark: MarkMatch) -> bool:
     return bool(_TEXT_END.match(mark.string, mark.end()))
 
 
-def _before(mark: Mark) -> str:
+def _before(mark: MarkMatch) -> str:
     return mark.string[max(0, mark.start() - _NEAR) : mark.start()]
 
 
-def _begins_line(mark: Mark) -> bool:
+def _begins_line(mark: MarkMatch) -> bool:
     return _is_first(mark) or _before(mark).rstrip(" \t").endswith("\n")
 
 
-def _has_own_line(mark: Mark) -> bool:
+def _has_own_line(mark: MarkMatch) -> bool:
     return _begins_line(mark) and bool(_LINE_END.match(mark.string, mark.end()))
 
 
-def _is_mention(mark: Mark) -> bool:
+def _is_mention(mark: MarkMatch) -> bool:
     before, text, end = _before(mark), mark.string, mark.end()
     if _is_last(mark):
         return False

@@ -5,14 +5,10 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from chunkdata.arrays import Ints, keep_runs, offsets_of
+from chunkdata.arrays import Bools, Ints, keep_runs, offsets_of
 from chunkdata.batch.fields import WEIGHTS, Values
-from chunkdata.batch.segments import Payload, joined_payload
-from chunkdata.tasks.documents.stored_rows import Flags
-
-Ids = NDArray[Any]
+from chunkdata.batch.segments import Ids, Payload, joined_payload
 
 
 class SampleRuns(NamedTuple):
@@ -21,11 +17,11 @@ class SampleRuns(NamedTuple):
     ids: Ids
     offsets: Ints
     samples: Ints
-    opens: Flags  # a document, so that it gets the BOS
-    closes: Flags
-    is_span: Flags  # each EOS in it ends a document
+    opens: Bools  # a document, so that it gets the BOS
+    closes: Bools
+    is_span: Bools  # each EOS in it ends a document
     widths: Ints | None = None  # as in `Stored`. None if all ids come from the tokenizer.
-    ignored: Flags | None = None
+    ignored: Bools | None = None
     values: Sequence[Values] = ()  # of each, if any has fields or weights
 
     @classmethod
@@ -33,7 +29,7 @@ class SampleRuns(NamedTuple):
         is_whole = np.ones(len(samples), bool)
         return cls(*encoded, samples, is_whole, is_whole, ~is_whole)
 
-    def only(self, kept: Flags) -> "SampleRuns":
+    def only(self, kept: Bools) -> "SampleRuns":
         ids, offsets = keep_runs(self.ids, self.offsets, kept)
         widths = None if self.widths is None else self.widths[kept]
         ignored = None if self.ignored is None else keep_runs(self.ignored, self.offsets, kept)[0]
@@ -42,7 +38,7 @@ class SampleRuns(NamedTuple):
         return SampleRuns(ids, offsets, self.samples[kept], *kinds, widths, ignored, values)
 
 
-def ignored_in_frames(runs: SampleRuns, ids: Ids, offsets: Ints) -> Flags | None:
+def ignored_in_frames(runs: SampleRuns, ids: Ids, offsets: Ints) -> Bools | None:
     """The mask of the runs, for the ids that `framed` made. An added EOS is as the token before."""
     if runs.ignored is None or len(ids) == len(runs.ids):
         return runs.ignored
@@ -70,8 +66,8 @@ def framed(
     offsets: Ints,
     bos_id: int | None,
     eos_id: int | None,
-    opens: Flags | bool = True,
-    closes: Flags | bool = True,
+    opens: Bools | bool = True,
+    closes: Bools | bool = True,
 ) -> tuple[Ids, Ints]:
     """In the narrowest type, with BOS and EOS on the runs that open or close and lack them."""
     largest = max(0 if ids.dtype == np.uint16 else ids.max(initial=0), bos_id or 0, eos_id or 0)

@@ -5,14 +5,12 @@ padded    a a a . _ _  |  b b _ _ _ _       a document each, once the padding is
 """
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from chunkdata.arrays import Ints
-
-Flags = NDArray[np.bool_]
+from chunkdata.arrays import Bools, Ints
+from chunkdata.batch.segments import Ids
 
 # Rows of one width with no EOS were cut if that is a multiple of _CUT_ROW. Under _LONG_ROW they
 # are documents, unless it is a power of two. Of the others it is unclear.
@@ -20,23 +18,23 @@ _CUT_ROW, _LONG_ROW, _SHORT_ROW = 128, 64, 16
 _FEWEST_ALIKE = 3  # Fewer may be of one width by chance.
 
 
-class Shape(NamedTuple):
+class Verdicts(NamedTuple):
     lows: Ints  # where each row's own tokens begin, and end
     highs: Ints
-    is_cut: Flags
-    is_packed: Flags  # whether an EOS within it ends a document
-    is_unclear: Flags  # whether it may as well be a document as cut
+    is_cut: Bools
+    is_packed: Bools  # whether an EOS within it ends a document
+    is_unclear: Bools  # whether it may as well be a document as cut
 
 
-def shape_of(
-    ids: NDArray[Any],
+def judge_rows(
+    ids: Ids,
     offsets: Ints,
     widths: Ints,
     eos: int | None,
     pad: int | None,
     indexed: bool,
     id_rows: str | None,
-) -> Shape | None:
+) -> Verdicts | None:
     """None if all rows are plain documents. `widths` are as stored, and 0 where bounds are known.
 
     An index says where the documents of an `indexed` file are, unless those are of one width.
@@ -66,7 +64,7 @@ def shape_of(
     is_cut, is_unclear = is_row & (highs - lows == widths), np.zeros(len(lows), bool)
     if id_rows:
         is_cut &= id_rows == "cut"
-        return Shape(lows, highs, is_cut, is_packed | is_cut, is_unclear)
+        return Verdicts(lows, highs, is_cut, is_packed | is_cut, is_unclear)
     is_cut &= is_common
     are_many = is_common.sum() >= _FEWEST_ALIKE
     if not (is_cut & is_packed & (_is_round(widths, _SHORT_ROW) | (is_cut.sum() > 1))).any():
@@ -75,10 +73,10 @@ def shape_of(
         # Beside shorter rows, those of the greatest width were truncated.
         is_cut &= ~is_ended & (is_sure | (is_telling & (widths == widths.max())))
         is_unclear = is_cut & ~is_sure & (is_cut == is_row).all()
-    return Shape(lows, highs, is_cut, is_packed | is_cut, is_unclear)
+    return Verdicts(lows, highs, is_cut, is_packed | is_cut, is_unclear)
 
 
-def _is_round(widths: Ints, least: int) -> Flags:
+def _is_round(widths: Ints, least: int) -> Bools:
     """A power of two, or one more for the shifted labels."""
     even = widths - widths % 2
     return np.asarray((even >= least) & (even & (even - 1) == 0))
@@ -93,11 +91,11 @@ def _common(widths: Ints) -> Ints:
 
 
 def _padding(
-    ids: NDArray[Any],
+    ids: Ids,
     lows: Ints,
     highs: Ints,
     step: int,
-    is_common: Flags,
+    is_common: Bools,
     eos: int | None,
     pad: int | None,
 ) -> Ints:

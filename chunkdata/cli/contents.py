@@ -1,0 +1,135 @@
+"""What rows hold, as far as that shows without a tokenizer, and so which tasks can use them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+from chunkdata.chat.shapes.rows import Shapes
+from chunkdata.cli.findings import Findings, Parsed
+from chunkdata.errors import BadSample, ChunkDataError, Doubtful
+from chunkdata.images.rows import from_members, place_images
+from chunkdata.readers.files import FileReader
+from chunkdata.readers.needs import Needs
+from chunkdata.readers.origins import Origin
+from chunkdata.readers.pieces import Piece
+from chunkdata.readers.probing import probe
+from chunkdata.tasks.commands import Content
+from chunkdata.tasks.protocol import TASKS, Task
+
+NO_SHAPE = (
+    "Found no row of a known shape. Name the fields with --text-field NAME, or "
+    "with --columns prompt=NAME --columns response=NAME."
+)
+_GUESSED_CHUNKS, _GUESSED_BYTES, _MOST_GUESSED_PIECES = 8, 32_000, 256
+
+
+class RowContent(NamedTuple):
+    shape: str  # as reports name it
+    content: Content
+    has_text: bool = False  # beside that content
+
+
+_TEXT = RowContent("text", Content.TEXT)
+
+
+def usual_task(content: Content) -> str:
+    return next(name for name, kind in TASKS.items() if content in kind.guessed_for)
+
+
+class ContentFinder:
+    def __init__(self, kind: type[Task] | None, options: Mapping[str, Any], images: bool) -> None:
+        """`kind` is the task that was asked for, and `options` are those given for it."""
+        self.sees_images = images
+        self._text_field, self._columns = options.get("text_field"), options.get("columns", {})
+        takes = kind.takes if kind else Content.TEXT
+        self._wants_plain_text = Content.TEXT in takes and Content.OTHER_TEXT not in takes
+        is_judged = bool(kind and "desirable" in kind.reads)
+        self.shapes = Shapes(self._columns, options.get("fields", {}), is_judged, images)
+
+    def of(self, row: Any) -> RowContent:
+        """Raises BadSample if it has no known shape."""
+        row = from_members(row) if self.sees_images else row
+        text_field = self._text_field or "text"
+        has_text = isinstance(row, Mapping) and isinstance(row.get(text_field), str)
+        if self._text_field and isinstance(row, Mapping):
+            if not has_text:
+                raise _no_text(row, text_field)
+            return _TEXT
+        try:
+            sample, rest = self.shapes.read(row)
+        except BadSample:
+            if has_text:
+                return _TEXT
+            raise
+        if self.sees_images and sample.text is not None and rest.get("images") is not None:
+            return RowContent("caption", Content.CAPTION)
+        if sample.input_ids is not None and sample.loss_mask is not None:
+            return RowContent("tokenized", Content.MASKED_IDS)
+        if sample.input_ids is not None:
+            return RowContent("tokens", Content.IDS)
+        if sample.chosen:
+            return RowContent(sample.format, Content.PAIR, has_text)
+        if any(message["role"] == "assistant" for message in sample.conversation()):
+            return RowContent(sample.format, Content.CONVERSATION, has_text)
+        if isinstance(row, str) or (has_text and not self._columns):
+            return _TEXT  # such as synthetic text beside the prompt that made it
+        if sample.text is None:
+            return RowContent("prompt", Content.PROMPT)
+        if self._wants_plain_text and not self._columns:
+            raise _no_text(row, text_field)
+        return RowContent(sample.format, Content.OTHER_TEXT, has_text)
+
+    def misfits(self, name: str, found: list[Parsed]) -> Iterator[tuple[Origin, BadSample]]:
+        """The rows that the named task will refuse."""
+        takes = TASKS[name].takes
+        for row, origin, _ in found:
+            try:
+                shape, content, has_text = self.of(row)
+                if content not in takes and not (has_text and Content.TEXT in takes):
+                    raise BadSample(
+                        f"this row has the shape {shape}, which the task {name} cannot use. "
+                        f"Remove it, or use --task {usual_task(content)}.",
+                        "missing_field",
+                    )
+            except Doubtful:  # which is counted, and is no error
+                continue
+            except BadSample as error:
+                yield origin, error
+
+    def is_chat_with_images(self, row: Any) -> bool:
+        """A text beside an image may be meant for pretraining."""
+        try:
+            sample, rest = self.shapes.read(from_members(row))
+            return sample.text is None and place_images(sample, rest)
+        except BadSample as error:
+            return error.reason == "image_count" and not isinstance(error, Doubtful)
+
+
+def _no_text(row: Mapping[str, Any], field: str) -> BadSample:
+    return BadSample(
+        f"the field {field!r} holds no text; the row has {list(row)}. "
+        "Mend the row, or name another field with --text-field.",
+        "missing_field",
+    )
+
+
+def some_rows(readers: list[FileReader]) -> Iterator[Any]:
+    """Enough to guess from."""
+    for reader in readers[:: max(1, len(readers) // _GUESSED_CHUNKS)]:
+        # A chunk in the middle of a long record has none of its own, but the first chunk does.
+        yield from _decoded(islice(_sound_pieces(reader, 0), 1))
+        pieces_of, budget = partial(_sound_pieces, reader), _GUESSED_CHUNKS * _GUESSED_BYTES
+        probed = probe(pieces_of, reader.chunk_extents(), budget, _GUESSED_CHUNKS)
+        yield from _decoded(islice(probed, _MOST_GUESSED_PIECES))
+
+
+def _sound_pieces(reader: FileReader, index: int) -> Iterator[Piece]:
+    """Damage is reported by the reading that follows the guess."""
+    with suppress(ChunkDataError):
+        yield from reader.pieces(index, Needs(_GUESSED_BYTES))
+
+
+def _decoded(pieces: Iterator[Piece]) -> Iterator[Any]:
+    return (found.sample for piece in pieces for found in Findings().decode(piece))

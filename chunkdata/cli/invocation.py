@@ -1,0 +1,142 @@
+"""From the arguments to a reader and a task, which is guessed from the rows if none is named."""
+
+import inspect
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import fields
+from typing import Any
+
+from chunkdata.cli.contents import NO_SHAPE, ContentFinder, some_rows, usual_task
+from chunkdata.errors import BadSample, ChunkDataError, require, warn
+from chunkdata.images.locating import MOST_PIXELS, ImageOptions
+from chunkdata.images.processor import load_processor
+from chunkdata.load import open_dataset
+from chunkdata.readers.files import FileReader, Options
+from chunkdata.readers.opening import open_reader
+from chunkdata.tasks.commands import TOKENIZED, Content
+from chunkdata.tasks.protocol import TASKS, Task
+
+# Each applies to the tasks whose constructors have an option of that name.
+_TASK_OPTIONS = (
+    *("text_field", "packing", "eos_token_id", "allow_control_tokens", "columns"),
+    *("chat_template", "renderer", "turns", "overflow", "keep_doubtful", "pack"),
+    *("fields", "weighted", "id_rows", "ignore_fields"),
+    *("image_root", "fetch_urls", "max_image_pixels"),
+)
+
+
+class UsageError(Exception):
+    """The arguments are wrong, whatever the data is."""
+
+
+class Invocation:
+    def __init__(self, args: Namespace) -> None:
+        self.args = args
+        self._readers: list[FileReader] = []
+        self.has_tokenizer = bool(args.tokenizer or args.processor)
+        self._asked = TASKS.get(args.task)
+        self.options = self.given(*_TASK_OPTIONS)
+        if args.columns:
+            self.options["columns"] = dict(args.columns)
+        if args.fields:
+            self.options["fields"] = dict(each.partition("=")[::2] for each in args.fields)
+        with _as_usage_error():
+            self.contents = ContentFinder(self._asked, self.options, bool(args.processor))
+
+    @property
+    def images(self) -> ImageOptions | None:
+        """For reading the rows' images where there is no task."""
+        if not self.contents.sees_images:
+            return None
+        args = self.args
+        most = args.max_image_pixels or MOST_PIXELS
+        return ImageOptions.of(args.image_root, bool(args.fetch_urls), most)
+
+    def given(self, *names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(self.args, name)) is not None}
+
+    def open(self, paths: str | list[str]) -> FileReader:
+        names = [each.name for each in fields(Options) if each.name in self.args]
+        with _as_usage_error():
+            return open_reader(paths, **self.given("chunk_bytes", "storage_options", *names))
+
+    def task(self, name: str | None, tokenized: bool) -> Task | None:
+        """None if it needs a tokenizer and has none."""
+        args = self.args
+        if name is None:
+            return None
+        kind = TASKS[name]
+        known = inspect.signature(kind).parameters
+        for option in self.options:
+            if option not in known:
+                raise UsageError(
+                    f"--{option.replace('_', '-')} does not apply to the task {name}. "
+                    "Leave it out, or choose another with --task."
+                )
+        if args.pack and not args.seq_len:
+            raise UsageError("--pack needs --seq-len.")
+        if not self.has_tokenizer and not (tokenized and kind.takes & TOKENIZED):
+            return None
+        tokenizer = args.tokenizer
+        if args.processor:
+            tokenizer = load_processor(args.processor, args.trust_remote_code)
+        elif tokenizer and args.trust_remote_code:
+            transformers = require("transformers", "transformers", "--trust-remote-code")
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                tokenizer, trust_remote_code=True
+            )
+        with _as_usage_error():
+            task = kind.for_command(tokenizer, args.seq_len, self.options)
+        # A dataset learns the types of the fields, as it would for training.
+        return open_dataset(self._readers[0], task).task if args.fields and self._readers else task
+
+    @property
+    def needed(self) -> str:
+        """To make a task for these rows."""
+        return "processor" if self.contents.sees_images else "tokenizer"
+
+    def needed_task(self, reader: FileReader) -> tuple[str, Task]:
+        name, tokenized = self.choose([reader])
+        if name is None:
+            raise ChunkDataError(f"{NO_SHAPE} `chunkdata inspect` lists them.")
+        task = self.task(name, tokenized)
+        if task is None:
+            needed = self.needed
+            raise UsageError(f"These rows are not tokenized. Name a {needed} with --{needed}.")
+        return name, task
+
+    def choose(self, readers: list[FileReader]) -> tuple[str | None, bool]:
+        """The task, asked for or fitting most rows; and whether the rows need no tokenizer."""
+        self._readers = readers
+        rows, found = list(some_rows(readers)), list[Content]()
+        self._look_for_images(rows)
+        for row in rows:
+            with suppress(BadSample):
+                found.append(self.contents.of(row).content)
+        votes = Counter(map(usual_task, found))
+        name = self.args.task or (usual_task(Content.TEXT) if self.args.text_field else None)
+        tokenized = bool(found) and all(content in TOKENIZED for content in found)
+        return name or max(votes, key=votes.__getitem__, default=None), tokenized
+
+    def _look_for_images(self, rows: list[Any]) -> None:
+        args, asked = self.args, self._asked
+        if self.contents.sees_images or args.renderer or args.text_field:
+            return
+        if (asked and not asked.takes_images) or "media" in self.contents.shapes.columns:
+            return
+        seeing = ContentFinder(asked, self.options, images=True)
+        if any(map(seeing.is_chat_with_images, rows)):
+            self.contents = seeing
+            if args.tokenizer:
+                warn("Some rows have images, which need --processor in place of --tokenizer.")
+
+
+@contextmanager
+def _as_usage_error() -> Iterator[None]:
+    """The package's constructors raise ValueError for a wrong option."""
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(str(error)) from error
