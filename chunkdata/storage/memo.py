@@ -28,7 +28,8 @@ class Memo(Generic[T]):
     def get(self, key: Hashable, compute: Callable[[], T]) -> T:
         guard, cells = self._by_process.setdefault(os.getpid(), (threading.Lock(), OrderedDict()))
         with guard:
-            lock, values = cells[key] = cells.pop(key, None) or (threading.Lock(), [])
+            lock, values = cells.setdefault(key, (threading.Lock(), []))
+            cells.move_to_end(key)
             if len(cells) > self._most:
                 cells.popitem(last=False)
         with lock:

@@ -12,6 +12,7 @@ from math import inf
 from urllib.parse import urlsplit
 
 import boto3
+import botocore.loaders
 import pytest
 
 from chunkdata.errors import ChunkDataError
@@ -194,6 +195,8 @@ def test_the_option_names_of_s3fs_work_and_options_can_be_given_by_scheme(bucket
     assert with_token["X-Amz-Security-Token"] == "dummy-token" and not anonymous["Authorization"]
     with pytest.raises(ChunkDataError, match=r"colour.*storage_options"):
         list_files(url, {**bucket.options, "colour": "red"})
+    with pytest.raises(ChunkDataError, match=r"cannot be opened.*storage_options"):
+        list_files(url, {**bucket.options, "client_kwargs": 1})
 
 
 @pytest.mark.parametrize("source", ["environment", "default profile", "named profile"])
@@ -225,8 +228,13 @@ def signer(request):
     return re.search("Credential=([^/]*)/", request.headers["Authorization"])[1]
 
 
+DESCRIPTIONS = botocore.loaders.create_loader()
+
+
 @pytest.fixture
 def aws_config(monkeypatch, tmp_path):
+    # Else each session would parse S3's description again, which is most of these tests' time.
+    monkeypatch.setattr("botocore.session.create_loader", lambda path: DESCRIPTIONS)
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     return (tmp_path / "config").write_text
 
@@ -276,6 +284,12 @@ def test_the_endpoint_is_the_one_that_boto3_chooses(loopback, aws_config, monkey
             boto3.Session().client("s3", **options).head_object(Bucket="bucket", Key="a")
             assert [request.path for request in server.requests[-2:]] == [f"/{place}/bucket/a"] * 2
         assert "/eu-west-3/s3/" in server.requests[0].headers["Authorization"]
+
+
+def test_an_empty_variable_is_no_endpoint(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", "")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.proxy.url)
+    assert list_files(bucket.put("a.txt", b"abc"), KEYS)[0].read(0, 3) == b"abc"
 
 
 def test_a_requester_pays_for_every_request(bucket):

@@ -23,7 +23,7 @@ _TYPES = {
 class AzureBucket(Bucket):
     def _settings(self) -> dict[str, Any]:
         """Unless told their type, obstore may prefer the environment's credentials to these."""
-        settings = self._given()
+        settings = super()._settings()
         given = {
             name.lower().removeprefix("azure_").removeprefix("storage_")
             for name, value in settings.items()

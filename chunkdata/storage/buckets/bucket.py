@@ -51,13 +51,17 @@ class Bucket(Store):
         super().__init__(root, config)
         if "max_retries" in config:  # obstore then makes all of them
             self.retries = Retries({"max_retries": 0})
-        self._options = dict(options)
+        self._endpoint = options.get("endpoint", "")
+        try:
+            self._given = self._respell(options)
+        except (TypeError, ValueError) as error:
+            raise self._unopened("", error) from None
 
     def identity(self, key: str) -> str:
-        return f"{self.url(key)} {self._options.get('endpoint', '')}"
+        return f"{self.url(key)} {self._endpoint}"
 
     def rival_variables(self) -> Collection[str]:
-        """Those that obstore would prefer to the options, whatever it is told."""
+        """The environment variables that obstore would prefer to the options."""
         return ()
 
     def stat(self, key: str) -> ObjectInfo | None:
@@ -145,14 +149,14 @@ class Bucket(Store):
     def _only(self, entry: ObjectInfo) -> dict[str, str]:
         return {"if_match": f'"{entry.version}"'} if entry.version else {}
 
-    def _given(self) -> dict[str, Any]:
+    def _respell(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The options on one level. A service gives each one spelling."""
-        given = dict(self._options)
+        given = dict(options)
         return given | dict(given.pop("config", {}))
 
     def _settings(self) -> dict[str, Any]:
         """The options, and what the service's own tools would add. This may be slow."""
-        return self._given()
+        return dict(self._given)
 
     def _locate(self, key: str) -> tuple[str, str]:
         """The root of the client to ask, and the path to ask it for."""
@@ -175,10 +179,7 @@ class Bucket(Store):
         try:
             client = per_process((self.token, root, use), connect)
         except (errors.BaseError, TypeError, ValueError) as error:
-            raise StorageError(
-                f"{self.url(key)} cannot be opened: {cause_of(error)}. Check the URL, and that "
-                "storage_options holds only settings of obstore."
-            ) from None
+            raise self._unopened(key, error) from None
         try:
             if key.startswith("/"):  # obstore would drop the slash
                 raise errors.InvalidPathError("its key starts with a slash")
@@ -188,3 +189,9 @@ class Bucket(Store):
 
     def _request(self, key: str, action: str) -> Request:
         return Request(self.url(key.rstrip("/")), key.rstrip("/"), action)
+
+    def _unopened(self, key: str, error: Exception) -> StorageError:
+        return StorageError(
+            f"{self.url(key)} cannot be opened: {cause_of(error)}. Check the URL, and that "
+            "storage_options holds only settings of obstore."
+        )

@@ -23,16 +23,16 @@ class GoogleBucket(Bucket):
     _unpacks = True
 
     def rival_variables(self) -> Collection[str]:
-        given = self._given()
+        given = self._given
         is_settled = _is_public(given) or any(map(given.get, _CREDENTIALS))
         return _ACCOUNT_VARIABLES if is_settled and not given.get("credential_provider") else ()
 
-    def _given(self) -> dict[str, Any]:
-        given = super()._given().items()
+    def _respell(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        given = super()._respell(options).items()
         return {name.lower().removeprefix("google_"): value for name, value in given}
 
     def _settings(self) -> dict[str, Any]:
-        settings = self._given()
+        settings = super()._settings()
         if _is_public(settings):
             # obstore would still load the machine's credentials, and fail on some.
             settings.setdefault("credential_provider", _no_token)

@@ -47,14 +47,15 @@ class S3Bucket(Bucket):
     """Keys that obstore refuses, such as `data//a.jsonl`, go through boto3."""
 
     def rival_variables(self) -> Collection[str]:
-        # obstore takes even an empty one for the endpoint.
-        rivals = [_S3_ENDPOINT] if os.environ.get(_S3_ENDPOINT) == "" else []
-        if self._given().get("web_identity_token_file"):
+        rivals = []
+        if os.environ.get(_S3_ENDPOINT) == "" and "endpoint" not in self._given:
+            rivals.append(_S3_ENDPOINT)  # obstore would take it for an endpoint
+        if self._given.get("web_identity_token_file"):
             rivals += ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
         return rivals
 
-    def _given(self) -> dict[str, Any]:
-        given = super()._given()
+    def _respell(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        given = super()._respell(options)
         given.update(given.pop("client_kwargs", {}))
         bare = ((name.lower().removeprefix("aws_"), value) for name, value in given.items())
         return {_ALIASES.get(name, name): value for name, value in bare if value is not None}
@@ -66,7 +67,7 @@ class S3Bucket(Bucket):
             for variable in reversed(variables)
             if (value := os.environ.get(variable))
         }
-        settings |= self._given()
+        settings |= self._given
         if any(map(settings.get, _KEYS)) and not all(map(settings.get, _KEYS[:2])):
             raise StorageError(
                 f"{self.root} cannot be opened: storage_options has only a part of its keys. "
@@ -98,7 +99,8 @@ class S3Bucket(Bucket):
         elif verify is not True and "root_certificate" not in settings["client_options"]:
             settings["client_options"]["root_certificate"] = self._certificates(verify)
         settings["virtual_hosted_style_request"] = virtual
-        if _S3_ENDPOINT in os.environ:  # Only this setting beats it, and `from_url` rejects that.
+        if endpoint and _S3_ENDPOINT in os.environ:
+            # Only this setting beats the variable, and `from_url` rejects it.
             return stores.S3Store(self._name, aws_endpoint_url_s3=settings["endpoint"], **settings)
         return stores.from_url(root, **settings)
 
