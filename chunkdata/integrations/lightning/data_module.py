@@ -1,7 +1,7 @@
 """The data module that feeds `trainer.fit`."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
@@ -56,7 +56,7 @@ class ChunkDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         check_hooks(self.trainer.fit_loop, "_combined_loader", "_data_fetcher")
         self._first_request, self._is_loop_running = True, False
-        self.trainer.fit_loop.run = self._run_fit_loop
+        self.trainer.fit_loop.run = partial(self._run_fit_loop, self.trainer.fit_loop)
         if stage == "fit":
             LogLossBySource.attach(self.trainer, self._train)
 
@@ -64,9 +64,8 @@ class ChunkDataModule(LightningDataModule):
         vars(self.trainer.fit_loop).pop("run", None)
         LogLossBySource.attach(self.trainer, None)
 
-    def _run_fit_loop(self) -> None:
+    def _run_fit_loop(self, loop: Any) -> None:
         """No hook lies between the restoring of a checkpoint and the loop's asking for data."""
-        loop = self.trainer.fit_loop
         loop._combined_loader = None  # It may have been given a stand-in.
         self._is_loop_running = True
         try:
