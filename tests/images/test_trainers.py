@@ -31,6 +31,7 @@ from chunkdata.integrations.trl import (
 from chunkdata.integrations.trl.completions import Generation
 from tests.integrations.conftest import fresh_accelerate  # noqa: F401
 from tests.integrations.huggingface_job import arguments
+from tests.integrations.launching import Job, job, launch  # noqa: F401
 from tests.integrations.training import make_model
 from tests.jobs.image_trainers import CASES, ONLINE_CASES
 from tests.support.image_trainers import (
@@ -45,8 +46,8 @@ from tests.support.image_trainers import (
     write_data,
 )
 from tests.support.images import encoded, model_of, new_processor, picture
-from tests.support.torchrun import torchrun
 
+JOB = Job("tests.jobs.image_trainers", write_data)
 FAMILIES = "idefics3", "qwen2_vl", "gemma3"
 
 
@@ -128,16 +129,14 @@ def test_accumulated_batches_train_as_trl_trains_one(folder, tmp_path, kind, fam
         assert logs[-1]["num_tokens"] == loader.stats.tokens
 
 
-def test_two_ranks_train_as_trl_though_one_has_no_image(folder, tmp_path):
-    torchrun(2, "-m", "tests.jobs.image_trainers", folder)
-    runs, generated = torch.load(folder / "results.pt")
-    for (kind, family), weights in zip(ONLINE_CASES, generated, strict=True):
+def test_two_ranks_train_as_trl_though_one_has_no_image(job, folder, tmp_path):  # noqa: F811
+    for (kind, family), weights in zip(ONLINE_CASES, job["generated"], strict=True):
         stock, _ = online(
             kind, family, dataset_of(folder, "prompts", range(6)), tmp_path, 2, max_steps=3
         )
         stock.train()
         check_weights(family, weights, stock.model.state_dict())
-    for (kind, family, pack), run in zip(CASES, runs, strict=True):
+    for (kind, family, pack), run in zip(CASES, job["runs"], strict=True):
         steps = steps_of(loader_for(folder, kind, family, pack), 2)
         assert [bool(IMAGE_COUNTS[number]) for number in steps[1]] == [False, True]
         check_against_trl(folder, kind, family, steps, *run)

@@ -1,10 +1,15 @@
 import pytest
-from accelerate.state import AcceleratorState, GradientState
+
+from tests.integrations.launching import job, launch, reset_accelerate  # noqa: F401
+from tests.integrations.training import write_corpus
 
 
 @pytest.fixture(autouse=True)
 def fresh_accelerate():
-    """Accelerate keeps its settings in singletons, which would pass from test to test."""
     yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+    reset_accelerate()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_corpus(tmp_path)

@@ -1,8 +1,6 @@
 """KTO, stored references, weights and distillation, for torchrun and for one process."""
 
 import random
-import sys
-from pathlib import Path
 
 import torch
 from accelerate.utils import gather_object
@@ -12,7 +10,7 @@ import chunkdata as cd
 from chunkdata.integrations.transformers import ChunkTrainer
 from chunkdata.integrations.trl import ChunkDPOTrainer, ChunkKTOTrainer, ChunkSFTTrainer
 from tests.integrations.huggingface_job import arguments
-from tests.integrations.training import Run, finish_job, make_model
+from tests.integrations.training import Run, make_model
 from tests.integrations.trl_job import FIRST_NAME, PAIRS, Watch, make_tokenizer, pair_setup
 
 ONE_EPOCH = {"max_steps": -1, "num_train_epochs": 1, "logging_steps": 1}
@@ -145,8 +143,4 @@ def main(folder):
     results = {kind: run_kto(kind, folder / kind) for kind in KTO}
     results["stored"] = run_stored(folder / "stored", pack=False)
     results |= {kind: run_tokenized(kind, folder / kind) for kind in OF_TOKENIZED}
-    finish_job(folder, results)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    return results

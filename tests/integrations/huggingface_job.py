@@ -1,13 +1,11 @@
 """Trainer, SFTTrainer and Accelerate, for torchrun."""
 
 import math
-import sys
-from pathlib import Path
 
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from tokenizers import Tokenizer, models
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from transformers import LlamaForCausalLM, PreTrainedTokenizerFast, Trainer, TrainingArguments
 from trl import SFTConfig
 
@@ -18,7 +16,6 @@ from chunkdata.integrations.trl import ChunkSFTTrainer
 from tests.integrations.training import (
     BATCHES,
     RATE,
-    finish_job,
     make_loader,
     make_model,
     recording,
@@ -153,6 +150,17 @@ def shard_twice(folder, dispatch, **options):
     return refusal(lambda: list(Accelerator(cpu=True, dataloader_config=config).prepare(stock)))
 
 
+class Numbers(IterableDataset):
+    def __iter__(self):
+        return iter(range(4))
+
+
+def read_inside_a_prepared_loop(folder):
+    """This rank's rows, which are not sharded again, though Accelerate's loop is under way."""
+    prepared = Accelerator(cpu=True).prepare(DataLoader(Numbers(), 2))
+    return [len(list(make_loader(folder).dataset)) for _ in prepared]
+
+
 def main(folder):
     results = {}
     kinds = {
@@ -178,8 +186,5 @@ def main(folder):
         shard_twice(folder, dispatch=True),
         shard_twice(folder, dispatch=True, num_workers=1, multiprocessing_context="spawn"),
     ]
-    finish_job(folder, results)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    results["read inside"] = read_inside_a_prepared_loop(folder)
+    return results

@@ -1,8 +1,6 @@
 """Lightning, for torchrun."""
 
 import os
-import sys
-from pathlib import Path
 
 import lightning
 import torch
@@ -11,7 +9,7 @@ from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from chunkdata.integrations.lightning import ChunkDataModule
-from tests.integrations.training import RATE, finish_job, make_loader, make_model, recording
+from tests.integrations.training import RATE, make_loader, make_model, recording
 
 # For each number of batches to an optimizer step, checkpoints and the optimizer steps they hold.
 RESUMES = {
@@ -138,8 +136,4 @@ def main(folder):
             results[name, limit] = fit(folder, 2, first, output, **options)
             results[name, limit, "again"] = fit(folder, 2, output / "batch-5.ckpt", **settings)
     results["fsdp"] = batches_under_fsdp(folder)
-    finish_job(folder, results)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    return results

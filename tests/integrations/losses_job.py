@@ -1,15 +1,12 @@
 """Trainers on a mixture, for torchrun. They learn nothing, so one model gives every loss."""
 
-import sys
-from pathlib import Path
-
 from lightning.pytorch.loggers import Logger
 
 import chunkdata as cd
 from chunkdata.integrations.lightning import ChunkDataModule
 from tests.integrations import lightning_job
 from tests.integrations.huggingface_job import sft_trainer, trainer
-from tests.integrations.training import PAD, SEQ_LEN, finish_job, make_model, recording
+from tests.integrations.training import PAD, SEQ_LEN, make_model, recording
 from tests.support.data import NumberTokenizer
 
 EVERY = 2  # optimizer steps to a log
@@ -73,6 +70,6 @@ RUNS = {
     "lightning": run_lightning,
 }
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    finish_job(folder, {name: run(folder, make_model()) for name, run in RUNS.items()})
+
+def main(folder):
+    return {name: run(folder, make_model()) for name, run in RUNS.items()}

@@ -1,8 +1,5 @@
 """Trainers under phases that set the shape of a step, for torchrun and for one process."""
 
-import sys
-from pathlib import Path
-
 import torch
 from accelerate import Accelerator
 from transformers import TrainerCallback
@@ -14,7 +11,6 @@ from tests.integrations.training import (
     PAD,
     RATE,
     SEQ_LEN,
-    finish_job,
     make_model,
     pieces_of,
     recording,
@@ -98,10 +94,9 @@ def with_accelerate(folder, resume=None, accumulation=1):
     return run
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
+def main(folder):
     results = {"trainer": with_trainer(folder), "accelerate": with_accelerate(folder)}
     results["trl"] = with_trainer(
         folder, sft_trainer, max_steps=STEPS, gradient_accumulation_steps=2
     )
-    finish_job(folder, results)
+    return results

@@ -28,15 +28,13 @@ from tests.integrations.fields_job import (
     stored_pairs,
 )
 from tests.integrations.huggingface_job import arguments
+from tests.integrations.launching import Job
 from tests.integrations.test_trl import check_against_trl
-from tests.integrations.training import RATE, make_model, run_job
+from tests.integrations.training import RATE, make_model
 from tests.integrations.trl_job import PAIRS, make_tokenizer
 from tests.tasks.test_weights import tiny_experts
 
-
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    return run_job("fields_job", tmp_path_factory.mktemp("fields"))
+JOB = Job("tests.integrations.fields_job")
 
 
 class Unprepared(KTOTrainer):

@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 import warnings
+from itertools import islice
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from tests.integrations.huggingface_job import (
     sft_trainer,
     trainer,
 )
+from tests.integrations.launching import Job
 from tests.integrations.training import (
     BATCHES,
     RATE,
@@ -37,7 +39,6 @@ from tests.integrations.training import (
     make_model,
     pieces_of,
     recording,
-    run_job,
     write_corpus,
 )
 from tests.support.data import NumberTokenizer, ids_of, real_tokens, write_jsonl
@@ -45,10 +46,7 @@ from tests.sweep.tiny import tiny_model
 
 every_trainer = pytest.mark.parametrize("name", ["trainer", "trl", "accelerate"])
 
-
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    return run_job("huggingface_job", tmp_path_factory.mktemp("huggingface"))
+JOB = Job("tests.integrations.huggingface_job")
 
 
 @every_trainer
@@ -176,6 +174,11 @@ def test_a_loader_that_reads_everything_on_each_rank_is_refused(job):
 
 def test_a_dataset_that_trainer_or_prepare_would_shard_again_is_refused(job):
     assert ["shards it again" in str(message) for message in job["sharded twice"]] == [True] * 4
+
+
+def test_a_dataset_may_be_read_inside_a_loop_over_other_prepared_data(job):
+    (rows,) = job["read inside"]
+    assert rows
 
 
 def test_a_dataset_on_one_rank_may_be_prepared(tmp_path):
@@ -367,6 +370,21 @@ def test_deepspeeds_auto_batch_size_is_the_loaders(tmp_path, monkeypatch):
 
 def test_a_prepared_scheduler_takes_one_step_for_each_optimizer_step(job):
     assert job["rates"] == pytest.approx([3, 3, 2, 2, 1, 1])
+
+
+@pytest.mark.parametrize(("taken", "trained"), [(2, 2), (3, 2)])
+def test_accelerate_resumes_from_the_start_of_an_unfinished_step(folder, taken, trained):
+    def prepared():
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        return accelerator, prepare_loader(accelerator, make_loader(folder))
+
+    accelerator, batches = prepared()
+    before = list(islice(batches, taken))
+    accelerator.save_state(folder / "saved")
+    accelerator, batches = prepared()
+    accelerator.load_state(folder / "saved")
+    tokens = [token for batch in (*before[:trained], *batches) for token in real_tokens(batch)]
+    assert sorted(tokens) == sorted(ids_of(TEXTS))
 
 
 def test_accelerate_loads_a_checkpoint_of_other_data_only_if_overridden(job):

@@ -8,6 +8,7 @@ import torch
 
 import chunkdata as cd
 from chunkdata.integrations.lightning import ChunkDataModule
+from tests.integrations.launching import Job
 from tests.integrations.lightning_job import LIMITS, RESUMES, Module, Scheduling, fit, make_trainer
 from tests.integrations.training import (
     BATCHES,
@@ -18,20 +19,10 @@ from tests.integrations.training import (
     evaluation_loss,
     make_loader,
     recording,
-    run_job,
-    write_corpus,
 )
 from tests.support.data import ids_of, real_tokens
 
-
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    return run_job("lightning_job", tmp_path_factory.mktemp("lightning"))
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return write_corpus(tmp_path)
+JOB = Job("tests.integrations.lightning_job")
 
 
 @pytest.mark.parametrize("accumulation", RESUMES)
@@ -112,16 +103,13 @@ def test_a_checkpoint_without_a_position_is_refused_unless_overridden(folder):
     check_epochs(resume(force_override_state_dict=True).steps, 1)
 
 
-def test_a_bare_loader_is_refused_for_fitting_but_not_for_validating(folder):
-    with pytest.raises(RuntimeError) as caught:
-        make_trainer(max_epochs=1).fit(Module(), make_loader(folder))
-    # Lightning's teardown may raise an error of its own on top.
-    assert "reads a batch ahead" in str(caught.value)
-    module = Module()
-    (metrics,) = make_trainer().validate(module, make_loader(folder, "best_fit"))
-    assert metrics["val_loss"] == pytest.approx(
-        evaluation_loss(module.model.state_dict()), rel=1e-5
-    )
+def test_a_subclass_that_passes_over_setup_is_refused(folder):
+    class Mine(ChunkDataModule):
+        def setup(self, stage):
+            pass
+
+    with pytest.raises(ValueError, match=r"call super\(\)\.setup"):
+        make_trainer(max_epochs=1).fit(Module(), Mine(make_loader(folder)))
 
 
 @pytest.mark.filterwarnings("ignore:.*max_passes")
@@ -132,12 +120,6 @@ def test_max_passes_holds_whatever_the_length_of_the_run(folder, limit):
     with recording(module.model) as run:
         make_trainer(**limit).fit(module, datamodule=data)
     check_epochs(run.steps, 1)
-
-
-def test_a_bare_loader_is_validated_on_the_same_rows_each_time(folder):
-    trainer, module, loader = make_trainer(limit_val_batches=2), Module(), make_loader(folder)
-    first, second = (trainer.validate(module, loader, verbose=False) for _ in range(2))
-    assert first == second
 
 
 def test_a_validation_file_in_the_training_folder_is_refused(folder):

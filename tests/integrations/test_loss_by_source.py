@@ -6,11 +6,13 @@ import chunkdata as cd
 from chunkdata.integrations.lightning import ChunkDataModule
 from chunkdata.models.isolation import Form
 from tests.integrations.huggingface_job import trainer
+from tests.integrations.launching import Job
 from tests.integrations.lightning_job import Module, make_trainer
 from tests.integrations.losses_job import EVERY, RUNS
-from tests.integrations.training import TEXTS, loss_per_target, make_model, run_job, write_corpus
+from tests.integrations.training import TEXTS, loss_per_target, make_model, write_corpus
 from tests.support.data import write_jsonl
 
+JOB = Job("tests.integrations.losses_job")
 FIRST_OF_SMALL = int(TEXTS[20].split()[0])
 
 
@@ -28,10 +30,9 @@ def check_logs(steps, logs):
     assert logs == [pytest.approx(each, rel=1e-5) for each in expected]
 
 
-def test_two_ranks_log_the_loss_of_each_source_since_the_last_log(tmp_path):
-    results = run_job("losses_job", tmp_path)
+def test_two_ranks_log_the_loss_of_each_source_since_the_last_log(job):
     for name in RUNS:
-        check_logs(*results[name])
+        check_logs(*job[name])
 
 
 @pytest.mark.parametrize("name", ["trainer", "lightning"])

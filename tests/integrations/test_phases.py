@@ -14,6 +14,7 @@ from chunkdata.integrations.accelerate import prepare_loader
 from chunkdata.integrations.lightning import ChunkDataModule
 from chunkdata.integrations.trl import ChunkDPOTrainer, ChunkGRPOTrainer
 from tests.integrations.huggingface_job import arguments, sft_trainer, trainer
+from tests.integrations.launching import Job
 from tests.integrations.lightning_job import Module, make_trainer
 from tests.integrations.phases_job import (
     BOTH,
@@ -30,8 +31,6 @@ from tests.integrations.training import (
     make_model,
     pieces_of,
     recording,
-    run_job,
-    write_corpus,
 )
 from tests.integrations.trl_job import PAIRS, length_of, make_tokenizer, pair_setup
 
@@ -43,15 +42,7 @@ RESUMING = {
     "accelerate": with_accelerate,
 }
 
-
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    return run_job("phases_job", tmp_path_factory.mktemp("phases"))
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return write_corpus(tmp_path)
+JOB = Job("tests.integrations.phases_job")
 
 
 def in_order(run):

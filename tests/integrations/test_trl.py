@@ -15,7 +15,8 @@ from chunkdata.integrations.trl import ChunkDPOTrainer
 from chunkdata.integrations.trl.completions import Generation
 from chunkdata.models.isolation import Form
 from tests.integrations.huggingface_job import arguments, sft_trainer
-from tests.integrations.training import make_model, run_job
+from tests.integrations.launching import Job
+from tests.integrations.training import make_model
 from tests.integrations.trl_job import (
     GENERATIONS,
     ONLINE,
@@ -42,10 +43,7 @@ ONE_GROUP_EACH = Counter({(number, number): GENERATIONS for number in range(len(
 
 both_online = pytest.mark.parametrize("kind", ONLINE)
 
-
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    return run_job("trl_job", tmp_path_factory.mktemp("trl"))
+JOB = Job("tests.integrations.trl_job")
 
 
 def check_against_trl(kind, run, folder):

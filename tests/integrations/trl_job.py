@@ -1,9 +1,7 @@
 """DPO, reward models, GRPO and RLOO, for torchrun and for one process."""
 
 import random
-import sys
 import warnings
-from pathlib import Path
 
 import torch
 from accelerate.utils import gather_object
@@ -19,7 +17,7 @@ from chunkdata.integrations.trl import (
     ChunkRLOOTrainer,
 )
 from tests.integrations.huggingface_job import arguments
-from tests.integrations.training import VOCABULARY, Run, finish_job, make_model
+from tests.integrations.training import VOCABULARY, Run, make_model
 
 CONTROL = ["<end>", "<pad>", "<user>", "<assistant>"]
 FIRST_NAME = 100  # A prompt's first token is its own, and no answer has one so high.
@@ -205,8 +203,4 @@ def main(folder):
             folder / "lone", lambda prompts, **_: [0.0] * len(prompts), rows=PROMPTS[:1]
         ).train()
     results["said"] = gather_object([str(each.message) for each in caught])
-    finish_job(folder, results)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    return results

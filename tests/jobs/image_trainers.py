@@ -1,9 +1,5 @@
-"""Trainers on two ranks, of which one has no image in some steps: FOLDER."""
+"""Trainers on two ranks, of which one has no image in some steps."""
 
-import sys
-from pathlib import Path
-
-from tests.integrations.training import finish_job
 from tests.support.image_trainers import adapter_for, loader_for, online, prompts_of
 
 CASES = [("trainer", "gemma3", False), ("sft", "qwen2_vl", False), ("dpo", "idefics3", False)]
@@ -25,7 +21,6 @@ def generate(folder, kind, family):
     return made.model.state_dict()
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
+def main(folder):
     runs = [train(folder, *case) for case in CASES]
-    finish_job(folder, (runs, [generate(folder, *case) for case in ONLINE_CASES]))
+    return {"runs": runs, "generated": [generate(folder, *case) for case in ONLINE_CASES]}
