@@ -22,6 +22,7 @@ from chunkdata.tokenizing.tokenizer import Tokenizer
 from tests.support.chat import SMOL, sentencepiece
 from tests.support.conversations import reference_tokenizer
 from tests.support.data import real_tokens
+from tests.support.docs import snippets_of
 
 GPT2 = "openai-community/gpt2"
 GPT2_EOS = 50256
@@ -297,3 +298,8 @@ def test_a_model_with_byte_fallback_gets_its_own_ids_in_any_script(
         expected = [stock.encode(text, add_special_tokens=False).ids for text in texts]
         found = ours._fast.encode(texts, control)
         assert [found.row(number).tolist() for number in range(1000)] == expected
+
+
+def test_the_snippet_in_the_docs_gets_the_id_of_its_added_token():
+    (snippet,) = snippets_of("docs/tokenizers.md")
+    exec(snippet, {})
