@@ -9,10 +9,8 @@ import chunkdata as cd
 from tests.support.torchrun import ROOT
 
 ADAPTERS = sorted((ROOT / "chunkdata" / "integrations").rglob("*.py"))
-SECTION = (
-    (ROOT / "CONTRIBUTING.md").read_text("utf-8").split("## Add an adapter")[1].split("\n#")[0]
-)
-DOCUMENTED = set(re.findall(r"`(\w+)[`(]", SECTION))
+TABLE = (ROOT / "CONTRIBUTING.md").read_text("utf-8").split("| Of the loader |")[1].split("\n\n")[0]
+DOCUMENTED = set(re.findall(r"`(\w+)[`(]", TABLE))
 # What adapters may import from the loader's package, beside the functions of `adapting`.
 CLASSES = {"ChunkLoader", "LossBySource"}
 
