@@ -22,7 +22,8 @@ from chunkdata.models.causal_loss import mend_loss
 from chunkdata.models.forms import Form, arrange, move, segment_bounds
 from chunkdata.models.image_forms import arrange_images
 from chunkdata.models.image_isolation import image_form_for, refuse_blind
-from chunkdata.models.isolation import core_of, form_for, is_vouched_for
+from chunkdata.models.inspecting import core_of, is_vouched_for
+from chunkdata.models.isolation import form_for
 from chunkdata.processes import process_group_started
 
 if TYPE_CHECKING:

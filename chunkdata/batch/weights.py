@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, pad
 
 from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.errors import ChunkDataError
-from chunkdata.models.isolation import core_of
+from chunkdata.models.inspecting import core_of
 
 UNWEIGHED = (
     "This batch has target_weights, and a model's own loss would train all targets alike. Call "

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import chunkdata as cd
-from chunkdata.models.isolation import Form
+from chunkdata.models.forms import Form
 from tests.support.conversations import tiny_model
 from tests.support.docs import snippets_of
 

@@ -15,7 +15,7 @@ from chunkdata.integrations.trl import (
     ChunkRLOOTrainer,
     ChunkSFTTrainer,
 )
-from chunkdata.models.isolation import Form
+from chunkdata.models.forms import Form
 from tests.integrations.fields_job import (
     ANSWERS,
     KTO,

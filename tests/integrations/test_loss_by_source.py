@@ -4,7 +4,7 @@ import pytest
 
 import chunkdata as cd
 from chunkdata.integrations.lightning import ChunkDataModule
-from chunkdata.models.isolation import Form
+from chunkdata.models.forms import Form
 from tests.integrations.huggingface_job import trainer
 from tests.integrations.launching import Job
 from tests.integrations.lightning_job import Module, make_trainer

@@ -24,7 +24,8 @@ import torch
 import transformers
 
 from chunkdata.models import swept
-from chunkdata.models.isolation import Form, names_of
+from chunkdata.models.forms import Form
+from chunkdata.models.isolation import names_of
 from chunkdata.models.probe import NoProbe, isolates
 from tests.sweep.kernels import flash_attention, scan_kernels, takes_flash_attention
 from tests.sweep.plain import loaded_batch, plain_outcomes
