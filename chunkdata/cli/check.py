@@ -10,26 +10,28 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from chunkdata.cli import output
-from chunkdata.cli.contents import NO_SHAPE, usual_task
 from chunkdata.cli.findings import Findings, access_of
 from chunkdata.cli.invocation import Invocation
+from chunkdata.cli.kinds import NO_SHAPE, usual_task
 from chunkdata.cli.survey import Survey
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.images.reference import Reference
 from chunkdata.loader.pixels import UNDECODABLE
 from chunkdata.processes import usable_cores
-from chunkdata.readers.files import FileReader, Format
+from chunkdata.readers.files import FileReader
+from chunkdata.readers.format import Format
 from chunkdata.readers.formats.tokens import without_indexes
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.opening import without_clutter
 from chunkdata.readers.origins import LineCounter, Origin
 from chunkdata.readers.pieces import Piece
-from chunkdata.reporting import Tally, count, say
+from chunkdata.reporting import count, say
 from chunkdata.storage.access import Access
 from chunkdata.storage.files import File
 from chunkdata.storage.listing import list_files
 from chunkdata.stream.judging import refusal
-from chunkdata.tasks.commands import Content, RowReader
+from chunkdata.tally import Tally
+from chunkdata.tasks.commands import RowKind, RowReader
 from chunkdata.tasks.protocol import TASKS
 
 
@@ -122,7 +124,7 @@ class _Checker:
         self.name, tokenized = invocation.choose(self.readers)
         if invocation.has_tokenizer and not self.name:
             # A tokenizer says that there is a task, so every row is bad.
-            self.name = usual_task(Content.TEXT)
+            self.name = usual_task(RowKind.TEXT)
         self.task = invocation.task(self.name, tokenized)
         self.rows = 0
         self.tally = Tally()
@@ -159,7 +161,7 @@ class _Checker:
             if self.task.processor and len(rows):
                 findings.bad += _undecodable(self.task.images_in(rows))
         elif self.name:
-            findings.bad += self._invocation.contents.misfits(self.name, found)
+            findings.bad += self._invocation.kinds.misfits(self.name, found)
             known = {origin for origin, _ in findings.bad}
             further = Findings(tally=self.tally, access=access)
             samples = [each.sample for each in found]

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from chunkdata.errors import BadSample, Doubtful
-from chunkdata.readers.pieces import Origin, Piece
+from chunkdata.readers.origins import Origin
+from chunkdata.readers.pieces import Piece
 from chunkdata.storage.access import Access
 from chunkdata.tally import Tally
 from chunkdata.tasks.context import BlockContext

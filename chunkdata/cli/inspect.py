@@ -14,9 +14,9 @@ import numpy as np
 
 from chunkdata.arrays import Ints
 from chunkdata.cli import output
-from chunkdata.cli.contents import NO_SHAPE
 from chunkdata.cli.findings import Findings, Parsed, access_of
 from chunkdata.cli.invocation import Invocation
+from chunkdata.cli.kinds import NO_SHAPE
 from chunkdata.errors import BadSample
 from chunkdata.images.reference import Reference
 from chunkdata.readers.base import PieceReader
@@ -62,7 +62,7 @@ def run(args: Namespace) -> int:
     if task:
         report |= _tokens(task, sampled)
     elif name:
-        sampled.findings.bad += invocation.contents.misfits(name, sampled.found)
+        sampled.findings.bad += invocation.kinds.misfits(name, sampled.found)
     bad = sampled.findings.bad
     report |= {"bad_rows": len(bad), **output.tally_fields(sampled.findings.tally)}
     if bad:
@@ -130,7 +130,7 @@ def _shapes(invocation: Invocation, sampled: _Sampled) -> dict[str, dict[str, in
         if isinstance(row, Mapping):
             fields.update(str(key) for key, value in row.items() if value is not None)
         try:
-            shapes[invocation.contents.of(row).shape] += 1
+            shapes[invocation.kinds.of(row).shape] += 1
         except BadSample:
             shapes["unknown"] += 1
     return {"shapes": dict(shapes.most_common()), "fields": dict(fields.most_common())}

@@ -8,14 +8,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import fields
 from typing import Any
 
-from chunkdata.cli.contents import NO_SHAPE, ContentFinder, some_rows, usual_task
+from chunkdata.cli.kinds import NO_SHAPE, KindFinder, some_rows, usual_task
 from chunkdata.errors import BadSample, ChunkDataError, require, warn
 from chunkdata.images.locating import MOST_PIXELS, ImageOptions
 from chunkdata.images.processor import load_processor
 from chunkdata.load import open_dataset
 from chunkdata.readers.files import FileReader, Options
 from chunkdata.readers.opening import open_reader
-from chunkdata.tasks.commands import TOKENIZED, Content
+from chunkdata.tasks.commands import TOKENIZED, RowKind
 from chunkdata.tasks.protocol import TASKS, Task
 
 # Each applies to the tasks whose constructors have an option of that name.
@@ -43,12 +43,12 @@ class Invocation:
         if args.fields:
             self.options["fields"] = dict(each.partition("=")[::2] for each in args.fields)
         with _as_usage_error():
-            self.contents = ContentFinder(self._asked, self.options, bool(args.processor))
+            self.kinds = KindFinder(self._asked, self.options, bool(args.processor))
 
     @property
     def images(self) -> ImageOptions | None:
         """For reading the rows' images where there is no task."""
-        if not self.contents.sees_images:
+        if not self.kinds.sees_images:
             return None
         args = self.args
         most = args.max_image_pixels or MOST_PIXELS
@@ -95,7 +95,7 @@ class Invocation:
     @property
     def needed(self) -> str:
         """To make a task for these rows."""
-        return "processor" if self.contents.sees_images else "tokenizer"
+        return "processor" if self.kinds.sees_images else "tokenizer"
 
     def needed_task(self, reader: FileReader) -> tuple[str, Task]:
         name, tokenized = self.choose([reader])
@@ -110,25 +110,25 @@ class Invocation:
     def choose(self, readers: list[FileReader]) -> tuple[str | None, bool]:
         """The task, asked for or fitting most rows; and whether the rows need no tokenizer."""
         self._readers = readers
-        rows, found = list(some_rows(readers)), list[Content]()
+        rows, found = list(some_rows(readers)), list[RowKind]()
         self._look_for_images(rows)
         for row in rows:
             with suppress(BadSample):
-                found.append(self.contents.of(row).content)
+                found.append(self.kinds.of(row).kind)
         votes = Counter(map(usual_task, found))
-        name = self.args.task or (usual_task(Content.TEXT) if self.args.text_field else None)
-        tokenized = bool(found) and all(content in TOKENIZED for content in found)
+        name = self.args.task or (usual_task(RowKind.TEXT) if self.args.text_field else None)
+        tokenized = bool(found) and all(kind in TOKENIZED for kind in found)
         return name or max(votes, key=votes.__getitem__, default=None), tokenized
 
     def _look_for_images(self, rows: list[Any]) -> None:
         args, asked = self.args, self._asked
-        if self.contents.sees_images or args.renderer or args.text_field:
+        if self.kinds.sees_images or args.renderer or args.text_field:
             return
-        if (asked and not asked.takes_images) or "media" in self.contents.shapes.columns:
+        if (asked and not asked.takes_images) or "media" in self.kinds.shapes.columns:
             return
-        seeing = ContentFinder(asked, self.options, images=True)
+        seeing = KindFinder(asked, self.options, images=True)
         if any(map(seeing.is_chat_with_images, rows)):
-            self.contents = seeing
+            self.kinds = seeing
             if args.tokenizer:
                 warn("Some rows have images, which need --processor in place of --tokenizer.")
 

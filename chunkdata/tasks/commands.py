@@ -12,7 +12,7 @@ from chunkdata.tasks.context import BlockContext
 UNLIMITED = 2**31 - 1
 
 
-class Content(enum.Flag):
+class RowKind(enum.Flag):
     """What a row of the data holds, as far as that shows without a tokenizer."""
 
     TEXT = enum.auto()  # a string, or one in the field "text"
@@ -26,7 +26,7 @@ class Content(enum.Flag):
 
 
 # Such rows need no tokenizer.
-TOKENIZED = Content.IDS | Content.MASKED_IDS
+TOKENIZED = RowKind.IDS | RowKind.MASKED_IDS
 
 
 class Lengths(NamedTuple):

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from chunkdata.arrays import objects
 from chunkdata.errors import BadSample
 from chunkdata.readers.origins import Origin, reject
-from chunkdata.reporting import Tally
 from chunkdata.storage.access import Access
+from chunkdata.tally import Tally
 
 
 @dataclass

@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from chunkdata.arguments import check_choice
 from chunkdata.arrays import IGNORE_INDEX, slices_of
 from chunkdata.batch.batch import Batch
 from chunkdata.batch.fields import value_in
 from chunkdata.chat.shapes.meanings import WEIGHT_NAMES
 from chunkdata.chat.shapes.sample import Sample
-from chunkdata.errors import BadSample, ChunkDataError, check_choice, describe_failure
+from chunkdata.errors import BadSample, ChunkDataError, describe_failure
 from chunkdata.hashing import digest
 from chunkdata.readers.custom import FileFormat, settings_of
 from chunkdata.readers.locks import lock_for

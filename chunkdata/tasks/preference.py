@@ -20,7 +20,7 @@ from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample
 from chunkdata.images.reference import Reference
 from chunkdata.tally import Tally
-from chunkdata.tasks.commands import Content
+from chunkdata.tasks.commands import RowKind
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.conversations.excerpts import newest_that_fit, trained_turns
 from chunkdata.tasks.conversations.pairs import (
@@ -87,7 +87,7 @@ class Preference(ChatTask, name="preference"):
     The other arguments are as for `SFT`.
     """
 
-    takes = guessed_for = Content.PAIR
+    takes = guessed_for = RowKind.PAIR
     takes_images = True
     reads = frozenset({"rejected"})
     sides = "chosen", "rejected"

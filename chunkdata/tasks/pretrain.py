@@ -14,14 +14,14 @@ from chunkdata.batch.fields import Carried
 from chunkdata.batch.segments import IGNORE, Buffer, Ids, Segments, entries, joined_payload
 from chunkdata.batch.tensors import LateBatches, cut_items, stack_items
 from chunkdata.images.locating import ImageOptions
-from chunkdata.readers.ids import are_spans
-from chunkdata.readers.pieces import OFFSETS, Needs, Origin
-from chunkdata.tasks.commands import Content, Lengths, RowReader
+from chunkdata.readers.needs import OFFSETS, Needs
+from chunkdata.tasks.commands import Lengths, RowKind, RowReader
 from chunkdata.tasks.context import BlockContext
-from chunkdata.tasks.documents.encoder import DocumentEncoder, Documents
+from chunkdata.tasks.documents.encoder import DocumentEncoder
 from chunkdata.tasks.documents.fim_tokens import find_fim_tokens
 from chunkdata.tasks.documents.further_fields import ANSWER_NAMES, FURTHER_NAMES, HEEDED_NAMES
 from chunkdata.tasks.documents.id_runs import narrowest
+from chunkdata.tasks.documents.table import Documents, named_apart, without_rows
 from chunkdata.tasks.documents.text_field import IDS_FIELD, DocumentReader
 from chunkdata.tasks.infilling import (
     LEAST_SEQ_LEN,
@@ -64,8 +64,8 @@ class Pretrain(Task, name="pretrain"):
             `target_weights` in place of `labels`, for `batch.weighted_loss`.
     """
 
-    guessed_for = Content.TEXT | Content.IDS
-    takes = guessed_for | Content.MASKED_IDS | Content.CAPTION
+    guessed_for = RowKind.TEXT | RowKind.IDS
+    takes = guessed_for | RowKind.MASKED_IDS | RowKind.CAPTION
     splits_samples = True
     can_be_stored = True
     released_defaults: ClassVar[Mapping[str, Any]] = {
@@ -230,12 +230,12 @@ class Pretrain(Task, name="pretrain"):
         else:
             plain = self.encoder.encode(samples, context)
             if context.track_origins and context.is_as_read:
-                plain, context = _named_apart(plain, samples, context)
+                plain, context = named_apart(plain, samples, context)
         for seq_len, stride, delivered in earlier:
             task = self.at_length(seq_len, stride)
             documents, excerpts, packing = task._packed(plain, excerpts)
             gone = delivered(task._rows(documents, packing, context))
-            left, owners = _without_rows(documents, packing, gone)
+            left, owners = without_rows(documents, packing, gone)
             # An excerpt is whole in its row, so what is left of a text is characters again.
             owners -= len(plain.starts)
             excerpts = rejoined([excerpts[number] for number in owners[owners >= 0]])
@@ -332,22 +332,6 @@ class Pretrain(Task, name="pretrain"):
         return DocumentReader(options.get("text_field") or "text", True)
 
 
-def _named_apart(
-    documents: Documents, samples: Sequence[Any], context: BlockContext
-) -> tuple[Documents, BlockContext]:
-    """A run of a token file may hold several documents. Each gets its first token as its origin."""
-    owners, offsets = documents.samples, documents.offsets
-    shifts = (offsets[:-1] - offsets[owners.searchsorted(owners)]) * are_spans(samples)[owners]
-    if not shifts.any():
-        return documents, context
-
-    def origin(index: int) -> Origin:
-        source, unit, position = context.origin(int(owners[index]))
-        return Origin(source, unit, position + int(shifts[index]) * (unit == "token"))
-
-    return documents._replace(samples=np.arange(len(owners))), replace(context, origin=origin)
-
-
 def _followed_by(plain: Documents, parts: list[tuple[TextExcerpt, Ids]]) -> Documents:
     (own,), excerpts = plain.arrays, [excerpt for excerpt, _ in parts]
     ids = join_arrays([own, *(ids for _, ids in parts)], np.int32)
@@ -363,22 +347,3 @@ def _followed_by(plain: Documents, parts: list[tuple[TextExcerpt, Ids]]) -> Docu
         begins=np.append(begins, [each.start == each.text.start for each in excerpts]),
         payload=joined_payload(payloads, spans),
     )
-
-
-def _without_rows(documents: Documents, packing: Packing, gone: Ints) -> tuple[Documents, Ints]:
-    """The stretches that the other rows train, as documents, and the one that each is from."""
-    is_left = np.ones(len(packing.bounds) - 1, bool)
-    is_left[gone] = False
-    lows, highs = packing.starts + packing.overlaps, packing.starts + packing.lengths
-    left = np.flatnonzero(is_left.repeat(np.diff(packing.bounds)) & (lows < highs))
-    left = left[np.lexsort((lows[left], packing.documents[left]))]
-    owners, lows, highs = packing.documents[left], lows[left], highs[left]
-    is_edge = np.ones(len(left) + 1, bool)
-    is_edge[1:-1] = (owners[1:] != owners[:-1]) | (lows[1:] != highs[:-1])
-    owners, lows, highs = owners[is_edge[:-1]], lows[is_edge[:-1]], highs[is_edge[1:]]
-    starts, samples = documents.starts[owners] + lows, documents.samples[owners]
-    begins = (lows == 0) & (True if documents.begins is None else documents.begins[owners])
-    offsets = offsets_of(highs - lows)
-    return documents._replace(
-        starts=starts, offsets=offsets, samples=samples, begins=begins
-    ), owners

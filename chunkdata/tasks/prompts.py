@@ -18,9 +18,9 @@ from chunkdata.chat.shapes.messages import Message
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample
 from chunkdata.images.reference import Placed, Reference
-from chunkdata.readers.pieces import Needs
+from chunkdata.readers.needs import Needs
 from chunkdata.tally import Tally
-from chunkdata.tasks.commands import Content
+from chunkdata.tasks.commands import RowKind
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.conversations.excerpts import newest_that_fit
 from chunkdata.tasks.conversations.task import ChatTask
@@ -60,8 +60,8 @@ class Prompts(ChatTask, name="prompts"):
     The other arguments are as for `SFT`.
     """
 
-    takes = ~Content(0)  # any
-    guessed_for = Content.PROMPT
+    takes = ~RowKind(0)  # any
+    guessed_for = RowKind.PROMPT
     takes_images = True
     reads = frozenset({"answer", "labels"})
     overflows = ("auto", "drop", "drop_oldest", "error")

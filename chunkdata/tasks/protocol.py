@@ -20,8 +20,8 @@ from chunkdata.images.processor import Processor
 from chunkdata.images.reference import Reference
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.origins import Origin
-from chunkdata.reporting import Tally
-from chunkdata.tasks.commands import Content, Lengths, RowReader
+from chunkdata.tally import Tally
+from chunkdata.tasks.commands import Lengths, RowKind, RowReader
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.rows import FILLED, TARGETS, TOKENS, Rows
 
@@ -51,8 +51,8 @@ class Task(ABC):
     constructor is then `(tokenizer, seq_len, *, ...)`, by whose annotations recipes are read.
     """
 
-    takes: ClassVar[Content] = Content.TEXT  # the rows that it can use
-    guessed_for: ClassVar[Content] = Content(0)  # those for which the commands choose it unasked
+    takes: ClassVar[RowKind] = RowKind.TEXT  # the rows that it can use
+    guessed_for: ClassVar[RowKind] = RowKind(0)  # those for which the commands choose it unasked
     takes_images: ClassVar[bool] = False
     # Which of a conversation's answer, labels, rejected and desirable it uses.
     reads: ClassVar[frozenset[str]] = frozenset()

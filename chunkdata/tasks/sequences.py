@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from chunkdata.arguments import check_int
 from chunkdata.arrays import IGNORE_INDEX, Bools, Bytes, offsets_of, slices_of
 from chunkdata.batch.batch import Batch
 from chunkdata.batch.fields import NO_VALUES, NOTHING, WEIGHTS, Carried, Values
@@ -19,7 +20,7 @@ from chunkdata.batch.segments import IGNORE, TYPE_SHIFT, Flags, Ids, Payload, Se
 from chunkdata.batch.tensors import LateBatches, cut_items, stack_items
 from chunkdata.batch.weights import target_weights
 from chunkdata.chat.renderer import TOKEN_TYPES
-from chunkdata.errors import ChunkDataError, check_int
+from chunkdata.errors import ChunkDataError
 from chunkdata.images.reference import Reference
 from chunkdata.images.rendering import Images, before_cut
 from chunkdata.tasks.context import BlockContext

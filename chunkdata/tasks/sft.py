@@ -10,15 +10,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from chunkdata.arguments import check_choice
 from chunkdata.batch.segments import IGNORE, Flags, has_target
 from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.chat.renderer import TOKEN_TYPES, Rendered
 from chunkdata.chat.shapes.messages import Message, is_trained
 from chunkdata.chat.shapes.sample import Sample
-from chunkdata.errors import BadSample, check_choice, warn
+from chunkdata.errors import BadSample, warn
 from chunkdata.images.rendering import mark_images
-from chunkdata.reporting import Tally
-from chunkdata.tasks.commands import Content
+from chunkdata.tally import Tally
+from chunkdata.tasks.commands import RowKind
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.conversations.excerpts import (
     Excerpt,
@@ -80,8 +81,8 @@ class SFT(SequenceTask, ChatTask, name="sft"):
         max_image_pixels: An image with more is a bad sample.
     """
 
-    guessed_for = Content.CONVERSATION | Content.MASKED_IDS | Content.CAPTION | Content.OTHER_TEXT
-    takes = guessed_for | Content.TEXT | Content.IDS | Content.PAIR
+    guessed_for = RowKind.CONVERSATION | RowKind.MASKED_IDS | RowKind.CAPTION | RowKind.OTHER_TEXT
+    takes = guessed_for | RowKind.TEXT | RowKind.IDS | RowKind.PAIR
     takes_images = True
     can_be_stored = True
     released_defaults: ClassVar[Mapping[str, Any]] = {**ChatTask.released_defaults, "turns": "all"}
@@ -236,9 +237,8 @@ class SFT(SequenceTask, ChatTask, name="sft"):
             if len(parts) > 1:
                 context.tally.changed["split_conversations"] += 1
             messages = samples[index].conversation() + (samples[index].chosen or [])
-            if self._masks.other_types and (
-                trailing := len(messages) - trained_turns(messages)[-1] - 1
-            ):
+            trailing = self._masks.other_types and len(messages) - trained_turns(messages)[-1] - 1
+            if trailing:
                 context.tally.changed["trailing_messages"] += trailing
         return kept
 

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from chunkdata.arguments import check_int
 from chunkdata.batch.segments import Ids
-from chunkdata.errors import ChunkDataError, check_int
+from chunkdata.errors import ChunkDataError
 from chunkdata.readers.needs import Needs
 from chunkdata.tally import Tally
 from chunkdata.tasks.commands import TOKENIZED, UNLIMITED, Lengths

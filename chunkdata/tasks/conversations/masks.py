@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from chunkdata.arguments import check_choice
 from chunkdata.batch.fields import WEIGHTS
 from chunkdata.batch.segments import IGNORE, TYPE_SHIFT, Flags
 from chunkdata.chat.renderer import TOKEN_TYPES, Rendered, Span
 from chunkdata.chat.shapes.messages import Message, is_trained
-from chunkdata.errors import BadSample, check_choice
+from chunkdata.errors import BadSample
 from chunkdata.tasks.conversations.task import shared_length
 from chunkdata.tasks.sequences import Example
 

@@ -32,7 +32,7 @@ from chunkdata.images.rows import (
     place_images,
     refuse_rejected_images,
 )
-from chunkdata.reporting import UNKNOWN_COLUMN, Tally
+from chunkdata.tally import UNKNOWN_COLUMN, Tally
 from chunkdata.tasks.commands import RowReader
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.conversations.speakers import merged_speakers

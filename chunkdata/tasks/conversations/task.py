@@ -24,14 +24,15 @@ from chunkdata.chat.shapes.rows import Shapes
 from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample, Doubtful
 from chunkdata.images.locating import MOST_PIXELS, ImageOptions
-from chunkdata.images.processor import Processor, is_processor
+from chunkdata.images.processor import Processor
 from chunkdata.images.rendering import render_with_images
-from chunkdata.readers.pieces import Needs
+from chunkdata.readers.needs import Needs
 from chunkdata.tally import Tally
-from chunkdata.tasks.commands import Content, RowReader
+from chunkdata.tasks.commands import RowKind, RowReader
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.conversations.samples import Portion, SampleReader
 from chunkdata.tasks.tokenizing import TokenizingTask
+from chunkdata.tokenizing.description import is_processor
 
 _Batch = TypeVar("_Batch", bound=Batch)
 _Task = TypeVar("_Task", bound="ChatTask")
@@ -55,7 +56,7 @@ _UNUSABLE = {
 class ChatTask(TokenizingTask):
     """The base of SFT, which describes its arguments, and of the other tasks on conversations."""
 
-    takes = Content.CONVERSATION | Content.PAIR | Content.MASKED_IDS
+    takes = RowKind.CONVERSATION | RowKind.PAIR | RowKind.MASKED_IDS
     overflows: ClassVar[tuple[str, ...]] = ("auto", "truncate", "drop", "drop_oldest", "error")
     released_defaults: ClassVar[Mapping[str, Any]] = {"overflow": "truncate", "keep_doubtful": True}
     not_settings = TokenizingTask.not_settings | {"chat_template", "fields", "image_root"}

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from chunkdata.arrays import Bools, Ints, distinct, join_arrays, offsets_of, ranges_of
 from chunkdata.batch.fields import NOTHING, Carried, Values
-from chunkdata.batch.segments import NO_PAYLOAD, Ids, Payload
+from chunkdata.batch.segments import NO_PAYLOAD, Ids
 from chunkdata.errors import BadSample, Doubtful
 from chunkdata.readers.formats.prose import END_MARKS, Passage
 from chunkdata.readers.ids import PickedIds, TokenSpan
@@ -35,6 +35,7 @@ from chunkdata.tasks.documents.id_runs import (
     run_at,
 )
 from chunkdata.tasks.documents.stored_rows import judge_rows
+from chunkdata.tasks.documents.table import Documents
 from chunkdata.tasks.documents.text_field import IDS_FIELD, field_of
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
@@ -43,24 +44,6 @@ FURTHER_FIELDS = frozenset(
     each for name in FURTHER_NAMES for each in (name, name.upper(), name.title(), name.capitalize())
 )
 _ID_LIMIT = 2**31
-
-
-class Documents(NamedTuple):
-    arrays: list[Ids]  # of ids. There are several only where tokens stay as they were read.
-    starts: Ints  # of each document, counted over the arrays end to end
-    offsets: Ints  # as if the documents lay end to end
-    samples: Ints  # the sample that each came from
-    ignored: Bools | None = None  # for each id of the one array, whether it is no target
-    # For each, whether it is a text's start and its end, which get the BOS and the EOS.
-    edges: tuple[Bools, Bools] | None = None
-    begins: Bools | None = None  # whether each counts as a sample, or is the rest of one
-    payload: Payload = NO_PAYLOAD  # for each id of the one array
-
-    def only(self, kept: Bools) -> "Documents":
-        begins = None if self.begins is None else self.begins[kept]
-        offsets, samples = offsets_of(np.diff(self.offsets)[kept]), self.samples[kept]
-        own = self._replace(starts=self.starts[kept], offsets=offsets, samples=samples)
-        return own._replace(edges=None, begins=begins)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from chunkdata.readers.needs import Needs
 from chunkdata.readers.origins import Origin
 from chunkdata.readers.pieces import Piece
 from chunkdata.readers.probing import probe
-from chunkdata.tasks.commands import Content
+from chunkdata.tasks.commands import RowKind
 from chunkdata.tasks.protocol import TASKS, Task
 
 NO_SHAPE = (
@@ -25,30 +25,30 @@ NO_SHAPE = (
 _GUESSED_CHUNKS, _GUESSED_BYTES, _MOST_GUESSED_PIECES = 8, 32_000, 256
 
 
-class RowContent(NamedTuple):
+class Recognised(NamedTuple):
     shape: str  # as reports name it
-    content: Content
-    has_text: bool = False  # beside that content
+    kind: RowKind
+    has_text: bool = False  # beside the rest
 
 
-_TEXT = RowContent("text", Content.TEXT)
+_TEXT = Recognised("text", RowKind.TEXT)
 
 
-def usual_task(content: Content) -> str:
-    return next(name for name, kind in TASKS.items() if content in kind.guessed_for)
+def usual_task(kind: RowKind) -> str:
+    return next(name for name, task in TASKS.items() if kind in task.guessed_for)
 
 
-class ContentFinder:
-    def __init__(self, kind: type[Task] | None, options: Mapping[str, Any], images: bool) -> None:
-        """`kind` is the task that was asked for, and `options` are those given for it."""
+class KindFinder:
+    def __init__(self, task: type[Task] | None, options: Mapping[str, Any], images: bool) -> None:
+        """`task` is the task that was asked for, and `options` are those given for it."""
         self.sees_images = images
         self._text_field, self._columns = options.get("text_field"), options.get("columns", {})
-        takes = kind.takes if kind else Content.TEXT
-        self._wants_plain_text = Content.TEXT in takes and Content.OTHER_TEXT not in takes
-        is_judged = bool(kind and "desirable" in kind.reads)
+        takes = task.takes if task else RowKind.TEXT
+        self._wants_plain_text = RowKind.TEXT in takes and RowKind.OTHER_TEXT not in takes
+        is_judged = bool(task and "desirable" in task.reads)
         self.shapes = Shapes(self._columns, options.get("fields", {}), is_judged, images)
 
-    def of(self, row: Any) -> RowContent:
+    def of(self, row: Any) -> Recognised:
         """Raises BadSample if it has no known shape."""
         row = from_members(row) if self.sees_images else row
         text_field = self._text_field or "text"
@@ -64,33 +64,33 @@ class ContentFinder:
                 return _TEXT
             raise
         if self.sees_images and sample.text is not None and rest.get("images") is not None:
-            return RowContent("caption", Content.CAPTION)
+            return Recognised("caption", RowKind.CAPTION)
         if sample.input_ids is not None and sample.loss_mask is not None:
-            return RowContent("tokenized", Content.MASKED_IDS)
+            return Recognised("tokenized", RowKind.MASKED_IDS)
         if sample.input_ids is not None:
-            return RowContent("tokens", Content.IDS)
+            return Recognised("tokens", RowKind.IDS)
         if sample.chosen:
-            return RowContent(sample.format, Content.PAIR, has_text)
+            return Recognised(sample.format, RowKind.PAIR, has_text)
         if any(message["role"] == "assistant" for message in sample.conversation()):
-            return RowContent(sample.format, Content.CONVERSATION, has_text)
+            return Recognised(sample.format, RowKind.CONVERSATION, has_text)
         if isinstance(row, str) or (has_text and not self._columns):
             return _TEXT  # such as synthetic text beside the prompt that made it
         if sample.text is None:
-            return RowContent("prompt", Content.PROMPT)
+            return Recognised("prompt", RowKind.PROMPT)
         if self._wants_plain_text and not self._columns:
             raise _no_text(row, text_field)
-        return RowContent(sample.format, Content.OTHER_TEXT, has_text)
+        return Recognised(sample.format, RowKind.OTHER_TEXT, has_text)
 
     def misfits(self, name: str, found: list[Parsed]) -> Iterator[tuple[Origin, BadSample]]:
         """The rows that the named task will refuse."""
         takes = TASKS[name].takes
         for row, origin, _ in found:
             try:
-                shape, content, has_text = self.of(row)
-                if content not in takes and not (has_text and Content.TEXT in takes):
+                shape, kind, has_text = self.of(row)
+                if kind not in takes and not (has_text and RowKind.TEXT in takes):
                     raise BadSample(
                         f"this row has the shape {shape}, which the task {name} cannot use. "
-                        f"Remove it, or use --task {usual_task(content)}.",
+                        f"Remove it, or use --task {usual_task(kind)}.",
                         "missing_field",
                     )
             except Doubtful:  # which is counted, and is no error
