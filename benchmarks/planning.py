@@ -20,8 +20,9 @@ from benchmarks.options import Options, run_alone
 from benchmarks.processes import Run, fresh
 from benchmarks.report import Findings, Target, median, runs_table
 from chunkdata.data.mixing import blend_of
-from chunkdata.loader.ledger import PASSES, Course, Ledger, Pass, Plan
+from chunkdata.loader.ledger import STEP_TOTALS, Course, Ledger, Plan
 from chunkdata.loader.loader import engine_of
+from chunkdata.loader.passes import Pass
 from chunkdata.loader.plan import plan_steps
 from chunkdata.loader.ranks import Transport
 from chunkdata.loader.rules import Rules
@@ -143,7 +144,7 @@ def plan_alone(ranks: int, chunks: int) -> Run:
         plan = plan_steps(rules, ledger, supply, ROUND_STEPS)
         assert isinstance(plan, Plan)
         steps = len(plan.makers)
-        nothing = np.zeros((steps, 1, PASSES), np.int64)
+        nothing = np.zeros((steps, 1, STEP_TOTALS), np.int64)
         ledger = ledger.after(Course(plan, nothing, nothing[:, 0, 0], SEQ_LEN), steps)
         seconds += time.perf_counter() - start
         held -= np.bincount(plan.streams, minlength=STREAMS)

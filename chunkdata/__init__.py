@@ -14,9 +14,9 @@ from chunkdata.chat.renderer import Rendered as Rendered
 from chunkdata.chat.renderer import Span as Span
 from chunkdata.chat.shapes.rows import as_sample as as_sample
 from chunkdata.chat.shapes.sample import Sample as Sample
+from chunkdata.data.combined import CombinedDataset as CombinedDataset
 from chunkdata.data.dataset import ChunkDataset as ChunkDataset
-from chunkdata.data.mixing import CombinedDataset as CombinedDataset
-from chunkdata.data.mixing import ParallelDataset as ParallelDataset
+from chunkdata.data.parallel import ParallelDataset as ParallelDataset
 from chunkdata.data.sampler import DistributedChunkSampler as DistributedChunkSampler
 from chunkdata.errors import BadSample as BadSample
 from chunkdata.errors import ChunkDataError as ChunkDataError

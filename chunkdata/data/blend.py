@@ -12,7 +12,7 @@ import bisect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.hashing import digest
 from chunkdata.images.processor import Processor
 from chunkdata.randomness import derive
+from chunkdata.tally import Tally
+from chunkdata.tasks.protocol import Task
 
 Weights = Sequence[float] | Mapping[str, float]
 
@@ -30,7 +32,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _REMEMBERED_STEPS = 1 << 13
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     """What a phase says of its optimizer steps. 0 leaves it to the loader, or to the task."""
 
     global_batch: int = 0
@@ -60,20 +62,22 @@ class WeightFunction:
 
 @dataclass(frozen=True)
 class Blend:
+    """Sources whose rows share batches. Subclasses say what differs in the other kinds."""
+
+    method: ClassVar[str] = "stratified"  # States hold a hash of it.
+
     sources: dict[str, ChunkDataset]
     # `[phase, source]`; without phases, one row, and for a `schedule` that of step 0.
     table: Floats
-    method: Literal["stratified", "per_stream", "parallel"] = "stratified"
     # The epoch ends when "all" sources have run out, when the "first" has, or "never".
     until: Literal["all", "first", "never"] = "all"
     seed: int = 0
     schedule: WeightFunction | None = None  # of the step, counted over all epochs
     phase_ends: tuple[int, ...] = ()  # in tokens; the epoch ends with the last
     max_passes: dict[str, float] = field(default_factory=dict)
-    shapes: tuple[Shape, ...] = ()  # of each phase, if any has one
-    join: Callable[..., Any] | None = None  # of "parallel": makes one sample from one of each
+    shapes: tuple[StepShape, ...] = ()  # of each phase, if any has one
+    join: Callable[..., Any] | None = None  # makes a row from a sample of each source
     is_mixture: bool = True  # False for a plain ChunkDataset
-    is_aligned: bool = False  # of "parallel": row n of each source must meet row n of the others
     refusal: str = ""  # why no epoch may begin. A loaded state's may still be finished.
     # From `set_weights`: a phase and its weights, and each source's greatest share so far.
     steered: tuple[int, Floats] | None = None
@@ -84,6 +88,11 @@ class Blend:
         return list(self.sources.values())
 
     @property
+    def task(self) -> Task | None:
+        """The first of those that make batches."""
+        return self.datasets[0].task
+
+    @property
     def processors(self) -> list[Processor | None]:
         return [dataset.task.processor if dataset.task else None for dataset in self.datasets]
 
@@ -92,10 +101,51 @@ class Blend:
         task = self.datasets[0].task
         return task.seq_len if task else 1
 
+    @property
+    def width(self) -> int:
+        """The places of the sequence that make one row."""
+        return 1
+
+    def grain(self, global_batch: int) -> int:
+        """The places in succession that go to one source."""
+        return 1
+
+    @property
+    def makers(self) -> Ints:
+        """For each source, the one whose task takes its rows."""
+        return np.zeros(len(self.sources), np.int64)
+
+    @property
+    def has_source_ids(self) -> bool:
+        """Whether batches say which source each row is of."""
+        return self.is_mixture and not self.join
+
+    @property
+    def delivers_all(self) -> bool:
+        """Every source once. The `table` then holds their sizes, and no weights of the user's."""
+        return self.until == "all"
+
+    @property
+    def ends_with_first(self) -> bool:
+        return self.until == "first"
+
+    @property
+    def cycles(self) -> bool:
+        return self.until == "never"
+
+    @property
+    def is_endless(self) -> bool:
+        is_limited = len(self.max_passes) == len(self.sources) and not self.schedule
+        return self.cycles and not (self.phase_ends or is_limited)
+
+    @property
+    def planned_tokens(self) -> float:
+        return self.phase_ends[-1] if self.phase_ends else np.inf
+
     @cached_property
     def most_passes(self) -> list[float]:
         """Over each source in an epoch."""
-        default = np.inf if self.until == "never" else 1
+        default = np.inf if self.cycles else 1
         return [self.max_passes.get(name, default) for name in self.sources]
 
     @cached_property
@@ -122,18 +172,36 @@ class Blend:
         """Of the rows, at this point of the run."""
         phase = self.phase_at(tokens)
         weights = np.array(self.schedule(step)) if self.schedule else self.weights[phase]
-        return list((weights / (1 if self.method == "parallel" else weights.sum())).tolist())
+        return list((weights * self.width / weights.sum()).tolist())
+
+    def progress(self, done: Sequence[float], tokens: int) -> float:
+        """Through the epoch, given that through each source's first pass."""
+        if self.phase_ends:
+            return min(1.0, tokens / self.planned_tokens)
+        if self.delivers_all:
+            return sum(part * share for part, share in zip(done, self.shares(), strict=True))
+        # An endless epoch counts as done once every source has had a pass.
+        return min(done) if self.cycles else max(done)
+
+    def judge_round(
+        self, before: Tally, after: Tally, unfinished: list[str], is_inherited: bool
+    ) -> dict[str, str]:
+        """Warnings by kind, or an error, for what the round has left out.
+
+        `unfinished` sources have rows left at the end of the epoch, which an earlier release
+        began if it `is_inherited`.
+        """
+        return {}
 
     def draw(self, numbers: Ints, weights: Floats, which: Ints) -> Ints:
-        """The source of each of these rows of the sequence, under the weights `weights[which]`."""
+        """The source of each of these grains, under the weights `weights[which]`."""
         # In whole numbers, so that a row's source does not depend on what is drawn beside it.
-        edges = (_edges(weights) * 2**32).astype(np.int64)
+        sums = np.cumsum(weights, axis=1)
+        edges = (sums / sums[:, -1:] * 2**32).astype(np.int64)
         edges += np.arange(len(weights))[:, None] << 32
-        points = (self._shifts(numbers) >> np.uint64(32)).astype(np.int64) + (which << 32)
+        shifts = numbers.astype(np.uint64) * _GOLDEN + np.uint64(derive(self.seed, "schedule"))
+        points = (shifts >> np.uint64(32)).astype(np.int64) + (which << 32)
         return np.asarray(np.searchsorted(edges.ravel(), points, "right") - which * len(edges[0]))
-
-    def _shifts(self, numbers: Ints) -> Any:
-        return numbers.astype(np.uint64) * _GOLDEN + np.uint64(derive(self.seed, "schedule"))
 
     def settings(self) -> dict[str, Any]:
         """What ranks must agree on. A resume may change all of it."""
@@ -146,13 +214,27 @@ class Blend:
     def fingerprint(self) -> str:
         """Of all that decides each row's source, but for sizes, which follow from the data."""
         shares = (self.table / self.table.sum(1, keepdims=True)).round(9).tolist()
-        own = {"sources": list(self.sources), "weights": self.until != "all" and shares}
+        own = {"sources": list(self.sources), "weights": not self.delivers_all and shares}
         return digest(self.settings() | own)
 
+    def basis(self, phase: int) -> str:
+        """A hash of the phase's own weights, which `set_weights` replaces."""
+        own = self.table[phase : phase + 1]
+        shares = zip(self.sources, (own / own.sum()).round(9).ravel().tolist(), strict=False)
+        return digest([self.delivers_all, sorted(pair for pair in shares if pair[1])])
 
-def _edges(weights: Floats) -> Floats:
-    edges = np.cumsum(weights, axis=1)
-    return edges / edges[:, -1:]
+
+class PerStepBlend(Blend):
+    """Each optimizer step is of one source, whose own task makes its batches."""
+
+    method = "per_stream"
+
+    def grain(self, global_batch: int) -> int:
+        return global_batch
+
+    @property
+    def makers(self) -> Ints:
+        return np.arange(len(self.sources))
 
 
 def checked_weights(weights: Weights, names: tuple[str, ...]) -> tuple[float, ...]:

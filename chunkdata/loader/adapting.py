@@ -7,7 +7,7 @@ import math
 
 from chunkdata.loader.counting import stages
 from chunkdata.loader.loader import ChunkLoader, engine_of
-from chunkdata.loader.stats import EMPTY_BATCH
+from chunkdata.loader.notices import EMPTY_BATCH
 
 
 def has_phases(loader: ChunkLoader) -> bool:

@@ -1,6 +1,6 @@
 """From a round's rows to this rank's batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,13 +15,17 @@ from chunkdata.batch.fields import WEIGHTS
 from chunkdata.batch.tensors import LateBatches
 from chunkdata.errors import ChunkDataError
 from chunkdata.giving_way import small_calls
-from chunkdata.loader.ledger import PADDING, PASSES, Ledger, Plan, sources_of
+from chunkdata.loader.ledger import STEP_TOTALS, Ledger, Plan, Total
 from chunkdata.loader.rules import Rules
 from chunkdata.randomness import Rngs
-from chunkdata.tasks.protocol import FILLED, Rows, Task, items_of
+from chunkdata.tasks.protocol import Task, items_of
+from chunkdata.tasks.rows import FILLED, SAMPLES, TARGETS, TOKENS, Rows
+
+# The ledger's totals that add up a column of `Rows.counts`.
+_SUMMED = {Total.SAMPLES: SAMPLES, Total.TOKENS: TOKENS, Total.TARGETS: TARGETS}
 
 # What a source's task or the collate_fn has made for its steps.
-Made = list[Any] | LateBatches
+Collated = list[Any] | LateBatches
 
 
 class Provenance(NamedTuple):
@@ -56,7 +60,7 @@ class Batches:
 
     def __init__(
         self,
-        places: list[tuple[Made, int, bool]],
+        places: list[tuple[Collated, int, bool]],
         provenance: Provenance,
         has_ids: bool,
         pins: bool,
@@ -108,53 +112,48 @@ class Assembler:
     pin_memory: bool
     go_on: Callable[[], None]  # raises if the batches are no longer wanted
 
+    @property
+    def shows_samples(self) -> bool:
+        """To the user's code, which then makes a round's batches at once."""
+        return bool(self.collate_fn or self.rules.blend.join)
+
     def assemble(self, plan: Plan, tables: dict[int, Rows], ledger: Ledger) -> tuple[Batches, Ints]:
-        """The batches, and this rank's counts `[step, source, count]`."""
+        """The batches, and this rank's counts `[step, source, total]`."""
         blend, steps = self.rules.blend, len(plan.makers)
         tasks = [dataset.task for dataset in blend.datasets]
-        source_of = sources_of(plan.spans)
-        counts = np.zeros((steps, len(tasks), PASSES), np.int64)
         with small_calls:
-            for maker, rows in tables.items():
-                places = rows.columns["place"]
-                cells = plan.steps[places] * len(tasks) + source_of[plan.streams[places]]
-                tables[maker] = rows.only(np.argsort(places)).real()
-                values = [*rows.counts.T]
-                values[FILLED] = values[FILLED].clip(0)
-                # A row's counts lie in the same order, with positions filled in place of padding.
-                for column, each in enumerate([None, *values]):
-                    sums = np.bincount(cells, each, steps * len(tasks)).astype(np.int64)
-                    counts[:, :, column] += sums.reshape(steps, len(tasks))
-        if blend.method == "parallel":
+            counts, filled = _counted(plan, tables.values(), len(tasks))
+            tables = {
+                maker: rows.only(np.argsort(rows.columns["place"])).real()
+                for maker, rows in tables.items()
+            }
+        if blend.join:
             tables, tasks = {0: self._join(tables, tasks, ledger)} if tables else {}, [None]
 
         mine, origins = _in_order(list(tables.values()))
-        sizes, made = np.bincount(plan.steps[mine], minlength=steps), dict[int, Made]()
+        sizes, made = np.bincount(plan.steps[mine], minlength=steps), dict[int, Collated]()
         indices, positions = np.zeros((2, steps), np.int64)
         is_ours = np.array([bool(task and not self.collate_fn) for task in tasks])[plan.makers]
         fillers = (self.rules.batch_size - sizes) * is_ours
-        # Each source of "per_stream" has batches of its own; else the first task makes them all.
         for maker in set(plan.makers.tolist()):
             own = np.flatnonzero(plan.makers == maker)
             made[maker] = self._make(tasks[maker], tables.get(maker), sizes[own].tolist())
             indices[own], positions[own] = np.arange(len(own)), _positions(made[maker])
             if isinstance(batches := made[maker], list):
                 fillers[own] *= [isinstance(batch, Batch) for batch in batches]
-        padding = np.maximum(positions - counts[:, :, PADDING].sum(1), 0)
-        counts[:, :, PADDING] = 0
-        counts[np.arange(steps), plan.makers, PADDING] = padding
+        counts[np.arange(steps), plan.makers, Total.PADDING] = np.maximum(positions - filled, 0)
 
         closes = (np.diff(plan.groups, append=-1) != 0).tolist()
-        sources = source_of[plan.streams[mine]]
+        sources = plan.sources_of(mine)
         provenance = Provenance(offsets_of(sizes), fillers, closes, sources, origins)
         columns = map(made.__getitem__, plan.makers.tolist()), indices.tolist(), is_ours.tolist()
-        has_ids = blend.is_mixture and blend.method != "parallel"
-        return Batches([*zip(*columns, strict=True)], provenance, has_ids, self.pin_memory), counts
+        where = [*zip(*columns, strict=True)]
+        return Batches(where, provenance, blend.has_source_ids, self.pin_memory), counts
 
-    def _make(self, task: Task | None, rows: Rows | None, sizes: list[int]) -> Made:
+    def _make(self, task: Task | None, rows: Rows | None, sizes: list[int]) -> Collated:
         if rows is None:
             rows = task.no_rows() if task else Rows.of({"sample": objects([])})
-        made: Made
+        made: Collated
         if task and not self.collate_fn:
             made = task.batches(rows, sizes, self.rules.batch_size)
         else:
@@ -196,6 +195,22 @@ class Assembler:
         return Rows.of(columns)
 
 
+def _counted(plan: Plan, tables: Iterable[Rows], sources: int) -> tuple[Ints, Ints]:
+    """The totals of these rows but for their padding, and the positions they fill in each step."""
+    steps = len(plan.makers)
+    counts, filled = np.zeros((steps * sources, STEP_TOTALS), np.int64), np.zeros(steps, np.int64)
+    for rows in tables:
+        places = rows.columns["place"]
+        own_steps = plan.steps[places]
+        cells = own_steps * sources + plan.sources_of(places)
+        counts[:, Total.ROWS] += np.bincount(cells, minlength=len(counts))
+        for total, column in _SUMMED.items():
+            sums = np.bincount(cells, rows.counts[:, column], len(counts))
+            counts[:, total] += sums.astype(np.int64)
+        filled += np.bincount(own_steps, rows.counts[:, FILLED].clip(0), steps).astype(np.int64)
+    return counts.reshape(steps, sources, STEP_TOTALS), filled
+
+
 def _in_order(tables: list[Rows]) -> tuple[Ints, NDArray[Any] | None]:
     """The places of all these rows in their plan, and their origins."""
     places = np.concatenate([np.zeros(0, np.int64), *(rows.columns["place"] for rows in tables)])
@@ -204,7 +219,7 @@ def _in_order(tables: list[Rows]) -> tuple[Ints, NDArray[Any] | None]:
     return places[order], np.concatenate(origins)[order] if origins else None
 
 
-def _positions(made: Made) -> Ints | list[int]:
+def _positions(made: Collated) -> Ints | list[int]:
     """Of each batch: its tokens and its padding."""
     if isinstance(made, LateBatches):
         return made.positions

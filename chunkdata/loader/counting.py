@@ -125,17 +125,15 @@ def estimate_steps(rules: Rules, start: Ledger, counters: Connection | None) -> 
 def count_steps(rules: Rules, rows: Sequence[int], ledger: Ledger) -> int:
     """Each rank's batches in the epoch that `ledger` begins."""
     blend = rules.blend
-    if blend.until == "never":
+    if blend.cycles:
         course = stretches(rules, lambda length: [n * blend.seq_len / length for n in rows])
         lasts = {each.steps_before: each for each in course}  # of each stage
         return sum(_batches(each.stage, each.stage_rows) for each in lasts.values())
-    if blend.method == "parallel":
-        return _batches(rules, min(rows))
-    if blend.until == "first":
-        return _batches(rules, _rows_until_one_lacks(rules, rows, ledger))
-    if blend.method == "per_stream":
-        return sum(_batches(rules, count, ends_epoch=False) for count in rows)
-    return _batches(rules, sum(rows))
+    if blend.ends_with_first:
+        return _batches(rules, _places_until_one_lacks(rules, rows, ledger) // blend.width)
+    # The short last step of a source that has steps to itself is not known to end the epoch.
+    by_maker = np.bincount(blend.makers, rows).tolist()
+    return sum(_batches(rules, int(count), ends_epoch=rules.grain == 1) for count in by_maker)
 
 
 def _batches(rules: Rules, rows: int, ends_epoch: bool = True) -> int:
@@ -149,7 +147,7 @@ def _batches(rules: Rules, rows: int, ends_epoch: bool = True) -> int:
     return (whole - 1) * usual + len(ending)
 
 
-def _rows_until_one_lacks(rules: Rules, rows: Sequence[int], ledger: Ledger) -> int:
+def _places_until_one_lacks(rules: Rules, rows: Sequence[int], ledger: Ledger) -> int:
     left, alive, start = np.array(rows), np.ones(len(rows), bool), 0
     while True:
         count = min(_AT_ONCE, int(left.sum()) + 1)

@@ -7,7 +7,7 @@ import numpy as np
 from chunkdata.arrays import Ints
 from chunkdata.data.dataset import Requests
 from chunkdata.errors import ChunkDataError
-from chunkdata.loader.ledger import PASSES, Course, Ledger
+from chunkdata.loader.ledger import Course, Ledger, Total
 from chunkdata.loader.steering import Steering
 
 
@@ -65,6 +65,6 @@ class Cursor:
     def count_as_skipped(self, before: Ledger) -> None:
         """All that has been handed out since."""
         after = self.ledger()
-        is_delivered = np.arange(after.counts.shape[1]) != PASSES
+        is_delivered = np.arange(len(Total)) != Total.PASSES
         self.skipped_counts = self.skipped_counts + (after.counts - before.counts) * is_delivered
         self.skipped_steps += after.steps - before.steps

@@ -9,16 +9,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from chunkdata.data.blend import Blend, Shape
+from chunkdata.data.blend import Blend, StepShape
 from chunkdata.data.dataset import EpochDataset
 from chunkdata.data.mixing import blend_of
 from chunkdata.errors import ChunkDataError, differences, warn
 from chunkdata.loader.batches import Provenance
-from chunkdata.loader.changes import Changes, fit_ledger, fit_steering, verify_open_blocks
+from chunkdata.loader.changes import Changes
 from chunkdata.loader.connection import Connection
 from chunkdata.loader.cursor import Cursor
 from chunkdata.loader.edition import Edition
 from chunkdata.loader.ledger import Ledger
+from chunkdata.loader.resuming import fit_ledger, fit_steering, verify_open_blocks
 from chunkdata.loader.rules import Rules
 from chunkdata.loader.run import Run
 from chunkdata.loader.state import Setup, as_decoded
@@ -58,7 +59,7 @@ class Engine:
         # A task's own is what the loader does anyway, and that way it adds filler rows.
         if options.collate_fn in [each.task.collate for each in blend.datasets if each.task]:
             options.collate_fn = None
-        has_tasks = blend.method != "parallel" and all(each.task for each in blend.datasets)
+        has_tasks = bool(blend.task) and all(each.task for each in blend.datasets)
         self.adds_filler = has_tasks and not options.collate_fn
         self.repeats_first_epoch = False  # Each iteration gives it, from its start.
 
@@ -198,7 +199,7 @@ class Engine:
 
     def _misfit(self, ledger: Ledger) -> str:
         """How the shape of the ledger's last step differs from that of a step there now."""
-        names = "ranks", "batch_size", "accumulation_steps", *Shape._fields
+        names = "ranks", "batch_size", "accumulation_steps", *StepShape._fields
         shapes = ((*each.shape, *each.stage) for each in (ledger, self.begun(ledger)))
         saved, own = (dict(zip(names, each, strict=True)) for each in shapes)
         return differences(saved, own, ("in the state", "here"))

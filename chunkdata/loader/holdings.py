@@ -13,9 +13,8 @@ from chunkdata.data.sampler import has_own_order
 from chunkdata.errors import ChunkDataError, describe_failure
 from chunkdata.giving_way import small_calls
 from chunkdata.hashing import digest
-from chunkdata.loader.dividing import at_lengths, divided, needs_dividing
-from chunkdata.loader.ledger import Key, Ledger, Pass, Plan, sources_of
-from chunkdata.loader.plan import rows_beyond
+from chunkdata.loader.ledger import Ledger, PassKey, Plan
+from chunkdata.loader.passes import Pass, at_lengths, divided, needs_dividing
 from chunkdata.loader.ranks import Lockstep
 from chunkdata.loader.rules import Rules
 from chunkdata.loader.sequence import Supply, forecast
@@ -23,7 +22,7 @@ from chunkdata.stream.feed import Demand, Feed
 from chunkdata.stream.geometry import Profile
 from chunkdata.stream.pool import Pool
 from chunkdata.stream.source import Part, Source
-from chunkdata.tasks.protocol import Rows
+from chunkdata.tasks.rows import Rows
 
 # Of the rows that one rank gets in a round. It reads twice as far ahead.
 ROUND_BYTES = 16 << 20
@@ -55,19 +54,19 @@ class Holdings:
         The user's code may change samples that it is shown, so those cannot be delivered again.
         """
         self._may_rewind = [not shows_samples or bool(each.builder.task) for each in sources]
-        self._open: dict[Key, _Open] = {}  # also of passes that only the trainer is still in
+        self._open: dict[PassKey, _Open] = {}  # also of passes that only the trainer is still in
         self._rules, self._sources, self._pool, self._lockstep = rules, sources, pool, lockstep
         self._sizings, self._probed = rules.sizings(sources), profiles
         self._profiles: dict[int, Profile] = {}  # as all ranks have them
         nothing = np.zeros(0, np.int64)
         self.supply = Supply({}, nothing, np.zeros(0, bool), nothing)
-        self._keys: list[Key] = []
+        self._keys: list[PassKey] = []
         self._feeds: dict[int, Feed] = {}  # this rank's
         self._failures: dict[int, str] = {}
         self.row_bytes = 0  # of the heaviest block so far
         self.busy = 0.0  # seconds in which this rank has kept the others waiting
 
-    def open(self, ledger: Ledger, keys: Sequence[Key]) -> Ledger:
+    def open(self, ledger: Ledger, keys: Sequence[PassKey]) -> Ledger:
         """Give this rank its streams of these passes."""
         passes = {key: self._at_lengths(ledger.passes.get(key, Pass()), key[0]) for key in keys}
         passes, spans = ledger.passes | passes | self._divided(passes), dict(self.supply.spans)
@@ -92,7 +91,7 @@ class Holdings:
         task = self._sources[source].builder.task
         return at_lengths(own, task.lengths if task else None)
 
-    def _divided(self, passes: dict[Key, Pass]) -> dict[Key, Pass]:
+    def _divided(self, passes: dict[PassKey, Pass]) -> dict[PassKey, Pass]:
         """Those of the passes that need it. The ranks share the probing."""
         due = [key for key, own in passes.items() if needs_dividing(own, self._sizings[key[0]])]
         if lacking := [number for number, _ in due if number not in self._profiles]:
@@ -108,7 +107,7 @@ class Holdings:
             for number, lap in due
         }
 
-    def order_hash(self, own: Pass, epoch: int, key: Key) -> str:
+    def order_hash(self, own: Pass, epoch: int, key: PassKey) -> str:
         """Of a sampler subclass's order. Raises if the pass has begun in another."""
         (number, lap), order = key, ""
         if has_own_order(self._rules.blend.datasets[number].chunk_sampler):
@@ -122,9 +121,9 @@ class Holdings:
             )
         return order
 
-    def _feed(self, own: Pass, epoch: int, key: Key, first: int, holders: list[int]) -> None:
+    def _feed(self, own: Pass, epoch: int, key: PassKey, first: int, holders: list[int]) -> None:
         """Start or rewind this rank's feeds of a pass, whose streams are numbered from `first`."""
-        (number, lap), source = key, self._sources[key[0]]
+        number, source = key[0], self._sources[key[0]]
         mine = [n for n, rank in enumerate(holders) if rank == self._lockstep.rank]
         terms = own.parts, own.geometry, own.budget, own.is_over, mine, source.excluded
         if (old := self._open.get(key)) and old.terms == terms and self._may_rewind[number]:
@@ -132,14 +131,21 @@ class Holdings:
                 feed.rewind(own.given[stream])
         else:
             self._close([key] if old else [])
-            feeds, every = {}, [] if own.is_over or not mine else own.readings(source, epoch, lap)
-            for stream in mine if every else ():
-                sharers = 1 if every[stream].by_hands else len(mine)
-                reading = self._pool.serving(number, every[stream], sharers)
-                route, given = own.routes[stream], own.given[stream]
-                feeds[stream] = Feed(reading, route, given, self._pool, number)
+            has_rows = mine and not own.is_over
+            feeds = self._new_feeds(own, epoch, key, mine) if has_rows else {}
             self._open[key] = _Open(terms, feeds)
         self._feeds |= {first + stream: feed for stream, feed in self._open[key].feeds.items()}
+
+    def _new_feeds(
+        self, own: Pass, epoch: int, key: PassKey, streams: list[int]
+    ) -> dict[int, Feed]:
+        number, lap = key
+        every, feeds = own.by_stream(self._sources[number], epoch, lap), {}
+        for stream in streams:
+            reading, route = every[stream]
+            reading = self._pool.serving(number, reading, 1 if reading.by_hands else len(streams))
+            feeds[stream] = Feed(reading, route, own.given[stream], self._pool, number)
+        return feeds
 
     def inherit(self, earlier: "Holdings") -> None:
         """Take over all that was read and built ahead, before the run was steered."""
@@ -213,7 +219,7 @@ class Holdings:
         mine = np.array([n for n in feeds if not (ended[n] or n in self._failures)], np.int64)
         soon = later = needs[mine]
         if self.row_bytes and len(mine):
-            rows = max(steps * rules.step_rows, rules.global_batch) + rows_beyond(rules)
+            rows = max(steps * rules.step_rows, rules.global_batch) + rules.rows_beyond
             soon = forecast(rules, ledger, self.supply, rows)[mine]
             later = forecast(rules, ledger, self.supply, 2 * rows, rules.ranks + 1)[mine]
             # A rank may read for many others.
@@ -239,12 +245,12 @@ class Holdings:
         self.supply.held[:] -= taken
         mine = np.flatnonzero(holders == rank)
         mine = mine[np.argsort(plan.streams[mine], kind="stable")]
-        is_apart = self._rules.blend.method != "stratified"
-        makers = sources_of(plan.spans)[plan.streams[mine]] if is_apart else 0 * mine
+        maker_of = self._rules.blend.makers
+        makers = maker_of[plan.sources_of(mine)]
         parts = defaultdict[int, list[Rows]](list)
         for stream, feed in self._feeds.items():
             if taken[stream]:
-                parts[self._keys[stream][0] * is_apart] += feed.take(int(taken[stream]))
+                parts[int(maker_of[self._keys[stream][0]])] += feed.take(int(taken[stream]))
         parcels = defaultdict[int, list[tuple[int, Rows]]](list)
         for maker, own in parts.items():
             with small_calls:
@@ -260,7 +266,7 @@ class Holdings:
                 parts[maker].append(rows)
         return {maker: Rows.concatenate(parts[maker]) for maker in sorted(parts)}
 
-    def _close(self, keys: Sequence[Key]) -> None:
+    def _close(self, keys: Sequence[PassKey]) -> None:
         for key in keys:
             for feed in self._open.pop(key).feeds.values():
                 feed.close()

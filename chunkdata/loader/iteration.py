@@ -190,6 +190,6 @@ def _end_epoch(engine: Engine) -> None:
     epoch = 0 if engine.repeats_first_epoch else epoch
     engine.dataset.follow(epoch)
     engine.place(engine.cursor.ledger(epoch))
-    if engine.blend.until == "never" and last.finished:
+    if engine.blend.cycles and last.finished:
         # A final checkpoint must not run the phases again, and may be given a further one.
         engine.cursor.end_of_run = last

@@ -1,108 +1,35 @@
 """The ledger: where every stream of every source stands. All ranks keep the same one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import structs
 
 from chunkdata.arrays import Floats, Ints
-from chunkdata.data.blend import Shape
-from chunkdata.loader.absences import Absence
+from chunkdata.data.blend import StepShape
+from chunkdata.loader.passes import Pass
 from chunkdata.loader.steering import Steering
-from chunkdata.stream.geometry import Geometry, StreamCount
-from chunkdata.stream.position import Mark, Position, Route, advance
-from chunkdata.stream.reading import Reading
-from chunkdata.stream.source import Part, Source
+from chunkdata.stream.geometry import StreamCount
 from chunkdata.tally import Tally
 
-# The columns of `Ledger.counts`.
-ROWS, SAMPLES, TOKENS, PADDING, TARGETS, PASSES = range(6)
+
+class Total(IntEnum):
+    """The columns of `Ledger.counts`, in the order in which states hold them."""
+
+    ROWS, SAMPLES, TOKENS, PADDING, TARGETS, PASSES = range(6)
+
+
+STEP_TOTALS = len(Total) - 1  # those that each step adds to: all but the passes
 
 # A source's number and a lap: the passes over it that were finished before, in this epoch.
-Key = tuple[int, int]
-
-
-def sources_of(spans: dict[Key, slice]) -> Ints:
-    """The source of each stream."""
-    return np.repeat([key[0] for key in spans], [s.stop - s.start for s in spans.values()])
-
-
-@dataclass(frozen=True)
-class Pass:
-    """One pass over one source. Its streams are those of its parts, end to end."""
-
-    parts: tuple[Part, ...] = ()  # none until it begins
-    routes: tuple[Route, ...] = ()
-    given: tuple[int, ...] = ()  # each stream's rows since the streams last changed
-    geometry: Geometry | None = None  # of each stream
-    budget: int = 0  # the cache that it was divided for; 0 if it must be divided anew
-    order: str = ""  # hash of the order, if a sampler subclass made it,
-    order_ranks: int = 1  # and the ranks that it made it for
-    done: int = 0  # in the unit of `Mark.extent`
-    is_over: bool = False  # and no other follows in this epoch
-    limit: float = 0.0  # the `max_passes` that has ended it early, if one has
-    lengths: tuple[int, int] | None = None  # of the task that its open blocks were built by
-    absences: tuple[Absence, ...] = ()
-    # Each stream's blocks that are built but not wholly delivered. Never saved.
-    offered: tuple[tuple[Mark, ...], ...] = ()
-
-    @property
-    def has_begun(self) -> bool:
-        return any(len(route) > 1 or route[0].first or route[0].deal for route in self.routes)
-
-    def by_part(self) -> list[tuple[Part, Sequence[Route]]]:
-        ends = np.cumsum([part.streams for part in self.parts]).tolist()
-        pairs = zip(self.parts, ends, strict=True)
-        return [(part, self.routes[end - part.streams : end]) for part, end in pairs]
-
-    def with_parts(self, parts: Sequence[tuple[Part, Sequence[Route]]]) -> "Pass":
-        routes = tuple(route for _, own in parts for route in own)
-        given = (0,) * len(routes)
-        return replace(self, parts=tuple(part for part, _ in parts), routes=routes, given=given)
-
-    def with_positions(self, change: Callable[[Position], Position]) -> "Pass":
-        """For those of its open windows."""
-        routes = tuple((*map(change, route[:-1]), route[-1]) for route in self.routes)
-        return replace(self, routes=routes)
-
-    def readings(self, source: Source, epoch: int, lap: int) -> list[Reading]:
-        """For each stream, that of its part."""
-        assert self.geometry is not None
-        parts = (
-            source.reading(part, self.geometry, epoch, lap, number, order_ranks=self.order_ranks)
-            for number, part in enumerate(self.parts)
-        )
-        return [each for each in parts for _ in range(each.deals[-1].seats)]
-
-    def after(self, taken: Ints | None, tally: Tally) -> "Pass":
-        """After each stream's next `taken` rows; with None, after all that they have offered."""
-        routes, offered, done = list(self.routes), list(self.offered), self.done
-        if taken is None:
-            wanted, given = [sum(m.left for m in marks) + 1 for marks in offered], self.given
-        else:
-            wanted, given = taken.tolist(), tuple((taken + self.given).tolist())
-        for stream, count in enumerate(wanted):
-            if not (count and (marks := offered[stream])):
-                continue
-            for used, mark in enumerate(marks, 1):  # noqa: B007
-                rows = min(count, left := mark.left)
-                done += mark.extent_of(rows)
-                if mark.tally or mark.blanks:
-                    mark.count_into(tally, rows)
-                if not (count := count - rows):
-                    break
-            routes[stream], offered[stream] = advance(routes[stream], mark, rows), marks[used:]
-            if rows < left:
-                rest = structs.replace(mark, position=routes[stream][0], tally=None)
-                offered[stream] = rest, *marks[used:]
-        return replace(self, routes=tuple(routes), given=given, done=done, offered=tuple(offered))
+PassKey = tuple[int, int]
 
 
 class PassEnd(NamedTuple):
     row: int  # of the plan: it counts once the row of this number has been delivered
-    key: Key
+    key: PassKey
     follows: bool  # whether the source goes on with another lap
     dropped: int = 0  # rows, under drop_last
     limit: float = 0.0  # as in `Pass`
@@ -119,19 +46,23 @@ class Plan(NamedTuple):
     makers: Ints  # the source whose task makes the batches
     groups: Ints  # the optimizer step that it is of
     drawn: Ints  # rows of the epoch's sequence, from the start of the plan to the end of this step
-    spans: dict[Key, slice]
+    spans: dict[PassKey, slice]
     ends: list[PassEnd]
     ends_epoch: bool
     dropped: int = 0  # rows at the end of the epoch, under drop_last
     unfinished: Sequence[int] = ()  # sources that the end of the epoch leaves rows in
     ends_stage: bool = False  # and the epoch goes on in another shape
 
+    def sources_of(self, rows: Ints) -> Ints:
+        sizes = [span.stop - span.start for span in self.spans.values()]
+        return np.repeat([source for source, _ in self.spans], sizes)[self.streams[rows]]
+
 
 class Course(NamedTuple):
     """A plan, and what all ranks together found its steps to deliver."""
 
     plan: Plan
-    counts: Ints  # `[step, source, count]`
+    counts: Ints  # `[step, source, total]`
     targets: Ints | Floats  # of each step's whole optimizer step, or the sum of their weights
     seq_len: int
 
@@ -139,9 +70,9 @@ class Course(NamedTuple):
 @dataclass(frozen=True)
 class Ledger:
     # Each source's current pass, and the later ones that the streams have opened already.
-    passes: dict[Key, Pass]
+    passes: dict[PassKey, Pass]
     laps: tuple[int, ...]
-    # `[source, count]` over all ranks and epochs. A last row has what belongs to no source.
+    # `[source, total]` over all ranks and epochs. A last row has what belongs to no source.
     counts: Ints
     epoch: int = 0
     # In this epoch, also what was skipped:
@@ -155,7 +86,7 @@ class Ledger:
     first_group: int = 0
     # Of the last step, so that a group of accumulated steps is not resumed in another shape.
     shape: tuple[int, int, int] = (0, 0, 1)  # ranks, batch size, accumulation steps
-    stage: Shape = field(default_factory=Shape)  # as its phase has it
+    stage: StepShape = field(default_factory=StepShape)  # as its phase has it
     into_group: int = 0  # batches of an unfinished group that were handed out
     into_rows: int = 0  # in those batches
     group_targets: float = 0  # of that whole group
@@ -169,7 +100,7 @@ class Ledger:
     @classmethod
     def fresh(cls, sources: int, epoch: int, streams: StreamCount | None = None) -> "Ledger":
         passes = {(source, 0): Pass() for source in range(sources)}
-        counts = np.zeros((sources + 1, PASSES + 1), np.int64)
+        counts = np.zeros((sources + 1, len(Total)), np.int64)
         return cls(passes, (0,) * sources, counts, epoch, streams=streams)
 
     @property
@@ -232,13 +163,13 @@ class Ledger:
             if taken[span].any():
                 passes[key] = passes[key].after(taken[span], tally)
         totals = self.counts.copy()
-        totals[:-1, :PASSES] += counts[:steps].sum(0)
+        totals[:-1, :STEP_TOTALS] += counts[:steps].sum(0)
         dropped = plan.dropped * finished
         for end in plan.ends:
             if end.row < rows or finished:
                 own = passes[end.key] if end.limit else passes[end.key].after(None, tally)
                 passes[end.key] = replace(own, is_over=True, limit=end.limit)
-                totals[end.key[0], PASSES] += not end.limit
+                totals[end.key[0], Total.PASSES] += not end.limit
                 dropped += end.dropped
                 if end.follows:
                     del passes[end.key]
@@ -274,5 +205,5 @@ class Ledger:
     def without(self, skipped: Ints, steps: int) -> "Ledger":
         """With the counts and steps that were skipped taken out of what was delivered."""
         tally = self.tally.copy()
-        tally.left_out["skipped_rows"] += int(skipped[:, ROWS].sum())
+        tally.left_out["skipped_rows"] += int(skipped[:, Total.ROWS].sum())
         return replace(self, counts=self.counts - skipped, steps=self.steps - steps, tally=tally)

@@ -90,8 +90,8 @@ def _leg(
         workers = engine.connection.workers(options.num_workers, options.start_method)
         pool = Pool(sources, options.num_threads, workers)
     profiles = edition.at_length(rules.shape.seq_len).profiles
-    shows_samples = bool(options.collate_fn or blend.join)
-    holdings = Holdings(rules, sources, profiles, pool, lockstep, shows_samples)
+    assembler = Assembler(rules, options.collate_fn, cuda_device is not None, pool.go_on)
+    holdings = Holdings(rules, sources, profiles, pool, lockstep, assembler.shows_samples)
     if before:
         holdings.inherit(before.holdings)
     ledger = engine.begun(ledger).reopened(blend.most_passes)
@@ -101,9 +101,8 @@ def _leg(
         for name, own, key in passes
     }
     lockstep.agree(orders)
-    assembler = Assembler(rules, options.collate_fn, cuda_device is not None, pool.go_on)
     rounds = make_rounds(rules, ledger, holdings, assembler, lockstep)
-    if not options.collate_fn and blend.method != "parallel":
+    if not assembler.shows_samples:
         rounds = with_images(rounds, blend, pool, cuda_device, options.timeout)
     return Leg(rounds, holdings, pool, lockstep, blend.seq_len, blend.schedule, cuda_device)
 
@@ -114,7 +113,7 @@ def _agreed(engine: Engine, ledger: Ledger, lockstep: Lockstep) -> Blend:
     _place_samplers(blend, ledger.epoch, lockstep.rank, lockstep.ranks)
     if lockstep.ranks == 1:
         return blend
-    if blend.until == "all":  # Sizes may be guessed, through a transform that is random.
+    if blend.delivers_all:  # Sizes may be guessed, through a transform that is random.
         blend = replace(blend, table=lockstep.exchange(blend.table)[0])
     mine: dict[str, Any] = {"sources": setup.names}
     for name, kinds in zip(setup.names, setup.settings, strict=True):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from chunkdata.data.blend import Weights, checked_weights
 from chunkdata.data.dataset import EpochDataset
-from chunkdata.data.mixing import NO_PARALLEL_EXCLUSIONS
+from chunkdata.data.parallel import NO_PARALLEL_EXCLUSIONS
 from chunkdata.errors import ChunkDataError, check_choice, check_int
 from chunkdata.loader.batches import Provenance
 from chunkdata.loader.changes import Changes
@@ -136,8 +136,7 @@ class ChunkLoader:
     @property
     def task(self) -> Task | None:
         """The task that makes the batches; in a mixture, that of the first source."""
-        first = next(iter(self._engine.blend.sources.values()))
-        return None if self._engine.blend.method == "parallel" else first.task
+        return self._engine.blend.task
 
     @property
     def num_replicas(self) -> int:
@@ -211,10 +210,9 @@ class ChunkLoader:
         that work, so all of them must call it.
         """
         engine = self._engine
-        ledger, blend = engine.ledger(), engine.blend
-        is_limited = len(blend.max_passes) == len(blend.sources) and not blend.schedule
-        if blend.until == "never" and not (blend.phase_ends or is_limited):
+        if engine.blend.is_endless:
             raise ChunkDataError("With cycle=True an epoch has no end. Choose a number of steps.")
+        ledger = engine.ledger()
         start = ledger.rewound(engine.epoch)
         return estimate_steps(engine.rules(ledger), start, engine.connection if exact else None)
 
@@ -264,7 +262,7 @@ class ChunkLoader:
             weights: A list, or a dict by name, in which sources that are paused may be left out.
         """
         ledger, blend = self._engine.ledger(), self._engine.blend
-        if not blend.is_mixture or blend.method == "parallel" or blend.until == "all":
+        if blend.join or blend.delivers_all:
             raise ChunkDataError(
                 "set_weights needs a mixture that follows weights, and this loader delivers all of "
                 "its data once. Give a CombinedDataset phases, or weights and cycle=True."
@@ -295,7 +293,7 @@ class ChunkLoader:
             documents: Their names as `trace` prints them, such as `["a.jsonl:17"]`; or the path of
                 a file with such a name in each line.
         """
-        if self._engine.blend.method == "parallel":
+        if self._engine.blend.join:
             raise ChunkDataError(NO_PARALLEL_EXCLUSIONS)
         shelves = {name: each.source().shelf for name, each in self._engine.blend.sources.items()}
         ledger, names = self._engine.ledger(), names_by_source(documents, shelves)

@@ -25,7 +25,7 @@ class LossBySource:
         if not isinstance(loader, ChunkLoader):
             raise ValueError(f"loader must be a ChunkLoader, not a {type(loader).__name__}.")
         engine = engine_of(loader)
-        if engine.blend.method == "parallel":
+        if engine.blend.join:
             raise ValueError("Each row of a ParallelDataset is of all its sources, not of one.")
         self._connection, self._group = engine.connection, group
         self._names = list(engine.blend.sources)

@@ -17,14 +17,13 @@ from chunkdata.readers.base import PieceReader
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.subset import unsplit
 from chunkdata.stream.geometry import Geometry
-from chunkdata.stream.migrate import Unlocated as Unlocated
-from chunkdata.stream.migrate import is_unlocated, position_of_format_2, route_of_format_1
-from chunkdata.stream.migrate import locate as locate
-from chunkdata.stream.migrate import not_found as not_found
-from chunkdata.stream.migrate import of_earlier_release as of_earlier_release
-from chunkdata.stream.position import (
-    Position,
+from chunkdata.stream.migrate import (
+    Unlocated,
+    is_unlocated,
+    position_of_format_2,
+    route_of_format_1,
 )
+from chunkdata.stream.position import Position
 
 _PERIOD = 1024
 _GUESSES = 8

@@ -73,7 +73,7 @@ class _Making:
             return self.work.join(made, pins)
 
 
-class Order:
+class _Coming:
     """A batch to come. It lasts as long as its round."""
 
     def __init__(self, without_pixels: Callable[[], Batch], processor: Processor) -> None:
@@ -84,26 +84,26 @@ class Order:
 class PixelsAhead:
     def __init__(self, pool: Pool, cuda_device: int | None, timeout: float) -> None:
         self._pool, self._cuda_device, self._timeout = pool, cuda_device, timeout
-        self._coming: deque[weakref.ref[Order]] = deque()
+        self._queue: deque[weakref.ref[_Coming]] = deque()
         self._is_wanted = False
         self._lock = threading.Lock()
 
-    def expect(self, orders: Sequence[Order]) -> None:
+    def expect(self, coming: Sequence[_Coming]) -> None:
         """Those of the next round."""
         with self._lock:
-            while self._coming and self._coming[0]() is None:  # Its round was skipped.
-                self._coming.popleft()
+            while self._queue and self._queue[0]() is None:  # Its round was skipped.
+                self._queue.popleft()
                 self._is_wanted = False
-            self._coming += map(weakref.ref, orders)
+            self._queue += map(weakref.ref, coming)
             if self._is_wanted:
                 self._begin()
 
-    def take(self, order: Order) -> Batch:
+    def take(self, coming: _Coming) -> Batch:
         with self._lock:
-            self._move_to(order)
+            self._move_to(coming)
             self._is_wanted = True
             self._begin()
-        making = order.making
+        making = coming.making
         assert making is not None
         if not self._pool.wait(making.done, self._timeout):
             raise ChunkDataError(
@@ -111,25 +111,27 @@ class PixelsAhead:
                 "or the processor is only slow, raise the loader's timeout."
             )
         with self._lock:
-            order.making = None
-            self._coming.popleft()
+            coming.making = None
+            self._queue.popleft()
             self._begin()
-        return with_pixels(making.batch, order.processor, making.done.result())
+        return with_pixels(making.batch, coming.processor, making.done.result())
 
-    def _move_to(self, order: Order) -> None:
-        if not any(each() is order for each in self._coming):  # as after a `peek`
-            self._coming.appendleft(weakref.ref(order))
-        while (passed := self._coming[0]()) is not order:
+    def _move_to(self, coming: _Coming) -> None:
+        if not any(each() is coming for each in self._queue):  # as after a `peek`
+            self._queue.appendleft(weakref.ref(coming))
+        while (passed := self._queue[0]()) is not coming:
             if passed:
                 passed.making = None
-            self._coming.popleft()
+            self._queue.popleft()
 
     def _begin(self) -> None:
         is_next, size, calls = True, 0, 0
-        for order in filter(None, [each() for each in islice(self._coming, _MOST_BATCHES)]):
-            if order.making is None:
-                order.making = _Making(order.without_pixels(), order.processor, self._cuda_device)
-            making = order.making
+        for coming in filter(None, [each() for each in islice(self._queue, _MOST_BATCHES)]):
+            if coming.making is None:
+                coming.making = _Making(
+                    coming.without_pixels(), coming.processor, self._cuda_device
+                )
+            making = coming.making
             for number, own in enumerate(making.sizes):
                 if not is_next:
                     size, calls = size + own, calls + 1
@@ -147,14 +149,14 @@ class WithPixels(Batches):
     def __init__(self, batches: Batches, processors: list[Processor], ahead: PixelsAhead) -> None:
         self.provenance, self._ahead = batches.provenance, ahead
         lookups = (partial(batches.__getitem__, step) for step in range(len(batches)))
-        self._orders = [*map(Order, lookups, processors)]
-        ahead.expect(self._orders)
+        self._batches = [*map(_Coming, lookups, processors)]
+        ahead.expect(self._batches)
 
     def __len__(self) -> int:
-        return len(self._orders)
+        return len(self._batches)
 
     def __getitem__(self, step: int) -> Batch:
-        return self._ahead.take(self._orders[step])
+        return self._ahead.take(self._batches[step])
 
 
 def with_images(
@@ -166,9 +168,9 @@ def with_images(
         return rounds
     ahead = PixelsAhead(pool, cuda_device, timeout)
 
-    def ordered(made: Round) -> Round:
+    def expected(made: Round) -> Round:
         # A task that has no processor may make batches of another's rows.
         processors = [own[maker] or first for maker in made.course.plan.makers.tolist()]
         return made._replace(batches=WithPixels(made.batches, processors, ahead))
 
-    return map(ordered, rounds)
+    return map(expected, rounds)

@@ -20,27 +20,18 @@ from chunkdata.loader.rules import Rules
 from chunkdata.loader.sequence import HOLE, Shortfall, Supply, draw, rows_left
 
 
-def rows_beyond(rules: Rules) -> int:
-    """How far past an optimizer step the planner must see, to know that it is an ordinary one."""
-    if rules.drop_last:
-        return rules.global_batch
-    return 1 if rules.blend.method == "per_stream" else rules.least_last
-
-
 def plan_steps(rules: Rules, ledger: Ledger, supply: Supply, most: int) -> Plan | Shortfall:
     """Whole optimizer steps: one, or as many as have up to `most` batches."""
-    blend, unit, beyond = rules.blend, rules.global_batch, rows_beyond(rules)
-    # A row of "parallel" has a place for each source.
-    width = len(blend.sources) if blend.method == "parallel" else 1
+    blend, unit, beyond = rules.blend, rules.global_batch, rules.rows_beyond
+    width = blend.width
     first = unit - ledger.into_rows
     wanted = first + max(0, most // rules.accumulation_steps - 1) * unit + beyond
     drawn = draw(rules, ledger, supply, wanted * width, (first + beyond) * width)
     rows, dropped, unfinished = len(drawn.streams) // width, 0, list[int]()
     is_last = drawn.is_all and rows < wanted
-    goes_on = bool(blend.shapes) and rules.end < blend.phase_ends[-1]
-    ends_stage = is_last and goes_on and rows == rows_left(rules, ledger)
     # The step that ends a stage may reach beyond all later phases.
-    ends_stage = ends_stage and ledger.tokens_drawn + rows * blend.seq_len < blend.phase_ends[-1]
+    has_more = ledger.tokens_drawn + rows * blend.seq_len < blend.planned_tokens
+    ends_stage = is_last and has_more and rows == rows_left(rules, ledger)
     ends_epoch = is_last and not ends_stage
     if not is_last:
         if rows < first + beyond:
@@ -62,7 +53,7 @@ def plan_steps(rules: Rules, ledger: Ledger, supply: Supply, most: int) -> Plan 
         stops[-2] = min(stops[-2], rows - beyond)
     edges, ends = np.append(0, stops), [e for e in drawn.ends if ends_epoch or e.row < len(streams)]
     places = counts = np.diff(edges)
-    if blend.method == "per_stream":
+    if HOLE in streams:
         reached = offsets_of(streams != HOLE)
         ends = [end._replace(row=int(reached[min(end.row, rows)])) for end in ends]
         counts, streams = np.diff(reached[edges]), streams[streams != HOLE]
@@ -71,7 +62,7 @@ def plan_steps(rules: Rules, ledger: Ledger, supply: Supply, most: int) -> Plan 
 
     row_steps = np.arange(len(sizes)).repeat(sizes)
     ranks = _receivers(rules, row_steps, supply.holders[streams[::width]], sizes)
-    makers = drawn.sources[edges[groups]] * (blend.method == "per_stream")
+    makers = blend.makers[drawn.sources[edges[groups] * width]]
     closes = np.diff(groups, append=-1) != 0
     reached = np.cumsum(sizes + (places - counts)[groups] * closes)
     by_row = row_steps.repeat(width), streams, ranks.repeat(width)

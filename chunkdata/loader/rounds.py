@@ -16,12 +16,12 @@ import numpy as np
 from chunkdata.arrays import Floats, Ints
 from chunkdata.loader.batches import Assembler, Batches
 from chunkdata.loader.holdings import ROUND_BYTES, Holdings
-from chunkdata.loader.ledger import PASSES, TARGETS, Course, Ledger, Plan
+from chunkdata.loader.ledger import STEP_TOTALS, Course, Ledger, Plan, Total
+from chunkdata.loader.notices import EMPTY_BATCH, EMPTY_BATCH_NOTICE, notices
 from chunkdata.loader.plan import plan_steps
 from chunkdata.loader.ranks import Lockstep
 from chunkdata.loader.rules import Rules
 from chunkdata.loader.sequence import Shortfall
-from chunkdata.loader.stats import EMPTY_BATCH, EMPTY_BATCH_NOTICE, notices
 from chunkdata.tasks.protocol import TENSOR_BYTES_PER_POSITION
 
 # A round costs some work for every stream, so a quick trainer gets more steps in each.
@@ -50,8 +50,7 @@ def make_rounds(
 ) -> Iterator[Round]:
     blend = rules.blend
     ledger = holdings.open(ledger, list(enumerate(ledger.laps)))
-    is_eager = assembler.collate_fn or blend.method == "parallel"
-    tensor_bytes = blend.seq_len * TENSOR_BYTES_PER_POSITION if is_eager else 1
+    tensor_bytes = blend.seq_len * TENSOR_BYTES_PER_POSITION if assembler.shows_samples else 1
     is_weighed = all(each.source().reader.weighs_bytes for each in blend.datasets)
     limit = _MOST_STEPS if is_weighed else _MOST_UNWEIGHED_STEPS
     for processor in filter(None, blend.processors):
@@ -65,7 +64,7 @@ def make_rounds(
         tables = holdings.take(plan)
         start = time.monotonic()
         batches, mine = assembler.assemble(plan, tables, ledger)
-        weights = batches.weigh(mine[:, :, TARGETS].sum(1)) if has_weights else None
+        weights = batches.weigh(mine[:, :, Total.TARGETS].sum(1)) if has_weights else None
         now = time.monotonic()
         holdings.busy += now - start
         counts, weights, slowest, seconds = _add_up(
@@ -78,7 +77,7 @@ def make_rounds(
         light = ROUND_BYTES // (max(holdings.row_bytes, tensor_bytes) * rules.batch_size)
         most = max(1, min(4 * most, timely, light, limit))
 
-        each = counts[:, :, TARGETS].sum(1) if weights is None else weights
+        each = counts[:, :, Total.TARGETS].sum(1) if weights is None else weights
         targets = np.bincount(plan.groups, each, 1).astype(each.dtype)
         if ledger.into_group:
             targets[0] = ledger.group_targets
@@ -111,12 +110,12 @@ def _add_up(
     """All ranks' counts and weights, the rank that was waited for longest, and the round's time."""
     if lockstep.ranks == 1:
         return mine, weights, 0, seconds
-    flat = mine.reshape(-1, PASSES)
+    flat = mine.reshape(-1, STEP_TOTALS)
     cells = np.flatnonzero(flat.any(1))
     message = np.column_stack([cells, flat[cells]]).astype(np.int32).tobytes()
     replies = lockstep.exchange((message, weights, busy, seconds))
     data, sums, times, durations = zip(*replies, strict=True)
-    table = np.frombuffer(b"".join(data), np.int32).reshape(-1, 1 + PASSES)
+    table = np.frombuffer(b"".join(data), np.int32).reshape(-1, 1 + STEP_TOTALS)
     columns = [np.bincount(table[:, 0], column, len(flat)) for column in table.T[1:]]
     counts = np.stack(columns, 1).astype(np.int64).reshape(mine.shape)
     return (

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from chunkdata.data.blend import Blend, Shape
+from chunkdata.data.blend import Blend, StepShape
 from chunkdata.stream.geometry import Sizing, StreamCount
 from chunkdata.stream.source import Source
 
@@ -18,7 +18,7 @@ class Rules(NamedTuple):
     streams: StreamCount
     adds_filler: bool = True  # to short batches. If not, a rank that gets no row has no batch.
     # In a stage, which is a run of phases of one shape: that, and the last of those phases.
-    shape: Shape = Shape()
+    shape: StepShape = StepShape()
     last_phase: int = -1
 
     @property
@@ -29,6 +29,10 @@ class Rules(NamedTuple):
     @property
     def global_batch(self) -> int:
         return self.shape.global_batch or self.step_rows * self.accumulation_steps
+
+    @property
+    def grain(self) -> int:
+        return self.blend.grain(self.global_batch)
 
     @property
     def seq_len(self) -> int:
@@ -45,8 +49,10 @@ class Rules(NamedTuple):
         if not blend.shapes:
             return self
 
-        def filled(shape: Shape) -> Shape:
-            return Shape(shape.global_batch or self.global_batch, shape.seq_len or blend.seq_len)
+        def filled(shape: StepShape) -> StepShape:
+            return StepShape(
+                shape.global_batch or self.global_batch, shape.seq_len or blend.seq_len
+            )
 
         shape = filled(blend.shapes[last])
         while last + 1 < len(blend.shapes) and filled(blend.shapes[last + 1]) == shape:
@@ -69,6 +75,14 @@ class Rules(NamedTuple):
             return 1
         rows = self.global_batch
         return rows // next((n for n in range(2, math.isqrt(rows) + 1) if not rows % n), rows)
+
+    @property
+    def rows_beyond(self) -> int:
+        """How far past an optimizer step the planner must see, to know that it is no last one."""
+        if self.drop_last:
+            return self.global_batch
+        # A source that has steps to itself keeps the rows for its last one back itself.
+        return 1 if self.grain > 1 else self.least_last
 
     def batch_sizes(self, rows: int, is_last: bool, done: int = 0) -> list[int]:
         """Over all ranks, of an optimizer step that has `rows` left after `done` batches."""

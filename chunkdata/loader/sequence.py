@@ -4,8 +4,12 @@ The schedule names the source of each place, and that source's streams take turn
 
     schedule    web  code web  web  code
     sequence    a0   x0   b0   a1   y0       web has the streams a and b, and code has x and y
+
+The kind of mixture says how many places make a row (its width), and how many in succession go to
+one source (its grain).
 """
 
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,19 +18,19 @@ from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints, offsets_of
 from chunkdata.data.mixing import empty_source
-from chunkdata.loader.ledger import Key, Ledger, PassEnd
+from chunkdata.loader.ledger import Ledger, PassEnd, PassKey
 from chunkdata.loader.rules import Rules
 from chunkdata.loader.turns import Turns
 from chunkdata.stream.position import EXTENT_SCALE, Mark
 
-# A place that stays empty: in the rest of a "per_stream" step whose source runs out.
+# A place that stays empty: in the rest of a grain whose source runs out.
 HOLE = -1
 
 
 class Supply(NamedTuple):
     """What is known of each stream of each pass that is open."""
 
-    spans: dict[Key, slice]
+    spans: dict[PassKey, slice]
     held: Ints  # rows that are offered and not yet taken
     ended: NDArray[np.bool_]  # whether that is all
     holders: Ints  # the rank that reads it
@@ -36,7 +40,7 @@ class Shortfall(NamedTuple):
     """What must be known first: whether the streams hold so many rows, or what a new pass holds."""
 
     rows: Ints
-    opens: Key | None = None
+    opens: PassKey | None = None
 
 
 class Drawn(NamedTuple):
@@ -52,7 +56,7 @@ def draw(rules: Rules, ledger: Ledger, supply: Supply, count: int, least: int) -
 
     If that is less than `least`, the shortfall asks for those.
     """
-    blend, laps, unit = rules.blend, list(ledger.laps), rules.global_batch
+    blend, laps, grain = rules.blend, list(ledger.laps), rules.grain
     alive = np.array([not each.is_over for each in ledger.current()])
     streams, sources = np.full(count, HOLE), np.zeros(count, np.int64)
     taken, ends, done = np.zeros_like(supply.held), list[PassEnd](), 0
@@ -93,28 +97,30 @@ def draw(rules: Rules, ledger: Ledger, supply: Supply, count: int, least: int) -
         done, source = stop, int(sources[stop])
         key = source, laps[source]
         _refuse_empty(rules, ledger, supply, key)
-        into_unit = (ledger.into_rows + done) % unit if blend.method == "per_stream" else 0
+        into_grain = (ledger.into_rows + done) % grain
         if laps[source] + 1 < blend.most_passes[source]:
             laps[source] += 1
             if (source, laps[source]) not in supply.spans:
                 shortfall = Shortfall(taken, (source, laps[source]))
                 return Drawn(streams[:done], sources, ends, False, shortfall)
             ends.append(PassEnd(done, key, True))
-        elif blend.until == "first" and source not in cut_short:
+        elif blend.ends_with_first and source not in cut_short:
             ends.append(PassEnd(done, key, False))
             return Drawn(streams[:done], sources, ends, True)
-        elif into_unit and not rules.drop_last:
-            stop = min(count, done + unit - into_unit)
+        elif into_grain and not rules.drop_last:
+            stop = min(count, done + grain - into_grain)
             streams[done:stop], done = HOLE, stop
         else:
-            dropped = min(done, into_unit)
+            dropped = min(done, into_grain)
             alive[source], done = False, done - dropped
             ends = [end._replace(row=min(end.row, done)) for end in ends]
             limit = float(blend.most_passes[source] if source in at_limit else 0)
             ends.append(PassEnd(done, key, False, dropped, limit))
 
 
-def _within_limit(rules: Rules, ledger: Ledger, key: Key, taken: Ints, turns: Ints) -> int | None:
+def _within_limit(
+    rules: Rules, ledger: Ledger, key: PassKey, taken: Ints, turns: Ints
+) -> int | None:
     """How many of these turns complete the part of a pass that `max_passes` allows, if they do."""
     source, lap = key
     if not 0 < (part := rules.blend.most_passes[source] - lap) < 1:
@@ -138,12 +144,10 @@ def _extents(marks: Sequence[Mark]) -> Ints:
     return np.concatenate(parts)
 
 
-def _rows_kept_back(rules: Rules, key: Key) -> int:
-    """Under "per_stream" each source has a last step, which takes rows from its step before."""
-    blend, (source, lap) = rules.blend, key
-    is_last_lap = lap + 1 >= blend.most_passes[source]
-    least = rules.least_last if blend.method == "per_stream" and is_last_lap else 1
-    return least if least > 1 else 0
+def _rows_kept_back(rules: Rules, key: PassKey) -> int:
+    """A source that has steps to itself has a last one, which takes rows from its step before."""
+    (source, lap), least = key, min(rules.grain, rules.least_last)
+    return least if least > 1 and lap + 1 >= rules.blend.most_passes[source] else 0
 
 
 def _ends_thinly(rules: Rules, ledger: Ledger, places: Ints, rows: int) -> bool:
@@ -152,12 +156,12 @@ def _ends_thinly(rules: Rules, ledger: Ledger, places: Ints, rows: int) -> bool:
     return 0 < last < rules.least_last <= rows < len(places) + rules.least_last
 
 
-def _turns(rules: Rules, ledger: Ledger, supply: Supply, key: Key) -> Turns:
+def _turns(rules: Rules, ledger: Ledger, supply: Supply, key: PassKey) -> Turns:
     span, by_hands = supply.spans[key], not rules.blend.datasets[key[0]].shuffle_cache
     return Turns(ledger.passes[key], supply.held[span], supply.ended[span], by_hands)
 
 
-def _refuse_empty(rules: Rules, ledger: Ledger, supply: Supply, key: Key) -> None:
+def _refuse_empty(rules: Rules, ledger: Ledger, supply: Supply, key: PassKey) -> None:
     had_rows = ledger.passes[key].has_begun or supply.held[supply.spans[key]].any()
     if rules.blend.is_mixture and not had_rows:
         raise empty_source(list(rules.blend.sources)[key[0]])
@@ -167,10 +171,8 @@ def forecast(rules: Rules, ledger: Ledger, supply: Supply, rows: int, hands: int
     """About what each stream gives of the next rows. It steers the reading, and never a plan."""
     blend, expected = rules.blend, np.zeros_like(supply.held)
     shares = np.array(blend.shares_at(ledger.tokens_drawn, ledger.optimizer_step))
-    if blend.method != "parallel":
-        shares *= [not each.is_over for each in ledger.current()]
-        shares /= shares.sum() or 1
-    grain = rules.global_batch if blend.method == "per_stream" else 1
+    shares *= [not each.is_over for each in ledger.current()]
+    shares, grain = shares * blend.width / (shares.sum() or 1), rules.grain
     for key, span in supply.spans.items():
         if (share := shares[key[0]]) and not supply.ended[span].all():
             count = (int(rows * share) // grain + 2) * grain
@@ -180,6 +182,8 @@ def forecast(rules: Rules, ledger: Ledger, supply: Supply, rows: int, hands: int
 
 def rows_left(rules: Rules, ledger: Ledger) -> int:
     """In a stage of phases. The optimizer step that reaches its end is finished."""
+    if not rules.blend.phase_ends:
+        return sys.maxsize
     left = max(0, -((ledger.tokens_drawn - rules.end) // rules.blend.seq_len))
     return left + -(ledger.into_rows + left) % rules.global_batch
 
@@ -187,21 +191,16 @@ def rows_left(rules: Rules, ledger: Ledger) -> int:
 def schedule(rules: Rules, ledger: Ledger, alive: NDArray[np.bool_], start: int, stop: int) -> Ints:
     """The sources of these places after the ledger's. It is short where the epoch ends."""
     blend, unit, begun = rules.blend, rules.global_batch, ledger.into_rows
-    if blend.method == "parallel":
-        return np.arange(start, stop) % len(alive)
-    if blend.phase_ends:
-        stop = min(stop, rows_left(rules, ledger))
-    places = np.arange(start, stop)
+    places = np.arange(start, min(stop, rows_left(rules, ledger)))
     if not len(places) or (len(alive) == 1 and alive[0]):
         return 0 * places
-    units = (begun + places) // unit
-    if blend.method == "per_stream":
-        places = units * unit - begun
+    places = (begun + places) // rules.grain * rules.grain - begun  # the first of each one's grain
     weights, which = blend.weights, 0 * places
     if blend.phase_ends:
         tokens = ledger.tokens_drawn + places * blend.seq_len
         which = np.searchsorted(blend.phase_ends[: rules.last_phase], tokens, "right")
     elif blend.schedule:
+        units = (begun + places) // unit
         numbers = ledger.optimizer_step + np.arange(units[0], units[-1] + 1)
         weights, which = np.array([*map(blend.schedule, numbers.tolist())]), units - units[0]
     weights = weights * alive
@@ -209,8 +208,7 @@ def schedule(rules: Rules, ledger: Ledger, alive: NDArray[np.bool_], start: int,
         weights[starved] = 1
         end = min([len(which), *np.flatnonzero(starved[which])[:1].tolist()])
         places, which = places[:end], which[:end]
-    numbers = ledger.drawn + places
-    return blend.draw(numbers // unit if blend.method == "per_stream" else numbers, weights, which)
+    return blend.draw((ledger.drawn * blend.width + places) // rules.grain, weights, which)
 
 
 def _places_by_source(sources: Ints, first: int) -> list[tuple[int, Ints]]:

@@ -15,15 +15,16 @@ import msgspec
 import numpy as np
 from msgspec import Struct, structs
 
-from chunkdata.data.blend import Shape
+from chunkdata.data.blend import StepShape
 from chunkdata.errors import ChunkDataError
 from chunkdata.hashing import digest
-from chunkdata.loader.absences import Absence
-from chunkdata.loader.ledger import Ledger, Pass
-from chunkdata.loader.migrate import Unlocated, migrate_state
+from chunkdata.loader.ledger import Ledger
+from chunkdata.loader.migrate import migrate_state
+from chunkdata.loader.passes import Absence, Pass
 from chunkdata.loader.steering import SavedSteering, Steering
 from chunkdata.reporting import Tally
 from chunkdata.stream.geometry import Geometry, StreamCount
+from chunkdata.stream.migrate import Unlocated
 from chunkdata.stream.order import Dealt
 from chunkdata.stream.position import ALGORITHM, Position
 from chunkdata.stream.source import Part
@@ -73,7 +74,7 @@ class _SavedSource(Struct):
     absences: tuple[Absence, ...] = ()
 
 
-class _Saved(Struct):
+class _SavedLedger(Struct):
     sources: list[_SavedSource]
     algorithm: int
     mixing: str
@@ -95,11 +96,13 @@ class _Saved(Struct):
     mixed_since: int
     shuffled_since: int
     streams: StreamCount | None
-    stage: Shape = Shape()
+    stage: StepShape = StepShape()
     steered: SavedSteering = msgspec.field(default_factory=SavedSteering)
 
 
-_OF_LEDGER = [n for n in _Saved.__struct_fields__ if n in Ledger.__annotations__ and n != "counts"]
+_OF_LEDGER = [
+    n for n in _SavedLedger.__struct_fields__ if n in Ledger.__annotations__ and n != "counts"
+]
 _OF_PASS = [*(Pass.__annotations__.keys() & _SavedSource.__struct_fields__) - {"parts"}]
 
 
@@ -122,7 +125,9 @@ def encode_position(ledger: Ledger, setup: Setup) -> str:
     tally = dict(+ledger.tally.left_out), dict(+ledger.tally.changed)
     fields = {name: getattr(ledger, name) for name in _OF_LEDGER}
     fields["steered"] = ledger.steering.saved()
-    saved = _Saved([*sources], ALGORITHM, setup.mixing, ledger.counts.tolist(), *tally, **fields)
+    saved = _SavedLedger(
+        [*sources], ALGORITHM, setup.mixing, ledger.counts.tolist(), *tally, **fields
+    )
     return json.dumps(msgspec.to_builtins(saved), sort_keys=True, separators=(",", ":"))
 
 
@@ -143,7 +148,7 @@ def decode_state(state: Mapping[str, Any]) -> tuple[Ledger, Setup]:
     position, unlocated = _verified(state), list[Unlocated | None]()
     if state["format_version"] < FORMAT_VERSION:
         position, unlocated = migrate_state(position, state["format_version"], state["step"])
-    saved, files = msgspec.convert(position, _Saved), position["files"]
+    saved, files = msgspec.convert(position, _SavedLedger), position["files"]
     laps = tuple(each.lap for each in saved.sources)
     ledger = Ledger(
         dict(zip(enumerate(laps), map(_pass_of, saved.sources, files), strict=True)),

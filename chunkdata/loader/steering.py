@@ -93,7 +93,7 @@ class Steering:
 
     def with_weights(self, step: int, blend: Blend, phase: int, own: Sequence[float]) -> "Steering":
         log = self.weights.with_change(step, phase, dict(zip(blend.sources, own, strict=True)))
-        return replace(self, weights=replace(log, basis=_basis(blend, phase)))
+        return replace(self, weights=replace(log, basis=blend.basis(phase)))
 
     def with_excluded(self, step: int, names: Mapping[str, Names]) -> "Steering":
         new = (Exclusion(step, source, own) for source, own in sorted(names.items()) if own)
@@ -137,7 +137,7 @@ class Steering:
         if not len(log.steps) or not log.table[-1, _SHARES:].any():
             return self
         own = int(log.table[-1, _PHASE])
-        if own < phase or log.basis == _basis(blend, own):
+        if own < phase or log.basis == blend.basis(own):
             return self
         return replace(self, weights=log.with_change(step, own, {}))
 
@@ -159,9 +159,3 @@ class Steering:
         weights = f"{shares} from step {log.steps[-1]}" if last else "not called"
         names = [(step, source, own.digest) for step, source, own in self.exclusions]
         return {"set_weights": weights, "exclude": f"{documents:,} names, hash {digest(names)}"}
-
-
-def _basis(blend: Blend, phase: int) -> str:
-    own = blend.table[phase : phase + 1]
-    shares = zip(blend.sources, (own / own.sum()).round(9).ravel().tolist(), strict=False)
-    return digest([blend.until == "all", sorted(pair for pair in shares if pair[1])])

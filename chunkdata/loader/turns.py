@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints
-from chunkdata.loader.ledger import Pass
+from chunkdata.loader.passes import Pass
 from chunkdata.stream.position import Mark, advance
 
 # The ticks between two turns of the quickest part's streams, and the most for any.
@@ -41,10 +41,10 @@ class Turns(NamedTuple):
         if not self.by_hands or len(self.held) == 1:
             return self._row_by_row(taken, count)
         streams, sizes, before, is_open = [], [], int(taken.sum()), False
-        for run in self._runs():
-            streams.append(run.stream)
-            sizes.append(run.rows if run.is_offered else 1)
-            if is_open := not run.is_offered:
+        for stint in self._stints():
+            streams.append(stint.stream)
+            sizes.append(stint.rows if stint.is_offered else 1)
+            if is_open := not stint.is_offered:
                 break
         stops = np.minimum(np.cumsum([0, *sizes]), before + count)
         turns = np.repeat(np.array(streams, np.int64), np.diff(stops))[before:]
@@ -54,11 +54,11 @@ class Turns(NamedTuple):
         """About what each stream gives of the next `count` rows, and of at least so many hands."""
         if self.by_hands:
             rows = np.zeros_like(self.held)
-            for run in self._runs():
+            for stint in self._stints():
                 if count <= 0 and hands <= 0:
                     break
-                rows[run.stream] += run.rows if hands > 0 else min(run.rows, count)
-                count, hands = count - run.rows, hands - (not run.is_offered)
+                rows[stint.stream] += stint.rows if hands > 0 else min(stint.rows, count)
+                count, hands = count - stint.rows, hands - (not stint.is_offered)
             return rows + ~self.ended * (max(0, count) // max(1, (~self.ended).sum()))
         live, periods = (self.held > 0) | ~self.ended, self._periods()
         if not live.any():
@@ -96,9 +96,9 @@ class Turns(NamedTuple):
         sure = int(np.searchsorted(ticks[:count], unsure.min())) if len(unsure) else count
         return ticks[:count] & (1 << bits) - 1, sure
 
-    def _runs(self) -> list["_Run"]:
+    def _stints(self) -> list["_Stint"]:
         """The blocks on offer and what each stream gives after them, in order of their hands."""
-        own, ended, runs = self.own, self.ended.tolist(), []
+        own, ended, stints = self.own, self.ended.tolist(), []
         fills = (_rows_of_fill(mark, 0) for marks in own.offered for mark in marks)
         hand = max(fills, default=0) or 1
         parts = (
@@ -106,18 +106,20 @@ class Turns(NamedTuple):
         )
         for stream, (number, part) in enumerate(parts):
             route, marks = own.routes[stream], own.offered[stream]
-            runs += [_Run((number, *part.turn_of(m.position)), stream, m.left) for m in marks]
+            stints += [_Stint((number, *part.turn_of(m.position)), stream, m.left) for m in marks]
             if ended[stream]:
                 continue
             at, rows = advance(route, marks[-1], marks[-1].left)[0] if marks else route[0], hand
             if at.ranges:
                 is_ending = marks and marks[-1].is_last_fill
                 rows = _rows_of_fill(marks[-1], at.stop) + 1 if is_ending else _PLENTY
-            runs.append(_Run((number, *part.turn_of(at)), stream, rows, False))
-        return sorted(runs, key=lambda run: run.turn)
+            stints.append(_Stint((number, *part.turn_of(at)), stream, rows, False))
+        return sorted(stints, key=lambda stint: stint.turn)
 
 
-class _Run(NamedTuple):
+class _Stint(NamedTuple):
+    """Rows that one stream gives in succession."""
+
     turn: tuple[int, ...]
     stream: int
     rows: int

@@ -7,8 +7,8 @@ import os
 from typing import Any
 
 from chunkdata.arguments import suggest
+from chunkdata.data.combined import CombinedDataset
 from chunkdata.data.dataset import ChunkDataset
-from chunkdata.data.mixing import CombinedDataset
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.recipe.nodes import read_yaml
 from chunkdata.recipe.options import blaming, entries_of, hints_of, values_of

@@ -112,7 +112,7 @@ class _Planner:
         course = []
         for stretch in stretches(self._rules, rows.__getitem__, changes):
             course.append(stretch)
-            if stretch.runs_dry and blend.until == "first":
+            if stretch.runs_dry and blend.ends_with_first:
                 break
 
         phases = list(self._phases(course, rows[blend.seq_len]))
@@ -162,7 +162,7 @@ class _Planner:
     def _phases(self, course: list[Stretch], rows: list[int]) -> Iterator[PhasePlan]:
         blend, last = self._rules.blend, course[-1]
         total = last.steps_so_far
-        if blend.until != "never":  # The last steps follow rules of their own.
+        if not blend.cycles:  # The last steps follow rules of their own.
             whole = self._rules._replace(
                 ranks=1, batch_size=self._rules.global_batch, accumulation_steps=1
             )

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from chunkdata.data.combined import CombinedDataset
 from chunkdata.data.dataset import ChunkDataset
-from chunkdata.data.mixing import CombinedDataset
 from chunkdata.loader.loader import ChunkLoader, engine_of
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.subset import unsplit

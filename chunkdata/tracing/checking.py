@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.loader.counting import stages
-from chunkdata.loader.ledger import Ledger, Pass
+from chunkdata.loader.ledger import Ledger
+from chunkdata.loader.passes import Pass
 from chunkdata.stream.geometry import Division
 from chunkdata.stream.source import Part
 from chunkdata.tracing.replay import Replay

@@ -15,7 +15,7 @@ import numpy as np
 from chunkdata.arguments import check_int
 from chunkdata.data.blend import Blend
 from chunkdata.errors import warn
-from chunkdata.loader.ledger import PASSES, Ledger
+from chunkdata.loader.ledger import Ledger, Total
 from chunkdata.loader.loader import ChunkLoader, engine_of
 from chunkdata.loader.sequence import schedule
 from chunkdata.readers.needs import Needs
@@ -95,7 +95,7 @@ def _search(
 ) -> tuple[set[int], int]:
     """The steps found, and the first that was not searched."""
     blend, steps = replay.blend, set[int]()
-    can_part = blend.until == "never" and blend.method == "stratified" and len(blend.sources) > 1
+    can_part = blend.cycles and replay.rules.grain == 1 and len(blend.sources) > 1
     can_part = can_part and not blend.shapes and not replay.steering.steps
     first = drawn = end = replay.start.optimizer_step
     last_pass, pending = None, None
@@ -128,7 +128,7 @@ def _search(
 
 def _passes(ledger: Ledger, source: int) -> int:
     """Grows with each pass that is finished or that an epoch cuts short."""
-    return max(int(ledger.counts[source, PASSES]), ledger.epoch + ledger.finished)
+    return max(int(ledger.counts[source, Total.PASSES]), ledger.epoch + ledger.finished)
 
 
 def _open_blocks(ledger: Ledger, source: int) -> set[tuple[int, ...]]:
@@ -137,7 +137,7 @@ def _open_blocks(ledger: Ledger, source: int) -> set[tuple[int, ...]]:
 
 
 def _together(replay: Replay, source: int) -> Generator[_Visit, None, None]:
-    is_joined = replay.blend.method == "parallel"
+    is_joined = bool(replay.blend.join)
     with replay.loader:
         for step, rows in replay.steps():
             origins = [each for own, _, some in rows if own == source or is_joined for each in some]

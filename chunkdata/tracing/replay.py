@@ -86,7 +86,7 @@ class Replay:
         try:
             changes = engine_of(loader).restore(ledger, saved.setup, adapt=True, force=False)
         except ChunkDataError as error:
-            cause = str(error).partition(", or pass force_override")[0].rstrip(".")
+            cause = error.args[0].rstrip(".")  # A `Misfit` then offers no forcing.
             raise ChunkDataError(f"{saved.name}: {cause}.") from error
         return loader, " ".join(changes.lines)
 

@@ -100,14 +100,13 @@ def _describe(replay: Replay, row: ReplayedRow, lines: dict[Origin, Origin]) -> 
     (source, item, origins), blend = row, replay.blend
     origins = [lines.get(origin, origin) for origin in origins]
     name = list(blend.sources)[source]
-    is_joined = blend.method == "parallel"
-    named = {"source": name} if blend.is_mixture and not is_joined else {}
+    named = {"source": name} if blend.has_source_ids else {}
     places = [
         named | {"file": each.source} | ({each.unit: each.position} if each.unit else {})
         for each in origins
     ]
     labels = [f"{name}: {each}" if named else str(each) for each in origins]
-    if is_joined or not (task := replay.task_of(source)) or not task.has_segments:
+    if blend.join or not (task := replay.task_of(source)) or not task.has_segments:
         run = {"trained": False, "tokens": 0, "text": repr(item)}
         label = "; ".join(labels)
         document = {"origin": label, "input_ids": [], "trained_tokens": 0, "runs": [run]}
