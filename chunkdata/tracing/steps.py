@@ -13,7 +13,7 @@ from chunkdata.loader.adapting import phase_steps_left
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.readers.origins import LineCounter, Origin
 from chunkdata.readers.shelves import Shelf
-from chunkdata.storage.listing import is_url
+from chunkdata.storage.urls import is_url
 from chunkdata.tasks.protocol import Task
 from chunkdata.tracing.checking import check_course
 from chunkdata.tracing.progress import progress
