@@ -17,7 +17,7 @@ from chunkdata.hashing import digest
 from chunkdata.images.decoding import pillow
 from chunkdata.images.families import family_of, is_stock
 from chunkdata.images.reference import ImageSize, Reference
-from chunkdata.tokenizing.description import is_processor as is_processor
+from chunkdata.tokenizing.description import is_processor
 
 WORD = "a"  # stands for the text around images
 AS_BYTES = {"do_rescale": False, "do_normalize": False}

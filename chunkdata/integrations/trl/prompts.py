@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from chunkdata.errors import ChunkDataError, release_of
-from chunkdata.images.processor import Processor, is_processor
+from chunkdata.images.processor import Processor
 from chunkdata.images.reference import Reference
 from chunkdata.integrations.sources import fields_of, tasks_of
 from chunkdata.loader.adapting import expect_empty_batches
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.tasks.prompts import PromptBatch, Prompts
+from chunkdata.tokenizing.description import is_processor
 
 # Where a row carries the ids that a task rendered. Reward functions do not get it.
 PROMPT_IDS = "chunkdata_prompt_ids"
