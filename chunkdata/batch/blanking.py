@@ -11,7 +11,7 @@ from chunkdata.batch.segments import (
     KIND,
     LENGTH,
     OPENS,
-    PADDING,
+    PADS,
     START,
     Buffer,
     Segments,
@@ -46,7 +46,7 @@ def blanked(
 
     lengths = table[is_gone, LENGTH]
     dtype = np.result_type(np.min_scalar_type(pad_id), buffers[0].ids.dtype)
-    table[is_gone] = entries(0, lengths, lengths, PADDING)
+    table[is_gone] = entries(0, lengths, lengths, PADS)
     buffers[is_gone] = objects([Buffer(np.full(lengths.max(initial=0), pad_id, dtype))])
     # A row is padded to its width anyway, and an unpacked one is only as wide as what it holds.
     real = offsets_of(~is_gone)

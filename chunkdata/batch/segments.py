@@ -33,7 +33,7 @@ _IGNORED_FLAGS = bytes(flags for flags in range(256) if flags & IGNORE)
 # The columns of the table. CONTEXT counts the entry's first tokens that are no targets.
 START, LENGTH, CONTEXT, KIND = range(4)
 # An entry's kind: it goes on with the segment before it, begins one, or is padding.
-CONTINUES, OPENS, PADDING = range(3)
+CONTINUES, OPENS, PADS = range(3)
 
 
 def has_target(flags: Flags) -> bool:

@@ -24,9 +24,10 @@ from chunkdata.batch.segments import (
     IGNORE,
     KIND,
     LENGTH,
-    PADDING,
+    PADS,
     TYPE_SHIFT,
     Buffer,
+    Flags,
     Runs,
     Segments,
     entries,
@@ -113,7 +114,7 @@ class LateBatches:
         starts = places[openers]
         self._starts, self._lengths = in_batch[openers], np.diff(starts, append=row_widths.sum())
         self._length_list: list[int] = self._lengths.tolist()
-        self._numbers = (np.arange(1, len(starts) + 1) - row_first) * (kinds[openers] != PADDING)
+        self._numbers = (np.arange(1, len(starts) + 1) - row_first) * (kinds[openers] != PADS)
         self._cuts = firsts[:: self._batch_size].tolist()
         if not self._has_mask:
             self._bounds = np.insert(self._starts, self._cuts[1:], self.positions).astype(np.int32)
@@ -174,6 +175,16 @@ class LateBatches:
             arrays[WEIGHTS] = target_weights(payload.get(WEIGHTS), is_target)
         return arrays | carried.arrays(payload, arrays["input_ids"].shape)
 
+    def total_weight(self, index: int) -> float | None:
+        """Of a batch's targets, without making its arrays. None if they have no weights."""
+        if self._carried is None or not self._carried.weighs:
+            return None
+        is_target = np.ones(self.positions[index], bool)
+        flags = self._runs.flags(index) if self._runs.has_flags else None
+        self._mark_context(index, flags, is_target, False)
+        stored = self._runs.payload(index, [WEIGHTS]).get(WEIGHTS)
+        return float(target_weights(stored, is_target).sum(dtype=np.float64))
+
     def _fill(self, index: int, into: Sequence[Ints] = ()) -> list[Ints]:
         """The arrays of a batch: those given, or new ones."""
         shape = self._batch_size, self._widths[index]
@@ -185,22 +196,25 @@ class LateBatches:
         counted = map(self._counting.__getitem__, map(slice, self._length_list[own]))
         positions = np.ndarray(shape, np.int64, bytearray().join(counted))
         segments = self._numbers[own].repeat(self._lengths[own]).reshape(shape)
-        flat = labels.reshape(-1)
-        flat[self._starts[own]] = IGNORE_INDEX
-        for span in self._untrained.get(index, ()):
-            flat[span] = IGNORE_INDEX
+        flags = self._runs.flags(index) if self._runs.has_flags or self._has_types else None
+        self._mark_context(index, flags, labels.reshape(-1), IGNORE_INDEX)
         arrays: list[Ints] = [ids, labels, positions, segments]
         if self._has_mask:
             arrays.append(np.minimum(segments, 1))
-        if self._runs.has_flags or self._has_types:
-            flags = self._runs.flags(index)
-            flat[(flags & IGNORE) != 0] = IGNORE_INDEX
-            if self._has_types:
-                arrays.append((flags >> TYPE_SHIFT).astype(np.int64).reshape(shape))
+        if flags is not None and self._has_types:
+            arrays.append((flags >> TYPE_SHIFT).astype(np.int64).reshape(shape))
         # NumPy cannot join or repeat into an array that is given.
         for given, array in zip(into[2:], arrays[2:], strict=False):
             given[...] = array
         return arrays
+
+    def _mark_context(self, index: int, flags: Flags | None, flat: NDArray[Any], mark: int) -> None:
+        """Write it at each position of the batch that is no target."""
+        flat[self._starts[self._cuts[index] : self._cuts[index + 1]]] = mark
+        for span in self._untrained.get(index, ()):
+            flat[span] = mark
+        if flags is not None:
+            flat[(flags & IGNORE) != 0] = mark
 
 
 def _isolating(
@@ -227,7 +241,7 @@ def _padded(rows: Segments, sizes: Ints, batch_size: int, widths: Ints, pad: Buf
     short = missing.nonzero()[0]
     if not len(short):
         return rows
-    padding, where = entries(0, missing[short], missing[short], PADDING), bounds[short + 1]
+    padding, where = entries(0, missing[short], missing[short], PADS), bounds[short + 1]
     table, buffers = (
         np.insert(rows.table, where, padding, 0),
         np.insert(rows.buffers, where, objects([pad])),

@@ -11,7 +11,6 @@ from torch.utils.data import default_collate
 
 from chunkdata.arrays import Floats, Ints, objects, offsets_of, slices_of
 from chunkdata.batch.batch import Batch
-from chunkdata.batch.fields import WEIGHTS
 from chunkdata.batch.tensors import LateBatches
 from chunkdata.errors import ChunkDataError
 from chunkdata.giving_way import small_calls
@@ -91,8 +90,8 @@ class Batches:
         """Each batch's sum of weights, or its number of `targets` if they have none."""
         sums = targets.astype(np.float64)
         for step, (made, index, _) in enumerate(self._places):
-            if isinstance(made, LateBatches) and WEIGHTS in (arrays := made.named_arrays(index)):
-                sums[step] = arrays[WEIGHTS].sum(dtype=np.float64)
+            if isinstance(made, LateBatches) and (total := made.total_weight(index)) is not None:
+                sums[step] = total
         return sums
 
     def set_targets(self, targets: Ints | Floats, ranks: int) -> None:

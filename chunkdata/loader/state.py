@@ -26,10 +26,9 @@ from chunkdata.reporting import Tally
 from chunkdata.stream.geometry import Geometry, StreamCount
 from chunkdata.stream.migrate import Unlocated
 from chunkdata.stream.order import Dealt
-from chunkdata.stream.position import ALGORITHM, Position
+from chunkdata.stream.position import ALGORITHM, FORMAT_VERSION, Position
 from chunkdata.stream.source import Part
 
-FORMAT_VERSION = 3
 _KEYS = ("format_version", "epoch", "step", "position", "checksum")
 
 
