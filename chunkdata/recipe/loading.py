@@ -10,11 +10,11 @@ from chunkdata.arguments import suggest
 from chunkdata.data.combined import CombinedDataset
 from chunkdata.data.dataset import ChunkDataset
 from chunkdata.loader.loader import ChunkLoader
-from chunkdata.recipe.nodes import read_yaml
 from chunkdata.recipe.options import blaming, entries_of, hints_of, values_of
 from chunkdata.recipe.phases import read_phases
+from chunkdata.recipe.reading import read_yaml
 from chunkdata.recipe.sources import ACCESS, RecipeSource
-from chunkdata.recipe.tasks import Tasks
+from chunkdata.recipe.tasks import RecipeTasks
 from chunkdata.recipe.validation import refuse_empty_sides, refuse_leaks, validation_loader
 
 _MOST_STREAMS = 1 << 16
@@ -72,28 +72,27 @@ class _Recipe:
         path = os.path.expanduser(path)
         folder = os.path.dirname(os.path.abspath(path))
         self.top = top = entries_of(read_yaml(path), _KEYS, ("task", "sources"))
-        self.of_loader = values_of(top, {"drop_last": "bool"})
+        self.of_loader = values_of(top, {"drop_last": bool})
         if "streams" in top:
             self.of_loader["streams"] = top["streams"].whole(1)
             if self.of_loader["streams"] > _MOST_STREAMS:
                 raise top["streams"].expected(f"at most {_MOST_STREAMS}")
 
-        self._seed, tasks = values_of(top, {"seed": "int"}), Tasks(top["task"], folder)
+        self._seed, tasks = values_of(top, {"seed": int}), RecipeTasks(top["task"], folder)
         nodes = top["sources"].entries()
         self.sources = {
             name: RecipeSource(node, tasks, folder, nodes.keys() - {name})
             for name, node in nodes.items()
         }
         limits = {name: each.max_passes for name, each in self.sources.items() if each.max_passes}
-        self._of_mixture = self._seed | values_of(top, {"batching_method": "str"})
+        self._of_mixture = self._seed | values_of(top, {"batching_method": str})
         if "phases" in top:
             self._of_mixture["phases"] = read_phases(top["phases"], nodes)
             self._of_mixture["max_passes"] = limits
         elif limits:
-            raise (
-                self.sources[next(iter(limits))]
-                .nodes["max_passes"]
-                .error("max_passes needs phases. Without them, every source is delivered once.")
+            node = self.sources[next(iter(limits))].nodes["max_passes"]
+            raise node.error(
+                "max_passes needs phases. Without them, every source is delivered once."
             )
 
     def open(self, access: dict[str, Any]) -> dict[str, dict[str, ChunkDataset]]:

@@ -1,23 +1,19 @@
-"""A YAML file as plain data whose every value knows its line.
+"""A recipe's values as plain data, each of which knows its line.
 
 YAML's own typing is not used: it reads `no` as False, `010` as 8 and `2e6` as text. A value stays
-text until whoever knows what it should be asks for it.
+text until whoever knows what it should be asks for it. `msgspec.convert` could not do that: its
+errors have no line, and it reads neither `80%` nor `1_000`.
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-
-import yaml
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 from chunkdata.arguments import suggest
 from chunkdata.errors import ChunkDataError
 
-_MOST_BYTES = 1 << 20
-_MOST_EXPANDED = 4 * _MOST_BYTES
-_MOST_VALUES = 50_000
-_DEEPEST = 20
 _NOTHING = ("", "~", "null", "none")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WHOLE = re.compile(r"[-+]?[0-9](_?[0-9]){0,18}")
@@ -90,118 +86,38 @@ class Node:
             raise self.expected(what)
         return float(digits) / (100 if text.endswith("%") else 1)
 
-    def value(self, hint: str) -> Any:
+    def value(self, hint: Any) -> Any:
         """As the type annotation `hint` has it. For `Any`, the text decides."""
-        content, is_open = self.content, "Any" in hint or "int | str" in hint
-        if self.is_nothing and ("None" in hint or "Any" in hint):
+        members = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+        # For each type that it allows, that of its items.
+        types = {get_origin(each) or each: (Any, *get_args(each))[-1] for each in members}
+        if self.is_nothing and types.keys() & {Any, NoneType}:
             return None
-        if mapping := re.search(r"Mapping\[[^,]*, (.*)\]", hint):
-            entries = self.entries() if content != {} else {}
-            return {key: node.value(mapping[1]) for key, node in entries.items()}
-        if isinstance(content, dict) and is_open:
-            return {key: node.value(hint) for key, node in content.items()}
-        if isinstance(content, list) and (is_open or "Sequence" in hint):
-            return [node.value(hint) for node in content]
-        if is_open:
-            text = self.text() if content else ""
-            if self.is_quoted:
-                return text
-            if not _DECIMAL.fullmatch(text.removeprefix("-")):
-                return _TRUTHS.get(text.lower(), text)
-            return int(text) if _WHOLE.fullmatch(text) else float(text)
-        if "bool" in hint:
-            if not isinstance(content, str) or content.lower() not in _TRUTHS:
+        if Any in types or types.keys() >= {int, str}:
+            return self._untyped()
+        for kind in types.keys() & {Mapping, dict}:
+            entries = self.entries() if self.content != {} else {}
+            return {key: node.value(types[kind]) for key, node in entries.items()}
+        for kind in types.keys() & {Sequence, list}:
+            if isinstance(self.content, list):
+                return [node.value(types[kind]) for node in self.content]
+            return self.value(types[kind])
+        if bool in types:
+            if not isinstance(self.content, str) or self.content.lower() not in _TRUTHS:
                 raise self.expected("true or false")
-            return _TRUTHS[content.lower()]
-        if "float" in hint:
+            return _TRUTHS[self.content.lower()]
+        if float in types:
             return self.number()
-        return self.whole() if "int" in hint else self.text()
+        return self.whole() if int in types else self.text()
 
-
-def read_yaml(path: str) -> Node:
-    with open(path, "rb") as stream:
-        data = stream.read(_MOST_BYTES + 1)
-    if len(data) > _MOST_BYTES:
-        raise YamlError(
-            f"{path} is larger than {_MOST_BYTES:,} bytes. If it is the right file, name data by "
-            "folder or glob."
-        )
-    try:
-        events, documents = _events(path, data), []
-        for event in events:
-            if isinstance(event, yaml.DocumentStartEvent):
-                documents.append(_node(path, next(events), events, {}, 0))
-    except yaml.MarkedYAMLError as error:
-        start = error.context_mark or error.problem_mark
-        mark = start if "scanning" in str(error.context) else error.problem_mark
-        raise Node(path, mark.line + 1).error(
-            f"This is not valid YAML: {error.problem}, {error.context or 'here'} from line "
-            f"{start.line + 1}. Indent with spaces, close every bracket, and put quotes around "
-            "text with any of *{}[],: in it."
-        ) from None
-    except yaml.reader.ReaderError as error:
-        raise Node(path, data.count(b"\n", 0, error.position) + 1).error(
-            f"This is not text in UTF-8 ({error.reason}). Save it as that."
-        ) from None
-    first, *others = [each for each in documents if not each.is_nothing] or [Node(path, 1)]
-    if others:
-        raise others[0].error("A second document begins here. Remove it, or the --- above it.")
-    return first
-
-
-def _events(file: str, data: bytes) -> Iterator[Any]:
-    """A parser's events construct nothing, so no tag can run anything."""
-    for number, event in enumerate(yaml.parse(data, yaml.SafeLoader)):
-        if number > _MOST_VALUES:
-            raise Node(file, event.start_mark.line + 1).error(
-                f"The file has more than {_MOST_VALUES:,} keys and values. Name data by folder or "
-                "glob."
-            )
-        yield event
-
-
-def _node(file: str, event: Any, events: Iterator[Any], anchors: dict[str, Node], at: int) -> Node:
-    node = Node(file, event.start_mark.line + 1)
-    if isinstance(event, yaml.AliasEvent):
-        if event.anchor not in anchors:
-            raise node.error(f"No &{event.anchor} is complete above. If it is a glob, quote it.")
-        return anchors[event.anchor]
-    if event.tag not in (None, "tag:yaml.org,2002:str"):
-        raise node.error(f"This file holds data, never code, so it takes no tag: {event.tag}.")
-    if isinstance(event, yaml.ScalarEvent):
-        is_quoted = bool(event.style or event.tag)
-        node = replace(node, content=event.value, is_quoted=is_quoted, size=len(event.value) + 8)
-    else:
-        inner = []
-        while at < _DEEPEST and not isinstance(each := next(events), yaml.CollectionEndEvent):
-            inner.append(_node(file, each, events, anchors, at + 1))
-        size, depth = sum(n.size for n in inner) + 8, max((n.depth for n in inner), default=0) + 1
-        if at + depth > _DEEPEST or size > _MOST_EXPANDED:
-            raise node.error(
-                f"With its aliases written out, this nests deeper than {_DEEPEST} levels or is "
-                f"longer than {_MOST_EXPANDED:,} characters. Simplify it."
-            )
-        is_mapping = isinstance(event, yaml.MappingStartEvent)
-        content = _paired(inner) if is_mapping else inner
-        node = replace(node, content=content, size=size, depth=depth)
-    if event.anchor:
-        anchors[event.anchor] = node
-    return node
-
-
-def _paired(nodes: list[Node]) -> dict[str, Node]:
-    merged: dict[str, Node] = {}
-    own: dict[str, Node] = {}
-    for key, value in zip(nodes[::2], nodes[1::2], strict=True):
-        name = replace(key, name="A key").text()
-        if value.content == "" and re.match(r"[0-9]|\w+:\S", name):
-            raise key.error(
-                f"{name[:60]!r} is read as a key with no value. Put a space after each colon, and "
-                "no comma in a number: write 0.8 and 1_000_000."
-            )
-        if name in own:
-            raise key.error(f"{name!r} is given on line {own[name].line} already. Keep one.")
-        own[name] = replace(value, name=name, line=key.line)
-    for other in own.pop("<<").items() if "<<" in own else ():
-        merged = other.entries() | merged
-    return merged | own
+    def _untyped(self) -> Any:
+        content = self.content
+        if isinstance(content, dict):
+            return {key: node.value(Any) for key, node in content.items()}
+        if isinstance(content, list):
+            return [node.value(Any) for node in content]
+        if self.is_quoted:
+            return content
+        if not _DECIMAL.fullmatch(content.removeprefix("-")):
+            return _TRUTHS.get(content.lower(), content)
+        return int(content) if _WHOLE.fullmatch(content) else float(content)

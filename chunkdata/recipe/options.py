@@ -23,9 +23,9 @@ _NEVER = {
 }
 
 
-def hints_of(receiver: Callable[..., Any]) -> dict[str, str]:
-    parameters = inspect.signature(receiver).parameters.values()
-    return {each.name: str(each.annotation) for each in parameters}
+def hints_of(receiver: Callable[..., Any]) -> dict[str, Any]:
+    parameters = inspect.signature(receiver, eval_str=True).parameters.values()
+    return {each.name: each.annotation for each in parameters}
 
 
 def entries_of(node: Node, known: Any, needed: Any) -> dict[str, Node]:
@@ -35,7 +35,7 @@ def entries_of(node: Node, known: Any, needed: Any) -> dict[str, Node]:
     return node.entries(known, needed)
 
 
-def values_of(nodes: Mapping[str, Node], hints: Mapping[str, str]) -> dict[str, Any]:
+def values_of(nodes: Mapping[str, Node], hints: Mapping[str, Any]) -> dict[str, Any]:
     return {key: node.value(hints[key]) for key, node in nodes.items() if key in hints}
 
 
@@ -46,7 +46,11 @@ def beside(folder: str, path: str) -> str:
 
 @contextmanager
 def blaming(whole: Node, parts: Mapping[str, Node]) -> Iterator[None]:
-    """Gives an error the line of the first key that it names."""
+    """Gives an error the line of the first key that it names, or else that of the whole.
+
+    Constructors know nothing of recipes, so only their words can tell. Nothing but the line
+    depends on them.
+    """
     try:
         yield
     except (ValueError, TypeError, ChunkDataError) as error:

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm  # type: ignore[import-untyped]
 
+from chunkdata.arguments import check_int, suggest
 from chunkdata.data.mixing import empty_source
-from chunkdata.errors import check_int, suggest, warn
+from chunkdata.errors import warn
 from chunkdata.loader.counting import Change, Stretch, count_steps, stretches
 from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.loader import ChunkLoader, engine_of

@@ -12,18 +12,18 @@ from chunkdata.readers.opening import open_for
 from chunkdata.readers.subset import split
 from chunkdata.recipe.nodes import Node, YamlError
 from chunkdata.recipe.options import beside, blaming, entries_of, hints_of, values_of
-from chunkdata.recipe.tasks import Tasks, keys_of
+from chunkdata.recipe.tasks import RecipeTasks, keys_of
 from chunkdata.storage.listing import list_files
 
 ACCESS = {name: hint for name, hint in hints_of(list_files).items() if name != "paths"}
-_OF_READER = ACCESS | hints_of(Options) | {"chunk_bytes": "int | str", "on_error": "str"}
-_OF_READER["disk_cache"] = "str | None"
+_OF_READER = ACCESS | hints_of(Options) | {"chunk_bytes": int | str, "on_error": str}
+_OF_READER |= dict.fromkeys(("disk_cache", "dtype"), str | None)
 _OF_DATASET = {
-    "cache_bytes": "int | str",
-    "shuffle": "bool",
-    "shuffle_cache": "bool",
-    "seed": "int",
-    "filters": "Any",
+    "cache_bytes": int | str,
+    "shuffle": bool,
+    "shuffle_cache": bool,
+    "seed": int,
+    "filters": Any,
 }
 _OWN_KEYS = "paths", "max_passes", "validation", "exclude", "task"
 _SHARE = "the share to hold out, below 1, such as 0.05 or 5%"
@@ -33,7 +33,9 @@ _PASSES = "a number above 0, such as 4 or 2.5"
 class RecipeSource:
     """Making one checks its keys. No tokenizer is loaded and no data listed before `open`."""
 
-    def __init__(self, node: Node, tasks: Tasks, folder: str, others: Collection[str]) -> None:
+    def __init__(
+        self, node: Node, tasks: RecipeTasks, folder: str, others: Collection[str]
+    ) -> None:
         """`others` names the recipe's other sources."""
         self._tasks, self._folder, self._others = tasks, folder, others
         if not isinstance(node.content, dict):
@@ -104,4 +106,4 @@ def _name_in(node: Node) -> Any:
     if len(node.content) == 1 and "file" not in node.content:  # as in web: a.jsonl, line 3
         ((source, name),) = node.content.items()
         return f"{source}: {name.text()}"
-    return node.value("Any")  # an origin, as in {file: a.jsonl, line: 3}
+    return node.value(Any)  # an origin, as in {file: a.jsonl, line: 3}

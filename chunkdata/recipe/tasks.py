@@ -4,7 +4,7 @@ import os
 from functools import cache
 from typing import Any
 
-from chunkdata.errors import suggest
+from chunkdata.arguments import suggest
 from chunkdata.images.processor import load_processor
 from chunkdata.recipe.nodes import Node
 from chunkdata.recipe.options import beside, blaming, entries_of, hints_of, values_of
@@ -12,12 +12,12 @@ from chunkdata.tasks.protocol import TASKS, Task
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 
-def keys_of(kind: Any) -> dict[str, str]:
+def keys_of(kind: Any) -> dict[str, Any]:
     """A task's options, with their types in a recipe."""
-    return hints_of(kind) | dict.fromkeys(("tokenizer", "processor", "renderer"), "str | None")
+    return hints_of(kind) | dict.fromkeys(("tokenizer", "processor", "renderer"), str | None)
 
 
-class Tasks:
+class RecipeTasks:
     """Sources with the same options share a task, and all share a tokenizer or a processor."""
 
     def __init__(self, node: Node, folder: str) -> None:

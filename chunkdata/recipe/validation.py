@@ -14,10 +14,10 @@ from chunkdata.readers.files import FileReader
 from chunkdata.readers.subset import unsplit
 from chunkdata.recipe.options import blaming
 from chunkdata.recipe.sources import RecipeSource
-from chunkdata.reporting import Tally
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.geometry import USUAL_STREAMS
 from chunkdata.stream.order import SeededOrder
+from chunkdata.tally import Tally
 
 _PIECE_BYTES = 128 << 10
 # A stream reads this much data for its first rows. To fill the usual cache from one row in a

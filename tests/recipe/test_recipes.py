@@ -55,6 +55,7 @@ def test_a_recipe_means_the_same_however_it_is_typed_and_saved(write):
         ("{web: 0.8, code: 0.2}", "{code: 20%, web: '80 %'}"),
         ("{web: 0.8, code: 0.2}", "{web: 8e-1, code: .2}"),
         ("{web: 0.5, code: 0.5}", "{<<: {web: &half 1, code: 9}, code: *half}"),
+        ("seed: 7\nstreams: 5", "seed: &twice 7\nstreams: &twice 5"),
         ("seed: 7", "seed: 007  # not octal"),
         ("code:", "no:"),
         ("web/*.jsonl", "./web/../web/{0..3}.jsonl"),
@@ -151,7 +152,7 @@ def test_a_file_that_is_too_large_or_not_utf_8_is_refused(write, monkeypatch):
         cd.load_recipe(write(RECIPE + "#" * 2**20), batch_size=1)
     with pytest.raises(cd.ChunkDataError, match="line 10: This is not text in UTF-8"):
         cd.load_recipe(write(RECIPE + "# café\n", "cp1252"), batch_size=1)
-    monkeypatch.setattr("chunkdata.recipe.nodes._MOST_VALUES", 30)
+    monkeypatch.setattr("chunkdata.recipe.reading._MOST_VALUES", 30)
     with pytest.raises(cd.ChunkDataError, match="line 6: The file has more than 30 keys"):
         cd.load_recipe(write(RECIPE), batch_size=1)
 
