@@ -26,13 +26,13 @@ from chunkdata.errors import Doubtful
 
 # In these, a label that is false marks a bad answer. Elsewhere it may be a class.
 _KTO_SHAPES = ("prompt_completion", "messages", "sharegpt")
-VERDICTS = ("kto_tag", "label")
+VERDICT_MEANINGS = ("kto_tag", "label")
 _PLACEHOLDER = re.compile(r"<\|?(image|img|video|audio)[\w ]{0,12}\|?>", re.IGNORECASE)
 
 
 def add_verdict(sample: Sample, cells: Cells) -> None:
     """Beside a kto_tag, or beside a pair, a label means something else."""
-    given = {meaning: cells.pop(meaning) for meaning in VERDICTS if meaning in cells}
+    given = {meaning: cells.pop(meaning) for meaning in VERDICT_MEANINGS if meaning in cells}
     if given and not sample.chosen:
         meaning = next(iter(given))
         sample.desirable = read_flag(given[meaning])

@@ -23,7 +23,7 @@ from chunkdata.chat.shapes.messages import (
 )
 from chunkdata.chat.shapes.pairs import add_pair, add_rejected
 from chunkdata.chat.shapes.sample import Sample
-from chunkdata.chat.shapes.tokenized import ARRAYS, MASK_NAMES, arrays_of, read_tokenized
+from chunkdata.chat.shapes.tokenized import ARRAY_TYPES, MASK_NAMES, arrays_of, read_tokenized
 from chunkdata.chat.shapes.tools import read_tools
 from chunkdata.chat.shapes.values import (
     maybe_parsed,
@@ -66,7 +66,7 @@ class Shapes:
     ) -> None:
         self.columns, self._takes_verdicts = dict(columns or {}), takes_verdicts
         if takes_verdicts:
-            carried = set(carried).difference(extras.VERDICTS)
+            carried = set(carried).difference(extras.VERDICT_MEANINGS)
         self.finder = MeaningFinder(self.columns, carried, takes_images)
 
     def read(self, row: Any) -> tuple[Sample, Cells]:
@@ -109,7 +109,7 @@ def _as_mapping(row: Any) -> Mapping[str, Any]:
         return {"text": row}
     if isinstance(row, list | tuple) and row and isinstance(row[0], Mapping):
         return {"messages": row}
-    if isinstance(row, ARRAYS):
+    if isinstance(row, ARRAY_TYPES):
         return {"input_ids": row}
     raise BadSample(
         f"expected a row of named fields, but found {repr(row)[:60]}. Map it with a transform.",
@@ -136,7 +136,9 @@ def _checked(sample: Sample) -> tuple[Sample, Cells]:
 
 
 def _tokenized(cells: Cells) -> Sample | None:
-    is_masked = isinstance(cells.get("labels"), ARRAYS) or not cells.keys().isdisjoint(MASK_NAMES)
+    is_masked = isinstance(cells.get("labels"), ARRAY_TYPES) or not cells.keys().isdisjoint(
+        MASK_NAMES
+    )
     if not is_masked and cells.keys() & {"messages", "prompt"}:
         return None
     ids = cells["input_ids"]

@@ -12,7 +12,7 @@ from chunkdata.chat.shapes.sample import Sample
 from chunkdata.chat.shapes.values import unexpected
 from chunkdata.errors import BadSample
 
-ARRAYS = (list, tuple, np.ndarray, torch.Tensor)
+ARRAY_TYPES = (list, tuple, np.ndarray, torch.Tensor)
 MASK_NAMES = ("completion_mask", "assistant_masks", "loss_mask")
 # These say where a row's padding is, and where each of its documents begins.
 BOUND_NAMES = ("attention_mask", "position_ids", "seq_lengths", "cu_seqlens", "seq_start_id")
@@ -30,7 +30,7 @@ def read_tokenized(cells: dict[str, Any]) -> tuple[Sample, Any, list[int]]:
         early = _integers(cells, "loss_mask", 0, 1, len(ids))
         cells["loss_mask"] = np.concatenate([0 * early[:1], early[:-1]])
     masks = [_integers(cells, name, 0, 1, len(ids)) != 0 for name in MASK_NAMES if name in cells]
-    if isinstance(cells.get("labels"), ARRAYS):
+    if isinstance(cells.get("labels"), ARRAY_TYPES):
         labels = _integers(cells, "labels", IGNORE_INDEX, _LARGEST, len(ids))
         masks.append(labels != IGNORE_INDEX)
         if (masks[-1] & (labels != ids)).any():
