@@ -19,7 +19,7 @@ from chunkdata.chat.renderer import (
     render_together,
 )
 from chunkdata.errors import BadSample
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 from chunkdata.tokenizing.backends import Encoded
 from chunkdata.tokenizing.tokenizer import Tokenizer
 

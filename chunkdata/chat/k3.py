@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from chunkdata.arguments import check_int
 from chunkdata.chat.k3_config import K3Config, read_config
 from chunkdata.chat.renderer import TOKEN_TYPES, Conversation, ConversationRenderer, Rendered, Span
-from chunkdata.errors import BadSample, ChunkDataError, check_int
+from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.hashing import digest
 
 _CONTROL = ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>")

@@ -7,7 +7,7 @@ from chunkdata.chat.controls import free_tokens
 from chunkdata.chat.encoding import CONTROL, FORMAT, Encoder, Fragment, Layout, LayoutRenderer
 from chunkdata.chat.renderer import TOKEN_TYPES, Conversation, Span
 from chunkdata.errors import BadSample, ChunkDataError
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 
 _USER, _ASSISTANT = TOKEN_TYPES["user"], TOKEN_TYPES["assistant"]
 

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from chunkdata.arguments import check_choice
 from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.chat.k3 import K3Renderer
 from chunkdata.chat.plain import PlainRenderer
 from chunkdata.chat.renderer import ConversationRenderer
-from chunkdata.errors import check_choice
 
 _FACTORIES: dict[str, Callable[[Any], ConversationRenderer]] = {
     "jinja": JinjaRenderer,

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkdata.errors import BadSample
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 T = TypeVar("T")

@@ -12,6 +12,7 @@ from chunkdata.data.blend import Blend, PerStepBlend, WeightFunction, checked_we
 from chunkdata.data.compatibility import check_tokenizers, sharing_batches
 from chunkdata.data.mixing import RAN_OUT, Datasets, MixedDataset, empty_source
 from chunkdata.data.phases import Phases, checked_phases
+from chunkdata.stream.estimating import guess_rows
 
 _BLENDS = {kind.method: kind for kind in (Blend, PerStepBlend)}
 
@@ -101,7 +102,7 @@ class CombinedDataset(MixedDataset):
         rows = []
         for name, dataset in self.datasets.items():
             source = dataset.source()
-            guess = source.guess_rows(len(self.datasets))
+            guess = guess_rows(source, len(self.datasets))
             if not guess and source.reader.is_custom and not source.has_rows():
                 raise empty_source(name)
             rows.append(max(1.0, guess))

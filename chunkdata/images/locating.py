@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from chunkdata.arguments import check_choice, check_int
 from chunkdata.chat.shapes.sample import Sample, messages_of
 from chunkdata.chat.shapes.values import printed_by_python
-from chunkdata.errors import BadSample, check_choice, check_int
+from chunkdata.errors import BadSample
 from chunkdata.images.decoding import StoredImage, WebImage, is_pillow, unusable
 from chunkdata.images.headers import size_of
 from chunkdata.images.reference import Reference

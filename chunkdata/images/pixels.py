@@ -15,7 +15,7 @@ from chunkdata.errors import BadSample, ChunkDataError, describe_failure
 from chunkdata.images.processor import AS_BYTES, WORD, Output, Processor, blank
 from chunkdata.images.reference import Placed, Reference
 from chunkdata.readers.origins import reject
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 
 # The images of some conversations, which go through the processor together.
 Call = list[list[Placed]]

@@ -22,7 +22,7 @@ from chunkdata.errors import BadSample
 from chunkdata.images.processor import ImageTokens, Processor
 from chunkdata.images.reference import Reference
 from chunkdata.images.rows import image_parts
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 
 # Of one sequence: where each image's tokens begin.
 Images = Sequence[tuple[int, Reference]]

@@ -18,12 +18,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.hashing import derive, permutation
 from chunkdata.loader.changes import SourceAccount
 from chunkdata.loader.ledger import Total
 from chunkdata.loader.passes import Absence, Pass, unopened_chunks
+from chunkdata.randomness import derive, permutation
 from chunkdata.readers import listings
 from chunkdata.readers.listings import Difference
+from chunkdata.stream.estimating import guess_rows
 from chunkdata.stream.position import (
     CHUNK_SLOT,
     COUNT,
@@ -131,7 +132,7 @@ class ChangedFiles:
 
     def _guess_rows(self, entries: list[listings.Entry]) -> float:
         """Stored bytes would not do: the new files may be compressed, and the old ones not."""
-        return replace(self.source, reader=self.source.reader.as_listed(entries)).guess_rows()
+        return guess_rows(replace(self.source, reader=self.source.reader.as_listed(entries)))
 
     def _without_removed(self, reading: Reading, at: Position, seq_len: int) -> Position:
         """A block that held records of a removed file is another now, and starts over."""

@@ -13,6 +13,7 @@ from chunkdata.loader.connection import Connection
 from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.rules import Rules
 from chunkdata.loader.sequence import schedule
+from chunkdata.stream.estimating import count_rows, estimate_rows
 from chunkdata.stream.source import Source
 
 _AT_ONCE = 1 << 20
@@ -113,12 +114,12 @@ def estimate_steps(rules: Rules, start: Ledger, counters: Connection | None) -> 
     if counters:
         rows = counters.sum_over_ranks(
             lambda rank, ranks: [
-                source.count(division, epoch, range(rank, division.streams, ranks)).rows
+                count_rows(source, division, epoch, range(rank, division.streams, ranks)).rows
                 for source, division in pairs
             ]
         )
     else:
-        rows = [source.estimate(division, epoch).rows for source, division in pairs]
+        rows = [estimate_rows(source, division, epoch).rows for source, division in pairs]
     return count_steps(rules, rows, start)
 
 

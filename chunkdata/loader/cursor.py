@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from chunkdata.arrays import Ints
-from chunkdata.data.dataset import Requests
+from chunkdata.data.epochs import Requests
 from chunkdata.errors import ChunkDataError
 from chunkdata.loader.ledger import Course, Ledger, Total
 from chunkdata.loader.steering import Steering

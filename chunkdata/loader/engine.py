@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from chunkdata.data.blend import Blend, StepShape
-from chunkdata.data.dataset import EpochDataset
+from chunkdata.data.epochs import EpochDataset
 from chunkdata.data.mixing import blend_of
 from chunkdata.errors import ChunkDataError, differences, warn
 from chunkdata.loader.batches import Provenance

@@ -20,8 +20,8 @@ from chunkdata.loader.ranks import Lockstep
 from chunkdata.loader.rounds import make_rounds
 from chunkdata.loader.run import Leg, Run
 from chunkdata.loader.state import encode_position
-from chunkdata.processes import end_processes
 from chunkdata.stream.pool import Pool
+from chunkdata.workers import end_processes
 
 
 def start_run(engine: Engine, ledger: Ledger, may_pin: bool = True) -> Run | None:

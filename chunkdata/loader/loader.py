@@ -5,10 +5,11 @@ from typing import Any, Generic, TypeVar, cast
 
 import torch.distributed as dist
 
+from chunkdata.arguments import check_choice, check_int
 from chunkdata.data.blend import Weights, checked_weights
-from chunkdata.data.dataset import EpochDataset
+from chunkdata.data.epochs import EpochDataset
 from chunkdata.data.parallel import NO_PARALLEL_EXCLUSIONS
-from chunkdata.errors import ChunkDataError, check_choice, check_int
+from chunkdata.errors import ChunkDataError
 from chunkdata.loader.batches import Provenance
 from chunkdata.loader.changes import Changes
 from chunkdata.loader.connection import Connection

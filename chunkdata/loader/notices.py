@@ -5,7 +5,7 @@ from dataclasses import replace
 from chunkdata.errors import ChunkDataError
 from chunkdata.loader.ledger import Ledger, Plan, Total
 from chunkdata.loader.rules import Rules
-from chunkdata.reporting import INTENDED
+from chunkdata.tally import INTENDED
 
 _LARGE_SHARE = 0.1
 _ENOUGH_TO_JUDGE = 1000
@@ -66,7 +66,7 @@ def _hand_over(rules: Rules, ledger: Ledger, taken: int, handed_over: int) -> di
         return {}
     source = dataset.source()
     reader = source.reader
-    if len(reader) >= ranks and reader.weighs_bytes and reader.size < source.cache:
+    if len(reader) >= ranks and not reader.is_custom and reader.size < source.cache:
         return {}
     return {
         "hand-over": f"{handed_over} of {taken} rows were read by one rank for another, which is "

@@ -25,7 +25,8 @@ from chunkdata.images.pixels import Pixels, Processed
 from chunkdata.images.processor import Processor
 from chunkdata.loader.batches import Batches
 from chunkdata.loader.rounds import Round
-from chunkdata.stream.pool import Pool, forget_locals
+from chunkdata.stream.pool import Pool
+from chunkdata.stream.threads import forget_locals
 
 UNDECODABLE = "undecodable_image"
 

@@ -164,7 +164,7 @@ def verify_open_blocks(edition: Edition, rules: Rules, ledger: Ledger, also_othe
         if dataset.task and own.lengths and own.lengths != dataset.task.lengths:
             dataset = dataset.with_task(dataset.task.at_length(*own.lengths))
         source = edition.source(name, dataset, ledger.steering)
-        if source.reader.is_one_shot or (source.reader.weighs_bytes and not has_code):
+        if source.reader.is_one_shot or not (source.reader.is_custom or has_code):
             continue
         pairs = own.by_stream(source, ledger.epoch, ledger.laps[number])
         opened = ((reading, at) for reading, route in pairs for at in route if at.is_checked)

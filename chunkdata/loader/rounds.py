@@ -51,7 +51,7 @@ def make_rounds(
     blend = rules.blend
     ledger = holdings.open(ledger, list(enumerate(ledger.laps)))
     tensor_bytes = blend.seq_len * TENSOR_BYTES_PER_POSITION if assembler.shows_samples else 1
-    is_weighed = all(each.source().reader.weighs_bytes for each in blend.datasets)
+    is_weighed = not any(each.source().reader.is_custom for each in blend.datasets)
     limit = _MOST_STEPS if is_weighed else _MOST_UNWEIGHED_STEPS
     for processor in filter(None, blend.processors):
         step_bytes = processor.pixel_bytes(blend.seq_len * rules.batch_size)

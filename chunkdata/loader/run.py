@@ -19,7 +19,8 @@ from chunkdata.errors import ChunkDataError
 from chunkdata.loader.holdings import Holdings
 from chunkdata.loader.ranks import Disagreement, Interrupted, Lockstep
 from chunkdata.loader.rounds import Round
-from chunkdata.stream.pool import THREAD_PREFIX, Cancelled, Pool, forget_locals
+from chunkdata.stream.pool import Pool
+from chunkdata.stream.threads import THREAD_PREFIX, Cancelled, forget_locals
 from chunkdata.workers import WorkerProcess, end_processes
 
 # How long stopping waits for the user's code, and for other ranks to stop too.

@@ -22,12 +22,12 @@ from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.migrate import migrate_state
 from chunkdata.loader.passes import Absence, Pass
 from chunkdata.loader.steering import SavedSteering, Steering
-from chunkdata.reporting import Tally
 from chunkdata.stream.geometry import Geometry, StreamCount
 from chunkdata.stream.migrate import Unlocated
 from chunkdata.stream.order import Dealt
 from chunkdata.stream.position import ALGORITHM, FORMAT_VERSION, Position
 from chunkdata.stream.source import Part
+from chunkdata.tally import Tally
 
 _KEYS = ("format_version", "epoch", "step", "position", "checksum")
 

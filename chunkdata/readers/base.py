@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.errors import BadSample, ChunkDataError, check_choice, warn
+from chunkdata.arguments import check_choice
+from chunkdata.errors import BadSample, ChunkDataError, warn
 from chunkdata.readers.listings import Difference, ListedFile
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.origins import reject
 from chunkdata.readers.pieces import Piece
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 
 Reader = Callable[[int], Iterable[Any]]
 
@@ -58,10 +59,6 @@ class PieceReader(ChunkDataReader):
     def concurrency(self) -> int:
         """How many reads are worth having under way at once."""
         return 1
-
-    @property
-    def weighs_bytes(self) -> bool:
-        return not self.is_custom
 
     def in_unit(self, *, bytes: int, samples: int) -> int:
         """The amount that applies to this reader."""

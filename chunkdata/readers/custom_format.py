@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 from chunkdata.errors import BadSample, ChunkDataError, CorruptFile, describe_failure
-from chunkdata.processes import dumps
 from chunkdata.readers.content import Content, Head, Wrapping, is_compressed
 from chunkdata.readers.format import Format, damaged
 from chunkdata.readers.impostors import refuse_pointer
@@ -20,8 +19,9 @@ from chunkdata.readers.origins import Origin
 from chunkdata.readers.pieces import Decoder, Piece
 from chunkdata.readers.records import Records
 from chunkdata.readers.settings import settings_of
-from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
+from chunkdata.tally import Tally
+from chunkdata.workers import dumps
 
 _BUFFER_BYTES = 64 << 10
 _VALUE_BYTES = 48  # an object, and the reference to it

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkdata.errors import check_bytes
+from chunkdata.arguments import check_bytes
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.fingerprints import (
     Fingerprints,

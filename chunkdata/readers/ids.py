@@ -13,7 +13,7 @@ from chunkdata.readers.format import part_range
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.readers.records import Picked, RawRecords, Records
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 
 _GRID = 2048
 _LONGEST = 32768

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from chunkdata.errors import ChunkDataError, check_bytes, check_int
+from chunkdata.arguments import check_bytes, check_int
+from chunkdata.errors import ChunkDataError
 from chunkdata.hashing import best_digest, digest
 from chunkdata.readers.base import ChunkDataReader, PieceReader
 from chunkdata.readers.ids import count_span_parts, span_pieces

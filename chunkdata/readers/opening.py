@@ -7,7 +7,8 @@ from functools import partial
 from inspect import getfullargspec
 from typing import Any, overload
 
-from chunkdata.errors import ChunkDataError, check_choice
+from chunkdata.arguments import check_choice
+from chunkdata.errors import ChunkDataError
 from chunkdata.readers.base import ChunkDataReader, PieceReader
 from chunkdata.readers.custom_format import CustomFormat, FileFormat
 from chunkdata.readers.files import FileReader

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from chunkdata.errors import ChunkDataError, check_bytes, check_choice, check_int
+from chunkdata.arguments import check_bytes, check_choice, check_int
+from chunkdata.errors import ChunkDataError
 
 # An early check of a record's size allows for separators and headers. An exact one follows.
 SLACK_BYTES = 64 << 10

@@ -7,8 +7,8 @@ import numpy as np
 
 from chunkdata.arrays import Ints
 from chunkdata.errors import BadSample, ChunkDataError, Doubtful
-from chunkdata.reporting import Tally
 from chunkdata.storage.files import File, local_file
+from chunkdata.tally import Tally
 
 _LINE_COUNT_LIMIT = 1 << 30
 _COUNTED_BYTES = 4 << 20

@@ -11,7 +11,7 @@ from chunkdata.arrays import Ints
 from chunkdata.errors import BadSample
 from chunkdata.readers.origins import Origin
 from chunkdata.readers.records import Records
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 
 # The memory for one cached record beyond its bytes: an object, or its bounds and its place.
 RECORD_OVERHEAD = 64

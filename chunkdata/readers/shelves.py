@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chunkdata.arguments import suggest
 from chunkdata.arrays import Ints
-from chunkdata.errors import ChunkDataError, suggest
+from chunkdata.errors import ChunkDataError
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.custom_reader import CustomReader
 from chunkdata.readers.files import FileReader

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkdata.errors import BadSample, ChunkDataError
-from chunkdata.hashing import derive, digest, scramble
+from chunkdata.hashing import digest
+from chunkdata.randomness import derive, scramble
 from chunkdata.readers.base import ChunkDataReader, PieceReader, Reader, as_piece_reader
 from chunkdata.readers.custom_reader import CustomReader
 from chunkdata.readers.folders.mask_files import MaskedRow
@@ -21,7 +22,7 @@ from chunkdata.readers.needs import Needs
 from chunkdata.readers.pieces import Decoder, Piece
 from chunkdata.readers.records import RawRecords, Records
 from chunkdata.readers.split_keys import side_hash
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 
 SplitKey = Callable[[Any], Any] | Literal["record"]
 

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import msgspec
 import numpy as np
 
-from chunkdata.errors import check_bytes
+from chunkdata.arguments import check_bytes
 from chunkdata.hashing import digest
 from chunkdata.readers import whole_numbers
 from chunkdata.readers.base import PieceReader

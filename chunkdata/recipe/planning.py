@@ -24,8 +24,9 @@ from chunkdata.recipe.loading import load_recipe
 from chunkdata.recipe.run_plan import Draw, Moment, PhasePlan, RunPlan, SourcePlan, WeightChange
 from chunkdata.recipe.sources import ACCESS
 from chunkdata.reporting import abbreviated
+from chunkdata.stream.estimating import Volume, count_rows, estimate_rows
 from chunkdata.stream.geometry import Division, Sizing
-from chunkdata.stream.source import Source, Volume
+from chunkdata.stream.source import Source
 
 # Decompressing is cheap next to tokenizing, so the sample is spread over 20 times its size.
 _REACH = 20
@@ -258,8 +259,8 @@ def _sizes(passes: list[tuple[Source, Sizing]], epoch: int, exact: bool) -> list
 
     def measure(source: Source, division: Division, stream: int) -> Volume:
         if exact:
-            return source.count(division, epoch, [stream], advance)
-        size = source.estimate(division, epoch, _REACH)
+            return count_rows(source, division, epoch, [stream], advance)
+        size = estimate_rows(source, division, epoch, _REACH)
         advance(source.reader.size)
         return size
 

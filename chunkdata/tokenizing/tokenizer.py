@@ -17,7 +17,7 @@ import numpy as np
 from chunkdata.errors import warn
 from chunkdata.hashing import digest
 from chunkdata.readers.delimited import replace_surrogates
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 from chunkdata.tokenizing.backends import (
     Encoded,
     FastBackend,

@@ -127,7 +127,7 @@ def test_each_corrupt_file_gets_a_warning_and_steps_can_still_be_estimated(tmp_p
     with pytest.warns(cd.ChunkDataWarning) as warnings:
         steps = len(list(loader))
     assert sorted(str(each.message).split(".jsonl.gz")[0][-2:] for each in warnings) == ["/5", "/6"]
-    monkeypatch.setattr("chunkdata.stream.source._PROBE_BYTES", 1)
+    monkeypatch.setattr("chunkdata.stream.estimating._PROBE_BYTES", 1)
     assert loader.estimate_steps() == pytest.approx(steps, rel=0.2)
 
 

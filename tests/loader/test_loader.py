@@ -267,7 +267,7 @@ def test_the_exact_count_equals_the_steps_of_packed_data():
 def test_an_estimate_builds_little_of_a_small_file_that_expands(tmp_path, monkeypatch, most_read):
     limits = {"_MOST_BUILT": 1 << 20, "_MOST_READ": most_read}
     for name, value in limits.items():
-        monkeypatch.setattr(f"chunkdata.stream.source.{name}", value)
+        monkeypatch.setattr(f"chunkdata.stream.estimating.{name}", value)
     rng, built = random.Random(0), []
     lines = (f'{{"text": "{rng.randbytes(100).hex()}{"a" * 1000}"}}\n' for _ in range(20_000))
     (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress("".join(lines).encode(), 1))

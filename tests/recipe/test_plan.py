@@ -70,7 +70,7 @@ def test_the_plan_of_many_sources_without_phases(tmp_path):
 
 
 def test_the_plan_scales_up_a_sample_of_a_large_source(tmp_path, monkeypatch):
-    monkeypatch.setattr("chunkdata.stream.source._PROBES", 8)  # 1 MB in place of 50
+    monkeypatch.setattr("chunkdata.stream.estimating._PROBES", 8)  # 1 MB in place of 50
     write_shard(tmp_path / "a.jsonl", 10**6, 12_000)
     tokens = (tmp_path / "a.jsonl").read_text().count(",") + 2 * 12_000
     task = "task: {name: pretrain, seq_len: 16, eos_token_id: 0}"
@@ -84,8 +84,8 @@ def test_the_plan_scales_up_a_sample_of_a_large_source(tmp_path, monkeypatch):
 
 
 def test_the_plan_samples_all_along_a_sorted_compressed_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("chunkdata.stream.source._PROBES", 64)
-    monkeypatch.setattr("chunkdata.stream.source._PROBE_BYTES", 4096)
+    monkeypatch.setattr("chunkdata.stream.estimating._PROBES", 64)
+    monkeypatch.setattr("chunkdata.stream.estimating._PROBE_BYTES", 4096)
     draw = np.random.default_rng(0).integers
     rows = [draw(1, top, 50).tolist() for top in (50_000, 100) for _ in range(8000)]
     text = "".join(f'{{"input_ids": {ids}}}\n' for ids in rows)

@@ -8,7 +8,7 @@ import chunkdata as cd
 from chunkdata.chat.jinja.layouts import Layouts
 from chunkdata.chat.jinja.renderer import JinjaRenderer
 from chunkdata.readers.origins import Origin
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 from chunkdata.tasks.context import BlockContext
 from tests.support.chat import say, stock_renderer
 from tests.support.conversations import chat, reference_ids, tokenizer

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import chunkdata as cd
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 from chunkdata.tokenizing.backends import FastBackend
 from chunkdata.tokenizing.originals import JsonOriginal
 from chunkdata.tokenizing.tokenizer import Tokenizer

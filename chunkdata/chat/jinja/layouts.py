@@ -18,7 +18,7 @@ from chunkdata.chat.jinja.whitespace import USUAL_SPACE, Trim, Whitespace, pads_
 from chunkdata.chat.renderer import Conversation
 from chunkdata.chat.shapes.messages import Roles, read_plain
 from chunkdata.errors import BadSample
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 
 _CACHED_SKELETONS, _CACHED_LONG_SKELETONS = 2048, 128
 _LONG = 32  # values

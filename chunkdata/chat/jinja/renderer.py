@@ -14,7 +14,7 @@ from chunkdata.chat.renderer import Conversation
 from chunkdata.chat.shapes.messages import PlainChat
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.hashing import digest
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 
 
 class JinjaRenderer(LayoutRenderer):

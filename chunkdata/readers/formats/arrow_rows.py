@@ -13,8 +13,8 @@ from chunkdata.readers.formats.number_lists import NumberLists, number_lists
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
-from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
+from chunkdata.tally import Tally
 
 # What a value costs as a Python object, apart from its text.
 _VALUE_BYTES = 40

@@ -24,8 +24,8 @@ from chunkdata.readers.formats.csv_dialects import (
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.options import FormatOptions, Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
-from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
+from chunkdata.tally import Tally
 
 _LONGEST_NAME = 100
 _READ_BYTES = 128 << 10

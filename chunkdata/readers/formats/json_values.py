@@ -15,7 +15,7 @@ from chunkdata.readers.formats.json_marks import Gauge, surely_fits
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import Decoder
 from chunkdata.readers.records import Records
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 
 _NOT_JSON = ValueError, msgspec.DecodeError  # which is no ValueError before msgspec 0.21
 

@@ -18,7 +18,7 @@ from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.readers.formats.json_values import JsonDecoder
 from chunkdata.readers.pieces import Decoder
 from chunkdata.readers.records import Picked, RawRecords, Records
-from chunkdata.reporting import Tally
+from chunkdata.tally import Tally
 
 Parse = Callable[[memoryview], Any]
 # By the byte that stands for each in an array's header: its bits, plus 1 if signed or 2 if float.

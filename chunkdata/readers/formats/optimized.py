@@ -15,8 +15,8 @@ from chunkdata.readers.format import Format, count_ranges, damaged, part_range
 from chunkdata.readers.formats.stored_values import Kind, restore, stored_values
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
-from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
+from chunkdata.tally import Tally
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from chunkdata.readers.needs import Needs
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
 from chunkdata.readers.records import RawRecords
-from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
+from chunkdata.tally import Tally
 
 # How corpora spell the end of a document, whichever tokenizer reads them later.
 END_MARKS = (

@@ -12,8 +12,8 @@ from chunkdata.readers.impostors import is_web_page, refuse_pointer
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.options import FormatOptions, Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
-from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
+from chunkdata.tally import Tally
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from chunkdata.readers.format import Format
 from chunkdata.readers.formats.prose import ProseFormat
 from chunkdata.readers.options import FormatOptions
 from chunkdata.readers.pieces import Decoder
-from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
+from chunkdata.tally import Tally
 
 _SEPARATORS = {
     "line": NEWLINE,

@@ -15,8 +15,8 @@ from chunkdata.readers.formats.json_values import JsonDecoder, bomb_watch
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.options import SLACK_BYTES, Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
-from chunkdata.reporting import Tally
 from chunkdata.storage.files import File
+from chunkdata.tally import Tally
 
 _KEY = "__key__"
 _METADATA = re.compile(r"__[^/]*__($|[/.])")  # of the shard, such as __meta__/info.json
