@@ -1,5 +1,9 @@
-"""Run under torchrun: trains a whole epoch, and then some more steps of a run that is resized."""
+"""Run under torchrun: each layout trains a whole epoch, and more steps of a run that is resized.
 
+Starting a process takes longer than that, so the first of the same ones form each layout's group.
+"""
+
+import os
 import sys
 from itertools import islice
 from pathlib import Path
@@ -12,6 +16,9 @@ import chunkdata as cd
 from tests.support.data import NumberTokenizer
 
 STREAMS, VOCABULARY = (None, 2, 64), 31
+# Ranks, batch size, accumulation, and the optimizer steps that it adds to the resized run.
+LAYOUTS = (2, 5, 3, 5), (1, 30, 1, 4), (5, 2, 3, 8), (3, 10, 1, 1000)
+MOST_RANKS = max(ranks for ranks, *_ in LAYOUTS)
 
 
 def train(loader, path, batches=None):
@@ -41,8 +48,9 @@ def train(loader, path, batches=None):
         torch.save(run | {"loader": loader.state_dict()}, path)
 
 
-def main(folder, batch_size, accumulation, steps):
-    dist.init_process_group("gloo")
+def run_layout(folder, rank, ranks, batch_size, accumulation, steps):
+    store = (folder / f"{ranks}.store").as_uri()
+    dist.init_process_group("gloo", store, rank=rank, world_size=ranks)
     for streams in STREAMS:
         for name, batches in (dist.get_world_size(), None), ("resized", steps * accumulation):
             with cd.load(
@@ -59,4 +67,6 @@ def main(folder, batch_size, accumulation, steps):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))
+    for layout in LAYOUTS:
+        if (rank := int(os.environ["RANK"])) < layout[0]:
+            run_layout(Path(sys.argv[1]), rank, *layout)

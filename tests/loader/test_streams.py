@@ -34,49 +34,19 @@ THREE_CORPORA = [*ONE_CORPUS, (150, 5000), (25, 8000)]
 TRIED = {
     "jsonl": ((None, 1, 2, 5, 64), ONE_CORPUS),
     "jsonl, no task": ((None, 3, 64), ONE_CORPUS),
-    "jsonl, unshuffled": (
-        (
-            None,
-            4,
-        ),
-        ONE_CORPUS,
-    ),
+    "jsonl, unshuffled": ((None, 4), ONE_CORPUS),
     "jsonl, transform": ((6,), None),
     "jsonl, bad records": ((3,), None),
     "jsonl.gz, one file": ((5,), [(130, 10)]),
-    "jsonl.zst, heavy": (
-        (
-            None,
-            3,
-        ),
-        [*ONE_CORPUS, (120, 5000)],
-    ),
+    "jsonl.zst, heavy": ((None, 3), [*ONE_CORPUS, (120, 5000)]),
     "csv.xz": ((2, 7), ONE_CORPUS),
     "parquet, long chunks": ((3,), ONE_CORPUS),
     "megatron": ((5,), ONE_CORPUS),
-    "bare uint16": (
-        (
-            None,
-            7,
-        ),
-        [(3000, 10)],
-    ),
+    "bare uint16": ((None, 7), [(3000, 10)]),
     "best fit": ((4,), ONE_CORPUS),
-    "sft": (
-        (
-            None,
-            5,
-        ),
-        None,
-    ),
+    "sft": ((None, 5), None),
     "sft, unpacked": ((2,), None),
-    "custom lists": (
-        (
-            None,
-            7,
-        ),
-        ONE_CORPUS,
-    ),
+    "custom lists": ((None, 7), ONE_CORPUS),
     "custom iterators, task": ((None, 2, 64), ONE_CORPUS),
     "sampler subclass": ((3,), ONE_CORPUS),
     "split": ((5,), None),
@@ -85,13 +55,7 @@ TRIED = {
     "mixture, until one ends": ((5,), None),
     "mixture, cycling": ((None, 1, 7), None),
     "mixture of custom readers, cycling": ((4,), None),
-    "parallel": (
-        (
-            None,
-            3,
-        ),
-        None,
-    ),
+    "parallel": ((None, 3), None),
 }
 
 
@@ -409,13 +373,10 @@ def test_torchrun_trains_the_same_run_on_any_layout_and_across_resizes(tmp_path)
     write_jsonl(tmp_path / "data" / "a.jsonl", rows[:250])
     write_jsonl(tmp_path / "data" / "b.jsonl", rows[250:253])
     write_jsonl(tmp_path / "data" / "c.jsonl.gz", rows[253:], gzip.open)
-    layouts = [Layout(2, 5, 3), Layout(1, 30), Layout(5, 2, 3), Layout(3, 10)]
-    for layout in layouts:
-        steps = 1000 if layout == layouts[-1] else 3 + layout.ranks
-        torchrun(layout.ranks, same_run.__file__, tmp_path, *layout[1:], steps)
+    torchrun(same_run.MOST_RANKS, same_run.__file__, tmp_path)
 
     for streams in same_run.STREAMS:
-        names = [*(layout.ranks for layout in layouts), "resized"]
+        names = [*(ranks for ranks, *_ in same_run.LAYOUTS), "resized"]
         first, *others = (torch.load(tmp_path / f"{streams}-{name}.pt") for name in names)
         tokens = [token for rows in first["steps"] for row in rows for token in row if token]
         assert sorted(tokens) == [int(word) for text in texts for word in text.split()]

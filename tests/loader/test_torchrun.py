@@ -119,18 +119,20 @@ def test_two_nodes_with_model_parallel_peers_then_a_resize(tmp_path):
     assert sorted(delivered) == list(range(61))
 
 
-@pytest.mark.parametrize(
-    ("stuck", "message"),
-    [
-        ("process", "Rank 0 lost contact with another rank's loader, .* within 4 s"),
-        ("trainer", "Rank 1 has taken no batch for 4 s"),
-    ],
-)
-def test_a_rank_that_stops_answering_ends_the_job_with_a_clear_error(stuck, message):
-    job = start_torchrun(2, "tests/jobs/lost_rank.py", stuck)
-    output = finish(job, check=False)
-    assert job.returncode != 0
-    assert re.search(message, output)
+def test_a_rank_that_stops_answering_ends_the_job_with_a_clear_error():
+    messages = {
+        "process": "Rank 0 lost contact with another rank's loader, .* within 4 s",
+        "trainer": "Rank 1 has taken no batch for 4 s",
+    }
+    # Both at once, since they mostly wait.
+    jobs = [start_torchrun(2, "tests/jobs/lost_rank.py", stuck) for stuck in messages]
+    try:
+        outputs = [finish(job, check=False) for job in jobs]
+    finally:
+        jobs[1].terminate()
+    for job, output, message in zip(jobs, outputs, messages.values(), strict=True):
+        assert job.returncode != 0
+        assert re.search(message, output)
 
 
 def test_real_ranks_steer_alike_and_hear_of_a_call_on_only_one(tmp_path):

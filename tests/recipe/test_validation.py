@@ -57,6 +57,7 @@ def test_every_iteration_gives_the_same_rows_on_any_ranks(write):
     loader = cd.load_validation(path, batch_size=6)["web"]
     batches = list(loader)
     first = rows_of(batches)
+    assert (loader.epoch, loader.step) == (0, 0)
     assert loader.estimate_steps() == len(batches) > 10
     assert rows_of([loader.peek()]) == first[:6]
     assert rows_of(islice(loader, 2)) == first[:12]
