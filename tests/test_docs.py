@@ -44,7 +44,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
 def test_the_reader_snippets_run_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     snippets = snippets_of("docs/readers.md")
-    assert len(snippets) == 3
+    assert len(snippets) == 4
     for snippet in snippets:
         exec(snippet, {})
 

@@ -19,10 +19,10 @@ from chunkdata.images.reference import Reference
 from chunkdata.loader.pixels import UNDECODABLE
 from chunkdata.processes import usable_cores
 from chunkdata.readers.files import FileReader
+from chunkdata.readers.folders.clutter import without_clutter
 from chunkdata.readers.format import Format
-from chunkdata.readers.formats.tokens import without_indexes
+from chunkdata.readers.formats.megatron import without_indexes
 from chunkdata.readers.needs import Needs
-from chunkdata.readers.opening import without_clutter
 from chunkdata.readers.origins import LineCounter, Origin
 from chunkdata.readers.pieces import Piece
 from chunkdata.reporting import count, say

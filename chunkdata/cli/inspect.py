@@ -20,8 +20,9 @@ from chunkdata.cli.kinds import NO_SHAPE
 from chunkdata.errors import BadSample
 from chunkdata.images.reference import Reference
 from chunkdata.readers.base import PieceReader
-from chunkdata.readers.detection import FEW_FILES, DetectedFormat, split_name
+from chunkdata.readers.detected import FEW_FILES
 from chunkdata.readers.files import FileReader
+from chunkdata.readers.formats.registry import split_name
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.origins import in_lines
 from chunkdata.readers.probing import probe
@@ -114,8 +115,8 @@ def _formats(reader: FileReader) -> dict[str, dict[str, int]]:
     for file, form in reader.files:
         key = file.path if len(reader.files) <= FEW_FILES else split_name(file.name)
         if key not in names:
-            found = form.of(file) if isinstance(form, DetectedFormat) else form
-            codec = getattr(getattr(found, "saved", None), "codec", None)
+            found = form.of(file)
+            codec = getattr(getattr(found, "wrapping", None), "codec", None)
             names[key] = found.name + (f"+{codec}" if codec else "")
         entry = formats.setdefault(names[key], {"files": 0, "bytes": 0})
         entry["files"] += 1

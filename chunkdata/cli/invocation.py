@@ -13,8 +13,9 @@ from chunkdata.errors import BadSample, ChunkDataError, require, warn
 from chunkdata.images.locating import MOST_PIXELS, ImageOptions
 from chunkdata.images.processor import load_processor
 from chunkdata.load import open_dataset
-from chunkdata.readers.files import FileReader, Options
+from chunkdata.readers.files import FileReader
 from chunkdata.readers.opening import open_reader
+from chunkdata.readers.options import FormatOptions
 from chunkdata.tasks.commands import TOKENIZED, RowKind
 from chunkdata.tasks.protocol import TASKS, Task
 
@@ -58,7 +59,7 @@ class Invocation:
         return {name: value for name in names if (value := getattr(self.args, name)) is not None}
 
     def open(self, paths: str | list[str]) -> FileReader:
-        names = [each.name for each in fields(Options) if each.name in self.args]
+        names = [each.name for each in fields(FormatOptions) if each.name in self.args]
         with _as_usage_error():
             return open_reader(paths, **self.given("chunk_bytes", "storage_options", *names))
 

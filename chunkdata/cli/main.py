@@ -20,7 +20,7 @@ from chunkdata.cli import check, inspect, plan, preview, tokenize, trace
 from chunkdata.cli.invocation import UsageError
 from chunkdata.cli.output import complain, print_json, with_flags
 from chunkdata.errors import ChunkDataError, ChunkDataWarning
-from chunkdata.readers.files import FORMATS
+from chunkdata.readers.formats.registry import FORMATS
 from chunkdata.tasks.protocol import TASKS
 
 _EXAMPLES = """examples:

@@ -130,7 +130,7 @@ class ChangedFiles:
         own = own.with_parts([*own.by_part(), (part, routes)])
         return replace(own, done=done, is_over=False, limit=0.0, budget=0)
 
-    def _guess_rows(self, entries: list[listings.Entry]) -> float:
+    def _guess_rows(self, entries: list[listings.ListedFile]) -> float:
         """Stored bytes would not do: the new files may be compressed, and the old ones not."""
         return guess_rows(replace(self.source, reader=self.source.reader.as_listed(entries)))
 
@@ -159,7 +159,7 @@ def is_gone(reading: Reading, at: Position) -> NDArray[np.bool_]:
     return np.array([index >= 0 and reading.reader.lacks(index) for index in chunks], bool)
 
 
-def with_entries(part: Part, entries: list[listings.Entry]) -> Part:
+def with_entries(part: Part, entries: list[listings.ListedFile]) -> Part:
     return part._replace(files=listings.encode(entries), entries=entries)
 
 
@@ -167,5 +167,5 @@ def size_kept(files: Difference) -> int:
     return sum(entry.size for entry in _kept(files))
 
 
-def _kept(files: Difference) -> list[listings.Entry]:
+def _kept(files: Difference) -> list[listings.ListedFile]:
     return [entry for entries in files.kept for entry in entries if entry.kind]

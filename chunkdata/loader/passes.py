@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct, structs
 
 from chunkdata.arrays import Ints
-from chunkdata.readers.listings import Entry
+from chunkdata.readers.listings import ListedFile
 from chunkdata.stream.geometry import Geometry, Profile, Sizing
 from chunkdata.stream.order import Dealt
 from chunkdata.stream.position import Mark, Position, Route, advance
@@ -37,7 +37,7 @@ class Absence(Struct, frozen=True):
     seq_len: int
     seen: float  # the share of the pass
 
-    def entries(self, parts: Sequence[Part]) -> list[Entry]:
+    def entries(self, parts: Sequence[Part]) -> list[ListedFile]:
         """Its part's listing, with only these files in it."""
         kinds, entries = dict(self.kinds), parts[self.part].entries
         return [each._replace(kind=kinds.get(place, "")) for place, each in enumerate(entries)]
@@ -47,7 +47,7 @@ class Absence(Struct, frozen=True):
         follows = self.part if follows is None else follows
         return Part(len(self.routes), self.hand, self.history, follows=follows)
 
-    def without(self, back: Sequence[Entry]) -> "Absence":
+    def without(self, back: Sequence[ListedFile]) -> "Absence":
         return structs.replace(self, kinds=tuple(k for k in self.kinds if not back[k[0]].kind))
 
 

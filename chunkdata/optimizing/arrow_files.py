@@ -11,7 +11,7 @@ import numpy as np
 from chunkdata.errors import require
 from chunkdata.optimizing.storing import Item
 from chunkdata.readers.folders.manifest import OutputFile
-from chunkdata.readers.formats.stored_values import ARRAYS, MIXED, Kind
+from chunkdata.readers.formats.stored_values import ARRAY_KINDS, MIXED, Kind
 
 _SMALLEST_BATCH, _LARGEST_BATCH, _WANTED_BATCHES = 16_000, 500_000, 32
 
@@ -44,7 +44,7 @@ def _batched(items: list[Item], limit: int) -> Iterator[list[Any]]:
 
 
 def _column(pa: Any, kind: Kind, values: list[Any]) -> Any:
-    if not kind.fields and kind.name not in ARRAYS:
+    if not kind.fields and kind.name not in ARRAY_KINDS:
         if kind.name == "list" and kind.dtype != MIXED:
             values = [packed and msgspec.msgpack.decode(packed) for packed in values]
         return pa.array(values, kind.arrow_type(pa))

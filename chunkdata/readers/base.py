@@ -142,8 +142,3 @@ def as_piece_reader(reader: object) -> PieceReader | None:
     if isinstance(reader, PieceReader) and type(reader).__call__ is PieceReader.__call__:
         return reader
     return None
-
-
-# Until every importer names the new modules.
-from chunkdata.readers.locks import lock_for  # noqa
-from chunkdata.readers.probing import probe  # noqa

@@ -60,7 +60,7 @@ class CustomFormat(Format):
         self._user, self._limits, self._decoder = user, limits, _UserDecoder(user)
         self.title = type(user).__name__
         given = (user.suffixes,) if isinstance(user.suffixes, str) else user.suffixes
-        self.suffixes = tuple(suffix.lower() for suffix in given)
+        self.endings = tuple(suffix.lower() for suffix in given)
         # Which files are read is in the fingerprint already.
         self._settings = settings_of(user, FileFormat, without=["suffixes"])
 
@@ -70,7 +70,7 @@ class CustomFormat(Format):
     def takes(self, file: File) -> bool:
         name = file.name.lower()
         names = (name, os.path.splitext(name)[0]) if is_compressed(file.name) else (name,)
-        return not self.suffixes or any(each.endswith(self.suffixes) for each in names)
+        return not self.endings or any(each.endswith(self.endings) for each in names)
 
     def count_parts(self, file: File, chunk_bytes: int) -> int:
         return 1

@@ -102,15 +102,3 @@ def _by_first_lines(head: Head, start: bytes, kind: str | None, options: FormatO
     may_be_table = kind in (None, "text") and options.document in (None, "line")
     table = CsvFormat.if_table(head, start, options) if may_be_table else None
     return table or FORMATS[kind or "text"].from_head(head, options)
-
-
-# Until every importer names the new modules.
-def __getattr__(name):  # type: ignore
-    moved = {
-        "FEW_FILES": "chunkdata.readers.detected:FEW_FILES",
-        "DetectedFormat": "chunkdata.readers.detected:DetectedFormat",
-        "split_name": "chunkdata.readers.formats.registry:split_name",
-    }
-    if name not in moved:
-        raise AttributeError(name)
-    return __import__("pkgutil").resolve_name(moved[name])

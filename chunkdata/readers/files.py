@@ -103,15 +103,3 @@ class FileReader(PieceReader):
         reader._first_chunks = np.cumsum([0, *(entry.chunks for entry in entries)])
         reader._lacking = frozenset(place for place, entry in enumerate(entries) if not entry.kind)
         return reader
-
-
-# Until every importer names the new modules.
-def __getattr__(name):  # type: ignore
-    moved = {
-        "Format": "chunkdata.readers.format:Format",
-        "FORMATS": "chunkdata.readers.formats.registry:FORMATS",
-        "Options": "chunkdata.readers.options:FormatOptions",
-    }
-    if name not in moved:
-        raise AttributeError(name)
-    return __import__("pkgutil").resolve_name(moved[name])

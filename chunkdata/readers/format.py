@@ -43,8 +43,6 @@ class Format(ABC):
     def pieces(self, file: File, part: int, parts: int, needs: Needs) -> Iterator[Piece]:
         """The records of one of `parts` chunks, which may be more than `count_parts` gives."""
 
-    saved = property(lambda self: getattr(self, "wrapping", None))  # Until inspect is changed.
-
     def of(self, file: File) -> "Format":
         """The format that reads this file. Another, if this one only stands for it."""
         return self

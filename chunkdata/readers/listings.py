@@ -178,11 +178,3 @@ def _find(
             sure = {p: n for p, n in sure.items() if not _is_rewritten(entries[p], files[n])}
             best = max(best, sure, key=len)
     return best
-
-
-# Until every importer names the new modules.
-def __getattr__(name):  # type: ignore
-    moved = {"Entry": "chunkdata.readers.listings:ListedFile"}
-    if name not in moved:
-        raise AttributeError(name)
-    return __import__("pkgutil").resolve_name(moved[name])

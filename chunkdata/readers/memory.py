@@ -130,11 +130,3 @@ def _refuse_columns(samples: object) -> None:
             f"A {kind} gives its columns, and not its rows. load and open_reader take a pandas "
             "DataFrame or a pyarrow Table as it is."
         )
-
-
-# Until every importer names the new modules.
-def __getattr__(name):  # type: ignore
-    moved = {"Table": "chunkdata.readers.tables:Table"}
-    if name not in moved:
-        raise AttributeError(name)
-    return __import__("pkgutil").resolve_name(moved[name])

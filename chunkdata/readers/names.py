@@ -103,18 +103,3 @@ def _no_name(name: object) -> ChunkDataError:
         f'{name!r:.200} is not the name of a document. Give it as in "a.jsonl:17", or as `trace` '
         "prints it."
     )
-
-
-# Until every importer names the new modules.
-def __getattr__(name):  # type: ignore
-    moved = {
-        "Shelf": "chunkdata.readers.shelves:Shelf",
-        "Stretch": "chunkdata.readers.shelves:Scanned",
-        "find_file": "chunkdata.readers.shelves:find_file",
-        "may_mix": "chunkdata.readers.shelves:may_mix",
-        "needs_counting": "chunkdata.readers.shelves:needs_counting",
-        "no_document": "chunkdata.readers.shelves:no_document",
-    }
-    if name not in moved:
-        raise AttributeError(name)
-    return __import__("pkgutil").resolve_name(moved[name])

@@ -207,11 +207,3 @@ class TokenReader(_PathReader):
     """Token files as arrays of ids. `dtype` is only for files with no header."""
 
     _format = "tokens"
-
-
-# Until every importer names the new modules.
-def __getattr__(name):  # type: ignore
-    moved = {"without_clutter": "chunkdata.readers.folders.clutter:without_clutter"}
-    if name not in moved:
-        raise AttributeError(name)
-    return __import__("pkgutil").resolve_name(moved[name])

@@ -72,8 +72,3 @@ class Piece:
             return replace(self, records=self.records[span], positions=positions, **changes)
 
         return part(slice(count), last=False, tally=Tally()), part(slice(count, None))
-
-
-# Until every importer names the new modules.
-from chunkdata.readers.needs import OFFSETS, Needs  # noqa
-from chunkdata.readers.origins import _COUNTED_BYTES, LineCounter, in_lines, reject  # noqa

@@ -6,9 +6,9 @@ from typing import Any
 
 from chunkdata.data.dataset import ChunkDataset
 from chunkdata.load import open_dataset
-from chunkdata.readers.files import Options
 from chunkdata.readers.filters import Filters
 from chunkdata.readers.opening import open_for
+from chunkdata.readers.options import FormatOptions
 from chunkdata.readers.subset import split
 from chunkdata.recipe.nodes import Node, YamlError
 from chunkdata.recipe.options import beside, blaming, entries_of, hints_of, values_of
@@ -16,7 +16,7 @@ from chunkdata.recipe.tasks import RecipeTasks, keys_of
 from chunkdata.storage.listing import list_files
 
 ACCESS = {name: hint for name, hint in hints_of(list_files).items() if name != "paths"}
-_OF_READER = ACCESS | hints_of(Options) | {"chunk_bytes": int | str, "on_error": str}
+_OF_READER = ACCESS | hints_of(FormatOptions) | {"chunk_bytes": int | str, "on_error": str}
 _OF_READER |= dict.fromkeys(("disk_cache", "dtype"), str | None)
 _OF_DATASET = {
     "cache_bytes": int | str,

@@ -22,7 +22,7 @@ from chunkdata.batch.fields import Values
 from chunkdata.batch.segments import Ids
 from chunkdata.errors import ChunkDataError
 from chunkdata.randomness import derive
-from chunkdata.readers.formats.text import replace_surrogates
+from chunkdata.readers.delimited import replace_surrogates
 from chunkdata.tally import FILLED_IN
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.documents.fim_tokens import FimTokens

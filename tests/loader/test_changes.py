@@ -355,7 +355,7 @@ def test_a_smaller_cache_holds_from_the_resume_on(tmp_path):
 
 
 def entries_of(names, rng):
-    return [listings.Entry(name, rng.randrange(10**8, 10**9), "kind", 1) for name in names]
+    return [listings.ListedFile(name, rng.randrange(10**8, 10**9), "kind", 1) for name in names]
 
 
 def hashes_by_number(numbers):
@@ -383,7 +383,7 @@ def test_a_listing_is_small_with_any_names_and_tells_which_one_has_gone(kind):
 
 
 def test_shards_that_only_share_names_and_sizes_are_other_files():
-    files = [listings.Entry(f"/old/{n:03}.bin", 100, "kind", 1) for n in range(500)]
+    files = [listings.ListedFile(f"/old/{n:03}.bin", 100, "kind", 1) for n in range(500)]
     listing = listings.encode(listings.listed(files, range(500), hashes_by_number, 32))
     others = [each._replace(name=each.name.replace("old", "new")) for each in files]
     assert not listings.compare([listing], others, hashes_by_number, 32).added

@@ -76,7 +76,7 @@ def choose_for(
     files = [file for file in listed if file.named or custom.takes(file)]
     if not files:
         raise ChunkDataError(
-            f"{custom.title} reads files that end in {' or '.join(custom.suffixes)}, and there "
+            f"{custom.title} reads files that end in {' or '.join(custom.endings)}, and there "
             f"are only others, such as {listed[0].path}. Check the path and its suffixes, or "
             "name the files in full."
         )

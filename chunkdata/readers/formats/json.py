@@ -230,11 +230,3 @@ class _RecordFinder:
         depths = self._depth + np.cumsum(steps)
         self._depth += int(steps.sum())
         return _Marks(positions, kinds, depths)
-
-
-# Until every importer names the new modules.
-def __getattr__(name):  # type: ignore
-    moved = {"JsonDecoder": "chunkdata.readers.formats.json_values:JsonDecoder"}
-    if name not in moved:
-        raise AttributeError(name)
-    return __import__("pkgutil").resolve_name(moved[name])

@@ -19,7 +19,7 @@ import torch
 
 from chunkdata.errors import BadSample, require
 
-ARRAYS = ("ndarray", "tensor")
+ARRAY_KINDS = ("ndarray", "tensor")
 # A list of unlike or nested items, or a dict whose keys cannot name columns, is MessagePack.
 MIXED = "mixed"
 # Its extension types: a kind with a stored value, and a tuple's items.
@@ -54,7 +54,7 @@ class Kind(msgspec.Struct, omit_defaults=True):
             return f"a dict with the keys {list(self.fields)}"
         if self.name == "tuple":
             return f"a tuple of {len(self.fields)}"
-        if self.name in ARRAYS:
+        if self.name in ARRAY_KINDS:
             return f"a {self.ndim}-D {self.dtype} {self.name}"
         if self.name == "scalar":
             return f"numpy.{self.dtype}"
@@ -81,7 +81,7 @@ class Kind(msgspec.Struct, omit_defaults=True):
     def arrow_type(self, pa: Any) -> Any:
         if self.fields:
             return pa.struct([(key, field.arrow_type(pa)) for key, field in self.fields.items()])
-        if self.name in ARRAYS:
+        if self.name in ARRAY_KINDS:
             values = pa.list_(pa.type_for_alias(self.carrier))
             shaped = pa.struct([("shape", pa.list_(pa.int64())), ("values", values)])
             return values if self.ndim == 1 else shaped
@@ -100,7 +100,7 @@ def stored_values(kind: Kind, array: Any) -> list[Any]:
     if kind.fields:
         columns = [stored_values(field, array.field(key)) for key, field in kind.fields.items()]
         values = list(zip(*columns, strict=True))
-    elif kind.name in ARRAYS:
+    elif kind.name in ARRAY_KINDS:
         flat = array if kind.ndim == 1 else array.field("values")
         items, edges = flat.values.to_numpy(), flat.offsets.to_pylist()
         data = [items[start:stop].data for start, stop in pairwise(edges)]
@@ -126,7 +126,7 @@ def restore(kind: Kind, stored: Any) -> Any:
         return msgspec.msgpack.decode(stored, ext_hook=_restore_nested)
     if kind.name == "scalar":
         return np.dtype(kind.dtype).type(stored)
-    if kind.name in ARRAYS:
+    if kind.name in ARRAY_KINDS:
         return _restore_array(kind, *stored)
     if kind.name == "image":
         return _restore_image(stored)

@@ -83,11 +83,3 @@ class TextFormat(DelimitedFormat):
         if self.document == "paragraph":
             record = _PARAGRAPH_END.split(record, maxsplit=1)[0]
         return record if self.document == "file" else super().counted(record)
-
-
-# Until every importer names the new modules.
-def __getattr__(name):  # type: ignore
-    moved = {"replace_surrogates": "chunkdata.readers.delimited:replace_surrogates"}
-    if name not in moved:
-        raise AttributeError(name)
-    return __import__("pkgutil").resolve_name(moved[name])

@@ -135,16 +135,3 @@ def _layout_of(file: File, head: bytes, dtype: DTypeLike | None, limits: Limits)
         )
     _refuse_wider_ids(file, head, given)
     return FlatTokensFormat(given.str, 0, boundaries_of(file))
-
-
-# Until every importer names the new modules.
-def __getattr__(name):  # type: ignore
-    moved = {
-        "without_indexes": "chunkdata.readers.formats.megatron:without_indexes",
-        "MEGATRON_DTYPES": "chunkdata.readers.formats.megatron:MEGATRON_DTYPES",
-        "MEGATRON_HEADER": "chunkdata.readers.formats.megatron:MEGATRON_HEADER",
-        "MEGATRON_MAGIC": "chunkdata.readers.formats.megatron:MEGATRON_MAGIC",
-    }
-    if name not in moved:
-        raise AttributeError(name)
-    return __import__("pkgutil").resolve_name(moved[name])
