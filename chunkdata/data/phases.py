@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 from chunkdata.arguments import check_count, check_int, check_keys
 from chunkdata.data.blend import StepShape, checked_weights
 from chunkdata.data.dataset import ChunkDataset
-from chunkdata.tasks.custom import ArrayAdapter, TokenAdapter
-from chunkdata.tasks.infilling import LEAST_SEQ_LEN
 
 
 class Phases(NamedTuple):
@@ -48,17 +46,12 @@ def _checked_length(title: str, given: Any, datasets: Mapping[str, ChunkDataset]
     length = check_int(title, given, 2)
     for name, dataset in datasets.items():
         assert dataset.task is not None
-        own, stride = dataset.task.lengths
-        if length == own:
+        if length == dataset.task.seq_len:
             continue
-        if isinstance(dataset.task, TokenAdapter | ArrayAdapter):
-            cause = "has a task of your own, whose rows may depend on its length"
+        if obstacle := dataset.task.why_not(length):
+            cause = f"has {obstacle}"
         elif dataset.source().reader.is_one_shot:
             cause = "can be read only once, and its open rows would have to be packed anew"
-        elif stride and length <= own - stride:
-            cause = f"has rows that overlap by {own - stride} tokens"
-        elif getattr(dataset.task, "infiller", None) and length < LEAST_SEQ_LEN:
-            cause = f"has a fim_rate, which needs rows of at least {LEAST_SEQ_LEN} tokens"
         else:
             continue
         raise ValueError(f"{title} cannot be {length}: the source {name!r} {cause}.")

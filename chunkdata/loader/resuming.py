@@ -33,7 +33,6 @@ from chunkdata.stream.position import (
     Position,
 )
 from chunkdata.stream.source import Source
-from chunkdata.tasks.custom import ArrayAdapter, TokenAdapter
 
 # The open blocks of a source with a smaller share are not all reached in the first steps.
 _RARE = 0.01
@@ -160,7 +159,7 @@ def verify_open_blocks(edition: Edition, rules: Rules, ledger: Ledger, also_othe
         dataset, is_rare = edition.blend.datasets[number], shares[number] < _RARE
         if not own.geometry or own.is_over or not (is_rare or also_others):
             continue
-        has_code = dataset.transform or isinstance(dataset.task, TokenAdapter | ArrayAdapter)
+        has_code = dataset.transform or (dataset.task and dataset.task.runs_user_code)
         if dataset.task and own.lengths and own.lengths != dataset.task.lengths:
             dataset = dataset.with_task(dataset.task.at_length(*own.lengths))
         source = edition.source(name, dataset, ledger.steering)

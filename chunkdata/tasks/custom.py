@@ -202,6 +202,7 @@ def _converted(name: str, value: Any, dtype: np.dtype[Any], remedy: str) -> NDAr
 class TokenAdapter(SFT):
     """To `SFT`, a user's sequences are rows that are tokenized already."""
 
+    runs_user_code = True
     released_defaults: ClassVar[Mapping[str, Any]] = {"task.overflow": "truncate"}
 
     def __init__(self, user: TokenTask) -> None:
@@ -276,6 +277,7 @@ def _sequence(row: UserRow) -> Arrays:
 
 class ArrayAdapter(Task):
     has_segments = False
+    runs_user_code = True
 
     def __init__(self, user: ArrayTask) -> None:
         self._user = _UserTask(user, ArrayTask, "filler")

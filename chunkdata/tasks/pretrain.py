@@ -21,15 +21,15 @@ from chunkdata.tasks.documents.encoder import DocumentEncoder
 from chunkdata.tasks.documents.fim_tokens import find_fim_tokens
 from chunkdata.tasks.documents.further_fields import ANSWER_NAMES, FURTHER_NAMES, HEEDED_NAMES
 from chunkdata.tasks.documents.id_runs import narrowest
-from chunkdata.tasks.documents.table import Documents, named_apart, without_rows
-from chunkdata.tasks.documents.text_field import IDS_FIELD, DocumentReader
-from chunkdata.tasks.infilling import (
+from chunkdata.tasks.documents.infilling import (
     LEAST_SEQ_LEN,
     Infiller,
     TextExcerpt,
     check_rate,
     rejoined,
 )
+from chunkdata.tasks.documents.table import Documents, named_apart, without_rows
+from chunkdata.tasks.documents.text_field import IDS_FIELD, DocumentReader
 from chunkdata.tasks.packing import Packing, around_whole, end_to_end, limited, whole_where_they_fit
 from chunkdata.tasks.protocol import Earlier, Task
 from chunkdata.tasks.rows import Rows
@@ -217,6 +217,13 @@ class Pretrain(Task, name="pretrain"):
         if self._encoder.carried is not self.carried:
             self._encoder = replace(self._encoder, carried=self.carried)
         return self._encoder
+
+    def why_not(self, seq_len: int) -> str | None:
+        if seq_len <= (overlap := self.seq_len - self.stride):
+            return f"rows that overlap by {overlap} tokens"
+        if self.infiller and seq_len < LEAST_SEQ_LEN:
+            return f"a fim_rate, which needs rows of at least {LEAST_SEQ_LEN} tokens"
+        return None
 
     def build(self, samples: Sequence[Any], context: BlockContext) -> Rows:
         return self.rebuild(samples, context, ())

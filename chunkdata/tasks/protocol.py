@@ -63,6 +63,8 @@ class Task(ABC):
     can_be_stored: ClassVar[bool] = False  # by `tokenize`
 
     seq_len: int
+    stride = 0  # Rows begin so many tokens apart, if they can overlap.
+    runs_user_code = False
     pad_token_id: Any
     group_by_length = False
     processor: Processor | None = None  # if its samples may have images
@@ -127,8 +129,14 @@ class Task(ABC):
 
     @property
     def lengths(self) -> tuple[int, int]:
-        """As `at_length` takes them. The stride is 0 where rows cannot overlap."""
-        return self.seq_len, getattr(self, "stride", 0)
+        """As `at_length` takes them."""
+        return self.seq_len, self.stride
+
+    def why_not(self, seq_len: int) -> str | None:
+        """What its source has that keeps a phase from giving its rows this length."""
+        if self.runs_user_code:
+            return "a task of your own, whose rows may depend on its length"
+        return None
 
     def at_length(self: _Task, seq_len: int, stride: int) -> _Task:
         task = copy.copy(self)
