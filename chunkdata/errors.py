@@ -8,13 +8,6 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from chunkdata.arguments import check_bytes as check_bytes
-from chunkdata.arguments import check_choice as check_choice
-from chunkdata.arguments import check_count as check_count
-from chunkdata.arguments import check_int as check_int
-from chunkdata.arguments import check_keys as check_keys
-from chunkdata.arguments import suggest as suggest
-
 
 class ChunkDataError(RuntimeError):
     """Base of the package's errors about data and state."""

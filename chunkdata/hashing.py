@@ -13,11 +13,6 @@ import numpy as np
 import torch
 
 from chunkdata.arrays import ListArray
-from chunkdata.randomness import Rngs as Rngs
-from chunkdata.randomness import derive as derive
-from chunkdata.randomness import permutation as permutation
-from chunkdata.randomness import scramble as scramble
-from chunkdata.randomness import takes_rngs as takes_rngs
 
 
 def digest(value: Any, *, outline: bool = False) -> str:

@@ -6,11 +6,6 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from chunkdata.shared_int import SharedInt as SharedInt
-from chunkdata.workers import WorkerProcess as WorkerProcess
-from chunkdata.workers import dumps as dumps
-from chunkdata.workers import end_processes as end_processes
-
 
 def process_group_started() -> bool:
     return dist.is_available() and dist.is_initialized()

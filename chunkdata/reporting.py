@@ -4,11 +4,6 @@ import os
 import sys
 import unicodedata
 
-from chunkdata.tally import FILLED_IN as FILLED_IN
-from chunkdata.tally import INTENDED as INTENDED
-from chunkdata.tally import UNKNOWN_COLUMN as UNKNOWN_COLUMN
-from chunkdata.tally import Tally as Tally
-
 # Controls, invisible and direction-changing characters, surrogates, and line separators.
 _UNSAFE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
 _JOINERS = "\u200c\u200d"  # needed by emoji and by several scripts

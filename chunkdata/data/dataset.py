@@ -8,8 +8,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from chunkdata.arguments import check_bytes, check_choice, check_int
-from chunkdata.data.epochs import EpochDataset as EpochDataset
-from chunkdata.data.epochs import Requests as Requests
+from chunkdata.data.epochs import EpochDataset
 from chunkdata.data.guards import refuse_second_sharding
 from chunkdata.data.iteration import ItemIterator
 from chunkdata.data.sampler import DistributedChunkSampler, chunk_order, refuse_missing_rank

@@ -22,10 +22,7 @@ from chunkdata.stream.builder import Block, PiecesOf
 from chunkdata.stream.geometry import Profile, Sizing
 from chunkdata.stream.reading import Reading
 from chunkdata.stream.source import Source
-from chunkdata.stream.threads import THREAD_PREFIX as THREAD_PREFIX
-from chunkdata.stream.threads import Cancelled as Cancelled
-from chunkdata.stream.threads import Threads, settle
-from chunkdata.stream.threads import forget_locals as forget_locals
+from chunkdata.stream.threads import Cancelled, Threads, forget_locals, settle
 from chunkdata.stream.window import StartRead
 from chunkdata.workers import WorkerProcess, dumps
 
