@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 
 from chunkdata.arguments import check_bytes
 from chunkdata.readers.base import PieceReader
-from chunkdata.readers.fingerprints import (
-    Fingerprints,
-)
+from chunkdata.readers.fingerprints import Fingerprints
 from chunkdata.readers.format import Format
 from chunkdata.readers.listings import Difference, ListedFile
 from chunkdata.readers.needs import Needs
