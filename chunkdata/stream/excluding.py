@@ -39,7 +39,9 @@ _CHECKED_BYTES, _CHECKED_PIECE_BYTES = 8 << 20, 128 << 10
 _NOTHING = np.zeros(0, np.int64)
 
 
-class Place(NamedTuple):
+class FileUnit(NamedTuple):
+    """A file, and the unit in which some of its documents are named."""
+
     file: str  # its lasting name
     size: int
     unit: str
@@ -49,22 +51,22 @@ class Place(NamedTuple):
 class Names:
     """Documents of one source, in a form that outlasts a move of its folder."""
 
-    positions: Mapping[Place, Ints] = field(default_factory=dict)  # rising
+    positions: Mapping[FileUnit, Ints] = field(default_factory=dict)  # rising
 
     @classmethod
-    def union(cls, parts: Iterable[tuple[Place, Any]]) -> "Names":
-        found = defaultdict[Place, list[Any]](list)
-        for place, positions in parts:
-            found[place].append(positions)
-        return cls({place: distinct(np.concatenate(found[place])) for place in sorted(found)})
+    def union(cls, parts: Iterable[tuple[FileUnit, Any]]) -> "Names":
+        found = defaultdict[FileUnit, list[Any]](list)
+        for key, positions in parts:
+            found[key].append(positions)
+        return cls({key: distinct(np.concatenate(found[key])) for key in sorted(found)})
 
     def __len__(self) -> int:
         return sum(map(len, self.positions.values()))
 
     @cached_property
     def encoded(self) -> tuple[str, str]:
-        places = [(*place, len(own)) for place, own in self.positions.items()]
-        text = zlib.compress(json.dumps(places, separators=(",", ":")).encode())
+        files = [(*key, len(own)) for key, own in self.positions.items()]
+        text = zlib.compress(json.dumps(files, separators=(",", ":")).encode())
         positions = np.concatenate([_NOTHING, *self.positions.values()])
         return base64.b64encode(text).decode(), encode_table(positions[:, None])
 
@@ -73,11 +75,11 @@ class Names:
         return digest(self.encoded)
 
     @classmethod
-    def decode(cls, places: str, positions: str) -> "Names":
-        rows = json.loads(zlib.decompress(base64.b64decode(places)))
+    def decode(cls, files: str, positions: str) -> "Names":
+        rows = json.loads(zlib.decompress(base64.b64decode(files)))
         parts = np.split(decode_table(positions, 1)[:, 0], np.cumsum([row[3] for row in rows]))
-        names = cls({Place(*row[:3]): own for row, own in zip(rows, parts, strict=False)})
-        vars(names)["encoded"] = places, positions
+        names = cls({FileUnit(*row[:3]): own for row, own in zip(rows, parts, strict=False)})
+        vars(names)["encoded"] = files, positions
         return names
 
 
@@ -89,7 +91,7 @@ def names_by_source(
 ) -> dict[str, Names]:
     """What the user's names, relative to `folder`, stand for. Raises if one stands for nothing."""
     shelves = {source: shelf for source, (shelf, _) in sources.items()}
-    found, room = defaultdict[str, list[tuple[Place, Ints]]](list), _CHECKED_BYTES
+    found, room = defaultdict[str, list[tuple[FileUnit, Ints]]](list), _CHECKED_BYTES
     names, kinds = read_names(given, folder), set[tuple[str, str]]()
     for (file, unit), listed in names.items():
         path, holders = find_file(file, shelves, folder, others)
@@ -101,7 +103,7 @@ def names_by_source(
             stretches = shelf.scan(path, replace(needs, piece_bytes=_CHECKED_PIECE_BYTES))
             room -= _check(path, unit, positions, stretches, _CHECKED_BYTES // len(names))
         for source in holders:
-            found[source].append((Place(*shelves[source].lasting_name(path), unit), positions))
+            found[source].append((FileUnit(*shelves[source].lasting_name(path), unit), positions))
     return {source: Names.union(parts) for source, parts in found.items()}
 
 
@@ -144,16 +146,15 @@ class Excluded:
 
     def __init__(self, names: Iterable[Names], shelf: Shelf, needs: Needs) -> None:
         self._shelf, self._needs = shelf, needs
-        found = defaultdict[str, list[tuple[Place, Ints]]](list)
-        for place, positions in (pair for each in names for pair in each.positions.items()):
-            for path in shelf.known_as(place.file, place.size):
-                found[path].append((Place("", 0, place.unit), positions))
-        self._named = {
-            path: {place.unit: own for place, own in Names.union(parts).positions.items()}
-            for path, parts in found.items()
-        }
+        self._named: dict[str, dict[str, Ints]] = {}  # by file and unit
+        found = defaultdict[tuple[str, str], list[Ints]](list)
+        for key, positions in (pair for each in names for pair in each.positions.items()):
+            for path in shelf.known_as(key.file, key.size):
+                found[path, key.unit].append(positions)
+        for (path, unit), parts in found.items():
+            self._named.setdefault(path, {})[unit] = distinct(np.concatenate(parts))
         self._counted: dict[str, dict[str, Ints]] = {}
-        self._sorted: dict[tuple[str, str], Ints] = {}  # all that are named, by file and unit
+        self._sorted: dict[tuple[str, str], Ints] = {}  # with lines and rows turned into positions
 
     def keep_counts(self, earlier: "Excluded") -> None:
         """So that a further name does not make it read the other files again."""
@@ -165,11 +166,11 @@ class Excluded:
     def lacking(self, names: Names) -> Names:
         """Those of the names that are not among its own."""
         left = {}
-        for place, positions in names.positions.items():
-            for path in self._shelf.known_as(place.file, place.size):
-                known = self._named.get(path, {}).get(place.unit, _NOTHING)
+        for key, positions in names.positions.items():
+            for path in self._shelf.known_as(key.file, key.size):
+                known = self._named.get(path, {}).get(key.unit, _NOTHING)
                 if len(new := positions[~np.isin(positions, known)]):
-                    left[place] = new
+                    left[key] = new
         return Names(left)
 
     def marked(self, job: Job) -> Job:
