@@ -104,6 +104,10 @@ class PieceReader(ChunkDataReader):
         """With the released default of each option that the user left unset. Itself if the same."""
         return self
 
+    def path_of(self, index: int) -> str:
+        """Of a chunk's file. Empty if it has none."""
+        return ""
+
     def format_of(self, index: int) -> str:
         """The name of a chunk's format. Empty if it is of no file."""
         return ""

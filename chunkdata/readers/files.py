@@ -81,6 +81,9 @@ class FileReader(PieceReader):
         FileReader.__init__(reader, files, self.chunk_bytes, self.on_error)
         return reader
 
+    def path_of(self, index: int) -> str:
+        return self.files[self._file_of(index)][0].path
+
     def format_of(self, index: int) -> str:
         file, form = self.files[self._file_of(index)]
         return form.of(file).name

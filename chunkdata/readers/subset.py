@@ -202,6 +202,9 @@ class _PieceSubset(PieceReader):
         whole = self.whole.as_released()
         return self if whole is self.whole else _PieceSubset(whole, self.sieve)
 
+    def path_of(self, index: int) -> str:
+        return self.whole.path_of(index)
+
     def format_of(self, index: int) -> str:
         return self.whole.format_of(index)
 

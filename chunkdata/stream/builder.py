@@ -106,8 +106,7 @@ class Builder:
             if self.on_error == "raise":
                 raise
             rest = Piece.empty(max(1.0, reader.chunk_extents()[index] - extent))
-            # The message begins with the file, and each gets a warning of its own.
-            rest.tally.examples[str(error).partition(",")[0].partition(" is ")[0]] = str(error)
+            rest.tally.examples[reader.path_of(index)] = str(error)  # so each file gets a warning
             rest.tally.left_out["unreadable_bytes"] = round(rest.extent)
             yield rest
 

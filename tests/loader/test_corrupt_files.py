@@ -120,9 +120,10 @@ def test_a_file_that_changes_under_the_job_is_named_and_the_state_goes_on(
 
 
 def test_each_corrupt_file_gets_a_warning_and_steps_can_still_be_estimated(tmp_path, monkeypatch):
-    shards = numbered_shards(tmp_path, FEW_FILES + 1, ".jsonl.gz", 2)
+    folder = tmp_path / "web, as it is now"  # whose name reads like the rest of a message
+    shards = numbered_shards(folder, FEW_FILES + 1, ".jsonl.gz", 2)
     for name in ("5.jsonl.gz", "6.jsonl.gz"):
-        write(tmp_path, name, (tmp_path / name).read_bytes()[:-9])
+        write(folder, name, (folder / name).read_bytes()[:-9])
     loader = cd.load(shards.folder, pretrain(), batch_size=1, on_error="skip")
     with pytest.warns(cd.ChunkDataWarning) as warnings:
         steps = len(list(loader))
