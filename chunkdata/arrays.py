@@ -14,7 +14,6 @@ Bytes = NDArray[np.uint8]
 
 # The label of a token that is no target, as torch and transformers have it.
 IGNORE_INDEX = -100
-_LARGER_THAN_A_BLOCK = 16 << 20
 
 
 class ListArray(np.ndarray[Any, Any]):
@@ -65,11 +64,3 @@ def keep_runs(
     """Of the runs `values[offsets[i] : offsets[i + 1]]`, the kept ones and their new offsets."""
     lengths = np.diff(offsets)
     return values[np.repeat(kept, lengths)], offsets_of(lengths[kept])
-
-
-def let_malloc_keep_blocks() -> None:
-    """glibc gives freed memory back to the system at once, until it has seen a larger array freed.
-
-    A process that has loaded a model is past that. In any other, each block would be faulted in.
-    """
-    np.empty(_LARGER_THAN_A_BLOCK, np.uint8)

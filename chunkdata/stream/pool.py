@@ -13,7 +13,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from chunkdata.arrays import let_malloc_keep_blocks
+import numpy as np
+
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.pieces import Piece
@@ -71,7 +72,7 @@ class Pool:
         self, sources: Sequence[Source], threads: int, processes: Sequence[WorkerProcess]
     ) -> None:
         self._sources, self.slots = sources, len(processes) or threads
-        let_malloc_keep_blocks()
+        _let_malloc_keep_blocks()
         self._payload = self._pickled() if processes else b""
         # Each process, its lock, and whether it has this epoch's payload yet.
         self._processes = [(each, threading.Lock(), threading.Event()) for each in processes]
@@ -212,3 +213,11 @@ class Pool:
         for threads in self._threads:
             threads.join(deadline)
         return not any(lock.locked() for _, lock, _ in self._processes)
+
+
+def _let_malloc_keep_blocks() -> None:
+    """glibc gives freed memory back to the system at once, until it has seen a larger array freed.
+
+    A process that has loaded a model is past that. In any other, each block would be faulted in.
+    """
+    np.empty(16 << 20, np.uint8)  # larger than a block
