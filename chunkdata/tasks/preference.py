@@ -75,7 +75,7 @@ class PreferenceBatch(Batch):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Preference(ChatTask, name="preference"):
+class Preference(ChatTask, task_name="preference"):
     """Pairs of a chosen and a rejected answer, which share the ids of their prompt.
 
     Args:

@@ -38,7 +38,7 @@ from chunkdata.tokenizing.tokenizer import Tokenizer
 _IGNORABLE = FURTHER_NAMES | {OFFSETS}
 
 
-class Pretrain(Task, name="pretrain"):
+class Pretrain(Task, task_name="pretrain"):
     """Packs documents into rows of `seq_len` tokens.
 
     Args:

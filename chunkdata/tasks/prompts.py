@@ -47,7 +47,7 @@ class PromptBatch(Batch):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Prompts(ChatTask, name="prompts"):
+class Prompts(ChatTask, task_name="prompts"):
     """Conversations up to the opening of the assistant's turn, padded on the left.
 
     A row's last assistant message is not part of its prompt, but the reference.

@@ -47,8 +47,8 @@ _Value = TypeVar("_Value")
 class Task(ABC):
     """Makes rows from samples, and batches from rows. It must be thread-safe and must pickle.
 
-    `class Mine(Task, name="mine")` gives it a name, which its subclasses do not take over. Its
-    constructor is then `(tokenizer, seq_len, *, ...)`, by whose annotations recipes are read.
+    `class Mine(Task, task_name="mine")` gives it a name, which its subclasses do not take over.
+    Its constructor is then `(tokenizer, seq_len, *, ...)`, by whose annotations recipes are read.
     """
 
     takes: ClassVar[RowKind] = RowKind.TEXT  # the rows that it can use
@@ -75,12 +75,12 @@ class Task(ABC):
     released_defaults: ClassVar[Mapping[str, Any]] = {}
     unset: frozenset[str] = frozenset()  # those of them that the user has left to the default
 
-    def __init_subclass__(cls, name: str | None = None) -> None:
+    def __init_subclass__(cls, task_name: str | None = None) -> None:
         super().__init_subclass__()
-        if name is None:
+        if task_name is None:
             return
         # A module that is loaded again may replace its own task.
-        if str(owner := TASKS.get(name := name.lower(), cls)) != str(cls):
+        if str(owner := TASKS.get(name := task_name.lower(), cls)) != str(cls):
             raise ValueError(f"The task name {name!r} is that of {owner.__name__}. Choose another.")
         TASKS[name] = cls
 

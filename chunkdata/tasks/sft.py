@@ -45,7 +45,7 @@ _FEW_TURNS = 8  # so many are rendered one by one, with no look at which of them
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class SFT(SequenceTask, ChatTask, name="sft"):
+class SFT(SequenceTask, ChatTask, task_name="sft"):
     """Trains what the assistant says. A conversation is never split between rows.
 
     Args:

@@ -58,7 +58,7 @@ class UnpairedBatch(Batch):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Unpaired(ChatTask, name="unpaired"):
+class Unpaired(ChatTask, task_name="unpaired"):
     """A prompt, an answer, and a `label` or `kto_tag` that says whether the answer is good.
 
     A row of a batch holds one answer. Of a conversation, the last answer is judged. A pair gives

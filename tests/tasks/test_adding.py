@@ -99,5 +99,5 @@ def test_a_subclass_does_not_take_over_a_name():
     before = dict(TASKS)
     type("SFT", (cd.SFT,), {})
     with pytest.raises(ValueError, match="'sft' is that of SFT"):
-        type("Mine", (cd.SFT,), {}, name="SFT")
+        type("Mine", (cd.SFT,), {}, task_name="SFT")
     assert before == TASKS and TASKS["sft"] is cd.SFT
