@@ -4,10 +4,7 @@ from dataclasses import dataclass, field
 
 from chunkdata.arrays import Ints
 from chunkdata.loader.ledger import Total
-from chunkdata.stream.position import (
-    EarlierRows,
-    Position,
-)
+from chunkdata.stream.position import EarlierRows, Position
 
 
 @dataclass

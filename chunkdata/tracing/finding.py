@@ -22,9 +22,8 @@ from chunkdata.readers.needs import Needs
 from chunkdata.readers.origins import Origin
 from chunkdata.readers.shelves import Shelf, find_file, no_document
 from chunkdata.tracing.checking import check_course
-from chunkdata.tracing.copies import alone
 from chunkdata.tracing.progress import progress
-from chunkdata.tracing.replay import Replay
+from chunkdata.tracing.replay import Replay, alone
 from chunkdata.tracing.states import States, read_states
 
 _ROWS_AT_ONCE = 64

@@ -1,19 +1,21 @@
 """Running a loader's past again, in one process, from the nearest state before a step."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from chunkdata.arguments import check_int
-from chunkdata.data.mixing import blend_of
+from chunkdata.data.blend import Blend
+from chunkdata.data.mixing import MixedDataset, blend_of
+from chunkdata.data.sampler import detached
 from chunkdata.errors import ChunkDataError
 from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.loader import ChunkLoader, engine_of
 from chunkdata.loader.state import Setup
 from chunkdata.readers.origins import Origin
 from chunkdata.tasks.protocol import Task
-from chunkdata.tracing.copies import alone
 from chunkdata.tracing.history import History
 from chunkdata.tracing.states import Snapshot
 
@@ -138,3 +140,31 @@ class Replay:
                 yield from self._steps()
                 if self.blend.phase_ends or (is_whole and self.loader.optimizer_step == first):
                     return
+
+
+def alone(blend: Blend, batch_size: int, adds_filler: bool, **options: Any) -> ChunkLoader:
+    """A loader of this process only, which gives lists of rows and leaves the user's as it is."""
+    fixed: dict[str, Any] = {"distributed": False, "pin_memory": False}
+    loader = ChunkLoader(
+        _Copy(blend), batch_size, collate_fn=list, track_origins=True, **fixed, **options
+    )
+    engine_of(loader).adds_filler = adds_filler  # It decides the last two steps.
+    return loader
+
+
+class _Copy(MixedDataset):
+    """Shares readers and tasks with the datasets of a blend, but not their epoch or rank."""
+
+    def __init__(self, blend: Blend) -> None:
+        self.datasets = {name: copy.copy(dataset) for name, dataset in blend.sources.items()}
+        for dataset in self.datasets.values():
+            dataset.source().reader.refuse_one_shot()
+            sampler = dataset.chunk_sampler = detached(dataset.chunk_sampler, 0)
+            sampler.follows_group = True
+        self._blend = replace(blend, sources=self.datasets)
+
+    def blend(self) -> Blend:
+        return self._blend
+
+    def _iterate(self) -> Iterator[Any]:
+        raise TypeError("Only a loader iterates over this dataset.")
