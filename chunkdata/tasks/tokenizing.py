@@ -15,7 +15,7 @@ from chunkdata.tally import Tally
 from chunkdata.tasks.commands import TOKENIZED, UNLIMITED, Lengths
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.documents.id_runs import framed
-from chunkdata.tasks.protocol import Task
+from chunkdata.tasks.protocol import TASKS, Task
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 
@@ -73,13 +73,16 @@ class TokenizingTask(Task):
         return {name: value for name, value in given.items() if value != defaults[name]}
 
     def settings(self) -> dict[str, Any]:
-        names = (field.name for field in fields(self) if field.name not in self.not_settings)
+        """Without the fields that a user's subclass adds to a named task: its states lack them."""
+        named = next((each for each in type(self).__mro__ if each in TASKS.values()), type(self))
+        names = (field.name for field in fields(named) if field.name not in self.not_settings)
         options = {
             name: list(value) if isinstance(value, tuple) else value  # as a stored state has it
             for name, value in self._options(*names).items()
         }
         tokenizer = self.tokenizer and self.tokenizer.fingerprint
-        own = {"task": type(self).__name__, "tokenizer": tokenizer}
+        own: dict[str, Any] = {"task": type(self).__name__, "tokenizer": tokenizer}
+        own |= {"seq_len": self.seq_len, "pad_token_id": self.pad_token_id}
         return own | options | self.carried.settings()
 
     @property

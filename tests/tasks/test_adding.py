@@ -3,6 +3,7 @@
 import random
 import sys
 from collections import Counter
+from dataclasses import dataclass
 from types import ModuleType
 
 import pytest
@@ -101,3 +102,22 @@ def test_a_subclass_does_not_take_over_a_name():
     with pytest.raises(ValueError, match="'sft' is that of SFT"):
         type("Mine", (cd.SFT,), {}, task_name="SFT")
     assert before == TASKS and TASKS["sft"] is cd.SFT
+
+
+def test_the_fields_of_a_users_subclass_are_no_settings(folder):
+    """States that it stored with an earlier release lack them, and must open."""
+
+    @dataclass(eq=False, repr=False, kw_only=True)
+    class SFT(cd.SFT):
+        pad_token_id: int = 0
+        note: str = ""
+
+    def loader(kind, **options):
+        task = kind(folder / "tokenizer", 40, max_documents=2, **options)
+        return cd.load(folder / "texts.jsonl", task, batch_size=4)
+
+    first, second = loader(cd.SFT, pad_token_id=0), loader(SFT, note="second try")
+    assert second.task.settings() == first.task.settings()
+    next(batches := iter(first))
+    second.load_state_dict(first.state_dict())
+    assert next(iter(second))["input_ids"].tolist() == next(batches)["input_ids"].tolist()
