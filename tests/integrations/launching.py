@@ -2,9 +2,12 @@
 
 A test file names its job as `JOB`, and takes the fixture `job`: what that module's `main(folder)`
 returned on rank 0, and its "folder". Only the jobs of the selected tests are run.
+They are run once, by whichever xdist worker asks first. A job that fails or hangs ends the launch,
+and fails its own tests and those of the later jobs.
 """
 
 import os
+import subprocess
 import sys
 from collections.abc import Callable
 from importlib import import_module
@@ -17,7 +20,7 @@ from accelerate.state import AcceleratorState, GradientState
 from filelock import FileLock
 
 from tests.integrations.training import finish_job, write_corpus
-from tests.support.torchrun import torchrun
+from tests.support.torchrun import finish, start_torchrun
 
 
 class Job(NamedTuple):
@@ -41,24 +44,42 @@ def launch(request, tmp_path_factory):
         (each.JOB for each in files), key=lambda job: ("lightning" not in job.module, job)
     )
     with FileLock(root.with_suffix(".lock")):
-        if not (root / "results.pt").exists():
-            for module, write_data in jobs:
-                (root / module).mkdir(parents=True, exist_ok=True)
-                write_data(root / module)
-            torchrun(2, "-m", __name__, root, *(each.module for each in jobs))
+        if not root.exists():
+            root.mkdir()
+            (root / "log").write_text("The launch was broken off. See the first test that failed.")
+            (root / "log").write_text(run_jobs(root, jobs))
     return root
+
+
+def run_jobs(root, jobs):
+    """What went wrong, if anything did."""
+    for module, write_data in jobs:
+        (root / module).mkdir()
+        write_data(root / module)
+    process = start_torchrun(2, "-m", __name__, root, *(each.module for each in jobs))
+    try:
+        output = finish(process, check=False)
+    except subprocess.TimeoutExpired as error:
+        return f"{error}\n{(error.output or b'').decode(errors='replace')[-6000:]}"
+    return f"torchrun gave {process.returncode}:\n{output[-6000:]}" if process.returncode else ""
 
 
 @pytest.fixture(scope="module")
 def job(request, launch):
     name = request.module.JOB.module
-    return torch.load(launch / "results.pt", weights_only=False)[name] | {"folder": launch / name}
+    log, saved = (launch / "log").read_text(), launch / f"{name}.pt"
+    # Once all jobs are done, a launch that ends badly is the fault of any.
+    if not saved.exists() or (log and (launch / "results.pt").exists()):
+        pytest.fail(log, pytrace=False)
+    return torch.load(saved, weights_only=False) | {"folder": launch / name}
 
 
 if __name__ == "__main__":
-    root, results = Path(sys.argv[1]), {}
+    root = Path(sys.argv[1])
     for name in sys.argv[2:]:
-        results[name] = import_module(name).main(root / name)
+        results = import_module(name).main(root / name)
         torch.distributed.barrier()
+        if torch.distributed.get_rank() == 0:
+            torch.save(results, root / f"{name}.pt")
         reset_accelerate()
-    finish_job(root, results)
+    finish_job(root, None)
