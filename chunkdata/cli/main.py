@@ -203,8 +203,8 @@ def _add_data(command: argparse.ArgumentParser, needs_tokenizer: bool) -> None:
         "--columns",
         type=_pair,
         action="append",
-        metavar="FIELD=NAME",
-        help="the data's name for a field, as in prompt=my_question; may be repeated",
+        metavar="MEANING=FIELD",
+        help="the data's field for a meaning, as in prompt=my_question; may be repeated",
     )
     option("--chat-template", metavar="TEMPLATE", help="a Jinja file or text, or a template's name")
     option("--renderer", metavar="NAME", help="plain (for base models) or kimi-k3")
@@ -269,10 +269,10 @@ def _names(text: str) -> list[str]:
 
 
 def _pair(text: str) -> tuple[str, str | None]:
-    field, _, name = text.partition("=")
-    if not field or not name:
-        raise argparse.ArgumentTypeError("expected FIELD=NAME, as in prompt=my_question")
-    return field, None if name == "None" else name
+    meaning, _, field = text.partition("=")
+    if not meaning or not field:
+        raise argparse.ArgumentTypeError("expected MEANING=FIELD, as in prompt=my_question")
+    return meaning, None if field == "None" else field
 
 
 def _object(text: str) -> dict[str, Any]:

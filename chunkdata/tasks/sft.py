@@ -72,7 +72,7 @@ class SFT(SequenceTask, ChatTask, task_name="sft"):
         chat_template: A template to use instead of the tokenizer's.
         chat_template_kwargs: Variables for the template, unless a row sets them itself.
         group_by_length: Whether unpacked rows of like length share a batch.
-        columns: The data's own names for fields, such as {"prompt": "my_question"}.
+        columns: The data's own field for each meaning, such as {"prompt": "my_question"}.
         allow_control_tokens: Whether literals of control tokens in rows of bare text become those
             tokens. In messages, those that frame turns never do.
         image_root: Where the images' paths start, and what they must stay under. By default,

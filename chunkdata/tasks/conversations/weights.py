@@ -21,13 +21,13 @@ _LEAST = np.finfo(np.float32).tiny  # A product must not round to 0, which stand
 def _token_weights(rest: Cells) -> dict[str, NDArray[np.float32]]:
     """Takes the lists of weights out of a tokenized row's other fields."""
     found = {}
-    for field in WEIGHT_MEANINGS if rest.stored is not None else ():
-        value, name = rest.get(field), rest.names.get(field, "")
+    for meaning in WEIGHT_MEANINGS if rest.stored is not None else ():
+        value, name = rest.get(meaning), rest.names.get(meaning, "")
         if isinstance(value, _LISTS):
-            weights, _ = Field(name, "token", "float32", ()).read(rest.pop(field), rest.stored)
+            weights, _ = Field(name, "token", "float32", ()).read(rest.pop(meaning), rest.stored)
             if not (np.isfinite(weights) & (weights >= 0)).all():
                 raise unexpected(f"all of {name}", "finite and at least 0", value)
-            found[field] = weights[rest.real].astype(np.float32)
+            found[meaning] = weights[rest.real].astype(np.float32)
     return found
 
 
@@ -46,14 +46,14 @@ def refuse_weights(sample: Sample, rest: Cells, can_weigh: bool) -> None:
         return
     targets = slice(None) if sample.loss_mask is None else sample.loss_mask
     lists = _token_weights(rest)
-    uneven = [field for field, weights in lists.items() if (weights[targets] != 1).any()]
+    uneven = [meaning for meaning, weights in lists.items() if (weights[targets] != 1).any()]
     if uneven or sample.weight not in (None, 1):
         named = [each for each in WEIGHT_MEANINGS if each in rest.names]
-        field = (uneven or named or ["weight"])[0]
+        meaning = (uneven or named or ["weight"])[0]
         raise BadSample(
-            f"the field {rest.names.get(field, field)!r} weighs this row, and would not be "
+            f"the field {rest.names.get(meaning, meaning)!r} weighs this row, and would not be "
             f"applied. {remedy}. For a loss of your own, name it in fields=. If it means something "
-            f'else, pass columns={{"{field}": None}}.',
+            f'else, pass columns={{"{meaning}": None}}.',
             "ignored_weight",
         )
 
