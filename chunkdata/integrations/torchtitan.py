@@ -21,8 +21,6 @@ from chunkdata.integrations.sources import refuse_trained_files, sources_of
 from chunkdata.loader.adapting import has_phases, is_spent, phase_steps_left
 from chunkdata.loader.loader import ChunkLoader
 from chunkdata.recipe.loading import holds_rows_out, load_recipe, load_validation
-from chunkdata.tasks.pretrain import Pretrain
-from chunkdata.tasks.sft import SFT
 
 require("torchtitan", "torchtitan", "ChunkDataLoader")
 from torchtitan.components.data.loader import BaseDataLoader  # noqa: E402
@@ -93,9 +91,9 @@ class ChunkDataLoader(BaseDataLoader):  # type: ignore[misc]
     def _fit_rows(self, loader: ChunkLoader) -> None:
         """A microbatch is as many rows as make its tokens."""
         tasks = [source.task for source in sources_of(loader)]
-        if not all(isinstance(task, Pretrain | SFT) for task in tasks):
+        if not all(task and task.batch_type is Batch and task.has_segments for task in tasks):
             raise ValueError(f"torchtitan needs the task pretrain or sft in {self._config.recipe}.")
-        if any(task.carried or getattr(task, "processor", None) for task in tasks):
+        if any(task.carried or task.processor for task in tasks):
             raise ValueError(
                 f"{self._config.recipe} has fields, weights or images, and torchtitan's loss would "
                 "pass over them. Leave them out, or train with ChunkTrainer."

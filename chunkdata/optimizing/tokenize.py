@@ -66,18 +66,10 @@ def tokenize(
         num_workers: Processes, for work in pure Python such as chat templates. 0 uses threads.
         storage_options: For the input and the output.
     """
-    if not isinstance(task, Pretrain | SFT):
+    if not (isinstance(task, Task) and task.can_be_stored):
         raise ValueError(f"task must be Pretrain(...) or SFT(...), not {task!r}.")
-    if isinstance(task, Pretrain) and task.infiller:
-        raise ValueError(
-            "fim_rate cuts texts anew in each pass and for each seq_len, which stored ids cannot "
-            "follow. Give the texts to the loader as they are, or tokenize without fim_rate."
-        )
-    if isinstance(task, Pretrain) and task.carried:
-        raise ValueError(
-            "Megatron files hold only ids, so fields and weights would be lost. Give the rows to "
-            "the loader as they are, or store them with optimize."
-        )
+    if not task.masks_tokens:
+        _check_ids_suffice(cast(Pretrain, task))
     check_int("num_workers", num_workers, 0)
     most_bytes = check_bytes("file_bytes", file_bytes)
     folder = open_folder(output_dir, storage_options)
@@ -100,12 +92,12 @@ def tokenize(
         raise StorageError("The reader has no chunks, so there is nothing to tokenize.")
 
     work: Work
-    if isinstance(task, Pretrain):
-        work = _DocumentWork(source, task)
-    else:
+    if task.masks_tokens:
         require("pyarrow", "arrow", "Tokenizing conversations")
         # The dataset's copy knows the types of the fields.
         work = _ConversationWork(source, cast(SFT, dataset.task))
+    else:
+        work = _DocumentWork(source, cast(Pretrain, task))
     job = task.settings() | describe_function(transform)
     fingerprint = getattr(reader, "fingerprint", None)
     job |= {"data": fingerprint and str(fingerprint()), "chunks": chunks}
@@ -124,6 +116,19 @@ def tokenize(
         progress=progress,
         distributed=distributed,
     )
+
+
+def _check_ids_suffice(task: Pretrain) -> None:
+    if task.infiller:
+        raise ValueError(
+            "fim_rate cuts texts anew in each pass and for each seq_len, which stored ids cannot "
+            "follow. Give the texts to the loader as they are, or tokenize without fim_rate."
+        )
+    if task.carried:
+        raise ValueError(
+            "Megatron files hold only ids, so fields and weights would be lost. Give the rows to "
+            "the loader as they are, or store them with optimize."
+        )
 
 
 def _blocks(

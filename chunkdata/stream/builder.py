@@ -35,7 +35,6 @@ from chunkdata.stream.waves import in_waves
 from chunkdata.stream.weighing import weight_of
 from chunkdata.tally import Tally
 from chunkdata.tasks.context import BlockContext
-from chunkdata.tasks.pretrain import Pretrain
 from chunkdata.tasks.protocol import Task
 from chunkdata.tasks.rows import Rows
 
@@ -113,7 +112,7 @@ class Builder:
     def build(self, job: Job, go_on: Callable[[], None] = lambda: None) -> Block:
         """The rows of a job, or of its start if they grow heavy. `go_on` raises to stop it."""
         are_ids = all(isinstance(decoder, IdDecoder) for *_, decoder in job.headers)
-        only_cuts = are_ids and not self.transform and isinstance(self.task, Pretrain)
+        only_cuts = are_ids and not self.transform and self.task and self.task.splits_samples
         with small_calls if only_cuts else nullcontext():
             return self._build(job, go_on)
 

@@ -89,6 +89,7 @@ class Preference(ChatTask, task_name="preference"):
 
     takes = guessed_for = RowKind.PAIR
     takes_images = True
+    batch_type = PreferenceBatch
     reads = frozenset({"rejected"})
     sides = "chosen", "rejected"
 

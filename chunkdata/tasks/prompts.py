@@ -63,6 +63,7 @@ class Prompts(ChatTask, task_name="prompts"):
     takes = ~RowKind(0)  # any
     guessed_for = RowKind.PROMPT
     takes_images = True
+    batch_type = PromptBatch
     reads = frozenset({"answer", "labels"})
     overflows = ("auto", "drop", "drop_oldest", "error")
     released_defaults: ClassVar[Mapping[str, Any]] = {"overflow": "drop", "keep_doubtful": True}

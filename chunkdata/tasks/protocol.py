@@ -59,6 +59,7 @@ class Task(ABC):
     sides: ClassVar[tuple[str, ...]] = ()  # names for a sample's segments, if it has several
     splits_samples: ClassVar[bool] = False  # Whether a long one goes on in the next row.
     masks_tokens: ClassVar[bool] = False  # Whether its targets are a choice of its tokens.
+    batch_type: ClassVar[type[Batch]] = Batch  # by which adapters know what they can train
     has_segments: ClassVar[bool] = True  # Whether its batches can be shown as text.
     can_be_stored: ClassVar[bool] = False  # by `tokenize`
 

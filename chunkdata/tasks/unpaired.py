@@ -72,6 +72,7 @@ class Unpaired(ChatTask, task_name="unpaired"):
     """
 
     reads = frozenset({"desirable", "rejected"})
+    batch_type = UnpairedBatch
     released_defaults: ClassVar[Mapping[str, Any]] = {}
 
     @property

@@ -43,7 +43,8 @@ class MeanTrainer(TrlTrainer):
 
     def _check_task(self, name: str, loader: ChunkLoader) -> None:
         check_loader(name, loader)
-        if not isinstance(loader.task, self._task) or loader.collate_fn:
+        task = loader.task
+        if not task or task.batch_type is not self._task.batch_type or loader.collate_fn:
             raise ValueError(
                 f"{name} must give {self._examples}: make it with chunkdata.{self._task.__name__}"
                 "(tokenizer, seq_len) as the task, and no collate_fn."

@@ -9,7 +9,7 @@ from chunkdata.images.reference import Reference
 from chunkdata.integrations.sources import fields_of, tasks_of
 from chunkdata.loader.adapting import expect_empty_batches
 from chunkdata.loader.loader import ChunkLoader
-from chunkdata.tasks.prompts import PromptBatch, Prompts
+from chunkdata.tasks.prompts import PromptBatch
 from chunkdata.tokenizing.description import is_processor
 
 # Where a row carries the ids that a task rendered. Reward functions do not get it.
@@ -21,7 +21,7 @@ def take_rows(loader: ChunkLoader, trainer: str, rendering_options: list[str]) -
     expect_empty_batches(loader)
     if loader.task is None:
         loader.collate_fn = loader.collate_fn or list
-    elif not isinstance(loader.task, Prompts) or loader.collate_fn:
+    elif loader.task.batch_type is not PromptBatch or loader.collate_fn:
         raise ValueError(
             f"{trainer} needs prompts: make the loader with no task, or with "
             "chunkdata.Prompts(tokenizer, seq_len) and no collate_fn."
