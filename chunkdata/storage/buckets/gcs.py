@@ -2,8 +2,11 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from chunkdata.errors import describe_failure
@@ -15,6 +18,8 @@ from chunkdata.storage.stores import brief
 _ACCOUNTS = ("service_account", "service_account_path", "service_account_key", "bearer_token")
 _CREDENTIALS = (*_ACCOUNTS, "application_credentials")
 _ACCOUNT_VARIABLES = ("SERVICE_ACCOUNT", *(f"GOOGLE_{name.upper()}" for name in _ACCOUNTS))
+_PATH_VARIABLES = ("SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_PATH")
+_NO_ACCOUNT = '{"private_key": "", "private_key_id": "", "client_email": "", "disable_oauth": true}'
 _OBSTORE_TYPES = ("service_account", "authorized_user")
 _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 
@@ -24,8 +29,8 @@ class GoogleBucket(Bucket):
 
     def rival_variables(self) -> Collection[str]:
         given = self._given
-        is_settled = _is_public(given) or any(map(given.get, _CREDENTIALS))
-        return _ACCOUNT_VARIABLES if is_settled and not given.get("credential_provider") else ()
+        needs_none = _is_public(given) and not given.get("credential_provider")
+        return _ACCOUNT_VARIABLES if needs_none or any(map(given.get, _CREDENTIALS)) else ()
 
     def _respell(self, options: Mapping[str, Any]) -> dict[str, Any]:
         given = super()._respell(options).items()
@@ -47,6 +52,20 @@ class GoogleBucket(Bucket):
             project = payer if isinstance(payer, str) else project or self._own_project(login)
             add_headers(settings, {"x-goog-user-project": project})
         return settings
+
+    def _connect(self, stores: Any, root: str, settings: dict[str, Any]) -> Any:
+        """Even beside a provider obstore loads the environment's account, and may fail on it or
+        take its endpoint. A provider need not pickle for a helper, so an empty account stands in.
+        """
+        with ExitStack() as cleanup:
+            if settings.get("credential_provider"):
+                if _variable("service_account_key") is not None:
+                    settings["service_account_key"] = _NO_ACCOUNT
+                if any(name in os.environ for name in _PATH_VARIABLES):
+                    path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "account")
+                    path.write_text(_NO_ACCOUNT)
+                    settings["service_account"] = str(path)
+            return super()._connect(stores, root, settings)
 
     def _read_login(self, path: str) -> dict[str, Any]:
         try:

@@ -57,11 +57,23 @@ def run_obstore(job: Callable[[], T], without: Collection[str]) -> T:
 
     The job and its result must pickle. A helper ends with this process.
     """
-    if not any(name in os.environ for name in without):
-        return per_process(_Helper, _Helper).call(job) if _inherited_obstore else job()
-    environment = {name: value for name, value in os.environ.items() if name not in without}
-    key = _Helper, frozenset(environment.items())
-    return per_process(key, lambda: _Helper(environment)).call(job)
+    if hidden := [name for name in without if name in os.environ]:
+        environment = {name: value for name, value in os.environ.items() if name not in hidden}
+        key = _Helper, frozenset(environment.items())
+        helper = per_process(key, lambda: _Helper(environment))
+    elif _inherited_obstore:
+        helper = per_process(_Helper, _Helper)
+    else:
+        return job()
+    try:
+        return helper.call(job)
+    except pickle.PickleError as error:
+        otherwise = f"unset {' and '.join(hidden)}" if hidden else "use ChunkLoader"
+        raise ChunkDataError(
+            "To reach the process that downloads for this one, storage_options must pickle: "
+            f"{error}. Define a credential_provider at the top level of an importable module, or "
+            f"{otherwise}."
+        ) from error
 
 
 class _Helper:
@@ -78,7 +90,7 @@ class _Helper:
         try:
             request = pickle.dumps(job)
         except Exception as error:  # pickling raises whatever the objects do
-            raise _not_portable(error) from error
+            raise pickle.PickleError(str(error)) from error
         try:
             connection = self._connect()
             connection.send_bytes(request)
@@ -123,7 +135,7 @@ def _outcome(request: bytes) -> tuple[Any, Exception | None]:
     try:
         job = pickle.loads(request)
     except Exception as error:  # such as a function that only the caller's __main__ has
-        return None, _not_portable(error)
+        return None, pickle.PickleError(str(error))
     try:
         return job(), None
     except Exception as error:  # the caller raises it
@@ -133,10 +145,3 @@ def _outcome(request: bytes) -> tuple[Any, Exception | None]:
 def _as_connection(end: socket.socket) -> Connection:
     end.setblocking(True)  # whatever socket.setdefaulttimeout says
     return Connection(end.detach())
-
-
-def _not_portable(error: Exception) -> ChunkDataError:
-    return ChunkDataError(
-        f"In a forked worker, storage_options must pickle: {error}. Define a credential_provider "
-        "at the top level of an importable module, or use ChunkLoader."
-    )
