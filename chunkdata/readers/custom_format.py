@@ -1,10 +1,10 @@
 """The file format that users subclass, and its adapter to the protocol of ours."""
 
-import csv
 import io
 import numbers
 import os
 import pickle
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
@@ -116,14 +116,14 @@ class _Unfit(Exception):
 
 
 def _advice(error: Exception) -> str:
-    """For the usual mistakes: taking the file for text, for a path, or for one that can seek."""
-    if isinstance(error, io.UnsupportedOperation):
+    """For the usual mistakes: taking the file for text, for a path, or for one that can seek.
+
+    Only their words tell them from other errors of their classes, for which this would mislead.
+    """
+    if isinstance(error, io.UnsupportedOperation) and "seekable" in str(error):
         return " If you must seek, and the file fits in memory, use io.BytesIO(file.read())."
-    if isinstance(error, TypeError | csv.Error):
-        return (
-            ". Note that the file is open already, and gives bytes. For text, wrap it in "
-            "io.TextIOWrapper."
-        )
+    if re.search(r"bytes.*\bstr(ings?)?\b|\bstr(ings?)?\b.*bytes", str(error)):
+        return ". The file is open already, and gives bytes. For text, wrap it in io.TextIOWrapper."
     return ""
 
 

@@ -1,4 +1,5 @@
 import csv
+import gzip
 
 import pytest
 
@@ -67,6 +68,14 @@ def test_a_file_with_no_header_takes_column_names(tmp_path):
     assert read(path, column_names=["id", "text"]) == ROWS
     with pytest.raises(cd.ChunkDataError, match=r"no header.*column_names"):
         read(path)
+
+
+@pytest.mark.parametrize("name", ["a.tab.csv", "a.tsv.csv.gz", "a.csv.tsv", "a.TSV.gz"])
+def test_only_the_last_suffix_decides_between_commas_and_tabs(tmp_path, name):
+    data = b"a,b\tc\n1,2\t3\n"
+    path = write(tmp_path, name, gzip.compress(data) if name.endswith("gz") else data)
+    by_commas = name.removesuffix(".gz").endswith("csv")
+    assert read(path) == [{"a": "1", "b\tc": "2\t3"} if by_commas else {"a,b": "1,2", "c": "3"}]
 
 
 def test_tsv_with_no_quoting_keeps_its_quotes(tmp_path):

@@ -197,6 +197,8 @@ def test_bad_records_and_damaged_files_are_named_or_counted(tmp_path):
         (format_of(lambda file: [file.seek(0)]), r"not seekable.*io\.BytesIO"),
         (format_of(lambda file: file.read().split(",")), r"gives bytes.*TextIOWrapper"),
         (format_of(csv.reader), r"gives bytes.*TextIOWrapper"),
+        (format_of(lambda file: [len(1)]), r"'int' has no len\(\)$"),
+        (format_of(lambda file: [file.fileno()]), "fileno$"),
         (format_of(open), "is open already"),
         (Prefixed("no such"), r"record 0: Prefixed\.decode failed with LookupError"),
     ],

@@ -3,14 +3,13 @@
 import codecs
 import csv
 import io
-import re
 from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from chunkdata.errors import BadSample, ChunkDataError, CorruptFile
-from chunkdata.readers.content import Content, Head
+from chunkdata.readers.content import Content, Head, is_compressed
 from chunkdata.readers.delimited import NEWLINE, Scanner
 from chunkdata.readers.format import Format, SequentialFormat
 from chunkdata.readers.formats.csv_dialects import (
@@ -30,7 +29,6 @@ from chunkdata.tally import Tally
 _LONGEST_NAME = 100
 _READ_BYTES = 128 << 10
 _HUGE_LINE = 8 << 20
-_TABS_NAME = re.compile(r"\.(tsv|tab)(\.\w+)?$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,9 @@ class CsvFormat(SequentialFormat):
 
     @classmethod
     def from_head(cls, head: Head, options: FormatOptions) -> Format:
-        tabs = bool(_TABS_NAME.search(head.file.name))
+        name = head.file.name.lower()
+        name = name.rpartition(".")[0] if is_compressed(name) else name
+        tabs = name.endswith((".tsv", ".tab"))
         dialect = dialect_of(head.content(SAMPLE_BYTES), options, tabs)
         return cls(head.wrapping, options.limits, dialect)
 
