@@ -65,9 +65,9 @@ nav:
       - models.md
   - Runs:
       - distributed.md
+      - state.md
       - mixing.md
       - recipes.md
-      - steering.md
       - changes.md
       - trace.md
       - trainers.md

@@ -14,23 +14,29 @@ ADAPTERS = [
     "transformers.ChunkTrainer",
     "trl.ChunkSFTTrainer",
     "trl.ChunkDPOTrainer",
+    "trl.ChunkKTOTrainer",
     "trl.ChunkRewardTrainer",
     "trl.ChunkGRPOTrainer",
+    "trl.ChunkRLOOTrainer",
     "accelerate.prepare_loader",
     "lightning.ChunkDataModule",
+    "deepspeed.prepare_loader",
+    "torchtitan.ChunkDataLoader",
 ]
 # Classes have further methods that a release may change, so only these are shown.
 MEMBERS = {
     "ArrayTask": "encode",
-    "Batch": "to for_model show varlen_arguments additive_mask flex_mask shard_sequence",
+    "Batch": "to for_model weighted_loss show varlen_arguments additive_mask flex_mask "
+    "shard_sequence",
     "ChunkDataReader": "__call__",
     "ChunkDataset": "reset",
-    "ChunkLoader": "state_dict load_state_dict peek skip estimate_steps close epoch step "
-    "optimizer_step ends_optimizer_step progress stats origins source_ids num_replicas",
+    "ChunkLoader": "state_dict load_state_dict peek skip set_weights exclude estimate_steps close "
+    "epoch step optimizer_step ends_optimizer_step progress stats origins source_ids num_replicas",
     "ConversationRenderer": "render settings",
     "DistributedChunkSampler": "set_epoch set_rank",
     "FileFormat": "records decode",
     "K3Renderer": "encode loss_mask get_assistant_token_ids",
+    "LossBySource": "update compute reset",
     "Sample": "conversation",
     "TokenTask": "encode",
 }

@@ -27,7 +27,6 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
         "CONTRIBUTING.md",
         *(f"docs/{name}.md" for name in ["api", "changes", "chat-masks", "distributed", "mixing"]),
         "docs/fields.md",
-        "docs/steering.md",
     ],
 )
 def test_snippets_run(page, tmp_path, monkeypatch):
