@@ -9,11 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from chunkdata.arrays import IGNORE_INDEX
-from chunkdata.batch import masks
 from chunkdata.batch.fields import WEIGHTS
 from chunkdata.batch.showing import Shown, describe_rows
-from chunkdata.batch.targets import targets_of
-from chunkdata.batch.weights import UNWEIGHED, of_next_tokens, router_loss, weighted_sum
+from chunkdata.batch.weights import UNWEIGHED, of_next_tokens, router_loss, targets_of, weighted_sum
 from chunkdata.errors import ChunkDataError
 from chunkdata.images.blank import blank_image_for
 from chunkdata.images.processor import Handle
@@ -35,6 +33,8 @@ _COUNT = "num_items_in_batch"
 _BOUNDS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 # A model reads these in Python, which would wait for a GPU.
 _ON_HOST = "use_cache", "max_length_q", "max_length_k"
+
+_FLEX_BLOCK = 128
 
 
 class _Lent(threading.local):
@@ -219,11 +219,34 @@ class Batch(OrderedDict[str, torch.Tensor]):
 
     def additive_mask(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """`[batch, 1, length, length]`: 0 where a query may see a key, else the lowest value."""
-        return masks.additive_mask(self["segment_ids"], dtype)
+        segments = self["segment_ids"]
+        visible = (segments[:, :, None] == segments[:, None, :]).tril()
+        mask = torch.zeros(visible.shape, dtype=dtype, device=segments.device)
+        return mask.masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
 
     def flex_mask(self) -> "BlockMask":
         """The same mask for `flex_attention`, made from the ends of its blocks alone."""
-        return masks.flex_mask(self["segment_ids"])
+        from torch.nn.attention.flex_attention import BlockMask
+
+        segments = self["segment_ids"]
+        length = segments.shape[1]
+
+        def visible(row: Any, head: Any, query: Any, key: Any) -> Any:
+            return (query >= key) & (segments[row, query] == segments[row, key])
+
+        def listed(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            marks = blocks[:, None].int()
+            return marks.sum(-1).int(), marks.argsort(dim=-1, descending=True, stable=True).int()
+
+        # A segment is one stretch of its row. Queries go down these tables, and keys across.
+        starts = torch.arange(0, length, _FLEX_BLOCK, device=segments.device)
+        ends = starts + _FLEX_BLOCK
+        first, last = segments[:, starts], segments[:, ends.clamp(max=length) - 1]
+        some = (first[:, :, None] == last[:, None]).tril(-1) | (starts[:, None] == starts)
+        full = (last[:, :, None] == first[:, None]).tril(-1) & (ends <= length)[:, None]
+        return BlockMask.from_kv_blocks(
+            *listed(some & ~full), *listed(full), _FLEX_BLOCK, visible, (length, length)
+        )
 
     def shard_sequence(self, rank: int, size: int, *, balanced: bool = False) -> "Batch":
         """This rank's columns, for context parallelism over `size` ranks.

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from chunkdata.arrays import IGNORE_INDEX
-from chunkdata.batch.targets import targets_of
+from chunkdata.batch.weights import targets_of
 from chunkdata.errors import ChunkDataError
 from chunkdata.images.reference import Placed, Reference
 from chunkdata.reporting import count, printable, say

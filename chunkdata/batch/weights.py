@@ -1,4 +1,4 @@
-"""A batch's `target_weights`, and the loss that applies them."""
+"""A batch's targets and their `target_weights`, and the loss that applies those."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch.nn.functional import cross_entropy, pad
 
 from chunkdata.arrays import IGNORE_INDEX
+from chunkdata.batch.fields import WEIGHTS
 from chunkdata.errors import ChunkDataError
 from chunkdata.models.inspecting import core_of
 
@@ -61,3 +62,13 @@ def router_loss(model: Any, output: Any, device: torch.device) -> torch.Tensor |
         )
     scaled: torch.Tensor = factor * loss.to(device)
     return scaled
+
+
+def targets_of(batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """The batch's labels, or what they would be: pairs, prompts and weighted rows have none."""
+    if "labels" in batch:
+        return batch["labels"]
+    ids = batch["input_ids"]
+    if WEIGHTS in batch:
+        return labels_of(ids, batch[WEIGHTS])
+    return ids.where(batch.get("completion_mask", torch.zeros_like(ids)) != 0, IGNORE_INDEX)

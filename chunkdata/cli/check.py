@@ -4,16 +4,19 @@ fields that the task ignores, and count the repeated texts that a split could pu
 """
 
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from chunkdata.cli import output
 from chunkdata.cli.findings import Findings, access_of
 from chunkdata.cli.invocation import Invocation
 from chunkdata.cli.kinds import NO_SHAPE, usual_task
-from chunkdata.cli.survey import Survey
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.images.reference import Reference
 from chunkdata.loader.pixels import UNDECODABLE
@@ -31,8 +34,10 @@ from chunkdata.storage.files import File
 from chunkdata.storage.listing import list_files
 from chunkdata.stream.judging import refusal
 from chunkdata.tally import Tally
-from chunkdata.tasks.commands import RowKind, RowReader
-from chunkdata.tasks.protocol import TASKS
+from chunkdata.tasks.protocol import TASKS, RowKind, RowReader
+
+_MOST_NAMES = 1000  # rows may have ids for keys
+_MOST_HASHES = 4_000_000
 
 
 def run(args: Namespace) -> int:
@@ -117,6 +122,46 @@ class _Problem(NamedTuple):
         return f"{self.file}{position}: {self.message}"
 
 
+class _Survey:
+    """What is no fault of any one row: ignored fields, and texts that repeat."""
+
+    def __init__(self, reader: RowReader) -> None:
+        self._reader = reader
+        self.ignored: Counter[str] = Counter()
+        # For one text in `_rarity`, chosen by its hash: that hash, and the hash of its whole row.
+        self._hashes, self._rarity = array("q"), 1
+
+    def add(self, rows: Iterable[Any]) -> None:
+        for row in rows:
+            if isinstance(row, Mapping):
+                with suppress(BadSample):  # which is reported as a bad row
+                    self._add_row(row)
+        while len(self._hashes) > 2 * _MOST_HASHES:
+            self._rarity *= 2
+            pairs = self._distinct()
+            self._hashes = array("q", pairs[pairs[:, 0] % self._rarity == 0].tobytes())
+
+    def _add_row(self, row: Mapping[str, Any]) -> None:
+        content, ignored = self._reader.account(row)
+        self.ignored.update(
+            name for name in ignored if name in self.ignored or len(self.ignored) < _MOST_NAMES
+        )
+        if (text := _hash(content)) % self._rarity == 0:
+            self._hashes.extend((text, _hash(row)))
+
+    def _distinct(self) -> Any:
+        return np.unique(np.frombuffer(self._hashes, np.int64).reshape(-1, 2), axis=0)
+
+    def leaks(self) -> int:
+        """How many distinct records repeat the text of another. An estimate for very many rows."""
+        pairs = self._distinct()
+        return (len(pairs) - len(np.unique(pairs[:, 0]))) * self._rarity
+
+
+def _hash(value: Any) -> int:
+    return hash(value.tobytes() if isinstance(value, np.ndarray) else str(value))
+
+
 class _Checker:
     def __init__(self, invocation: Invocation) -> None:
         self._invocation = invocation
@@ -134,7 +179,7 @@ class _Checker:
         elif self.name:
             given = invocation.options, invocation.images
             self._row_reader = TASKS[self.name].bare_row_reader(*given)
-        self.survey = Survey(self._row_reader)
+        self.survey = _Survey(self._row_reader)
 
     def problems(self, bar: Any) -> Iterator[list[_Problem]]:
         yield self.unopened

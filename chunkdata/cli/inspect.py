@@ -28,8 +28,7 @@ from chunkdata.readers.origins import in_lines
 from chunkdata.readers.probing import probe
 from chunkdata.reporting import count, say
 from chunkdata.stream.geometry import IMAGE_BLOCK_ROWS
-from chunkdata.tasks.commands import UNLIMITED, Lengths
-from chunkdata.tasks.protocol import TASKS, Task
+from chunkdata.tasks.protocol import TASKS, UNLIMITED, Lengths, Task
 from chunkdata.tasks.rows import FILLED, SAMPLES, TARGETS, TOKENS
 
 _MOST_FIELDS = 20

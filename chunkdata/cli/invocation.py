@@ -16,8 +16,7 @@ from chunkdata.load import open_dataset
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.opening import open_reader
 from chunkdata.readers.options import FormatOptions
-from chunkdata.tasks.commands import TOKENIZED, RowKind
-from chunkdata.tasks.protocol import TASKS, Task
+from chunkdata.tasks.protocol import TASKS, TOKENIZED, RowKind, Task
 
 # Each applies to the tasks whose constructors have an option of that name.
 _TASK_OPTIONS = (

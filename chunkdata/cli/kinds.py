@@ -15,8 +15,7 @@ from chunkdata.readers.needs import Needs
 from chunkdata.readers.origins import Origin
 from chunkdata.readers.pieces import Piece
 from chunkdata.readers.probing import probe
-from chunkdata.tasks.commands import RowKind
-from chunkdata.tasks.protocol import TASKS, Task
+from chunkdata.tasks.protocol import TASKS, RowKind, Task
 
 NO_SHAPE = (
     "Found no row of a known shape. Name the fields with --text-field NAME, or "

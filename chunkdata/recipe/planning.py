@@ -19,9 +19,16 @@ from chunkdata.loader.ledger import Ledger
 from chunkdata.loader.loader import ChunkLoader, engine_of
 from chunkdata.processes import usable_cores
 from chunkdata.readers.subset import held_out_share
-from chunkdata.recipe.charts import Period
 from chunkdata.recipe.loading import load_recipe
-from chunkdata.recipe.run_plan import Draw, Moment, PhasePlan, RunPlan, SourcePlan, WeightChange
+from chunkdata.recipe.run_plan import (
+    Draw,
+    Moment,
+    Period,
+    PhasePlan,
+    RunPlan,
+    SourcePlan,
+    WeightChange,
+)
 from chunkdata.recipe.sources import ACCESS
 from chunkdata.reporting import abbreviated
 from chunkdata.stream.estimating import Volume, count_rows, estimate_rows

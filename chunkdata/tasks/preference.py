@@ -20,7 +20,6 @@ from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample
 from chunkdata.images.reference import Reference
 from chunkdata.tally import Tally
-from chunkdata.tasks.commands import RowKind
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.conversations.excerpts import newest_that_fit, trained_turns
 from chunkdata.tasks.conversations.pairs import (
@@ -34,6 +33,7 @@ from chunkdata.tasks.conversations.pairs import (
 from chunkdata.tasks.conversations.samples import Portion
 from chunkdata.tasks.conversations.task import ChatTask
 from chunkdata.tasks.packing import tight_fit
+from chunkdata.tasks.protocol import RowKind
 from chunkdata.tasks.rows import SAMPLES, Rows
 
 

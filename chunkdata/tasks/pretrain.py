@@ -15,10 +15,8 @@ from chunkdata.batch.segments import IGNORE, Buffer, Ids, Segments, entries, joi
 from chunkdata.batch.tensors import LateBatches, cut_items, stack_items
 from chunkdata.images.locating import ImageOptions
 from chunkdata.readers.needs import OFFSETS, Needs
-from chunkdata.tasks.commands import Lengths, RowKind, RowReader
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.documents.encoder import DocumentEncoder
-from chunkdata.tasks.documents.fim_tokens import find_fim_tokens
 from chunkdata.tasks.documents.further_fields import ANSWER_NAMES, FURTHER_NAMES, HEEDED_NAMES
 from chunkdata.tasks.documents.id_runs import narrowest
 from chunkdata.tasks.documents.infilling import (
@@ -26,12 +24,13 @@ from chunkdata.tasks.documents.infilling import (
     Infiller,
     TextExcerpt,
     check_rate,
+    find_fim_tokens,
     rejoined,
 )
 from chunkdata.tasks.documents.table import Documents, named_apart, without_rows
 from chunkdata.tasks.documents.text_field import IDS_FIELD, DocumentReader
 from chunkdata.tasks.packing import Packing, around_whole, end_to_end, limited, whole_where_they_fit
-from chunkdata.tasks.protocol import Earlier, Task
+from chunkdata.tasks.protocol import Earlier, Lengths, RowKind, RowReader, Task
 from chunkdata.tasks.rows import Rows
 from chunkdata.tokenizing.tokenizer import Tokenizer
 

@@ -20,10 +20,10 @@ from chunkdata.errors import BadSample
 from chunkdata.images.reference import Placed, Reference
 from chunkdata.readers.needs import Needs
 from chunkdata.tally import Tally
-from chunkdata.tasks.commands import RowKind
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.conversations.excerpts import newest_that_fit
 from chunkdata.tasks.conversations.task import ChatTask
+from chunkdata.tasks.protocol import RowKind
 from chunkdata.tasks.rows import Rows
 
 

@@ -1,19 +1,20 @@
 """All that datasets, loaders, recipes and the commands know of a task."""
 
 import copy
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from chunkdata.arrays import Ints
 from chunkdata.batch.batch import Batch
-from chunkdata.batch.blanking import blanked
 from chunkdata.batch.fields import NOTHING, Carried
 from chunkdata.batch.images import finished
+from chunkdata.batch.segments import blanked
 from chunkdata.batch.tensors import LateBatches
 from chunkdata.images.locating import ImageOptions
 from chunkdata.images.processor import Processor
@@ -21,7 +22,6 @@ from chunkdata.images.reference import Reference
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.origins import Origin
 from chunkdata.tally import Tally
-from chunkdata.tasks.commands import Lengths, RowKind, RowReader
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.rows import FILLED, TARGETS, TOKENS, Rows
 
@@ -42,6 +42,47 @@ _USUAL_SEQ_LEN = 2048
 
 _Task = TypeVar("_Task", bound="Task")
 _Value = TypeVar("_Value")
+
+# As `seq_len`: nothing is cut.
+UNLIMITED = 2**31 - 1
+
+
+class RowKind(enum.Flag):
+    """What a row of the data holds, as far as that shows without a tokenizer."""
+
+    TEXT = enum.auto()  # a string, or one in the field "text"
+    OTHER_TEXT = enum.auto()  # one that only `Shapes` finds: a number, or a field of `columns`
+    CAPTION = enum.auto()  # a text and its images
+    IDS = enum.auto()
+    MASKED_IDS = enum.auto()  # with labels or a mask
+    PROMPT = enum.auto()  # with no answer
+    CONVERSATION = enum.auto()  # with an answer
+    PAIR = enum.auto()  # a prompt, a chosen and a rejected answer
+
+
+# Such rows need no tokenizer.
+TOKENIZED = RowKind.IDS | RowKind.MASKED_IDS
+
+
+class Lengths(NamedTuple):
+    """Of each document, conversation or pair before any cut, for `inspect`."""
+
+    tokens: Ints
+    longest: Ints  # of its sequences
+    samples: Ints  # the one that it came from
+    images: Sequence[Reference] = ()  # of them all
+
+
+class RowReader:
+    """What `check` learns of rows without tokenizing them. This one finds nothing to report."""
+
+    def account(self, row: Mapping[str, Any]) -> tuple[Any, list[str]]:
+        """What a row trains, by which repeats are found, and the names that go unused."""
+        return row, []
+
+    def look_over(self, rows: Sequence[Any], context: BlockContext) -> Iterable[Reference]:
+        """Rejects and counts what it can see that the task will. Gives the rows' images."""
+        return ()
 
 
 class Task(ABC):

@@ -19,7 +19,6 @@ from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample, warn
 from chunkdata.images.rendering import mark_images
 from chunkdata.tally import Tally
-from chunkdata.tasks.commands import RowKind
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.conversations.excerpts import (
     Excerpt,
@@ -38,6 +37,7 @@ from chunkdata.tasks.conversations.masks import (
 from chunkdata.tasks.conversations.samples import Portion
 from chunkdata.tasks.conversations.task import ChatTask
 from chunkdata.tasks.conversations.weights import with_turn_weights
+from chunkdata.tasks.protocol import RowKind
 from chunkdata.tasks.sequences import Example, SequenceTask, flags_of
 
 _EVERY_TURN = ("auto", "all")

@@ -12,10 +12,9 @@ from chunkdata.batch.segments import Ids
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.needs import Needs
 from chunkdata.tally import Tally
-from chunkdata.tasks.commands import TOKENIZED, UNLIMITED, Lengths
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.documents.id_runs import framed
-from chunkdata.tasks.protocol import TASKS, Task
+from chunkdata.tasks.protocol import TASKS, TOKENIZED, UNLIMITED, Lengths, Task
 from chunkdata.tokenizing.tokenizer import Tokenizer
 
 

@@ -506,7 +506,7 @@ def test_check_counts_the_texts_that_a_split_can_leak(run, tmp_path, monkeypatch
     report = run("check", path, "--json").json
     assert (report["split_leaks"], report["ignored_fields"]) == (500, {"id": 2100})
     assert "500 rows with the text of another" in run("check", path).out
-    monkeypatch.setattr("chunkdata.cli.survey._MOST_HASHES", 1200)
+    monkeypatch.setattr("chunkdata.cli.check._MOST_HASHES", 1200)
     assert 380 < run("check", path, "--json").json["split_leaks"] < 620
 
 

@@ -28,7 +28,7 @@ from chunkdata.integrations.trl import (
     ChunkRewardTrainer,
     ChunkSFTTrainer,
 )
-from chunkdata.integrations.trl.completions import Generation
+from chunkdata.integrations.trl.generations import Generation
 from tests.integrations.conftest import fresh_accelerate  # noqa: F401
 from tests.integrations.huggingface_job import arguments
 from tests.integrations.launching import Job, job, launch  # noqa: F401

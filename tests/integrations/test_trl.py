@@ -12,7 +12,7 @@ from trl import DPOConfig, DPOTrainer, GRPOTrainer, RewardConfig, RewardTrainer,
 
 import chunkdata as cd
 from chunkdata.integrations.trl import ChunkDPOTrainer
-from chunkdata.integrations.trl.completions import Generation
+from chunkdata.integrations.trl.generations import Generation
 from chunkdata.models.forms import Form
 from tests.integrations.huggingface_job import arguments, sft_trainer
 from tests.integrations.launching import Job

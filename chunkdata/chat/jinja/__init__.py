@@ -26,6 +26,6 @@ with that skeleton need no render. `whitespace.py` keeps untidy rows from having
 `chat/encoding.py` then fills in the values, and tokenizes the texts of many rows in one call.
 Control tokens are switched off there, so the <|im_end|> that was typed in the answer stays text.
 
-Beneath all that, `template.py` runs the template in its `sandbox.py`, `literals.py` reads what it
-searches for, `marks.py` spells the [0], and `images.py` takes an image through it.
+Beneath all that, `template.py` runs the template in its `sandbox.py` and reads what it searches
+for, `marks.py` spells the [0], and `images.py` takes an image through it.
 """

@@ -9,7 +9,6 @@ from functools import lru_cache
 from typing import Any
 
 from chunkdata.chat.jinja.cutting import Outline
-from chunkdata.chat.jinja.literals import Literals
 from chunkdata.chat.jinja.skeleton import (
     SPOKEN,
     Pads,
@@ -19,6 +18,7 @@ from chunkdata.chat.jinja.skeleton import (
     plain_skeleton,
     slots_of,
 )
+from chunkdata.chat.jinja.template import Literals
 from chunkdata.chat.shapes.messages import Roles
 
 Trim = Callable[[str], str]

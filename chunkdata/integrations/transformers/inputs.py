@@ -9,7 +9,6 @@ from chunkdata.batch.batch import Batch
 from chunkdata.batch.fields import WEIGHTS
 from chunkdata.errors import ChunkDataError
 from chunkdata.integrations.training_losses import with_labels
-from chunkdata.integrations.transformers.carrying import carried_inputs
 from chunkdata.loader.loader import ChunkLoader
 
 # Beside what `for_model` gives, these would make a model fail, or reach its vision tower.
@@ -43,7 +42,7 @@ def model_inputs(
     inputs = own.for_model(model)
     if isinstance(masks := inputs.get("attention_mask"), dict):
         inputs["attention_mask"] = _Masks(masks)
-    inputs |= carried_inputs(batch, {*fields, WEIGHTS}, inputs["input_ids"].shape)
+    inputs |= _carried_inputs(batch, {*fields, WEIGHTS}, inputs["input_ids"].shape)
     if keeps_unused or not isinstance(batch, Batch):
         unwanted = _FOR_A_PLAIN_CALL if own.images else ()
         inputs = {name: batch[name] for name in batch if name not in unwanted} | inputs
@@ -52,6 +51,14 @@ def model_inputs(
     made = ModelInputs(inputs)
     made.batch = own if WEIGHTS in batch else batch
     return made
+
+
+def _carried_inputs(
+    batch: Mapping[str, torch.Tensor], names: Collection[str], shape: torch.Size
+) -> dict[str, torch.Tensor]:
+    """In the `shape` of the model's ids, which for some models are one row."""
+    tensors = {name: batch[name] for name in names if name in batch}
+    return {name: each.reshape(*shape, *each.shape[2:]) for name, each in tensors.items()}
 
 
 def has_targets(inputs: Any) -> bool:

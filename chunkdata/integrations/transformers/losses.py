@@ -1,6 +1,12 @@
-"""A loss for each target: in the gradient, in an evaluation, and in the log of a mixture."""
+"""A loss for each target: in the gradient, in an evaluation, and in the log of a mixture.
 
-from contextlib import ExitStack
+Fields stay among the inputs of `compute_loss`, and are taken off as the model is called. Weights
+are scaled to a mean of 1 over an optimizer step's targets. So Trainer's own count of those is also
+the sum of their weights, and all its scaling for ranks and accumulation holds as it is.
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -8,10 +14,12 @@ from transformers import Trainer
 
 from chunkdata.arrays import IGNORE_INDEX
 from chunkdata.batch.fields import WEIGHTS
+from chunkdata.batch.weights import of_next_tokens, router_loss, weighted_sum
 from chunkdata.integrations.link import Relay
 from chunkdata.integrations.training_losses import TrainingLosses
-from chunkdata.integrations.transformers.carrying import scale_weights, weighing, withholding
 from chunkdata.integrations.transformers.inputs import ModelInputs, has_targets, has_weights
+
+_FOR_ITS_OWN_LOSS = "labels", "shift_labels", "num_items_in_batch"
 
 
 class PerTargetTrainer(Trainer):
@@ -26,7 +34,7 @@ class PerTargetTrainer(Trainer):
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
         if batches and has_weights(batches[0]):
-            scale_weights(batches, self.accelerator)
+            _scale_weights(batches, self.accelerator)
         self._mean_targets = None
         # Trainer then divides by the batches, if its release knows that attribute.
         says_so = hasattr(Trainer, "loss_is_scaled_for_ga") and self.loss_is_scaled_for_ga is False
@@ -41,9 +49,9 @@ class PerTargetTrainer(Trainer):
     ) -> Any:
         with ExitStack() as hooks:
             if self._fields and self.args.remove_unused_columns:
-                hooks.enter_context(withholding(model, self._fields))
+                hooks.enter_context(_withholding(model, self._fields))
             if has_weights(inputs):
-                hooks.enter_context(weighing(model, inputs[WEIGHTS]))
+                hooks.enter_context(_weighing(model, inputs[WEIGHTS]))
             return self._scaled_loss(model, inputs, return_outputs, num_items_in_batch)
 
     def _scaled_loss(
@@ -141,3 +149,50 @@ class PerTargetTrainer(Trainer):
         if sums is not None and result[0] is not None and weight:
             sums += torch.tensor([result[0].item() * weight, weight])
         return result
+
+
+def _scale_weights(step: list[Any], accelerator: Any) -> None:
+    """For the inputs of an optimizer step's batches. All ranks call it."""
+    sums = [[each[WEIGHTS].count_nonzero(), each[WEIGHTS].sum()] for each in step]
+    mine = torch.tensor(sums, dtype=torch.float32, device=accelerator.device).sum(0, keepdim=True)
+    targets, weight = accelerator.gather(mine).sum(0).tolist()
+    for inputs in step if targets else ():
+        inputs[WEIGHTS] = inputs[WEIGHTS] * (targets / weight)
+
+
+@contextmanager
+def _withholding(model: Any, names: Collection[str]) -> Iterator[None]:
+    def without(module: Any, args: Any, inputs: dict[str, Any]) -> Any:
+        return args, {name: each for name, each in inputs.items() if name not in names}
+
+    with model.register_forward_pre_hook(without, with_kwargs=True):
+        yield
+
+
+@contextmanager
+def _weighing(model: Any, weights: torch.Tensor) -> Iterator[None]:
+    """The model's loss weighs its targets."""
+    taken: dict[str, Any] = {}
+
+    def before(module: Any, args: Any, inputs: dict[str, Any]) -> Any:
+        taken.clear()
+        taken.update(inputs)
+        own = () if inputs.get("fused_lm_head") else _FOR_ITS_OWN_LOSS
+        return args, {name: each for name, each in inputs.items() if name not in (WEIGHTS, *own)}
+
+    def after(module: Any, args: Any, output: Any) -> None:
+        if taken.get("fused_lm_head"):  # TRL's head gives each target's score, and no logits.
+            scores = output["log_probs"][:, 1 - weights.shape[1] :]
+            output["log_probs"] = scores * weights[:, 1:].to(scores.device)
+        elif "labels" in taken:
+            count = taken.get("num_items_in_batch", weights.count_nonzero())
+            logits = output["logits"][:, -weights.shape[1] :]  # Prompt tuning puts more in front.
+            total = weighted_sum(logits, *map(of_next_tokens, (taken["labels"], weights)))
+            loss = total / torch.as_tensor(count).to(total).clamp(min=1)
+            output["loss"] = loss + router_loss(module, output, total.device)
+
+    with (
+        model.register_forward_pre_hook(before, with_kwargs=True),
+        model.register_forward_hook(after),
+    ):
+        yield

@@ -1,4 +1,4 @@
-"""A Hugging Face trainer's length, epochs and position, as its checkpoints keep them."""
+"""A Hugging Face trainer's steps, length and epochs, and the position that its checkpoints keep."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -134,3 +134,31 @@ class ChunkLoaderPosition(TrainerCallback, ExportableState):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         state.stateful_callbacks[type(self).__name__] = self.state()  # for `trainer.save_state()`
+
+
+class StepSize(int):
+    """For Trainer's `gradient_accumulation_steps`, in a step that begins after `before` batches.
+
+    Trainer begins and ends a step where its count of batches, modulo that setting, is 0.
+    """
+
+    before = 0
+
+    def __rmod__(self, count: int) -> int:
+        return (int(count) - self.before) % int(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:  # Checkpoints hold the arguments.
+        return int, (int(self),)
+
+
+class EndOfStep(int):
+    """For Trainer's `steps_in_epoch`, at which it ends a step too, and before 5.27 a short one.
+
+    An epoch's length is not known ahead, so this one equals the number of the last fetched batch.
+    """
+
+    fetched = 0
+    __hash__ = int.__hash__
+
+    def __eq__(self, number: object) -> bool:
+        return number == self.fetched

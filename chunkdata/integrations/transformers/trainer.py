@@ -22,7 +22,6 @@ from chunkdata.integrations.checks import (
 from chunkdata.integrations.link import Relay, TrainerLink, first_epoch, unfinished_epoch
 from chunkdata.integrations.sources import fields_of, refuse_trained_files
 from chunkdata.integrations.training_losses import TrainingLosses
-from chunkdata.integrations.transformers.accumulation import EndOfStep, StepSize
 from chunkdata.integrations.transformers.arguments import (
     end_with_phases,
     follow_batch_size,
@@ -32,7 +31,12 @@ from chunkdata.integrations.transformers.arguments import (
 )
 from chunkdata.integrations.transformers.inputs import is_repacked, model_inputs
 from chunkdata.integrations.transformers.losses import PerTargetTrainer
-from chunkdata.integrations.transformers.schedule import ChunkLoaderPosition, TrainingRun
+from chunkdata.integrations.transformers.schedule import (
+    ChunkLoaderPosition,
+    EndOfStep,
+    StepSize,
+    TrainingRun,
+)
 from chunkdata.loader.adapting import has_phases, phase_steps_left
 from chunkdata.loader.loader import ChunkLoader
 

@@ -22,7 +22,7 @@ from trl.trainer.reward_config import RewardConfig
 from trl.trainer.reward_trainer import RewardTrainer
 
 from chunkdata.arrays import IGNORE_INDEX
-from chunkdata.batch.targets import targets_of
+from chunkdata.batch.weights import targets_of
 from chunkdata.errors import ChunkDataError
 from chunkdata.integrations.checks import check_hooks
 from chunkdata.integrations.link import tell

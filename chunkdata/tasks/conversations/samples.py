@@ -33,11 +33,10 @@ from chunkdata.images.rows import (
     refuse_rejected_images,
 )
 from chunkdata.tally import UNKNOWN_COLUMN, Tally
-from chunkdata.tasks.commands import RowReader
 from chunkdata.tasks.context import BlockContext
-from chunkdata.tasks.conversations.speakers import merged_speakers
-from chunkdata.tasks.conversations.templating import Templating
+from chunkdata.tasks.conversations.templating import Templating, merged_speakers
 from chunkdata.tasks.conversations.weights import refuse_weights, with_weights
+from chunkdata.tasks.protocol import RowReader
 
 Portion = list[tuple[int, Sample]]  # each with its row's index in the block
 

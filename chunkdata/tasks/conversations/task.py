@@ -28,9 +28,9 @@ from chunkdata.images.processor import Processor
 from chunkdata.images.rendering import render_with_images
 from chunkdata.readers.needs import Needs
 from chunkdata.tally import Tally
-from chunkdata.tasks.commands import RowKind, RowReader
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.conversations.samples import Portion, SampleReader
+from chunkdata.tasks.protocol import RowKind, RowReader
 from chunkdata.tasks.tokenizing import TokenizingTask
 from chunkdata.tokenizing.description import is_processor
 

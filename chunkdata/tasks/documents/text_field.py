@@ -8,7 +8,7 @@ from chunkdata.chat.shapes.meanings import names_in
 from chunkdata.chat.shapes.tokenized import BOUND_NAMES
 from chunkdata.chat.shapes.values import scalar
 from chunkdata.errors import BadSample
-from chunkdata.tasks.commands import RowReader
+from chunkdata.tasks.protocol import RowReader
 
 IDS_FIELD = "input_ids"
 

@@ -1,24 +1,30 @@
-"""The data module that feeds `trainer.fit`."""
+"""PyTorch Lightning."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
 
-from lightning.pytorch import LightningDataModule
-from lightning.pytorch.strategies import DeepSpeedStrategy
+import torch
 
+from chunkdata.errors import require
 from chunkdata.integrations.checks import (
     check_hooks,
     check_loader,
     check_ranks,
     refuse_varying_steps,
 )
-from chunkdata.integrations.lightning.loops import accumulate_as_ddp_does, align_counters
-from chunkdata.integrations.lightning.losses import LogLossBySource
 from chunkdata.integrations.link import Relay, TrainerLink, first_epoch, for_averaging
 from chunkdata.integrations.sources import refuse_trained_files
+from chunkdata.integrations.training_losses import TrainingLosses, is_worth_logging
 from chunkdata.loader.adapting import has_phases, is_spent, phase_steps_left
 from chunkdata.loader.loader import ChunkLoader
+
+require("lightning", "lightning", "ChunkDataModule")
+from lightning.pytorch import Callback, LightningDataModule  # noqa: E402
+from lightning.pytorch.strategies import DeepSpeedStrategy  # noqa: E402
+
+__all__ = ["ChunkDataModule"]
 
 
 class ChunkDataModule(LightningDataModule):
@@ -58,11 +64,11 @@ class ChunkDataModule(LightningDataModule):
         self._first_request, self._is_loop_running = True, False
         self.trainer.fit_loop.run = partial(self._run_fit_loop, self.trainer.fit_loop)
         if stage == "fit":
-            LogLossBySource.attach(self.trainer, self._train)
+            _LogLossBySource.attach(self.trainer, self._train)
 
     def teardown(self, stage: str) -> None:
         vars(self.trainer.fit_loop).pop("run", None)
-        LogLossBySource.attach(self.trainer, None)
+        _LogLossBySource.attach(self.trainer, None)
 
     def _run_fit_loop(self, loop: Any) -> None:
         """No hook lies between the restoring of a checkpoint and the loop's asking for data."""
@@ -97,7 +103,7 @@ class ChunkDataModule(LightningDataModule):
             # keep the batch that it reads now.
             return _EpochStandIn(self._train) if self.trainer.max_steps < 0 else iter(())
         if steps > 1 and isinstance(self.trainer.strategy, DeepSpeedStrategy):
-            accumulate_as_ddp_does(self.trainer)
+            _accumulate_as_ddp_does(self.trainer)
         if self._first_request and self.trainer.ckpt_path:
             self._resume()
         if self._first_request and has_phases(self._train):
@@ -125,7 +131,7 @@ class ChunkDataModule(LightningDataModule):
             self._link.load_state_dict(None)
         elif position := self._loaded.get("position"):
             self._link.load_state_dict(position)
-        align_counters(self.trainer.fit_loop, self._train.accumulation_steps)
+        _align_counters(self.trainer.fit_loop, self._train.accumulation_steps)
 
     def _refuse_steps_beyond_phases(self) -> None:
         """The module has made its schedule by now, so a shorter run would not finish that."""
@@ -174,3 +180,88 @@ class _EpochStandIn:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(())
+
+
+def _accumulate_as_ddp_does(trainer: Any) -> None:
+    """DeepSpeed's own count runs on across epochs, and it divides the loss as Lightning has."""
+    loop, precision = trainer.fit_loop.epoch_loop, trainer.strategy.precision_plugin
+    check_hooks(
+        loop, "_should_accumulate", "_accumulated_batches_reached", "_num_ready_batches_reached"
+    )
+
+    def should_accumulate() -> bool:  # Lightning asks before each training step.
+        ends = loop._accumulated_batches_reached() or loop._num_ready_batches_reached()
+        trainer.model.set_gradient_accumulation_boundary(ends)
+        return not ends
+
+    def backward(loss: Any, *args: Any, **options: Any) -> None:
+        type(precision).backward(
+            precision, loss * trainer.accumulate_grad_batches, *args, **options
+        )
+
+    loop._should_accumulate, precision.backward = should_accumulate, backward
+
+
+def _align_counters(fit_loop: Any, accumulation_steps: int) -> None:
+    """Put Lightning's restored counters where the loader goes on.
+
+    With no length to go by, Lightning skips an epoch after a checkpoint of a last batch, and takes
+    an epoch that `max_steps` cut short for a whole one.
+    """
+    batches, epochs = fit_loop.epoch_loop.batch_progress, fit_loop.epoch_progress
+    done, epoch_is_over = batches.current.processed, batches.is_last_batch
+    if not done:
+        return
+    # Gradients are not in a checkpoint, so an unfinished optimizer step starts over.
+    undone = done if epoch_is_over else done % accumulation_steps
+    for stage in ("ready", "started", "processed", "completed"):
+        setattr(batches.current, stage, getattr(batches.current, stage) - undone)
+    batches.is_last_batch = False
+    for counter in (epochs.total, epochs.current):
+        counter.processed = counter.completed = counter.started - (not epoch_is_over)
+    fit_loop.restarting = True
+
+
+class _LogLossBySource(Callback):
+    def __init__(self, loader: ChunkLoader) -> None:
+        self._losses, self._watch = TrainingLosses(loader), ExitStack()
+        self._step_before = 0
+
+    @classmethod
+    def attach(cls, trainer: Any, loader: ChunkLoader | None) -> None:
+        """In place of an earlier one. It comes first, so that other callbacks see its figures."""
+        others = [each for each in trainer.callbacks if not isinstance(each, cls)]
+        if loader is not None and is_worth_logging(loader) and trainer.log_every_n_steps:
+            others.insert(0, cls(loader))
+        trainer.callbacks = others
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any) -> None:
+        self._step_before = trainer.global_step
+        self._watch.enter_context(self._losses.watching(_models_in(module), batch))
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        self._watch.close()
+        every = trainer.log_every_n_steps
+        if trainer.global_step // every > self._step_before // every:
+            self._log(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, *_: Any) -> None:
+        self._log(trainer)
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._watch.__exit__(type(exception), exception, exception.__traceback__)
+
+    def _log(self, trainer: Any) -> None:
+        """Not by `module.log`, which would repeat the last figure of a source that has paused."""
+        if means := self._losses.take():
+            trainer.callback_metrics.update({k: torch.tensor(mean) for k, mean in means.items()})
+            for logger in trainer.loggers:
+                logger.log_metrics(means, step=trainer.global_step - 1)
+
+
+def _models_in(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """Its parts, and the transformers models that lie deeper. Those inside one give no logits."""
+    for child in module.children():
+        yield child
+        if not hasattr(child, "config"):
+            yield from (each for each in _models_in(child) if hasattr(each, "config"))
