@@ -20,7 +20,7 @@ from chunkdata.cli.kinds import NO_SHAPE
 from chunkdata.errors import BadSample
 from chunkdata.images.reference import Reference
 from chunkdata.readers.base import PieceReader
-from chunkdata.readers.detected import FEW_FILES
+from chunkdata.readers.detection import FEW_FILES
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.formats.registry import split_name
 from chunkdata.readers.needs import Needs

@@ -12,7 +12,7 @@ import numpy as np
 from chunkdata.arrays import Ints
 from chunkdata.errors import BadSample, differences, warn
 from chunkdata.optimizing.fingerprints import CALLED, CODE
-from chunkdata.optimizing.kinds import CommonKind
+from chunkdata.optimizing.storing import CommonKind
 from chunkdata.optimizing.writer import Receipt
 from chunkdata.readers.folders.manifest import (
     MANIFEST,

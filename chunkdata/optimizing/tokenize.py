@@ -20,7 +20,7 @@ from chunkdata.randomness import derive
 from chunkdata.readers.base import ChunkDataReader
 from chunkdata.readers.folders.manifest import OutputFile
 from chunkdata.readers.formats.megatron import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
-from chunkdata.readers.formats.stored_values import Kind
+from chunkdata.readers.formats.optimized import Kind
 from chunkdata.readers.ids import TokenSpan
 from chunkdata.storage.files import Path, Paths, StorageError
 from chunkdata.storage.folders import open_folder

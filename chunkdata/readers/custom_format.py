@@ -18,7 +18,7 @@ from chunkdata.readers.options import Limits
 from chunkdata.readers.origins import Origin
 from chunkdata.readers.pieces import Decoder, Piece
 from chunkdata.readers.records import Records
-from chunkdata.readers.settings import settings_of
+from chunkdata.readers.user_code import settings_of
 from chunkdata.storage.files import File
 from chunkdata.tally import Tally
 from chunkdata.workers import dumps

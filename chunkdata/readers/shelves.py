@@ -12,8 +12,7 @@ import numpy as np
 from chunkdata.arguments import suggest
 from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError
-from chunkdata.readers.base import PieceReader
-from chunkdata.readers.custom_reader import CustomReader
+from chunkdata.readers.base import CustomReader, PieceReader
 from chunkdata.readers.files import FileReader
 from chunkdata.readers.format import Format
 from chunkdata.readers.ids import document_starts

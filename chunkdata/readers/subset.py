@@ -13,8 +13,13 @@ from numpy.typing import NDArray
 from chunkdata.errors import BadSample, ChunkDataError
 from chunkdata.hashing import digest
 from chunkdata.randomness import derive, scramble
-from chunkdata.readers.base import ChunkDataReader, PieceReader, Reader, as_piece_reader
-from chunkdata.readers.custom_reader import CustomReader
+from chunkdata.readers.base import (
+    ChunkDataReader,
+    CustomReader,
+    PieceReader,
+    Reader,
+    as_piece_reader,
+)
 from chunkdata.readers.folders.mask_files import MaskedRow
 from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.listings import Difference, ListedFile

@@ -4,10 +4,12 @@ Only the slice that is being read becomes Python values. None of these libraries
 """
 
 import hashlib
+import json
 import sys
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -16,7 +18,6 @@ import numpy as np
 
 from chunkdata.arguments import check_bytes
 from chunkdata.hashing import digest
-from chunkdata.readers import whole_numbers
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.format import count_ranges, part_range
 from chunkdata.readers.formats.arrow_rows import json_columns, plain_rows
@@ -32,6 +33,8 @@ _SAMPLED_BYTES = 128 << 10  # at each place
 _ROWS_PER_PLACE = 16  # at least
 
 _Cells = dict[str, Any]
+_KeyPath = tuple[Any, ...]  # of keys; lists add nothing to it
+_EXACT = 2**53
 
 
 class Table(Protocol):
@@ -150,7 +153,7 @@ class _DatasetReader(_ArrowReader):
 
 class _FrameReader(_TableReader):
     @cached_property
-    def _integers(self) -> dict[str, set[whole_numbers.KeyPath]]:
+    def _integers(self) -> dict[str, set[_KeyPath]]:
         """By column. Each is looked through when it first shows a whole float."""
         return {}
 
@@ -158,12 +161,12 @@ class _FrameReader(_TableReader):
         rows, decoder = self._stored(start, stop, needs)
         for number, name in enumerate(needs.respell(self._names())):
             for row in rows if self._integers.get(name, True) else ():
-                if not whole_numbers.has_whole_float(row.get(name)):
+                if not _has_whole_float(row.get(name)):
                     continue
                 if name not in self._integers:
-                    self._integers[name] = whole_numbers.integer_paths(self._table.iloc[:, number])
-                floats = whole_numbers.declared_floats(row)
-                row[name] = whole_numbers.with_integers(row[name], self._integers[name], floats)
+                    self._integers[name] = _integer_paths(self._table.iloc[:, number])
+                floats = _declared_floats(row)
+                row[name] = _with_integers(row[name], self._integers[name], floats)
         return rows, decoder
 
     def _names(self) -> list[str]:
@@ -233,3 +236,58 @@ def table_reader(data: object) -> type[_TableReader] | None:
             "pyarrow Table or a pandas DataFrame."
         )
     return None
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, float) and value.is_integer() and abs(value) < _EXACT
+
+
+def _leaves(value: Any, path: _KeyPath = ()) -> Iterator[tuple[_KeyPath, Any]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, (*path, key))
+    elif isinstance(value, list | np.ndarray):
+        for item in value:
+            yield from _leaves(item, path)
+    else:
+        yield path, value
+
+
+def _has_whole_float(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_whole_float, value.values() if isinstance(value, dict) else value))
+    return _is_whole(value)
+
+
+def _integer_paths(column: Iterable[Any]) -> set[_KeyPath]:
+    """Where floats are all whole and have gaps, as pandas leaves integers among which is a null."""
+    gaps, whole, other = set[_KeyPath](), set[_KeyPath](), set[_KeyPath]()
+    for value in column:
+        for path, leaf in _leaves(value):
+            if _is_whole(leaf):
+                whole.add(path)
+            elif leaf is None or (isinstance(leaf, float) and leaf != leaf):
+                gaps.add(path)
+            elif isinstance(leaf, float | int):  # Beside real integers, a float is meant.
+                other.add(path)
+    # An object that is missing leaves a gap in each of its keys.
+    return {path for path in whole - other if gaps & {path[:n] for n in range(len(path) + 1)}}
+
+
+def _declared_floats(row: dict[str, Any]) -> set[Any]:
+    """The parameters that the row's tools give the type "number"."""
+    tools = row.get("tools") or row.get("functions")
+    if isinstance(tools, str):
+        with suppress(ValueError):
+            tools = json.loads(tools)
+    typed = ((path, leaf) for path, leaf in _leaves(tools) if path[-1:] == ("type",) and path[1:])
+    return {path[-2] for path, leaf in typed if leaf == "number"}
+
+
+def _with_integers(value: Any, paths: set[_KeyPath], floats: set[Any], path: _KeyPath = ()) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_integers(v, paths, floats, (*path, key)) for key, v in value.items()}
+    if isinstance(value, list):
+        return [_with_integers(item, paths, floats, path) for item in value]
+    is_integer = path in paths and _is_whole(value) and floats.isdisjoint(path[-1:])
+    return int(value) if is_integer else value

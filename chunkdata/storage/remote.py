@@ -5,8 +5,9 @@ import os
 import re
 import threading
 import uuid
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -16,12 +17,14 @@ from chunkdata.reporting import printable
 from chunkdata.storage.cache import DiskCache
 from chunkdata.storage.files import File, StorageError
 from chunkdata.storage.memo import per_process
-from chunkdata.storage.read_ahead import ReadAhead
 from chunkdata.storage.retries import Unavailable
 from chunkdata.storage.stores import ObjectInfo, Refused, Store
 
 # From this many files named in one folder on, listing it is cheaper than asking for each.
 _WORTH_LISTING = 8
+_FIRST_BYTES = 64 << 10
+_RANGE_BYTES = 512 << 10
+_RANGES_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -165,7 +168,7 @@ class _RemoteFile(File):
         return False
 
     def open(self) -> BinaryIO:
-        return io.BufferedReader(ReadAhead(self))
+        return io.BufferedReader(_ReadAhead(self))
 
     def read(self, start: int, stop: int) -> bytes:
         stop = min(stop, self.size)
@@ -213,3 +216,71 @@ class _RemoteFile(File):
             raise
         except StorageError:
             return None  # Reading may be allowed where listing is not.
+
+
+class _ReadAhead(io.RawIOBase):
+    """A file object of ranged reads. Only sequential ones run ahead, so a header is one request."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._position = 0
+        self._start, self._data = 0, b""  # the range at hand
+        self._ahead: deque[Future[bytes]] = deque()  # the ranges that follow it
+        self._requested = 0  # where those end
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError(f"{self._file.path!r} has no byte {position}.")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._file.size:
+            return 0
+        while not 0 <= self._position - self._start < len(self._data):
+            self._advance(len(buffer))
+        skipped = self._position - self._start
+        part = memoryview(self._data)[skipped : skipped + len(buffer)]
+        buffer[: len(part)] = part
+        self._position += len(part)
+        return len(part)
+
+    def _advance(self, wanted: int) -> None:
+        end, sequential = self._start + len(self._data), bool(self._data)
+        self._data = b""  # so that a read after a failure starts afresh
+        if sequential and end <= self._position <= self._requested:
+            while len(self._ahead) <= _RANGES_AHEAD and self._requested < self._file.size:
+                self._ahead.append(self._fetch(self._requested))
+                self._requested += _RANGE_BYTES
+            self._start, self._data = end, self._ahead.popleft().result()
+        else:
+            self._ahead.clear()
+            self._start = self._position
+            self._requested = self._start + min(max(wanted, _FIRST_BYTES), _RANGE_BYTES)
+            self._data = self._file.read(self._start, self._requested)
+
+    def _fetch(self, start: int) -> "Future[bytes]":
+        future: Future[bytes] = Future()
+        file = self._file
+
+        def fetch() -> None:
+            try:
+                future.set_result(file.read(start, start + _RANGE_BYTES))
+            except BaseException as error:  # the reader raises it, if it gets this far
+                future.set_exception(error)
+
+        # A daemon, so that a stalled request cannot block the exit.
+        threading.Thread(target=fetch, name="chunkdata-ahead", daemon=True).start()
+        return future
+
+    def close(self) -> None:
+        self._data = b""
+        self._ahead.clear()
+        super().close()

@@ -59,9 +59,7 @@ def split_url(url: str) -> tuple[str, str]:
     """The root of its store, and the key in it."""
     scheme, _, rest = url.partition("://")
     if scheme == "hf":
-        from chunkdata.storage.hub.repository import (
-            split_hub_url,  # huggingface_hub is slow to import
-        )
+        from chunkdata.storage.hub import split_hub_url  # huggingface_hub is slow to import
 
         return split_hub_url(url)
     if _SCHEMES[scheme] == "https":
@@ -85,7 +83,7 @@ def open_store(root: str, storage_options: Mapping[str, Any] | None) -> Store:
         if _SCHEMES.get(key) == scheme:
             options.update(value)
     if scheme == "hf":
-        from chunkdata.storage.hub.repository import Repository
+        from chunkdata.storage.hub import Repository
 
         return Repository(root, options)
     kinds = {"https": Site, "s3": S3Bucket, "gs": GoogleBucket, "az": AzureBucket}

@@ -23,10 +23,10 @@ from chunkdata.readers.base import PieceReader
 from chunkdata.readers.filters import Filters
 from chunkdata.readers.folders.held_out import SPLIT_COLUMN
 from chunkdata.readers.ids import IdDecoder
-from chunkdata.readers.locks import lock_for
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.origins import Origin
 from chunkdata.readers.pieces import Piece
+from chunkdata.readers.user_code import lock_for
 from chunkdata.storage.access import Access
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.position import EarlierRows, Mark

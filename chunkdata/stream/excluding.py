@@ -19,7 +19,6 @@ from chunkdata.arrays import Ints, distinct, ranges_of
 from chunkdata.errors import ChunkDataError, CorruptFile
 from chunkdata.hashing import digest
 from chunkdata.readers.ids import LONGEST_SPAN
-from chunkdata.readers.locks import lock_for
 from chunkdata.readers.names import NUMBER, WHOLE, read_names
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.origins import Origin
@@ -31,6 +30,7 @@ from chunkdata.readers.shelves import (
     needs_counting,
     no_document,
 )
+from chunkdata.readers.user_code import lock_for
 from chunkdata.stream.blocks import Job
 from chunkdata.stream.position import decode_table, encode_table
 

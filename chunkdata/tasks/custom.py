@@ -24,9 +24,8 @@ from chunkdata.chat.shapes.sample import Sample
 from chunkdata.errors import BadSample, ChunkDataError, describe_failure
 from chunkdata.hashing import digest
 from chunkdata.readers.custom_format import FileFormat
-from chunkdata.readers.locks import lock_for
 from chunkdata.readers.needs import Needs
-from chunkdata.readers.settings import settings_of
+from chunkdata.readers.user_code import lock_for, settings_of
 from chunkdata.tasks.context import BlockContext
 from chunkdata.tasks.protocol import Task
 from chunkdata.tasks.rows import Rows

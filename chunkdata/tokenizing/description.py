@@ -123,7 +123,7 @@ def _folder_reader(folder: str) -> Callable[[str], str | None]:
 
 
 def _hub_reader(repository: str) -> Callable[[str], str | None]:
-    from chunkdata.storage.hub.models import download  # slow, and workers never need it
+    from chunkdata.storage.hub import download  # slow, and workers never need it
 
     def read(name: str) -> str | None:
         path = download(repository, name, usual=name == "tokenizer_config.json")

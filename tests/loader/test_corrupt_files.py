@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import chunkdata as cd
-from chunkdata.readers.detected import FEW_FILES
+from chunkdata.readers.detection import FEW_FILES
 from chunkdata.storage.files import StorageError
 from tests.readers.support import CODECS, WRITERS, jsonl_bytes, parquet_bytes, tar_bytes, write
 from tests.support.changes import numbered_shards, pretrain, run
@@ -135,7 +135,7 @@ def test_each_corrupt_file_gets_a_warning_and_steps_can_still_be_estimated(tmp_p
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_a_failing_server_is_never_taken_for_corruption(suffix, monkeypatch):
     # Or the whole file would come in the first request.
-    monkeypatch.setattr("chunkdata.readers.detected._SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr("chunkdata.readers.detection._SMALL_FILE_BYTES", 0)
     monkeypatch.setattr("chunkdata.readers.formats.parquet._FETCH_BYTES", 0)
     data = FORMATS[suffix](rows_of("good", 300))
     with only_loopback(), Server(lambda request: serve_bytes(request, data)) as server:

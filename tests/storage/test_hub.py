@@ -22,7 +22,7 @@ from huggingface_hub import HfApi, constants, file_download, hf_hub_download, hf
 import chunkdata as cd
 from chunkdata.errors import ChunkDataError, ChunkDataWarning
 from chunkdata.storage.concurrency import overlapped
-from chunkdata.storage.hub.answers import forget_old
+from chunkdata.storage.hub_answers import forget_old
 from chunkdata.storage.listing import list_files
 from chunkdata.tokenizing.tokenizer import Tokenizer
 from tests.support.servers import Reply, Server, own_tls, serve_bytes
@@ -217,9 +217,7 @@ def test_a_few_files_of_a_huge_repository_do_not_list_all_of_it(hub):
 @pytest.mark.parametrize("fault", [503, "silence"])
 @pytest.mark.parametrize("call", ["revision", "paths-info", "tree", "cursor", "resolve"])
 def test_every_call_is_retried_and_has_a_timeout(hub, clock, monkeypatch, call, fault):
-    monkeypatch.setattr(
-        "chunkdata.storage.hub.repository._STALL_SECONDS", 0.3 if fault == "silence" else 30
-    )
+    monkeypatch.setattr("chunkdata.storage.hub._STALL_SECONDS", 0.3 if fault == "silence" else 30)
     hub.page = 1
     hub.api.inject(fault, when=lambda request: call in request.target)
     with pytest.warns(ChunkDataWarning, match="Trying again"):
@@ -314,7 +312,7 @@ def test_a_later_job_sees_a_new_commit_and_clears_old_answers(hub, monkeypatch):
     assert {path.stat().st_mode & 0o077 for path in [folder, *folder.glob("*.json")]} == {0}
     hub.commit({"new.bin": b"x"})
     later = time.time() + 61
-    monkeypatch.setattr("chunkdata.storage.hub.answers.time", SimpleNamespace(time=lambda: later))
+    monkeypatch.setattr("chunkdata.storage.hub_answers.time", SimpleNamespace(time=lambda: later))
     assert [file.name for file in list_files(SET)] == ["new.bin"]
     (folder / "other").touch()
     later += 3600

@@ -4,14 +4,13 @@ from dataclasses import dataclass, field
 
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.custom_format import CustomFormat
-from chunkdata.readers.detected import DetectedFormat
+from chunkdata.readers.detection import DetectedFormat
 from chunkdata.readers.folders import clutter
 from chunkdata.readers.folders.companions import token_kinds, without_companions
 from chunkdata.readers.folders.completeness import refuse_gaps_and_repeats, refuse_unfinished
 from chunkdata.readers.folders.held_out import refuse_held_out
 from chunkdata.readers.folders.manifest import OutputFile, resolve_optimized
-from chunkdata.readers.folders.saved_datasets import resolve_saved
-from chunkdata.readers.folders.shards import resolve_shards
+from chunkdata.readers.folders.shards import resolve_saved, resolve_shards
 from chunkdata.readers.format import Format
 from chunkdata.readers.formats.megatron import without_indexes
 from chunkdata.readers.formats.registry import format_by_name

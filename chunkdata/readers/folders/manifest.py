@@ -11,8 +11,7 @@ import numpy as np
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.folders.clutter import folder_of
 from chunkdata.readers.format import Format, damaged
-from chunkdata.readers.formats.optimized import OptimizedFormat
-from chunkdata.readers.formats.stored_values import Kind
+from chunkdata.readers.formats.optimized import Kind, OptimizedFormat
 from chunkdata.readers.ids import with_edges
 from chunkdata.readers.pieces import Piece
 from chunkdata.storage.files import File

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from chunkdata.errors import ChunkDataError
 from chunkdata.readers.folders.companions import misfit, side_word
 from chunkdata.readers.format import Format
-from chunkdata.readers.formats.npy import npy_header
-from chunkdata.readers.formats.token_arrays import FlatTokensFormat, TokenRowsFormat
+from chunkdata.readers.formats.token_arrays import FlatTokensFormat, TokenRowsFormat, npy_header
 from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.needs import OFFSETS
 from chunkdata.readers.pieces import Piece

@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from chunkdata.arrays import Ints, distinct, offsets_of
 from chunkdata.readers.folders.companions import misfit, side_word
 from chunkdata.readers.format import part_range
-from chunkdata.readers.formats.npy import npy_header
 from chunkdata.readers.formats.token_arrays import (
     FlatTokensFormat,
     TokenRowsFormat,
     document_pieces,
+    npy_header,
 )
 from chunkdata.readers.needs import OFFSETS, Needs
 from chunkdata.readers.options import Limits

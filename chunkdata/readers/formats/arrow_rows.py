@@ -3,13 +3,15 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from chunkdata.arrays import Ints, ListArray, offsets_of
 from chunkdata.errors import BadSample, require
 from chunkdata.readers.formats.json_values import JsonDecoder
-from chunkdata.readers.formats.number_lists import NumberLists, number_lists
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Decoder, Piece
@@ -24,6 +26,7 @@ _STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 _SCALAR = re.compile(r"true|false|-?(0|[1-9]\d*)(\.0|\.\d{0,9}[1-9])?(e[+-]\d+)?")
 
 _ColumnPath = tuple[str | None, ...]  # into a row: keys, and None for each item of a list
+_ARRAY_BYTES = 160  # of the object
 
 
 def arrow(module: str = "pyarrow") -> Any:
@@ -92,14 +95,63 @@ def plain_rows(batch: Any, needs: Needs) -> list[dict[str, Any]]:
     return rows
 
 
-def _as_arrays(batch: Any, needs: Needs) -> dict[str, NumberLists]:
+@dataclass(frozen=True)
+class _NumberLists:
+    """A column of `[T]` or `[T, k]` numbers. Row i is `values[offsets[i] : offsets[i + 1]]`."""
+
+    values: NDArray[Any]
+    offsets: Ints
+    is_null: list[bool]
+
+    @property
+    def size(self) -> int:
+        return int(self.values.nbytes) + _ARRAY_BYTES * len(self.is_null)
+
+    def rows(self) -> list[NDArray[Any] | None]:
+        # A view would keep all of the file's record batch in memory.
+        values = self.values.copy().view(ListArray)
+        spans = zip(pairwise(self.offsets.tolist()), self.is_null, strict=True)
+        return [None if is_null else values[low:high] for (low, high), is_null in spans]
+
+
+def _number_lists(pa: Any, column: Any) -> _NumberLists | None:
+    """None for any other column, also where inner lists are ragged or a number is null."""
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    kind, column = column.type, _stored(pa, column)
+    levels, values = [], column
+    while hasattr(values, "value_lengths") and not isinstance(values, pa.MapArray):
+        levels.append(values.value_lengths().fill_null(0).to_numpy())
+        values = _stored(pa, values.flatten())
+        if values.null_count:
+            return None
+    checks = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
+    if not levels or not any(check(values.type) for check in checks):
+        return None
+    lengths, *inner = levels
+    if any(not len(each) or each.min() != each.max() for each in inner):
+        return None
+    shape = [int(lengths.sum()), *(int(each[0]) for each in inner)]
+    if getattr(kind, "extension_name", "") == "arrow.fixed_shape_tensor":
+        if kind.permutation not in (None, sorted(kind.permutation or ())) or not all(kind.shape):
+            return None
+        lengths = np.where(lengths, kind.shape[0], 0)
+        shape = [-1, *kind.shape[1:]]
+    flat = values.to_numpy(zero_copy_only=False)
+    return _NumberLists(flat.reshape(shape), offsets_of(lengths), column.is_null().to_pylist())
+
+
+def _stored(pa: Any, array: Any) -> Any:
+    return array.storage if isinstance(array, pa.ExtensionArray) else array
+
+
+def _as_arrays(batch: Any, needs: Needs) -> dict[str, _NumberLists]:
     """The columns that stay arrays. A transform gets lists, on which + means something else."""
     if not needs.arrays or needs.is_transformed:
         return {}
     names = batch.schema.names
     pairs = enumerate(zip(names, needs.respell(names), strict=True))
     found = {
-        name: number_lists(arrow(), batch.column(n))
+        name: _number_lists(arrow(), batch.column(n))
         for n, (name, own) in pairs
         if own in needs.arrays
     }

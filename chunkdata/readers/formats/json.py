@@ -19,10 +19,12 @@ from chunkdata.errors import ChunkDataError, CorruptFile
 from chunkdata.readers.content import Content
 from chunkdata.readers.delimited import DelimitedFormat, Watch
 from chunkdata.readers.format import SequentialFormat, damaged
-from chunkdata.readers.formats.json_marks import SCAN_BYTES, Gauge, Lexer
 from chunkdata.readers.formats.json_values import (
+    SCAN_BYTES,
     TOO_MANY_VALUES,
+    Gauge,
     JsonDecoder,
+    Lexer,
     bomb_watch,
     parsed_limit,
 )

@@ -9,8 +9,8 @@ A token chunk's samples are bare ids.
 
 import re
 import struct
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import repeat
 from typing import Annotated, Any, NamedTuple, cast
@@ -18,6 +18,7 @@ from typing import Annotated, Any, NamedTuple, cast
 import msgspec
 import numpy as np
 import zstandard
+from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints
 from chunkdata.errors import ChunkDataError
@@ -26,12 +27,12 @@ from chunkdata.readers.formats.arrow import ArrowFileFormat
 from chunkdata.readers.formats.litdata_samples import BARE_ARRAYS, LeafDecoder
 from chunkdata.readers.formats.mds import U32, MdsFormat, Shard, check_count, piece_bounds
 from chunkdata.readers.formats.mds_samples import ColumnDecoder
-from chunkdata.readers.formats.separators import ended_by_separators
 from chunkdata.readers.formats.token_arrays import FlatTokensFormat
 from chunkdata.readers.ids import IdDecoder
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import Decoder, Piece
+from chunkdata.readers.records import RawRecords
 from chunkdata.storage.codecs import codec_of
 from chunkdata.storage.files import File
 from chunkdata.storage.memo import Memo
@@ -45,6 +46,8 @@ _ARROW_MAGIC = b"LDARW01\0"
 _ARROW_BATCH_ROWS = 256
 # Token chunks with longer samples than this, on average, are cut up like flat tokens.
 _LONGEST_DOCUMENTS = 32768
+# For a sample, the last token before it and its first. Fewer if either is lacking.
+_Around = Callable[[int], list[int]]
 
 
 class _Section(NamedTuple):
@@ -92,7 +95,7 @@ class LitDataFormat(MdsFormat):
         eos = needs.eos_token_id
         if not isinstance(self.decoder, IdDecoder) or eos is None or self.each_compressed:
             return pieces
-        return ended_by_separators(pieces, eos, partial(self._around, file, self.decoder.dtype))
+        return _ended_by_separators(pieces, eos, partial(self._around, file, self.decoder.dtype))
 
     def _around(self, file: File, dtype: np.dtype[Any], sample: int) -> list[int]:
         """Only a plain chunk has several parts, so no other is asked about an inner sample."""
@@ -234,3 +237,52 @@ def _decoder(config: _Config, has_tokens: bool, path: str, limits: Limits) -> De
         # LitData adds no EOS to a sample, so these already hold any that they should.
         return IdDecoder(dtype, are_spans=True)
     return LeafDecoder.of(config.data_spec or "", kinds, path, limits)
+
+
+def _ended_by_separators(pieces: Iterator[Piece], eos: int, around: _Around) -> Iterator[Piece]:
+    """For samples that begin with the separator, as where BOS and EOS are one token.
+
+    Among flat tokens that token ends the document before it. So it moves to the sample before,
+    unless that is empty or has its own. Sizes in the cache stay, since the order of a run depends
+    on them. `around` is asked only about the ends of a part, and only if they may need a move.
+    """
+
+    def moves_at(sample: int) -> bool:
+        tokens = around(sample)
+        return len(tokens) == 2 and tokens[0] != eos == tokens[1]
+
+    gives: bool | None = None
+    piece = next(pieces, None)
+    while piece is not None:
+        ids, cuts = _tokens(piece)
+        opens, is_open = _edges(ids, cuts, eos)
+        first, after, takes = int(piece.positions[0]), None, False
+        if gives is None:
+            gives = bool(opens[0]) and moves_at(first)
+        if is_open[-1] and piece.last:
+            takes = moves_at(first + len(opens))
+        elif is_open[-1]:
+            after = next(pieces)
+            takes = bool(_edges(*_tokens(after), eos)[0][0])
+        moves = np.concatenate([[gives], is_open[:-1] & opens[1:], [takes]])
+        if moves.any():
+            cuts = cuts + moves
+            data = np.append(ids, np.array([eos], ids.dtype))[cuts[0] : cuts[-1]].view(np.uint8)
+            piece = replace(piece, records=RawRecords(data, (cuts - cuts[0]) * ids.itemsize))
+        del ids  # The chunk may stay open for long.
+        yield piece
+        piece, gives = after or next(pieces, None), takes
+
+
+def _tokens(piece: Piece) -> tuple[NDArray[Any], Ints]:
+    assert isinstance(piece.records, RawRecords) and isinstance(piece.decoder, IdDecoder)
+    ids = piece.records.data.view(piece.decoder.dtype)
+    return ids, piece.records.cuts // ids.itemsize
+
+
+def _edges(ids: NDArray[Any], cuts: Ints, eos: int) -> NDArray[np.bool_]:
+    """For each sample, whether it begins with the separator, and whether it ends in another id."""
+    filled = np.diff(cuts) > 0
+    edges = np.zeros((2, len(filled)), np.bool_)
+    edges[:, filled] = ids[cuts[:-1][filled]] == eos, ids[cuts[1:][filled] - 1] != eos
+    return edges

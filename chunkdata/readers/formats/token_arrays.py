@@ -1,21 +1,52 @@
-"""Token ids that lie in a file as an array: flat, in rows, or divided by offsets."""
+"""Token ids that lie in a file as an array, `.npy` or bare: flat, in rows, or by offsets."""
 
+import io
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from tokenize import TokenError
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkdata.arrays import Ints
-from chunkdata.readers.format import Format, count_ranges, part_range
+from chunkdata.readers.format import Format, count_ranges, damaged, part_range
 from chunkdata.readers.formats.boundaries import Boundaries
 from chunkdata.readers.ids import IdRuns, count_span_parts, id_piece, span_pieces, with_edges
 from chunkdata.readers.needs import Needs
 from chunkdata.readers.options import Limits
 from chunkdata.readers.pieces import RECORD_OVERHEAD, Piece
 from chunkdata.storage.files import File
+
+
+class NpyHeader(NamedTuple):
+    shape: tuple[int, ...]
+    by_column: bool  # in Fortran order
+    dtype: np.dtype[Any]
+    start: int  # of the values
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def file_size(self) -> int:
+        return self.start + self.size * self.dtype.itemsize
+
+
+def npy_header(file: File, head: bytes) -> NpyHeader | None:
+    """None if the file does not begin with one, whatever its name."""
+    if not head.startswith(b"\x93NUMPY"):
+        return None
+    data = io.BytesIO(head)
+    try:
+        short = np.lib.format.read_magic(data) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if short else np.lib.format.read_array_header_2_0
+        return NpyHeader(*read(data), data.tell())
+    except (ValueError, SyntaxError, TokenError) as error:
+        raise damaged(file.path, f"its .npy header cannot be read ({error})") from error
 
 
 def read_array(file: File, dtype: str, base: int, start: int, stop: int) -> NDArray[Any]:

@@ -12,8 +12,12 @@ from chunkdata.readers.content import Head
 from chunkdata.readers.format import Format, damaged
 from chunkdata.readers.formats.boundaries import boundaries_of
 from chunkdata.readers.formats.megatron import MEGATRON_DTYPES, megatron_format
-from chunkdata.readers.formats.npy import NpyHeader, npy_header
-from chunkdata.readers.formats.token_arrays import FlatTokensFormat, TokenRowsFormat
+from chunkdata.readers.formats.token_arrays import (
+    FlatTokensFormat,
+    NpyHeader,
+    TokenRowsFormat,
+    npy_header,
+)
 from chunkdata.readers.options import FormatOptions, Limits
 from chunkdata.storage.files import File
 

@@ -1,6 +1,8 @@
 """What all buckets and web servers share. obstore signs and sends the requests."""
 
 import functools
+import re
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
@@ -8,7 +10,6 @@ from typing import Any, TypeVar, cast
 from chunkdata.errors import require
 from chunkdata.reporting import printable
 from chunkdata.storage.buckets.clients import SMALL_UPLOAD_BYTES, Use, with_defaults
-from chunkdata.storage.buckets.encodings import check_encoding
 from chunkdata.storage.buckets.faults import (
     Missing,
     NoRanges,
@@ -18,13 +19,20 @@ from chunkdata.storage.buckets.faults import (
     from_obstore,
 )
 from chunkdata.storage.buckets.helper import run_obstore
-from chunkdata.storage.buckets.markers import without_markers
+from chunkdata.storage.codecs import codec_of
 from chunkdata.storage.files import StorageError, changed
 from chunkdata.storage.memo import per_process
 from chunkdata.storage.retries import Retries
 from chunkdata.storage.stores import ObjectInfo, Refused, Store
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+# Some markers of folders hold a word, such as "placeholder".
+_MOST_MARKER_BYTES = 64
+# Readers know these encodings by their first bytes, except in bare tokens and in an index.
+_KNOWN_ENCODINGS = {"gzip", "x-gzip", "zstd"}
+_OTHER_ENCODINGS = {"br", "deflate", "compress"}
+_NEVER_UNPACKED = (".bin", ".idx", ".npy", "/index.json", "/chunkdata.json")
+_MAGIC_BYTES = 16
 
 
 def retried(method: Method) -> Method:
@@ -94,7 +102,7 @@ class Bucket(Store):
                 level = client.list_with_delimiter(folder or None)
                 objects, folders = level["objects"], list(level["common_prefixes"])
         entries = [self._entry(meta["path"], meta) for meta in objects]
-        return without_markers(entries, folder, folders, self._head), folders
+        return _without_markers(entries, folder, folders, self._head), folders
 
     @retried
     def read(self, entry: ObjectInfo, start: int, stop: int) -> bytes:
@@ -111,7 +119,7 @@ class Bucket(Store):
                 reply = client.get(self._locate(key)[1], options=options)
                 encoding = reply.attributes.get("Content-Encoding", "")
                 entry, data = self._entry(key, reply.meta), bytes(reply.bytes())
-            check_encoding(self.url(key), encoding, b"" if options["range"][0] else data)
+            _check_encoding(self.url(key), encoding, b"" if options["range"][0] else data)
             return entry, data
 
         # Google is also reached by https:// and s3://. But other servers would start to compress
@@ -195,3 +203,60 @@ class Bucket(Store):
             f"{self.url(key)} cannot be opened: {cause_of(error)}. Check the URL, and that "
             "storage_options holds only settings of obstore."
         )
+
+
+def _without_markers(
+    entries: list[ObjectInfo],
+    folder: str,
+    subfolders: Collection[str],
+    head: Callable[[str], ObjectInfo | None],
+) -> list[ObjectInfo]:
+    """A listing without the objects with which consoles and mounts mark a folder.
+
+    A marker's key is the folder's, with or without a slash at its end, which obstore drops. `head`
+    asks for exactly one key, where that is in doubt.
+    """
+    parents = {key[: slash.start()] for key, _, _ in entries for slash in re.finditer("/", key)}
+    parents.update(subfolders, [folder[:-1]])
+    # A tool writes the same into all of its markers, which gives away those of empty folders.
+    marks = {entry.version for entry in entries if entry.key in parents and entry.size}
+
+    def file_at(entry: ObjectInfo) -> ObjectInfo | None:
+        name = entry.key.rpartition("/")[2]
+        if entry.key == folder[:-1] or name.endswith("_$folder$"):
+            return None
+        if entry.key in parents:
+            found = head(entry.key) if entry.size else None
+            return found if found and found.size else None
+        is_slight = (
+            "." not in name and not name.startswith("_") and entry.size <= _MOST_MARKER_BYTES
+        )
+        return head(entry.key) if is_slight or (entry.version and entry.version in marks) else entry
+
+    return list(dict.fromkeys(filter(None, map(file_at, entries))))
+
+
+def _check_encoding(url: str, header: str, head: bytes) -> None:
+    """An object is read as stored, so refuse what a reader would take for other content.
+
+    `head` starts the object, or is empty.
+    """
+    encodings = set(re.findall(r"[\w-]+", header.lower()))
+    is_known = encodings & _KNOWN_ENCODINGS
+    if encodings & _OTHER_ENCODINGS or (is_known and url.lower().endswith(_NEVER_UNPACKED)):
+        cause = "so its content cannot be read by ranges"
+    elif is_known and (codec := _inner_codec(head)):
+        cause = f"on top of its own compression with {codec}"
+    else:
+        return
+    raise StorageError(
+        f"{url} is stored with Content-Encoding: {header}, {cause}. Upload it again without that "
+        "encoding."
+    )
+
+
+def _inner_codec(head: bytes) -> str | None:
+    """`gcloud storage cp -Z` also packs files that are compressed already."""
+    with suppress(zlib.error):  # The reader reports damage.
+        return codec_of(zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, _MAGIC_BYTES))
+    return None

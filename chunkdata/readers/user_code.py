@@ -1,7 +1,11 @@
-"""The settings of a user's format or task, which are compared between ranks and on a resume."""
+"""A user's reader, format or task: the settings that are compared, and one thread at a time."""
 
 import inspect
+import os
+import threading
+import weakref
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from functools import cached_property
 from types import FunctionType
 from typing import Any
@@ -11,6 +15,13 @@ import numpy as np
 from chunkdata.hashing import digest
 
 _METHODS = (FunctionType, staticmethod, classmethod, property, cached_property, type)
+_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_locks_guard = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    # A forked worker must not inherit a lock that one of our threads holds.
+    os.register_at_fork(before=_locks_guard.acquire, after_in_parent=_locks_guard.release)
+    os.register_at_fork(after_in_child=_locks.clear)
+    os.register_at_fork(after_in_child=_locks_guard.release)
 
 
 def settings_of(user: object, base: type, without: Collection[str] = ()) -> dict[str, Any]:
@@ -45,3 +56,10 @@ def _setting(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         value = sorted(map(digest, value))
     return f"hash {digest(value)}"
+
+
+def lock_for(user_code: object) -> AbstractContextManager[Any]:
+    """One lock for each object, however many datasets and loaders share it."""
+    with _locks_guard:
+        lock: AbstractContextManager[Any] = _locks.setdefault(id(user_code), threading.RLock())
+        return lock

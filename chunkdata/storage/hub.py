@@ -1,27 +1,33 @@
-"""Repositories of the Hugging Face Hub: hf://datasets/owner/name[@revision]/path.
+"""The Hugging Face Hub: hf://datasets/owner/name[@revision]/path, and a model's small files.
 
 The calls for listing are made here, since `HfApi.list_repo_tree` and `get_paths_info` take no
 timeout and wait for ever on a silent server. They also hide the pages, by which the Hub's ration of
 calls is counted.
 """
 
+import os
 import re
+import ssl
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote
 
 import huggingface_hub.utils
-from huggingface_hub import constants
+from huggingface_hub import constants, errors
 
+from chunkdata.errors import describe_failure
 from chunkdata.storage.files import StorageError
-from chunkdata.storage.hub.answers import KEPT_SECONDS, branch_seconds, forget_old, shared
-from chunkdata.storage.hub.faults import NotFound, asking
+from chunkdata.storage.hub_answers import KEPT_SECONDS, branch_seconds, forget_old, shared
 from chunkdata.storage.memo import per_process
-from chunkdata.storage.retries import may_pass
-from chunkdata.storage.stores import ObjectInfo, Store
+from chunkdata.storage.retries import PassingFault, RateLimited, Retries, may_pass
+from chunkdata.storage.stores import ObjectInfo, Store, brief
 
 utils: Any = huggingface_hub.utils  # It declares no exports to type checkers.
 
@@ -31,6 +37,15 @@ _URL = re.compile(
 )
 _STALL_SECONDS = 30
 _PATHS_PER_CALL = 100
+# Shorter than for data: a job that cannot get its tokenizer has no work to lose yet.
+_DOWNLOAD_RETRY_SECONDS = 90
+# huggingface_hub's releases use requests, httpx or httpx2, and derive this class from theirs.
+_http = sys.modules[errors.HfHubHTTPError.__bases__[0].__module__]
+if _http.__name__ == "requests.exceptions":
+    _BROKEN, _UNREACHED = _http.RequestException, _http.ConnectionError
+else:
+    _BROKEN = _http.TransportError
+    _UNREACHED = _http.ConnectError, _http.ConnectTimeout, _http.ProxyError
 
 
 def split_hub_url(url: str) -> tuple[str, str]:
@@ -107,7 +122,7 @@ class Repository(Store):
         url = f"{self._api}/tree/{self._commit}{path}?recursive={recursive}&expand=False"
         try:
             page, url = self._call(folder, "GET", url)
-        except NotFound:
+        except _NotFound:
             return
         yield page, url
         while url:
@@ -120,7 +135,7 @@ class Repository(Store):
         """The reply, and the URL of its next page if it has one."""
 
         def attempt() -> tuple[Any, str]:
-            with asking(self.url(key)):
+            with _asking(self.url(key)):
                 reply = self._send(method, url, {}, **options)
                 utils.hf_raise_for_status(reply)
                 return reply.json(), reply.links.get("next", {}).get("url", "")
@@ -138,7 +153,7 @@ class Repository(Store):
 
     def _read(self, key: str, start: int, stop: int) -> bytes:
         headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        with asking(self.url(key)):
+        with _asking(self.url(key)):
             url = ""
             # This process's link; then a later one of any process; then one that is surely new.
             for seconds in (KEPT_SECONDS, KEPT_SECONDS, 0):
@@ -183,3 +198,83 @@ def _files(items: list[Any]) -> list[ObjectInfo]:
         for each in items
         if each["type"] == "file"
     ]
+
+
+def download(repository: str, name: str, *, usual: bool) -> str | None:
+    """The path of a model's file in the Hub's cache. None if the model has no such file.
+
+    Offline, the cache may not know. That is an error if the file is `usual`; else it is absent.
+    """
+
+    def attempt() -> str | None:
+        with suppress(_NotFound), _asking(f"{repository}/{name}"):
+            try:
+                return huggingface_hub.hf_hub_download(repository, name)
+            except errors.LocalEntryNotFoundError as error:  # The Hub did not say.
+                if huggingface_hub.try_to_load_from_cache(repository, name) is not None:
+                    return None  # It did earlier.
+                if not constants.HF_HUB_OFFLINE:
+                    raise error.__cause__ or error from None
+                if usual:
+                    raise FileNotFoundError(
+                        f"{name} is not in the cache, and HF_HUB_OFFLINE is set, so its special "
+                        "tokens are unknown. Load the tokenizer once while online."
+                    ) from None
+        return None
+
+    def is_here(path: str | None) -> bool:
+        return path is None or os.path.isfile(path)
+
+    question = [constants.ENDPOINT, str(constants.HF_HUB_CACHE), repository, name]
+    seconds = 0 if constants.HF_HUB_OFFLINE else branch_seconds()
+    ask = partial(shared, question, attempt, seconds, is_here)
+    path: str | None = Retries({}, _DOWNLOAD_RETRY_SECONDS).run(ask)
+    return path
+
+
+class _NotFound(StorageError):
+    """The repository answered that it has no such file or folder."""
+
+
+@contextmanager
+def _asking(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # They have no common base.
+        message = f"{subject} cannot be read: {brief(describe_failure(error))}"
+        if (reply := getattr(error, "response", None)) is not None:
+            if may_pass(reply.status_code):
+                wait = _wait(reply)
+                fault = RateLimited if wait and reply.status_code == 429 else PassingFault
+                raise fault(message, wait=wait) from None
+            lacks_more = isinstance(
+                error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError
+            )
+            if reply.status_code == 404 and not lacks_more:
+                raise _NotFound(f"{message}. Check the name.") from None
+        elif isinstance(error, _BROKEN) and not _is_untrusted(error):
+            raise PassingFault(message, reached=not isinstance(error, _UNREACHED)) from None
+        raise StorageError(
+            f"{message}. Check the name and the network. A private or gated repository needs "
+            "HF_TOKEN."
+        ) from None
+
+
+def _is_untrusted(error: BaseException | None) -> bool:
+    """The libraries report a bad certificate as a failed connection, with the reason behind it."""
+    seen = set()  # `download` raises a cause again, which may close a loop.
+    while error and error not in seen and not isinstance(error, ssl.SSLCertVerificationError):
+        seen.add(error)
+        error = error.__cause__ or error.__context__
+    return isinstance(error, ssl.SSLCertVerificationError)
+
+
+def _wait(reply: Any) -> float:
+    """The seconds until a used-up ration of calls is renewed."""
+    limits = re.findall(r"\br=0\s*;\s*t=(\d+)", reply.headers.get("RateLimit", ""))
+    after = reply.headers.get("Retry-After", "")
+    if after.isdecimal():
+        limits.append(after)
+    elif date := parsedate_tz(after):
+        limits.append(mktime_tz(date) - time.time())
+    return max([0, *map(float, limits)])
