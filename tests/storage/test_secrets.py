@@ -71,6 +71,9 @@ def test_a_given_web_identity_beats_the_environments_keys(monkeypatch, tmp_path)
         told = sent(cloud, options)
         assert "Credential=traded/" in told and "ambient" not in told and "own-" not in told
         assert "own-identity" in sts.requests[0].target
+        cloud.objects["odd//a.txt"] = b"abc"
+        with pytest.raises(ChunkDataError, match="other credentials than web_identity_token_file"):
+            sent(cloud, options)
 
 
 def test_a_provider_that_cannot_reach_the_helper_names_the_variable_to_unset(monkeypatch):

@@ -169,6 +169,11 @@ class S3Bucket(Bucket):
         from botocore.exceptions import BotoCoreError, ClientError
 
         settings = per_process((self.token, "settings"), self._settings)
+        if settings.get("web_identity_token_file") and not settings.get("credential_provider"):
+            raise OddKey(
+                f"{self.url(key)} has a key that only boto3 can read, which would use other "
+                "credentials than web_identity_token_file. Name that file in a profile."
+            )
         where = {"Bucket": self._name}
         if str(settings.get("request_payer")).lower() in ("true", "requester"):
             where["RequestPayer"] = "requester"
