@@ -14,7 +14,13 @@ from chunkdata.integrations.checks import (
     check_ranks,
     refuse_varying_steps,
 )
-from chunkdata.integrations.link import Relay, TrainerLink, first_epoch, for_averaging
+from chunkdata.integrations.link import (
+    Relay,
+    TrainerLink,
+    first_epoch,
+    for_averaging,
+    unfinished_epoch,
+)
 from chunkdata.integrations.sources import refuse_trained_files
 from chunkdata.integrations.training_losses import TrainingLosses, is_worth_logging
 from chunkdata.loader.adapting import has_phases, is_spent, phase_steps_left
@@ -154,7 +160,8 @@ class ChunkDataModule(LightningDataModule):
     def _telling_the_last(self, loader: ChunkLoader) -> Iterator[Any]:
         loop, is_empty = self.trainer.fit_loop, True
         progress = loop.epoch_loop.batch_progress
-        batches = self._link.epoch(lambda: progress.total.processed)
+        self._link.go_on()
+        batches = self._link.following(unfinished_epoch(loader), lambda: progress.total.processed)
         for batch in batches:
             is_empty = False
             if loader.ends_optimizer_step and loader.peek() is None:

@@ -42,13 +42,8 @@ class TrainerLink:
         check_ranks(self.loader, ranks)
         follow_accumulation(self.loader, accumulation, setting)
 
-    def epoch(self, progress: Callable[[], int] | None = None) -> Iterator[Any]:
-        """For a trainer that runs the loop. It is empty only once the run is over."""
-        self.go_on()
-        yield from self.following(unfinished_epoch(self.loader), progress)
-
     def rest_of_epoch(self, progress: Callable[[], int] | None = None) -> Iterator[Any]:
-        """For a user's loop over `range(loader.epoch, ...)`, so it never turns to the next."""
+        """It never turns to the next. So after a state from an epoch's last step it is empty."""
         if not is_spent(self.loader):
             yield from self.following(iter(self.loader), progress)
 
@@ -116,7 +111,8 @@ class Relay:
 def unfinished_epoch(loader: ChunkLoader, end: float = math.inf) -> Iterator[Any]:
     """The rest of the epoch, or the next epoch after a state saved at the last step.
 
-    Trainers take an empty iterator for an empty dataset. Epochs from `end` on are not begun.
+    It is for trainers that take an empty iterator for an empty dataset. One that enters its saved
+    epoch again would train an epoch too many. Epochs from `end` on are not begun.
     """
     empty = True
     for _ in range(2):
