@@ -70,8 +70,12 @@ def release_of(package: str) -> tuple[int, ...]:
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any], names: tuple[str, str]) -> str:
     """Each setting that differs, with both values; empty if none does."""
+
+    def shown(settings: Mapping[str, Any], key: str) -> str:
+        return repr(settings[key]) if key in settings else "unset"
+
     return "; ".join(
-        f"{key} is {first.get(key)!r} {names[0]} but {second.get(key)!r} {names[1]}"
+        f"{key} is {shown(first, key)} {names[0]} but {shown(second, key)} {names[1]}"
         for key in dict.fromkeys([*first, *second])
         if first.get(key) != second.get(key)
     )

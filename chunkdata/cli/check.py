@@ -57,10 +57,12 @@ def run(args: Namespace) -> int:
                     say(str(each))
     usable = checker.rows - bad_rows - checker.tally.left_out.total()
     is_refused = refusal(checker.tally, checker.rows)
+    mixed = output.with_flags(invocation.selection.refusal, args)
+    has_shapes = bool(checker.name and TASKS[checker.name].takes)
     report: dict[str, Any] = {
-        "ok": not bad_rows and not bad_files and usable > 0 and not is_refused,
+        "ok": not (bad_rows or bad_files or is_refused or mixed) and usable > 0,
         "task": checker.name,
-        "checked": "task" if checker.task else "shapes" if checker.name else "syntax",
+        "checked": "task" if checker.task else "shapes" if has_shapes else "syntax",
         "files": len(checker.unopened) + sum(len(reader.files) for reader in checker.readers),
         "rows": checker.rows,
         "bad_rows": bad_rows,
@@ -69,6 +71,7 @@ def run(args: Namespace) -> int:
         "warnings": [output.with_flags(each, args) for each in checker.tally.examples.values()],
         "ignored_fields": dict(checker.survey.ignored.most_common()),
         "split_leaks": checker.survey.leaks(),
+        **({"mixed_splits": mixed} if mixed else {}),
     }
     if args.json:
         output.print_json(report | {"problems": problems})
@@ -95,13 +98,16 @@ def _show(report: dict[str, Any], usable: int, needed: str) -> None:
             f"Repeated: {count(leaks, 'row')} with the text of another row but other fields. A "
             'split keeps them on one side, unless it has key="record".'
         )
+    if "mixed_splits" in report:
+        say(f"Training would refuse this data. {report['mixed_splits']}")
     if usable <= 0:
         say("Nothing is left to train on.")
     elif report["checked"] == "shapes":
         checked = "syntax, shapes and images" if needed == "processor" else "syntax and shapes"
         say(f"Only {checked} were checked. --{needed} checks the task too.")
     elif report["checked"] == "syntax":
-        say(f"Only syntax was checked. {NO_SHAPE}")
+        advice = f"--{needed} checks the task too." if report["task"] else NO_SHAPE
+        say(f"Only syntax was checked. {advice}")
 
 
 class _Problem(NamedTuple):
@@ -200,7 +206,7 @@ class _Checker:
     def _bad_rows(self, piece: Piece, access: Access | None) -> list[tuple[Origin, BadSample]]:
         findings = Findings(tally=self.tally, access=access)
         self.rows += len(piece.records)
-        found = findings.decode(piece)
+        found = findings.decode(piece, self._invocation.selection)
         if self.task:
             rows = findings.build(self.task, found)
             if self.task.processor and len(rows):

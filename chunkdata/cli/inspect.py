@@ -14,10 +14,10 @@ import numpy as np
 
 from chunkdata.arrays import Ints
 from chunkdata.cli import output
-from chunkdata.cli.findings import Findings, Parsed, access_of
+from chunkdata.cli.findings import Findings, Parsed, Selection, access_of
 from chunkdata.cli.invocation import Invocation
 from chunkdata.cli.kinds import NO_SHAPE
-from chunkdata.errors import BadSample
+from chunkdata.errors import BadSample, warn
 from chunkdata.images.reference import Reference
 from chunkdata.readers.base import PieceReader
 from chunkdata.readers.detection import FEW_FILES
@@ -45,7 +45,11 @@ def run(args: Namespace) -> int:
     reader = invocation.open(args.paths)
     name, tokenized = invocation.choose([reader])
     task = invocation.task(name, tokenized)
-    sampled = _sample(reader, args.sample_bytes, task.needs if task else Needs())
+    sampled = _sample(
+        reader, args.sample_bytes, task.needs if task else Needs(), invocation.selection
+    )
+    if refusal := invocation.selection.refusal:
+        warn(refusal)
     report: dict[str, Any] = {
         "files": len(reader.files),
         "bytes": reader.size,
@@ -85,7 +89,7 @@ class _Sampled:
     scale: float | None = None  # how many times it goes into the data; None if it is all of it
 
 
-def _sample(reader: PieceReader, budget: int, needs: Needs) -> _Sampled:
+def _sample(reader: PieceReader, budget: int, needs: Needs, selection: Selection) -> _Sampled:
     """Reads about `budget` stored bytes: everything, if there is no more than that."""
     needs = needs.of_all_columns(max(4096, budget // _PROBES))
     pieces_of = partial(reader.pieces, needs=needs)
@@ -94,7 +98,7 @@ def _sample(reader: PieceReader, budget: int, needs: Needs) -> _Sampled:
     with output.progress("Sampling", min(budget, reader.size)) as bar:
         for piece in probe(pieces_of, reader.chunk_extents(), budget, _PROBES):
             if room > 0:
-                sampled.found += sampled.findings.decode(piece)
+                sampled.found += sampled.findings.decode(piece, selection)
                 sampled.records += len(piece.records)
             records, room = records + len(piece.records), room - int(piece.sizes.sum())
             stored += piece.extent

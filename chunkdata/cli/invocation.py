@@ -1,21 +1,25 @@
 """From the arguments to a reader and a task, which is guessed from the rows if none is named."""
 
-import inspect
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
-from typing import Any
+from typing import Any, cast
 
+from chunkdata.arguments import suggest
+from chunkdata.cli.findings import Selection
 from chunkdata.cli.kinds import NO_SHAPE, KindFinder, some_rows, usual_task
 from chunkdata.errors import BadSample, ChunkDataError, require, warn
 from chunkdata.images.locating import MOST_PIXELS, ImageOptions
 from chunkdata.images.processor import load_processor
 from chunkdata.load import open_dataset
 from chunkdata.readers.files import FileReader
-from chunkdata.readers.opening import open_reader
+from chunkdata.readers.filters import Filters
+from chunkdata.readers.opening import open_for
 from chunkdata.readers.options import FormatOptions
+from chunkdata.recipe.nodes import Node, YamlError
+from chunkdata.recipe.options import hints_of
 from chunkdata.tasks.protocol import TASKS, TOKENIZED, RowKind, Task
 
 # Each applies to the tasks whose constructors have an option of that name.
@@ -42,7 +46,12 @@ class Invocation:
             self.options["columns"] = dict(args.columns)
         if args.fields:
             self.options["fields"] = dict(each.partition("=")[::2] for each in args.fields)
+        self._unflagged = dict(args.option or ())
+        for name in sorted(self._unflagged.keys() & vars(args).keys()):
+            raise UsageError(f"{name} has a flag of its own: --{name.replace('_', '-')}.")
+        self._format_options = self._typed(hints_of(FormatOptions))
         with _as_usage_error():
+            self.selection = Selection(Filters.of(args.filters))
             self.kinds = KindFinder(self._asked, self.options, bool(args.processor))
 
     @property
@@ -57,18 +66,32 @@ class Invocation:
     def given(self, *names: str) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(self.args, name)) is not None}
 
+    def _typed(self, hints: dict[str, Any]) -> dict[str, Any]:
+        """Those of `--option` that have these types. They are read as in a recipe."""
+        given = {name: text for name, text in self._unflagged.items() if name in hints}
+        try:
+            return {
+                name: Node("", 1, text, name).value(hints[name]) for name, text in given.items()
+            }
+        except YamlError as error:
+            raise UsageError(f"--option {str(error).partition(': ')[2]}") from None
+
     def open(self, paths: str | list[str]) -> FileReader:
         names = [each.name for each in fields(FormatOptions) if each.name in self.args]
+        options = self.given("chunk_bytes", "storage_options", *names) | self._format_options
         with _as_usage_error():
-            return open_reader(paths, **self.given("chunk_bytes", "storage_options", *names))
+            return cast(FileReader, open_for(paths, self.selection.filters, **options))
 
     def task(self, name: str | None, tokenized: bool) -> Task | None:
         """None if it needs a tokenizer and has none."""
         args = self.args
+        known = hints_of(TASKS[name]) if name else {}
+        for option in sorted(self._unflagged.keys() - known.keys() - self._format_options.keys()):
+            advice = suggest(option, known) if name else "Name the task with --task."
+            raise UsageError(f"Neither the task nor a format has an option {option!r}. {advice}")
         if name is None:
             return None
-        kind = TASKS[name]
-        known = inspect.signature(kind).parameters
+        kind, options = TASKS[name], self.options | self._typed(known)
         for option in self.options:
             if option not in known:
                 raise UsageError(
@@ -88,7 +111,7 @@ class Invocation:
                 tokenizer, trust_remote_code=True
             )
         with _as_usage_error():
-            task = kind.for_command(tokenizer, args.seq_len, self.options)
+            task = kind.for_command(tokenizer, args.seq_len, options)
         # A dataset learns the types of the fields, as it would for training.
         return open_dataset(self._readers[0], task).task if args.fields and self._readers else task
 
@@ -110,7 +133,7 @@ class Invocation:
     def choose(self, readers: list[FileReader]) -> tuple[str | None, bool]:
         """The task, asked for or fitting most rows; and whether the rows need no tokenizer."""
         self._readers = readers
-        rows, found = list(some_rows(readers)), list[RowKind]()
+        rows, found = list(some_rows(readers, Selection(self.selection.filters))), list[RowKind]()
         self._look_for_images(rows)
         for row in rows:
             with suppress(BadSample):

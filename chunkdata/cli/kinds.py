@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from chunkdata.chat.shapes.rows import Shapes
-from chunkdata.cli.findings import Findings, Parsed
+from chunkdata.cli.findings import Findings, Parsed, Selection
 from chunkdata.errors import BadSample, ChunkDataError, Doubtful
 from chunkdata.images.rows import from_members, place_images
 from chunkdata.readers.files import FileReader
@@ -83,7 +83,7 @@ class KindFinder:
     def misfits(self, name: str, found: list[Parsed]) -> Iterator[tuple[Origin, BadSample]]:
         """The rows that the named task will refuse."""
         takes = TASKS[name].takes
-        for row, origin, _ in found:
+        for row, origin, _ in found if takes else ():
             try:
                 shape, kind, has_text = self.of(row)
                 if kind not in takes and not (has_text and RowKind.TEXT in takes):
@@ -114,14 +114,14 @@ def _no_text(row: Mapping[str, Any], field: str) -> BadSample:
     )
 
 
-def some_rows(readers: list[FileReader]) -> Iterator[Any]:
+def some_rows(readers: list[FileReader], selection: Selection) -> Iterator[Any]:
     """Enough to guess from."""
     for reader in readers[:: max(1, len(readers) // _GUESSED_CHUNKS)]:
         # A chunk in the middle of a long record has none of its own, but the first chunk does.
-        yield from _decoded(islice(_sound_pieces(reader, 0), 1))
+        yield from _decoded(islice(_sound_pieces(reader, 0), 1), selection)
         pieces_of, budget = partial(_sound_pieces, reader), _GUESSED_CHUNKS * _GUESSED_BYTES
         probed = probe(pieces_of, reader.chunk_extents(), budget, _GUESSED_CHUNKS)
-        yield from _decoded(islice(probed, _MOST_GUESSED_PIECES))
+        yield from _decoded(islice(probed, _MOST_GUESSED_PIECES), selection)
 
 
 def _sound_pieces(reader: FileReader, index: int) -> Iterator[Piece]:
@@ -130,5 +130,5 @@ def _sound_pieces(reader: FileReader, index: int) -> Iterator[Piece]:
         yield from reader.pieces(index, Needs(_GUESSED_BYTES))
 
 
-def _decoded(pieces: Iterator[Piece]) -> Iterator[Any]:
-    return (found.sample for piece in pieces for found in Findings().decode(piece))
+def _decoded(pieces: Iterator[Piece], selection: Selection) -> Iterator[Any]:
+    return (found.sample for piece in pieces for found in Findings().decode(piece, selection))

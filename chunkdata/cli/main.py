@@ -4,6 +4,7 @@ A flag is named after its Python option. A command's file has its description an
 """
 
 import argparse
+import ast
 import io
 import json
 import os
@@ -185,6 +186,13 @@ def _add_data(command: argparse.ArgumentParser, needs_tokenizer: bool) -> None:
         metavar="NAME[=TYPE]",
         help="a column for the batch, as in advantage or scores=sample; may be repeated",
     )
+    option(
+        "--option",
+        type=_setting,
+        action="append",
+        metavar="NAME=VALUE",
+        help="of the task or the format, if it has no flag, as in fim_rate=0.5; may be repeated",
+    )
 
     option = command.add_argument_group("pretraining").add_argument
     option("--text-field", metavar="NAME", help="the field that holds the text (default: text)")
@@ -230,6 +238,12 @@ def _add_data(command: argparse.ArgumentParser, needs_tokenizer: bool) -> None:
     option("--max-image-pixels", type=_at_least(1), metavar="N", help="the limit on one image")
 
     option = command.add_argument_group("reading").add_argument
+    option(
+        "--filters",
+        type=_literal,
+        metavar="LIST",
+        help="""the rows to keep, as in '[("score", ">=", 3)]'""",
+    )
     option("--format", choices=FORMATS, help="default: by content and name")
     option(
         "--document",
@@ -273,6 +287,22 @@ def _pair(text: str) -> tuple[str, str | None]:
     if not meaning or not field:
         raise argparse.ArgumentTypeError("expected MEANING=FIELD, as in prompt=my_question")
     return meaning, None if field == "None" else field
+
+
+def _setting(text: str) -> tuple[str, str]:
+    name, sign, value = text.partition("=")
+    if not name or not sign:
+        raise argparse.ArgumentTypeError("expected NAME=VALUE, as in fim_rate=0.5")
+    return name.replace("-", "_"), value
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        raise argparse.ArgumentTypeError(
+            """expected a list like '[("score", ">=", 3)]'"""
+        ) from None
 
 
 def _object(text: str) -> dict[str, Any]:

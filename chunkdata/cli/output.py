@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
@@ -12,7 +13,9 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 from chunkdata.reporting import printable
 from chunkdata.tally import Tally
 
-_OPTION = re.compile(r"""(?<!\S)(\w+)=("[^"]*"|'[^']*'|\{[^}]*\}|True|(?=[.,]?(?:\s|$)))""")
+_OPTION = re.compile(
+    r"""(?<!\S)(\w+)=("[^"]*"|'[^']*'|\{[^}]*\}|\[\(.*?\)\]|True|(?=[.,]?(?:\s|$)))"""
+)
 
 
 def complain(kind: str, message: str) -> None:
@@ -41,6 +44,8 @@ def with_flags(message: str, args: Namespace) -> str:
         values = [value.strip("\"'")] if value != "True" else [""]
         if name == "columns" and value:
             values = ["=".join(pair) for pair in re.findall(r'"(\w+)": "?([\w.]+)', value)]
+        if name == "filters" and value:
+            values = [shlex.quote(value.replace("'", '"'))]
         return " ".join(f"--{name.replace('_', '-')} {each}".strip() for each in values) or match[0]
 
     return _OPTION.sub(flag, message) if "=" in message else message

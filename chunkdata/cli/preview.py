@@ -6,7 +6,7 @@ from typing import Any
 
 from chunkdata.batch.showing import LEGEND, Shown
 from chunkdata.cli import output
-from chunkdata.cli.findings import Findings, Parsed, access_of
+from chunkdata.cli.findings import Findings, Parsed, Selection, access_of
 from chunkdata.cli.invocation import Invocation
 from chunkdata.errors import ChunkDataError, warn
 from chunkdata.readers.base import PieceReader
@@ -23,7 +23,9 @@ def run(args: Namespace) -> int:
     invocation = Invocation(args)
     reader = invocation.open(args.paths)
     name, task = invocation.needed_task(reader)
-    rows, read, findings = _first_rows(reader, task, args.rows)
+    rows, read, findings = _first_rows(reader, task, args.rows, invocation.selection)
+    if refusal := invocation.selection.refusal:
+        warn(refusal)
     counts = output.labelled_counts(output.tally_fields(findings.tally))
     notes = " ".join(f"{label}: {text}." for label, text in counts)
     if findings.bad:
@@ -43,7 +45,9 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _first_rows(reader: PieceReader, task: Task, wanted: int) -> tuple[Rows, int, Findings]:
+def _first_rows(
+    reader: PieceReader, task: Task, wanted: int, selection: Selection
+) -> tuple[Rows, int, Findings]:
     """Builds from ever more data, since only the data's end may pad the last row that is shown."""
     needs = task.needs.of_all_columns(_FIRST_BYTES)
     pieces = (piece for index in range(len(reader)) for piece in reader.pieces(index, needs))
@@ -53,7 +57,7 @@ def _first_rows(reader: PieceReader, task: Task, wanted: int) -> tuple[Rows, int
     while True:
         while size < limit and not ended:
             if piece := next(pieces, None):
-                found += decoding.decode(piece)
+                found += decoding.decode(piece, selection)
                 size += int(piece.sizes.sum())
             ended = piece is None
         findings = Findings(decoding.bad.copy(), decoding.tally.copy(), access_of(reader))

@@ -20,7 +20,7 @@ def run(args: Namespace) -> int:
         known = (f"--task {each}" for each in sorted(TASKS) if TASKS[each].can_be_stored)
         raise UsageError(f"tokenize writes data for {' or '.join(known)}, not {name}.")
     options = invocation.given(
-        "file_bytes", "num_workers", "on_error", "overwrite", "storage_options"
+        "file_bytes", "num_workers", "on_error", "overwrite", "storage_options", "filters"
     )
     summary = tokenize(reader, task, args.output, **options)
     rank, _ = launched_ranks()

@@ -17,6 +17,7 @@ import numpy as np
 
 from chunkdata.arguments import suggest
 from chunkdata.errors import BadSample, Doubtful
+from chunkdata.tally import Tally
 
 _ORDERS: dict[str, Callable[[Any, Any], Any]] = {
     "<": operator.lt,
@@ -178,7 +179,28 @@ class Filters:
             for mine, theirs in product(self.alternatives, other.alternatives)
         )
 
-    def misnamed(self, rows: Sequence[Any], path_of: Callable[[int], str]) -> Doubtful | None:
+    def select(
+        self,
+        rows: Sequence[Any],
+        path_of: Callable[[int], str],
+        reject: Callable[[int, BadSample], None],
+        tally: Tally,
+    ) -> list[int]:
+        """The numbers of the rows that it keeps."""
+        misnamed, kept = self._misnamed(rows, path_of), []
+        for number, row in enumerate(rows):
+            try:
+                if self.keeps(row, path_of(number)):
+                    kept.append(number)
+                elif misnamed:
+                    reject(number, misnamed)
+                else:
+                    tally.left_out["filters"] += 1
+            except BadSample as error:
+                reject(number, error)
+        return kept
+
+    def _misnamed(self, rows: Sequence[Any], path_of: Callable[[int], str]) -> Doubtful | None:
         """For a column that none of these rows has. In one that some have, absence is a null."""
         for column in sorted(self.columns):
             cells = (_cell(row, column, path_of(number)) for number, row in enumerate(rows))

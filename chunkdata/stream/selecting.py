@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
-from chunkdata.errors import BadSample
 from chunkdata.readers.filters import Filters
 from chunkdata.readers.folders.held_out import SPLIT_COLUMN
 from chunkdata.readers.origins import Origin, reject
@@ -27,20 +26,13 @@ def filtered(
 ) -> tuple[list[Any], list[int]]:
     """`indices`, like the second result, has the number of each sample's record."""
     paths = [job.headers[piece][0] for piece in job.pieces.tolist()]
-    misnamed = filters.misnamed(samples, lambda number: paths[indices[number]])
-    results, kept = [], []
-    for index, sample in zip(indices, samples, strict=True):
-        try:
-            if filters.keeps(sample, paths[index]):
-                results.append(sample)
-                kept.append(index)
-            elif misnamed:
-                reject(misnamed, job.origin(index), on_error, tally)
-            else:
-                tally.left_out["filters"] += 1
-        except BadSample as error:
-            reject(error, job.origin(index), on_error, tally)
-    return results, kept
+    kept = filters.select(
+        samples,
+        lambda number: paths[indices[number]],
+        lambda number, error: reject(error, job.origin(indices[number]), on_error, tally),
+        tally,
+    )
+    return [samples[number] for number in kept], [indices[number] for number in kept]
 
 
 def has_splits(samples: Sequence[Any], filters: Filters | None) -> bool:

@@ -28,26 +28,14 @@ _TRANSFORMED_ROWS = 32
 
 
 @dataclass
-class SplitGuard:
-    reader: PieceReader
-    builder: Builder
+class SeenSplits:
     # By file, or "" for the source. A file that is named as held out has been chosen as such, so
     # only its own other rows count against it.
     _held_out: dict[str, tuple[str, Origin]] = field(default_factory=dict)
     _others: dict[str, str] = field(default_factory=dict)
-    _has_surveyed: bool = False
 
-    def check(self, splits: Splits | None) -> None:
-        """For each block, before it is delivered."""
-        if not splits:
-            return
-        self._add(splits)
-        if not self._has_surveyed and not self.reader.is_one_shot:
-            for found in self._survey():
-                self._add(found)
-            self._has_surveyed = True
-
-    def _add(self, splits: Splits) -> None:
+    def add(self, splits: Splits) -> None:
+        """Raises once held-out rows have been seen beside others."""
         for (split, path), origin in splits.items():
             scope = path if names_held_out(path) else ""
             if is_held_out(split):
@@ -62,6 +50,24 @@ class SplitGuard:
                 f'filters=[("split", "==", {other or split!r})], or name all that you want, as in '
                 f'filters=[("split", "in", {[other or None, split]})].'
             )
+
+
+@dataclass
+class SplitGuard:
+    reader: PieceReader
+    builder: Builder
+    _seen: SeenSplits = field(default_factory=SeenSplits)
+    _has_surveyed: bool = False
+
+    def check(self, splits: Splits | None) -> None:
+        """For each block, before it is delivered."""
+        if not splits:
+            return
+        self._seen.add(splits)
+        if not self._has_surveyed and not self.reader.is_one_shot:
+            for found in self._survey():
+                self._seen.add(found)
+            self._has_surveyed = True
 
     def _survey(self) -> Iterator[Splits]:
         """Here rows with no such column count too. Faults are for the run to report."""

@@ -92,7 +92,8 @@ class Task(ABC):
     Its constructor is then `(tokenizer, seq_len, *, ...)`, by whose annotations recipes are read.
     """
 
-    takes: ClassVar[RowKind] = RowKind.TEXT  # the rows that it can use
+    # The rows that it can use. With none, they have a shape of its own, which only it can judge.
+    takes: ClassVar[RowKind] = RowKind(0)
     guessed_for: ClassVar[RowKind] = RowKind(0)  # those for which the commands choose it unasked
     takes_images: ClassVar[bool] = False
     # Which of a conversation's answer, labels, rejected and desirable it uses.

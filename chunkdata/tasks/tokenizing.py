@@ -89,7 +89,13 @@ class TokenizingTask(Task):
         return Needs(tokenizer=self.tokenizer)
 
     def encode_texts(
-        self, texts: list[str], tally: Tally, *, add_eos: bool = True, control: bool = False
+        self,
+        texts: list[str],
+        tally: Tally,
+        *,
+        add_bos: bool = True,
+        add_eos: bool = True,
+        control: bool = False,
     ) -> list[Ids]:
         """Bare texts, with BOS if the tokenizer itself adds one. Neither end token is doubled.
 
@@ -97,7 +103,7 @@ class TokenizingTask(Task):
         """
         if not texts or self.tokenizer is None:
             return []
-        bos = self.tokenizer.bos_id if self.tokenizer.adds_bos else None
+        bos = self.tokenizer.bos_id if add_bos and self.tokenizer.adds_bos else None
         eos = self.tokenizer.eos_id if add_eos else None
         if add_eos and eos is None:
             raise ChunkDataError(

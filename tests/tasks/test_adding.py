@@ -6,10 +6,13 @@ from collections import Counter
 from dataclasses import dataclass
 from types import ModuleType
 
+import numpy as np
 import pytest
+import tokenizers
 
 import chunkdata as cd
 from chunkdata.tasks.protocol import TASKS
+from chunkdata.tasks.sequences import Example, SequenceTask
 from tests.support.data import write_jsonl
 from tests.support.docs import blocks_of, snippets_of
 from tests.support.recipes import run_cli, save_bytewise
@@ -76,6 +79,42 @@ def test_the_commands_take_it(folder):
         assert [each["position"] for each in problems] == [2]
 
 
+def test_the_commands_set_its_option(folder):
+    given = "preview", folder / "texts.jsonl", "--task=endings", "-t", folder / "tokenizer"
+    (document,) = run_cli(*given, "--json", "--option", "share=25%").json["rows"][0]["documents"]
+    assert document["runs"][-1]["text"] == "000</s>"
+    for wrong, advice in {
+        "shar=1": "Did you mean 'share'",
+        "share=half": "--option share must be",
+        "seq-len=4": "flag of its own: --seq-len",
+    }.items():
+        result = run_cli(*given, "--option", wrong)
+        assert result.code == 2 and advice in result.err, result.err
+
+
+def test_a_task_with_rows_of_its_own_is_judged_by_itself_alone(tmp_path, monkeypatch):
+    class Joined(SequenceTask):
+        def encode(self, samples, context):
+            left, right = ([row[side] for row in samples] for side in ("left", "right"))
+            firsts = self.encode_texts(left, context.tally, add_eos=False)
+            seconds = self.encode_texts(right, context.tally, add_bos=False)
+            for index, parts in enumerate(zip(firsts, seconds, strict=True)):
+                yield Example.of(index, np.concatenate(parts))
+
+    monkeypatch.setitem(TASKS, "joined", Joined)
+    write_jsonl(path := tmp_path / "rows.jsonl", [{"left": "a", "right": "b"}])
+    result = run_cli("check", path, "--task=joined")
+    assert result.code == 0 and "Only syntax was checked. --tokenizer" in result.out
+
+    file = str(save_bytewise(tmp_path / "tokenizer") / "tokenizer.json")
+    tokenizer = tokenizers.Tokenizer.from_file(file)
+    bos = [("<s>", tokenizer.token_to_id("<s>"))]
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, bos)
+    tokenizer.save(file)
+    shown = run_cli("preview", path, "--task=joined", "-t", tmp_path / "tokenizer", "--json").json
+    assert "".join(run["text"] for run in shown["rows"][0]["documents"][0]["runs"]) == "<s>ab</s>"
+
+
 def test_it_resumes_on_other_ranks_but_not_with_other_options(package, folder):
     task = package.Endings(folder / "tokenizer", 20)
 
@@ -90,7 +129,7 @@ def test_it_resumes_on_other_ranks_but_not_with_other_options(package, folder):
     with load(2) as loader:
         next(iter(loader))
         state = loader.state_dict()
-    with pytest.raises(cd.ChunkDataError, match="share"):
+    with pytest.raises(cd.ChunkDataError, match=r"share is unset in the state but 0\.1"):
         load(2, package.Endings(task.tokenizer, 20, share=0.1)).load_state_dict(state)
     with pytest.raises(ValueError, match="Endings needs a tokenizer"):
         package.Endings(None, 20)
