@@ -14,11 +14,15 @@ from tests.examples.job import run_example
 
 
 def run(folder, name, killed_at=None):
-    update = cd.LossBySource.update
+    start, update, loaders = cd.LossBySource.__init__, cd.LossBySource.update, {}
+
+    def note_loader(losses, loader):
+        loaders[losses] = loader
+        start(losses, loader)
 
     def note(losses, batch, token_losses):
         if token_losses.requires_grad:
-            loader, rank = losses._loader, dist.get_rank()
+            loader, rank = loaders[losses], dist.get_rank()
             step = loader.optimizer_step - loader.ends_optimizer_step
             if (step, rank) == (killed_at, 1):
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -27,7 +31,7 @@ def run(folder, name, killed_at=None):
                 print(json.dumps([step, rows]), file=log)
         update(losses, batch, token_losses)
 
-    with patch.object(cd.LossBySource, "update", note):
+    with patch.multiple(cd.LossBySource, __init__=note_loader, update=note):
         run_example("steering.py", folder)
 
 

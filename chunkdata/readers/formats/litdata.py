@@ -177,7 +177,7 @@ class _ListedChunk(msgspec.Struct):
     dim: U32 | None = None  # its tokens
 
 
-class _Config(msgspec.Struct):
+class _IndexConfig(msgspec.Struct):
     data_format: tuple[str, ...] | None = None
     data_spec: str | None = None
     item_loader: str = "PyTreeLoader"
@@ -191,7 +191,7 @@ def litdata_shards(content: dict[str, Any], index: File, limits: Limits) -> Iter
     """For each chunk of an `index.json`, the files of which any one will do."""
     path = index.path
     entries = msgspec.convert(content["chunks"], list[_ListedChunk])
-    config = msgspec.convert(content["config"] or {}, _Config)
+    config = msgspec.convert(content["config"] or {}, _IndexConfig)
     if config.encryption or config.item_loader not in ("PyTreeLoader", "TokensLoader"):
         what = "encrypted chunks" if config.encryption else f"files for {config.item_loader}"
         raise ChunkDataError(
@@ -228,7 +228,7 @@ def litdata_shards(content: dict[str, Any], index: File, limits: Limits) -> Iter
         yield [shard(entry, name) for name in dict.fromkeys([entry.filename, unpacked])]
 
 
-def _decoder(config: _Config, has_tokens: bool, path: str, limits: Limits) -> Decoder:
+def _decoder(config: _IndexConfig, has_tokens: bool, path: str, limits: Limits) -> Decoder:
     kinds = config.data_format or ("",)
     if has_tokens or config.item_loader == "TokensLoader":
         dtype = BARE_ARRAYS.get(kinds[0], np.dtype(object))
