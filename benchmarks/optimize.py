@@ -97,7 +97,7 @@ def measure(options: Options) -> Findings:
     scale = 100 if options.quick else 1
     for title, *work in (
         ("samples of 2 KB", features, 100_000 // scale),
-        ("JPEG images", partial(photo, str(cached("photos", draw_photos))), 3000 // scale),
+        ("JPEG images", partial(photo, str(cached("small-photos", draw_photos))), 3000 // scale),
     ):
         calls = partial(with_chunkdata, *work), partial(with_litdata, *work)
         race(f"`optimize` of {work[1]:,} {title}", "litdata", 1, *calls)

@@ -87,7 +87,7 @@ def _in_seat(mark: Mark, shift: int) -> Mark:
 def job(steps: int, state: Any) -> tuple[Run, Any, Counter[int]]:
     mirror, seen = Mirror(RANKS), Counter[int]()
     start = time.perf_counter()
-    task = cd.Pretrain(None, SEQ_LEN, eos_token_id=0)
+    task = cd.Pretrain(None, SEQ_LEN, eos_token_id=0, id_rows="documents")
     # With room for a stream on every rank.
     with cd.load(ManyChunks(), task, batch_size=BATCH_SIZE, cache_samples=25_000) as loader:
         engine_of(loader).connection.transport = mirror
